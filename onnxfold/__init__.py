@@ -1,0 +1,1 @@
+"""An ONNX optimizer that checks its own result."""

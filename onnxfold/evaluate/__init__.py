@@ -1,0 +1,1 @@
+"""Constant evaluation with onnxruntime's semantics."""

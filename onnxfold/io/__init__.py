@@ -1,0 +1,1 @@
+"""Reading and writing model files, with the weights left on disk."""

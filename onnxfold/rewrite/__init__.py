@@ -1,0 +1,1 @@
+"""The rule registry, the builder and the worklist driver."""
