@@ -1,0 +1,10 @@
+"""Compare two models numerically, in a worker process. It compares, and never rewrites.
+
+Importing this package loads neither numpy, onnx nor onnxruntime, so the worker can start first.
+"""
+
+from onnxfold.verification.check import Check
+from onnxfold.verification.options import CheckOptions, InterfaceEdits
+from onnxfold.verification.verdict import OutputDifference, Status, Verdict
+
+__all__ = ["Check", "CheckOptions", "InterfaceEdits", "OutputDifference", "Status", "Verdict"]

@@ -1,0 +1,80 @@
+"""A check of candidates against one source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from onnxfold.verification.options import CheckOptions, InterfaceEdits
+from onnxfold.verification.process import WorkerLostError, WorkerProcess
+from onnxfold.verification.protocol import Compare, Job, MeasureRanges
+from onnxfold.verification.verdict import Verdict
+
+
+class Check:
+    """A context manager. Entering starts a worker, which runs the source while the caller goes on.
+
+    The source must stay in place until the end. `foreign` says that another tool may have made the
+    candidates, so that they may lack unused inputs and may have frozen their initializers.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        options: CheckOptions | None = None,
+        edits: InterfaceEdits | None = None,
+        *,
+        foreign: bool = False,
+    ) -> None:
+        options = options or CheckOptions()
+        if isinstance(options.data, Mapping):  # Such as an open .npz file, which does not pickle.
+            options = replace(options, data=dict(options.data))
+        self._job = Job(Path(source).absolute(), options, edits or InterfaceEdits(), foreign)
+        self._worker: WorkerProcess | None = None
+
+    def __enter__(self) -> Check:
+        with suppress(WorkerLostError):  # The first question tries again, and reports it.
+            self._worker = WorkerProcess(self._job)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+
+    def compare(self, candidate: Path) -> Verdict:
+        """Compare a model file with the source, whose runs are kept from call to call.
+
+        Raises OptionError for bad data, test shapes or providers, and ModelError for an unreadable
+        source or foreign candidate.
+        """
+        try:
+            return cast(Verdict, self._ask(Compare(Path(candidate).absolute())))
+        except WorkerLostError as lost:
+            if lost.by_candidate:
+                return Verdict("mismatch", f"{lost} on the second model, where the first one ran")
+            return Verdict("unverified", str(lost))
+
+    def source_ranges(self) -> Mapping[str, float]:
+        """Return the largest finite magnitude of each float tensor that the source computes.
+
+        Empty if the source cannot be run. Constants and the insides of loops are left out.
+        """
+        try:
+            return cast("dict[str, float]", self._ask(MeasureRanges()))
+        except WorkerLostError:
+            return {}
+
+    def _ask(self, request: object) -> object:
+        self._worker = self._worker or WorkerProcess(self._job)
+        try:
+            return self._worker.ask(request)
+        except (WorkerLostError, KeyboardInterrupt):
+            self.close()  # A late answer must not pass for the answer to the next question.
+            raise

@@ -1,0 +1,39 @@
+"""The messages between a check and its worker. They travel as pickles over the worker's own pipes."""
+
+from __future__ import annotations
+
+import pickle
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from onnxfold.verification.options import CheckOptions, InterfaceEdits
+
+OUT_OF_MEMORY_STATUS = 86
+
+
+class Job(NamedTuple):
+    """The first message to a worker."""
+
+    source: Path
+    options: CheckOptions
+    edits: InterfaceEdits
+    foreign: bool
+
+
+class Compare(NamedTuple):
+    candidate: Path
+
+
+class MeasureRanges(NamedTuple):
+    """Asks for the largest magnitude of each float tensor in the source."""
+
+
+class CandidateRunning(NamedTuple):
+    """Says whether the worker is now doing with the candidate just what it has done with the source."""
+
+    running: bool
+
+
+def send(stream: IO[bytes], message: object) -> None:
+    stream.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    stream.flush()

@@ -1,0 +1,81 @@
+"""The worker process: it runs onnxruntime, so that a crash or a hang cannot take the caller along."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import signal
+import threading
+import time
+from queue import SimpleQueue
+from typing import IO, Any
+
+from onnxfold.errors import OnnxfoldError
+from onnxfold.verification import memory
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CandidateRunning, Compare, Job, send
+from onnxfold.verification.verdict import Verdict
+
+_WATCH_SECONDS = 0.025
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    incoming, replies = _take_pipes()
+    job: Job = pickle.load(incoming)
+    requests: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    limit = job.options.memory_limit or memory.machine_bytes() // 2
+    threading.Thread(target=_watch, args=(limit, os.getppid()), daemon=True).start()
+    gc.disable()  # Imports and graphs make many objects and little garbage.
+    failure: object = None
+    try:
+        from onnxfold.verification.judge import Judge
+
+        judge = Judge(job, lambda running: send(replies, CandidateRunning(running)))
+    except Exception as error:
+        failure = _answer_for(error)
+    while True:
+        request = requests.get()
+        try:
+            is_comparison = isinstance(request, Compare)
+            answer = failure or (judge.compare(request.candidate) if is_comparison else judge.ranges())
+        except Exception as error:
+            answer = _answer_for(error)
+        send(replies, {} if isinstance(answer, Verdict) and not is_comparison else answer)
+        gc.collect()
+
+
+def _answer_for(error: Exception) -> object:
+    if isinstance(error, OnnxfoldError):
+        return error
+    if isinstance(error, MemoryError):
+        return Verdict("unverified", "the check ran out of memory")
+    return Verdict("unverified", " ".join(f"the check failed: {type(error).__name__}: {error}".split()))
+
+
+def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Move the pipes off the standard streams, where native code may print."""
+    incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)
+    replies.write(b"\0")
+    return incoming, replies
+
+
+def _listen(incoming: IO[bytes], requests: SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            requests.put(pickle.load(incoming))
+    finally:
+        os._exit(0)  # The parent is gone.
+
+
+def _watch(limit: int, parent: int) -> None:
+    # A fork of the parent can hold the pipe open after the parent has died.
+    while os.getppid() == parent:
+        if memory.used_bytes() > limit:
+            os._exit(OUT_OF_MEMORY_STATUS)
+        time.sleep(_WATCH_SECONDS)
+    os._exit(0)

@@ -1,1 +1,0 @@
-"""Numeric comparison of two models."""
