@@ -4,12 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx import NodeProto, TensorProto, TypeProto, checker, helper, shape_inference
+from onnxfold.infer import shapes_layout, shapes_vendor  # noqa: F401  (They register their functions.)
+from onnxfold.infer.control import infer_control
+from onnxfold.infer.elements import RANGES, element_count, fits, known_elements
+from onnxfold.infer.facts import copy_type, refine_elements, refine_shape
+from onnxfold.infer.lessons import Lessons
+from onnxfold.infer.registry import ALL_SHAPES, ELEMENTS, FIRST_SHAPE, Demands, Partial, UnknownError
+from onnxfold.infer.types import adopt_type, ask_onnx, assign_types, needs_onnx_shapes
+from onnxfold.infer.values import split_elements
+from onnxfold.ir import Dim, Graph, Model, Node, Value, dtypes
+from onnxfold.ir.dim import Poly, symbol
 
-from onnxfold.ir import Model, Node, Value
-from onnxfold.ir.dim import symbol
-from onnxfold.ir.to_proto import GraphWriter, write_inline
-from onnxfold.ir.value_types import inferred_type
+# A node whose inputs or attributes do not suit its operator fails in one of these ways. That is no
+# error in the model where the node sits in a branch that is never taken.
+_UNSUITABLE = (UnknownError, IndexError, ValueError, TypeError, ArithmeticError, AttributeError)
+_NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
+_MAX_LESSONS = 8
+_ARITHMETIC = frozenset({
+    "Abs", "Add", "Cast", "CastLike", "Div", "Mod", "Mul", "Neg", "Pow", "Range", "ReduceProd", "ReduceSum",
+    "Size", "Sub",
+})  # fmt: skip
 
 
 class Inference:
@@ -17,68 +31,114 @@ class Inference:
 
     def __init__(self, model: Model, trust_dim_names: bool = False) -> None:
         self._model = model
+        self._lessons = Lessons(model.graph)
+        self._sizes: set[Dim] = set()  # Read from a tensor's shape, so within the limit on sizes.
+        named: dict[str, Dim] = {}
         for value in model.graph.inputs:
             if value.const is None and value.declared is not None:
-                _refine(value, value.declared.type)
+                _type_input(value, named if trust_dim_names else None)
 
     def infer(self, node: Node) -> bool:
         """Refine the facts of a node's outputs, and of its bodies; tell whether an output's changed.
 
         The node may be staged (`not node.attached`), and may be inferred many times.
         """
-        for body in node.subgraphs:
-            for inner in body:
-                self.infer(inner)
-        schema = node.operator.schema
-        given = [value for value in node.inputs if value.name]
-        types = {v.name: known for v in given if (known := inferred_type(v)) is not None}
-        if schema is None or node.subgraphs or any(v.name not in types for v in given):
+        if node.subgraphs:
+            return infer_control(node, self._infer_graph)
+        outputs = node.outputs
+        if not outputs or (outputs[0].const is not None and len(outputs) == 1):
             return False
-        data = {}
-        for value in given:
-            if value.const is not None and value.const.size <= 64:
-                data[value.name] = TensorProto()
-                write_inline(value.const, data[value.name])
-        proto = NodeProto()
-        GraphWriter().node(node, proto)
-        opsets = [helper.make_opsetid(*entry) for entry in self._model.opsets.items()]
-        try:
-            found = shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
-        except (shape_inference.InferenceError, checker.ValidationError):
-            return False
-        return sum(_refine(v, found[v.name]) for v in node.outputs if v.name in found) > 0
+        changed = False
+        if len(outputs) > 1 or not outputs[0].dtype or needs_onnx_shapes(node):
+            changed = self._infer_types(node)
+        for value, shape in zip(outputs, self._shapes(node), strict=False):
+            changed |= refine_shape(value, shape)
+        if outputs[0].dtype in RANGES and element_count(outputs[0]) is not None:
+            for value, found in zip(outputs, self._elements(node), strict=False):
+                changed |= refine_elements(value, found)
+        return changed
 
     def inherit(self, new: Value, old: Value) -> bool:
         """Let a replacement keep what was known of the old value; tell whether its readers learn more."""
-        if new.const is None and new.container is None:
-            new.dtype = new.dtype or old.dtype
-            new.shape = old.shape if new.shape is None else new.shape
-        return new.shape != old.shape
+        before = (new.shape, new.symbolic)
+        copy_type(new, old)
+        # What holds inside a body need not hold for an outer value, which exists on other runs too.
+        if new.graph is old.graph and new.container is None:
+            refine_shape(new, old.shape)
+            refine_elements(new, old.symbolic)
+            if before != (new.shape, new.symbolic) and new.uses:
+                self._lessons.revised[new] = None
+        return (new.dtype, new.shape, known_elements(new)) != (old.dtype, old.shape, known_elements(old))
 
     def take_revised(self) -> Sequence[Value]:
         """Return, once, the values whose facts changed other than through `infer` on their producer."""
-        return ()
+        revised = self._lessons.revised
+        if not revised:
+            return ()
+        self._lessons.revised = {}
+        return list(revised)
 
     def infer_all(self) -> None:
-        for node in self._model.graph:
+        """Infer the whole model, and again if a later node taught something about earlier ones."""
+        self._infer_graph(self._model.graph)
+        if self.take_revised():
+            self._infer_graph(self._model.graph)
+
+    def _infer_graph(self, graph: Graph) -> None:
+        for node in graph:
             self.infer(node)
 
+    def _infer_types(self, node: Node) -> bool:
+        untyped = [value for value in node.outputs if not value.dtype and value.container is None]
+        changed = False
+        if not assign_types(node) or needs_onnx_shapes(node):
+            for value, shape in ask_onnx(node, self._model.opsets):
+                changed |= refine_shape(value, shape)
+        return changed or any(value.dtype or value.container is not None for value in untyped)
 
-def _refine(value: Value, proto: TypeProto) -> bool:
-    before = (value.dtype, value.shape)
-    if not proto.HasField("tensor_type"):
-        value.container = proto if proto.WhichOneof("value") else None
-        return False
-    tensor = proto.tensor_type
-    value.dtype = tensor.elem_type or value.dtype
-    if tensor.HasField("shape") and value.const is None:
-        known = value.shape if value.rank == len(tensor.shape.dim) else None
-        value.shape = tuple(
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else known[i]
-            if known
-            else symbol()
-            for i, dim in enumerate(tensor.shape.dim)
-        )
-    return before != (value.dtype, value.shape)
+    def _shapes(self, node: Node) -> Sequence[Partial]:
+        first = FIRST_SHAPE.get(node.op)
+        shapes: Sequence[Partial] = ()
+        if first is None and node.op not in ALL_SHAPES:
+            return ()
+        for _ in range(_MAX_LESSONS):
+            demands = Demands()
+            try:
+                shapes = (first(node, demands),) if first else ALL_SHAPES[node.op](node, demands)
+            except _UNSUITABLE:
+                return ()
+            if not (demands.equal or demands.positive) or not self._lessons.learn(node, demands):
+                break
+        return shapes
+
+    def _elements(self, node: Node) -> Sequence[Partial]:
+        try:
+            if node.op == "Split":
+                return split_elements(node)
+            found = ELEMENTS[node.op](node) if node.op in ELEMENTS else None
+        except _UNSUITABLE:
+            return ()
+        if found is not None and node.op == "Shape":
+            self._sizes.update(dim for dim in found if isinstance(dim, Poly))
+        elif found is not None and node.op in _ARITHMETIC:
+            found = [dim if dim is not None and self._fits(dim, node.output.dtype) else None for dim in found]
+        return (found,)
+
+    def _fits(self, dim: Dim, dtype: int) -> bool:
+        return fits(dim, dtype) or (dim in self._sizes and dtypes.bits(dtype) >= 32)
+
+
+def _type_input(value: Value, named: dict[str, Dim] | None) -> None:
+    """Runtimes enforce an input's declared rank and fixed sizes, but not that equal names agree."""
+    assert value.declared is not None
+    declared = adopt_type(value, value.declared.type)
+    if declared is None:
+        return
+    sizes = list(declared)
+    known = value.shape if value.rank == len(sizes) else None
+    for axis, dim in enumerate(value.declared.type.tensor_type.shape.dim):
+        if sizes[axis] is None:
+            size = known[axis] if known else symbol(dim.dim_param)
+            trusted = named is not None and dim.dim_param not in _NO_NAME
+            sizes[axis] = named.setdefault(dim.dim_param, size) if named is not None and trusted else size
+    refine_shape(value, sizes)

@@ -2,57 +2,98 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from itertools import count
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+# The one assumption: no axis of a tensor is longer than this.
+MAX_SIZE = 2**31 - 1
+# Inference forgets a dim that is heavier, which bounds the time and the depth of all work on dims.
+MAX_WEIGHT = 64
 
 _atom_ids = count()
 
 
 class Atom:
-    """One unknown, non-negative size. `name` is for display and proves nothing."""
+    """An integer between `low` and `high`: a free symbol, or the function `kind` of `operands`.
 
-    __slots__ = ("id", "name")
+    `name` is for display and proves nothing. A bound may be infinite, and may tighten later.
+    """
 
-    def __init__(self, name: str = "") -> None:
+    __slots__ = ("derived", "high", "id", "kind", "low", "name", "operands", "symbols", "weight")
+
+    def __init__(
+        self, low: float, high: float, name: str = "", kind: str = "", operands: tuple[Dim, ...] = ()
+    ) -> None:
         self.id = next(_atom_ids)
+        self.low, self.high = low, high
         self.name = name
+        self.kind = kind
+        self.operands = operands
+        self.symbols: frozenset[Atom] = symbols_of(operands) if kind else frozenset((self,))
+        self.weight: int = 1 + sum(map(weight, operands))
+        # The functions whose newest symbol this is. Kept here, they live just as long as the model.
+        self.derived: dict[Any, Poly] | None = None
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.id < other.id
 
     def __repr__(self) -> str:
+        if self.kind:
+            return f"{self.kind}({', '.join(map(repr, self.operands))})"
         return self.name or f"?{self.id}"
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = dict[Monomial, int]
 
 
 class Poly:
     """A dim that is not constant. `a != b` means "not proved equal", never "different"."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "atom", "symbols", "terms", "weight")
 
-    def __init__(self, terms: dict[Monomial, int]) -> None:
+    def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+        atoms = [atom for monomial in terms for atom in monomial]
+        self.atom = (
+            atoms[0] if len(terms) == 1 and terms.get((atoms[0],)) == 1 else None
+        )  # If it is just one.
+        self.symbols: frozenset[Atom] = atoms[0].symbols
+        if len(atoms) > 1:
+            self.symbols = self.symbols.union(*[atom.symbols for atom in atoms])
+        self.weight: int = sum(atom.weight for atom in atoms) + (self.atom is None)
+        self.weight += max(map(abs, terms.values())).bit_length() // 64 * MAX_WEIGHT
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Poly) and self.terms == other.terms)
+        return self is other or (
+            type(other) is Poly and self._hash == other._hash and self.terms == other.terms
+        )
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         terms = dict(self.terms)
-        for monomial, factor in _terms(other).items():
+        for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
-        return _dim(terms)
+        return from_terms(terms)
 
     def __mul__(self, other: Dim) -> Dim:
-        terms: dict[Monomial, int] = {}
+        if not isinstance(other, Poly):
+            return self if other == 1 else from_terms({m: f * other for m, f in self.terms.items()})
+        if len(self.terms) * len(other.terms) > MAX_WEIGHT:
+            return _too_heavy()
+        terms: Terms = {}
         for left, a in self.terms.items():
-            for right, b in _terms(other).items():
-                monomial = tuple(sorted(left + right, key=lambda atom: atom.id))
+            for right, b in other.terms.items():
+                monomial = tuple(sorted(left + right))
                 terms[monomial] = terms.get(monomial, 0) + a * b
-        return _dim(terms)
+        return from_terms(terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -61,7 +102,7 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return 0 if self is other else self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -77,22 +118,76 @@ Dim: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def _terms(dim: Dim) -> dict[Monomial, int]:
+def terms_of(dim: Dim) -> Terms:
     return dim.terms if isinstance(dim, Poly) else {(): dim}
 
 
-def _dim(terms: dict[Monomial, int]) -> Dim:
+def from_terms(terms: Terms) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     return Poly(terms) if any(terms) else terms.get((), 0)
 
 
-def symbol(name: str = "") -> Poly:
-    """Return a size that equals no other."""
-    return Poly({(Atom(name),): 1})
+def from_atom(atom: Atom) -> Poly:
+    return Poly({(atom,): 1})
+
+
+def symbol(name: str = "", low: float = 0, high: float = MAX_SIZE) -> Poly:
+    """Return an integer that equals no other: by default a size."""
+    return from_atom(Atom(low, high, name))
+
+
+def _too_heavy() -> Poly:
+    atom = Atom(-math.inf, math.inf)
+    atom.weight = MAX_WEIGHT + 1
+    return from_atom(atom)
+
+
+def opaque(kind: str, operands: tuple[Dim, ...], low: float, high: float, ordered: bool = True) -> Poly:
+    """Return the one atom that stands for a function of these operands, not all of them constant."""
+    owner = max(symbols_of(operands))
+    if owner.derived is None:
+        owner.derived = {}
+    key = (kind, operands if ordered else frozenset(operands))
+    found = owner.derived.get(key)
+    if found is None:
+        found = owner.derived[key] = from_atom(Atom(low, high, kind=kind, operands=operands))
+    elif found.atom is not None:
+        found.atom.low, found.atom.high = max(found.atom.low, low), min(found.atom.high, high)
+    return found
+
+
+def operands_of(dim: Dim, kind: str) -> tuple[Dim, ...]:
+    """Return the operands of a dim that is one atom of this kind; else nothing."""
+    atom = dim.atom if isinstance(dim, Poly) else None
+    return atom.operands if atom is not None and atom.kind == kind else ()
+
+
+def symbols_of(dims: Iterable[Dim]) -> frozenset[Atom]:
+    return frozenset().union(*[dim.symbols for dim in dims if isinstance(dim, Poly)])
+
+
+def weight(dim: Dim) -> int:
+    return dim.weight if isinstance(dim, Poly) else 0
 
 
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
+    factor = 1
     for dim in dims:
-        result = result * dim
-    return result
+        if isinstance(dim, Poly):
+            result = dim * result
+        else:
+            factor *= dim
+    return result * factor
+
+
+def simpler(first: Dim, second: Dim) -> Dim:
+    """Of two dims that are equal, return the one that says more: a number, else the older symbols."""
+    if not isinstance(first, Poly):
+        return first
+    if not isinstance(second, Poly):
+        return second
+    if first == second:
+        return first
+    ranks = [(max(dim.symbols).id, len(dim.symbols), dim.weight) for dim in (first, second)]
+    return second if ranks[1] < ranks[0] else first

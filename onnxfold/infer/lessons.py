@@ -1,0 +1,118 @@
+"""Turn what operators demand of dims into facts about the whole model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxfold.infer.registry import Demands
+from onnxfold.ir import Dim, Graph, Node, Value
+from onnxfold.ir.dim import MAX_WEIGHT, Atom, Poly, from_terms, weight
+from onnxfold.ir.dim_bounds import lower_bound
+from onnxfold.ir.dim_math import exact_div, substitute
+
+_VISITS_PER_NODE = 40
+
+
+class Lessons:
+    """Applies the demands of nodes that run whenever the model does.
+
+    Facts spread along edges, so the values that mention a symbol are found by walking from the node.
+    One that the walk misses keeps the old symbol, which is still true.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._idle = _idle_nodes(graph)
+        self._visits_left = 10_000 + _VISITS_PER_NODE * graph.node_count
+        self.revised: dict[Value, None] = {}
+
+    def learn(self, node: Node, demands: Demands) -> bool:
+        """Tell whether any fact changed, in which case the demands are out of date."""
+        if not node.attached or node.graph is not self._graph or node in self._idle or self._visits_left < 0:
+            return False
+        raised = [atom for size in demands.positive for atom in _raise_bounds(size)]
+        if raised:
+            self._rewrite(node, frozenset().union(*[atom.symbols for atom in raised]), {})
+            return True
+        for first, second in demands.equal:
+            if (solved := _solve(first - second)) is not None:
+                atom, equal = solved
+                if atom.low >= 1 and isinstance(equal, Poly):
+                    _raise_bounds(equal)
+                self._rewrite(node, atom.symbols, {atom: equal})
+                return True
+        return False
+
+    def _rewrite(self, start: Node, symbols: frozenset[Atom], values: dict[Atom, Dim]) -> None:
+        done: dict[Dim, Dim] = {}
+
+        def rewritten(dim: Dim) -> Dim:
+            if not isinstance(dim, Poly) or dim.symbols.isdisjoint(symbols):
+                return dim
+            if dim not in done:
+                new = substitute(dim, values)
+                done[dim] = new if weight(new) <= MAX_WEIGHT else dim
+            return done[dim]
+
+        nodes, seen = [start], {start}
+        visited: set[Value] = set()
+        while nodes:
+            node = nodes.pop()
+            self._visits_left -= 1 + len(node.inputs)
+            for value in (*node.inputs, *node.outputs):
+                dims = (*(value.shape or ()), *(value.symbolic or ()))
+                if value in visited or not _mention(dims, symbols):
+                    continue
+                visited.add(value)
+                value.shape = value.shape and tuple(map(rewritten, value.shape))
+                value.symbolic = value.symbolic and tuple(map(rewritten, value.symbolic))
+                self.revised[value] = None
+                for neighbour in (value.producer, *[reader for reader, _ in value.uses]):
+                    if neighbour is not None and neighbour not in seen:
+                        seen.add(neighbour)
+                        nodes.append(neighbour)
+
+
+def _mention(dims: Iterable[Dim], symbols: frozenset[Atom]) -> bool:
+    return any(isinstance(dim, Poly) and not dim.symbols.isdisjoint(symbols) for dim in dims)
+
+
+def _raise_bounds(size: Poly) -> list[Atom]:
+    """Record that a size is not 0, and return the atoms that this tells something about."""
+    if len(size.terms) > 1 or lower_bound(size) > 0:
+        return []
+    raised = []
+    for atom in next(iter(size.terms)):
+        if atom.low == 0:
+            atom.low = 1
+            raised.append(atom)
+            if atom.kind in ("broadcast", "min"):
+                raised += [a for dim in atom.operands if isinstance(dim, Poly) for a in _raise_bounds(dim)]
+    return raised
+
+
+def _solve(zero: Dim) -> tuple[Atom, Dim] | None:
+    """Solve `zero == 0` for its newest symbol, so that facts only ever move towards older ones."""
+    if not isinstance(zero, Poly):
+        return None
+    atom = max(zero.symbols)
+    factor = zero.terms.get((atom,))
+    if factor is None:
+        return None
+    rest = from_terms(zero.terms | {(atom,): 0})
+    if isinstance(rest, Poly) and atom in rest.symbols:
+        return None
+    equal = exact_div(-rest, factor)
+    # A size must not turn into something that no longer shows that it cannot be negative.
+    return None if equal is None or lower_bound(equal) < min(atom.low, 0) else (atom, equal)
+
+
+def _idle_nodes(graph: Graph) -> set[Node]:
+    """Return the nodes that no output needs, which a runtime need not run."""
+    idle: set[Node] = set()
+    node = graph.sink.prev
+    while node is not graph.sink:
+        if all(reader.within(graph) in idle for value in node.outputs for reader, _ in value.uses):
+            idle.add(node)
+        node = node.prev
+    return idle

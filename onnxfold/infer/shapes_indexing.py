@@ -1,0 +1,135 @@
+"""Shapes of operators that pick elements by index, or make indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxfold.infer.elements import elements, elements_of, listed, listed_numbers
+from onnxfold.infer.registry import (
+    Demands,
+    Partial,
+    UnknownError,
+    axis_in,
+    number,
+    replaced,
+    shape_of,
+    shape_rule,
+    shapes_rule,
+)
+from onnxfold.ir import Dim, Node
+from onnxfold.ir.dim import MAX_SIZE, Poly
+from onnxfold.ir.dim_bounds import at_least
+from onnxfold.ir.dim_math import ceil_div, maximum, minimum
+
+
+class Cut(NamedTuple):
+    """What a Slice asks of one axis, which is counted from the front."""
+
+    axis: int
+    start: Dim
+    end: Dim
+    step: Dim
+
+
+def slice_cuts(node: Node) -> list[Cut]:
+    rank = len(shape_of(node.inputs[0]))
+    starts, ends = listed(node, "starts", 1), listed(node, "ends", 2)
+    axes = [axis_in(axis, rank) for axis in listed_numbers(node, "axes", 3) or range(len(starts))]
+    if len(set(axes)) < len(axes):
+        raise UnknownError
+    steps = listed(node, "steps", 4) or [1] * len(starts)
+    return [Cut(*cut) for cut in zip(axes, starts, ends, steps, strict=True)]
+
+
+def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim | None:
+    """Count an index from the front and clamp it; None if its sign is not known."""
+    if not isinstance(index, Poly) and abs(index) >= MAX_SIZE:
+        return greatest if index > 0 else least
+    if at_least(index, 0):
+        return greatest if index == greatest else 0 if index == 0 and least == 0 else minimum(index, greatest)
+    return maximum(index + size, least) if at_least(-1, index) else None
+
+
+def cut_span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
+    """Return the first index that a cut takes, and how many it takes."""
+    step = cut.step
+    if isinstance(step, Poly) or step == 0:
+        return None
+    if step > 0:
+        start, end = _position(cut.start, size, 0, size), _position(cut.end, size, 0, size)
+        if start is None or end is None:
+            return None
+        # No size is negative, though its polynomial may not show that.
+        return start, ceil_div(end if start == 0 else maximum(end - start, 0), step)
+    if not isinstance(cut.end, Poly) and cut.end >= MAX_SIZE:
+        return None  # onnxruntime reads this as "to the front", against the specification.
+    start, end = _position(cut.start, size, -1, size - 1), _position(cut.end, size, -1, size - 1)
+    if start is None or end is None:
+        return None
+    if not at_least(cut.start, -1):
+        start = minimum(maximum(start, 0), size - 1)
+    return start, ceil_div(maximum(start - end, 0), -step)
+
+
+@shape_rule("Slice")
+def slice_shape(node: Node, demands: Demands) -> Partial:
+    shape = shape_of(node.inputs[0])
+    result: list[Dim | None] = list(shape)
+    try:
+        cuts = slice_cuts(node)
+    except UnknownError:
+        return [None] * len(shape)
+    for cut in cuts:
+        span = cut_span(cut, shape[cut.axis])
+        result[cut.axis] = None if span is None else span[1]
+    return result
+
+
+@shape_rule("Gather")
+def gather(node: Node, demands: Demands) -> Partial:
+    data = shape_of(node.inputs[0])
+    axis = axis_in(node.attr("axis"), len(data))
+    return (*data[:axis], *shape_of(node.inputs[1]), *data[axis + 1 :])
+
+
+@shape_rule("GatherElements")
+def gather_elements(node: Node, demands: Demands) -> Partial:
+    return node.inputs[1].shape
+
+
+@shape_rule("GatherND")
+def gather_nd(node: Node, demands: Demands) -> Partial:
+    data, indices = shape_of(node.inputs[0]), shape_of(node.inputs[1])
+    return (*indices[:-1], *data[node.attr("batch_dims", 0) + number(indices[-1]) :])
+
+
+@shape_rule("NonZero")
+def non_zero(node: Node, demands: Demands) -> Partial:
+    return [node.inputs[0].rank or None, None]  # Runtimes disagree about a scalar.
+
+
+@shape_rule("Compress")
+def compress(node: Node, demands: Demands) -> Partial:
+    axis = node.attr("axis")
+    return [None] if axis is None else replaced(shape_of(node.inputs[0]), axis, None)
+
+
+@shapes_rule("Unique")
+def unique(node: Node, demands: Demands) -> Sequence[Partial]:
+    return [compress(node, demands), [None], [None], [None]]
+
+
+@shape_rule("NonMaxSuppression")
+def non_max_suppression(node: Node, demands: Demands) -> Partial:
+    return [None, 3]
+
+
+@shape_rule("Range")
+def range_shape(node: Node, demands: Demands) -> Partial:
+    if any(elements(value) is None for value in node.inputs):
+        return [None]
+    (start,), (limit,), (step,) = map(elements_of, node.inputs)
+    if isinstance(step, Poly) or step == 0:
+        return [None]
+    return [ceil_div(maximum(limit - start if step > 0 else start - limit, 0), abs(step))]

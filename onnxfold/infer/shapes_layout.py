@@ -1,0 +1,208 @@
+"""Shapes of operators that move data without picking from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxfold.infer.elements import elements, elements_of, known_elements, listed, listed_numbers
+from onnxfold.infer.registry import (
+    Demands,
+    Partial,
+    UnknownError,
+    axis_in,
+    replaced,
+    shape_of,
+    shape_rule,
+    shapes_rule,
+)
+from onnxfold.ir import Dim, Node, Shape
+from onnxfold.ir.dim import product
+from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero
+from onnxfold.ir.dim_math import broadcast_shapes, ceil_div, floor_div, nonzero_or
+
+
+@shape_rule("Reshape")
+def reshape(node: Node, demands: Demands) -> Partial:
+    source, target = node.inputs[0].shape, elements_of(node.inputs[1])
+    sizes = [_requested(node, size, axis) for axis, size in enumerate(target)]
+    known = [size for size in sizes if size is not None]
+    if -1 in target:
+        # With a 0 among the other sizes, nothing would decide the missing one.
+        for size in known:
+            demands.nonzero(size)
+    if source is None or len(known) < len(sizes) - 1:
+        return sizes
+    if len(known) == len(sizes):
+        _demand_equal_counts(source, known, demands)
+    elif -1 in target or all(map(is_nonzero, known)):
+        sizes[sizes.index(None)] = floor_div(*_cancelled(source, known))
+    return sizes
+
+
+def _requested(node: Node, size: Dim, axis: int) -> Dim | None:
+    source = node.inputs[0].shape
+    if not at_least(size, 0):
+        return None
+    if node.attributes.get("allowzero") or is_nonzero(size):
+        return size
+    if source is None:
+        return None
+    return nonzero_or(size, source[axis]) if axis < len(source) else size
+
+
+def _cancelled(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, Dim]:
+    """Multiply out two lists of sizes, leaving out those that they share."""
+    left, right = list(first), []
+    for size in second:
+        if size in left:
+            left.remove(size)
+        else:
+            right.append(size)
+    return product(left), product(right)
+
+
+def _demand_equal_counts(source: Shape, target: Sequence[Dim], demands: Demands) -> None:
+    if all(is_nonzero(size) for size in target if size in source):
+        demands.same(*_cancelled(source, target))
+
+
+@shape_rule("Flatten")
+def flatten(node: Node, demands: Demands) -> Partial:
+    shape, axis = node.inputs[0].shape, node.attr("axis")
+    return [None, None] if shape is None else [product(shape[:axis]), product(shape[axis:])]
+
+
+@shape_rule("Squeeze")
+def squeeze(node: Node, demands: Demands) -> Partial:
+    shape = shape_of(node.inputs[0])
+    axes = {axis_in(axis, len(shape)) for axis in listed_numbers(node, "axes", 1)}
+    if not axes:
+        # Runtimes disagree on whether an empty list of axes means all of them.
+        if any(dim != 1 and not differ(dim, 1) for dim in shape) or (node.input(1) and 1 in shape):
+            return None
+        return [dim for dim in shape if dim != 1]
+    for axis in sorted(axes):
+        demands.same(shape[axis], 1)
+    return [dim for axis, dim in enumerate(shape) if axis not in axes]
+
+
+@shape_rule("Unsqueeze")
+def unsqueeze(node: Node, demands: Demands) -> Partial:
+    shape, axes = list(shape_of(node.inputs[0])), listed_numbers(node, "axes", 1)
+    rank = len(shape) + len(axes)
+    for axis in sorted(axis_in(axis, rank) for axis in axes):
+        shape.insert(axis, 1)
+    return shape
+
+
+@shape_rule("Transpose")
+def transpose(node: Node, demands: Demands) -> Partial:
+    shape, order = node.inputs[0].shape, node.attr("perm")
+    if shape is None:
+        return [None] * len(order) if order else None
+    if order is None:
+        return shape[::-1]
+    return [shape[axis] for axis in order] if len(order) == len(shape) else None
+
+
+@shape_rule("Concat")
+def concat(node: Node, demands: Demands) -> Partial:
+    shapes = [value.shape for value in node.inputs if value.shape is not None]
+    result = list(shapes[0])
+    axis = axis_in(node.attr("axis"), len(result))
+    for shape in shapes[1:]:
+        for index, (size, other) in enumerate(zip(result, shape, strict=True)):
+            result[index] = size + other if index == axis else demands.same(size, other)
+    return result if len(shapes) == len(node.inputs) else replaced(tuple(result), axis, None)
+
+
+@shapes_rule("Split")
+def split(node: Node, demands: Demands) -> Sequence[Partial]:
+    shape, count = shape_of(node.inputs[0]), len(node.outputs)
+    axis = axis_in(node.attr("axis"), len(shape))
+    sizes: Sequence[Dim | None]
+    if (given := node.input(1)) is not None and given.shape != (0,):
+        sizes = given.ints or elements(given) or [None] * count
+    elif node.attr("split"):
+        sizes = node.attr("split")
+    elif node.version < 18:
+        sizes = [floor_div(shape[axis], count)] * count
+    else:
+        piece = ceil_div(shape[axis], count)
+        sizes = [*[piece] * (count - 1), shape[axis] - piece * (count - 1)]
+    if len(sizes) != count:
+        raise UnknownError
+    return [replaced(shape, axis, size) for size in sizes]
+
+
+@shape_rule("Expand")
+def expand(node: Node, demands: Demands) -> Partial:
+    return broadcast_shapes(node.inputs[0].shape, elements_of(node.inputs[1]))
+
+
+@shape_rule("Tile")
+def tile(node: Node, demands: Demands) -> Partial:
+    shape, repeats = shape_of(node.inputs[0]), elements(node.inputs[1])
+    if repeats is None:
+        return [None] * len(shape)
+    return [size * count for size, count in zip(shape, repeats, strict=True)]
+
+
+@shape_rule("Pad")
+def pad(node: Node, demands: Demands) -> Partial:
+    shape = list(shape_of(node.inputs[0]))
+    pads = listed(node, "pads", 1) if node.version < 11 else elements(node.inputs[1])
+    axes = node.input(3)
+    if pads is None or (axes is not None and known_elements(axes) is None):
+        return [None] * len(shape)
+    padded = range(len(shape)) if axes is None else listed_numbers(node, "axes", 3)
+    for axis, before, after in zip(padded, pads[: len(padded)], pads[len(padded) :], strict=True):
+        shape[axis] = shape[axis] + before + after
+    return shape
+
+
+@shape_rule("DepthToSpace")
+def depth_to_space(node: Node, demands: Demands) -> Partial:
+    (batch, channels, height, width), block = shape_of(node.inputs[0]), node.attr("blocksize")
+    return [batch, floor_div(channels, block * block), height * block, width * block]
+
+
+@shape_rule("SpaceToDepth")
+def space_to_depth(node: Node, demands: Demands) -> Partial:
+    (batch, channels, height, width), block = shape_of(node.inputs[0]), node.attr("blocksize")
+    return [batch, channels * block * block, floor_div(height, block), floor_div(width, block)]
+
+
+@shape_rule("Shape")
+def shape(node: Node, demands: Demands) -> Partial:
+    dims = node.inputs[0].shape
+    return [None if dims is None else len(dims[node.attr("start") : node.attr("end")])]
+
+
+@shape_rule("Size SequenceLength OptionalHasElement")
+def scalar(node: Node, demands: Demands) -> Partial:
+    return ()
+
+
+@shape_rule("ConstantOfShape")
+def constant_of_shape(node: Node, demands: Demands) -> Partial:
+    return elements_of(node.inputs[0])
+
+
+@shape_rule("RandomNormal RandomUniform")
+def random(node: Node, demands: Demands) -> Partial:
+    return tuple(node.attr("shape"))
+
+
+@shape_rule("Multinomial")
+def multinomial(node: Node, demands: Demands) -> Partial:
+    return [shape_of(node.inputs[0])[0], node.attr("sample_size")]
+
+
+@shape_rule("OneHot")
+def one_hot(node: Node, demands: Demands) -> Partial:
+    dims: list[Dim | None] = list(shape_of(node.inputs[0]))
+    depth = node.inputs[1]
+    size = int(depth.scalar) if depth.scalar is not None else (elements(depth) or [None])[0]
+    dims.insert(axis_in(node.attr("axis"), len(dims) + 1), size)
+    return dims

@@ -1,0 +1,157 @@
+"""Shapes of elementwise operators, reductions and products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxfold.infer.elements import elements_of, known_elements, listed_numbers
+from onnxfold.infer.registry import (
+    Demands,
+    Partial,
+    UnknownError,
+    axis_in,
+    replaced,
+    shape_of,
+    shape_rule,
+    shapes_rule,
+)
+from onnxfold.ir import Dim, Node, Shape
+from onnxfold.ir.dim_math import broadcast, broadcast_shapes
+
+
+@shape_rule(
+    """Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh CumProd
+    CumSum DequantizeLinear Elu Erf Exp EyeLike Floor Gelu GroupNormalization HardSigmoid HardSwish Hardmax
+    Identity InstanceNormalization IsInf IsNaN LRN LeakyRelu Log LogSoftmax LpNormalization
+    MeanVarianceNormalization Mish Neg Not QuantizeLinear RMSNormalization RandomNormalLike RandomUniformLike
+    Bernoulli Reciprocal RegexFullMatch Relu ReverseSequence RotaryEmbedding Round Scatter ScatterElements
+    ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh TensorScatter
+    ThresholdedRelu Trilu"""
+)
+def same_shape(node: Node, demands: Demands) -> Partial:
+    return node.inputs[0].shape
+
+
+# PRelu's slope may not enlarge the data by the specification, but does so in onnxruntime.
+@shape_rule(
+    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max
+    Mean Min Mod Mul Or PRelu Pow StringConcat Sub Sum Where Xor"""
+)
+def broadcast_inputs(node: Node, demands: Demands) -> Partial:
+    return broadcast_shapes(*[value.shape for value in node.inputs])
+
+
+@shapes_rule("Dropout")
+def dropout(node: Node, demands: Demands) -> Sequence[Partial]:
+    return [node.inputs[0].shape] * 2
+
+
+@shapes_rule("DynamicQuantizeLinear")
+def dynamic_quantize(node: Node, demands: Demands) -> Sequence[Partial]:
+    return [node.inputs[0].shape, (), ()]
+
+
+@shapes_rule("BatchNormalization")
+def batch_normalization(node: Node, demands: Demands) -> Sequence[Partial]:
+    return [node.inputs[0].shape, *[node.inputs[3].shape] * 4]
+
+
+@shapes_rule("LayerNormalization")
+def layer_normalization(node: Node, demands: Demands) -> Sequence[Partial]:
+    shape = shape_of(node.inputs[0])
+    axis = axis_in(node.attr("axis", -1), len(shape))
+    statistics = (*shape[:axis], *[1] * (len(shape) - axis))
+    return [shape, statistics, statistics]
+
+
+def _reduced(shape: Shape, axes: Sequence[int], keep: bool) -> Partial:
+    gone = {axis_in(axis, len(shape)) for axis in axes}
+    return [1 if axis in gone else dim for axis, dim in enumerate(shape) if keep or axis not in gone]
+
+
+@shape_rule(
+    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    ReduceSumSquare"""
+)
+def reduce(node: Node, demands: Demands) -> Partial:
+    data, keep = node.inputs[0], node.attr("keepdims")
+    if (given := node.input(1)) is not None and known_elements(given) is None and given.shape != (0,):
+        return [1 if dim == 1 else None for dim in shape_of(data)] if keep else None
+    axes = listed_numbers(node, "axes", 1)
+    if axes:
+        return _reduced(shape_of(data), axes, keep)
+    if node.attr("noop_with_empty_axes"):
+        return data.shape
+    return [1] * len(shape_of(data)) if keep else ()
+
+
+@shape_rule("ArgMax ArgMin")
+def arg_extreme(node: Node, demands: Demands) -> Partial:
+    return _reduced(shape_of(node.inputs[0]), [node.attr("axis")], node.attr("keepdims"))
+
+
+@shapes_rule("TopK")
+def top_k(node: Node, demands: Demands) -> Sequence[Partial]:
+    count = node.attr("k") if node.version < 10 else elements_of(node.inputs[1])[0]
+    return [replaced(shape_of(node.inputs[0]), node.attr("axis"), count)] * 2
+
+
+def matmul_shape(left: Shape, right: Shape, demands: Demands) -> Partial:
+    demands.same(left[-1], right[-2] if len(right) > 1 else right[0])
+    batch = broadcast_shapes(left[:-2], right[:-2])
+    if batch is None:
+        raise UnknownError
+    return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+
+
+@shape_rule("MatMul MatMulInteger")
+def matmul(node: Node, demands: Demands) -> Partial:
+    return matmul_shape(shape_of(node.inputs[0]), shape_of(node.inputs[1]), demands)
+
+
+@shape_rule("QLinearMatMul")
+def quantized_matmul(node: Node, demands: Demands) -> Partial:
+    return matmul_shape(shape_of(node.inputs[0]), shape_of(node.inputs[3]), demands)
+
+
+@shape_rule("Gemm")
+def gemm(node: Node, demands: Demands) -> Partial:
+    return gemm_shape(node, node.inputs[0].shape, node.inputs[1].shape, demands)
+
+
+def gemm_shape(node: Node, left: Shape | None, right: Shape | None, demands: Demands) -> Partial:
+    rows, left_inner = (left or (None, None))[:: -1 if node.attr("transA") else 1]
+    right_inner, columns = (right or (None, None))[:: -1 if node.attr("transB") else 1]
+    if left_inner is not None and right_inner is not None:
+        demands.same(left_inner, right_inner)
+    return [rows, columns]
+
+
+@shape_rule("Det")
+def determinant(node: Node, demands: Demands) -> Partial:
+    return shape_of(node.inputs[0])[:-2]
+
+
+@shape_rule("Einsum")
+def einsum(node: Node, demands: Demands) -> Partial:
+    given, arrow, wanted = node.attr("equation", "").replace(" ", "").replace("...", ".").partition("->")
+    sizes: dict[str, Dim] = {}
+    batches = []
+    for term, value in zip(given.split(","), node.inputs, strict=True):
+        shape = shape_of(value)
+        if "." in term:
+            start = term.index(".")
+            end = len(shape) - (len(term) - 1 - start)
+            batches.append(shape[start:end])
+            shape = shape[:start] + shape[end:]
+        for label, dim in zip(term.replace(".", ""), shape, strict=True):
+            sizes[label] = broadcast(sizes.get(label, 1), dim)
+    if not arrow:
+        single = sorted(label for label in sizes if given.count(label) == 1)
+        if not (given.islower() or given.isupper()):
+            return None  # Runtimes disagree on which case comes first.
+        wanted = "." + "".join(single)
+    batch = broadcast_shapes(*batches)
+    if batch is None:
+        return None
+    return [dim for label in wanted for dim in (batch if label == "." else [sizes.get(label)])]
