@@ -1,43 +1,50 @@
-"""Load a model into the IR."""
+"""Load a model into the IR, leaving its weights on disk."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
-from onnxfold.errors import ModelError
+from onnxfold.io.limits import check_functions
+from onnxfold.io.parsing import adopt_proto, parse_bytes, parse_file
+from onnxfold.io.reading import collector_paused, errors_naming
+from onnxfold.io.tensor_reader import TensorReader
+from onnxfold.io.tensor_search import find_tensors
+from onnxfold.io.weight_files import WeightFiles
 from onnxfold.ir import Model
 from onnxfold.ir.from_proto import model_from_proto
-from onnxfold.ir.to_proto import model_to_proto
 
 ModelSource = str | os.PathLike[str] | bytes | ModelProto
 
 
 def load_model(source: ModelSource, *, allow_outside_weights: bool = False) -> Model:
-    """Return the IR of a file, of its bytes or of a proto, which is never changed."""
-    if isinstance(source, ModelProto):
-        return model_from_proto(source)
-    try:
-        if isinstance(source, bytes):
-            return model_from_proto(ModelProto.FromString(source))
-        model = model_from_proto(onnx.load(source))
-    except (OSError, DecodeError, ModelError) as error:
-        raise ModelError(f"{'the model' if isinstance(source, bytes) else source}: {error}") from error
-    model.path, *model.weight_files = model_files(source)
+    """Return the IR of a file, of its bytes or of a proto, which is never changed.
+
+    The files must stay as they are for as long as the model's tensors are read.
+    """
+    path = None if isinstance(source, bytes | ModelProto) else Path(source)
+    with errors_naming(path or "the model in memory"), collector_paused():
+        if isinstance(source, ModelProto):
+            parsed = adopt_proto(source)
+        else:
+            parsed = parse_bytes(source) if isinstance(source, bytes) else parse_file(Path(source))
+        check_functions(parsed.proto)
+        weights = WeightFiles(path, allow_outside_weights)
+        reader = TensorReader(parsed, weights)
+        reader.load_passed_on()
+        model = model_from_proto(parsed.proto, reader.read)
+    model.path, model.weight_files = path, list(weights.paths)
     return model
 
 
 def model_files(path: str | os.PathLike[str], *, allow_outside_weights: bool = False) -> list[Path]:
-    """Return the model, then its weight files."""
-    tensors = onnx.load(path, load_external_data=False).graph.initializer
-    names = dict.fromkeys(e.value for t in tensors for e in t.external_data if e.key == "location")
-    return [Path(path), *(Path(path).parent / name for name in names)]
-
-
-def export_proto(model: Model) -> ModelProto:
-    """Return the whole model, in memory."""
-    return model_to_proto(model)
+    """Return the model's path, then those of its weight files. No weights are read."""
+    path = Path(path)
+    weights = WeightFiles(path, allow_outside_weights)
+    with errors_naming(path):
+        for tensor, _ in find_tensors(parse_file(path)):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                weights.range_of(tensor, None)
+    return [path, *weights.paths]

@@ -1,55 +1,193 @@
-"""Write a model beside its output, and move it into place."""
+"""Write a model beside its output, then move it into place so that old or new is whole at every moment."""
 
 from __future__ import annotations
 
+import errno
 import os
-import shutil
-import tempfile
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
 
-import onnx
-from onnx import ModelProto
-
-from onnxfold.errors import OutputError
-from onnxfold.io.load import export_proto
+from onnxfold.errors import ModelError, OutputError
+from onnxfold.io.destination import check_data_output, check_output, replaces_source
+from onnxfold.io.export import Layout, WeightsMode, export_proto
+from onnxfold.io.source_file import FileRange, SourceFile
+from onnxfold.io.splicing import Piece, write_pieces
+from onnxfold.io.staging_folder import StagingFolder
+from onnxfold.io.text_formats import parse_text, print_text, text_format_of
 from onnxfold.ir import Model
 
-WeightsMode = Literal["auto", "inline", "external"]
-
-
-class Weightless(NamedTuple):
-    proto: ModelProto
-    session_config: dict[str, str]
-
-
-def weightless_proto(path: str | os.PathLike[str], *, allow_outside_weights: bool = False) -> Weightless:
-    """Return a model whose large payloads are left in their files, for onnxruntime."""
-    config = {"session.model_external_initializers_file_folder_path": str(Path(path).absolute().parent)}
-    return Weightless(onnx.load(path, load_external_data=False), config)
+_BUFFER_BYTES = 256 * 1024
+_Move = tuple[Path, Path]
 
 
 class StagedOutput:
-    """On entry, writes the model in a folder beside the output. `commit` moves it into place."""
+    """On entry, writes the model under its final names in a hidden folder beside the output.
+
+    `path` is the staged model, `nbytes` its size with its weights, and `external` whether it has a weight
+    file. Call `commit` inside the `with` block; without that, leaving it leaves nothing behind.
+    """
+
+    path: Path
+    nbytes: int
+    external: bool
 
     def __init__(self, model: Model, output: Path, weights: WeightsMode = "auto") -> None:
-        self._model, self.output = model, output
-        self.external = weights == "external" or (weights == "auto" and bool(model.weight_files))
+        self.output = output
+        self._data = output.parent / f"{output.name}.data"
+        self._model = model
+        self._weights = weights
+        self._layout: Layout | None = None
+        self._folder = StagingFolder(output)
+        self._bridge: Path | None = None
 
     def __enter__(self) -> StagedOutput:
-        self.output.parent.mkdir(parents=True, exist_ok=True)
-        self.path = Path(tempfile.mkdtemp(prefix=".onnxfold-", dir=self.output.parent)) / self.output.name
-        proto = export_proto(self._model)
-        onnx.save(proto, self.path, save_as_external_data=self.external, location=f"{self.path.name}.data")
-        self.nbytes = sum(file.stat().st_size for file in self.path.parent.iterdir())
+        self._bridge = None
+        try:
+            with self._naming_errors():
+                self._stage()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
-    def commit(self) -> None:
-        try:
-            for file in sorted(self.path.parent.iterdir(), reverse=True):
-                file.replace(self.output.parent / file.name)
-        except OSError as error:
-            raise OutputError(f"{self.output}: {error.strerror}") from error
-
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.path.parent)
+        self._layout = None
+        try:
+            self._clean_up()
+        except KeyboardInterrupt:
+            self._clean_up()
+            raise
+
+    def commit(self) -> None:
+        """Move the staged files into place. Once the first has moved, Ctrl-C waits for the others."""
+        with self._naming_errors():
+            is_source = replaces_source(self._model, self.output)
+            moves = self._prepare_moves()
+            for staged, final in moves:
+                if is_source:  # The only copy should outlast a power cut too.
+                    _flush_to_disk(staged)
+                _keep_permissions(final, staged)
+            try:
+                self._move(moves)
+            except KeyboardInterrupt:
+                if not moves[0][0].exists():
+                    self._move([move for move in moves if move[0].exists()])
+                raise
+        self._folder.remove_earlier(needed=[] if is_source else self._model.weight_files)
+
+    def _stage(self) -> None:
+        check_output(self._model, self.output)
+        self._folder = StagingFolder(self.output)
+        model: list[Piece]
+        data: list[Piece]
+        if format_name := text_format_of(self.output):
+            model, data = [self._as_text(format_name)], []
+        else:
+            location = self._data.name.encode(errors="replace").decode()
+            self._layout = Layout(self._model, self._weights, location)
+            model, data = self._layout.model, self._layout.data
+        self.external = bool(data)
+        if data:
+            check_data_output(self._model, self.output, self._data)
+        else:
+            self._layout = None
+        self.path = self._folder.create() / self.output.name
+        self.nbytes = _write(self.path, model) + (_write(self._staged_data, data) if data else 0)
+
+    def _as_text(self, format_name: str) -> Piece:
+        advice = "Name the output .onnx."
+        if self._weights == "external":
+            raise OutputError(f"the {format_name} format is written without external data. {advice}")
+        proto = export_proto(self._model)
+        try:
+            text = print_text(proto, format_name)
+            parse_text(text, format_name)
+        except (ModelError, ValueError, TypeError, RuntimeError) as error:
+            raise OutputError(f"the {format_name} format cannot express this model. {advice}") from error
+        return text
+
+    @property
+    def _staged_data(self) -> Path:
+        return self.path.with_name(self._data.name)
+
+    def _prepare_moves(self) -> list[_Move]:
+        """Write all that the commit needs, and return the renames that remain, in order."""
+        if not self.external:
+            return [(self.path, self.output)]
+        if not (os.path.lexists(self.output) and os.path.lexists(self._data)):
+            return [(self._staged_data, self._data), (self.path, self.output)]
+        # Two renames would pair one model with the other's weights for a moment. So the output first
+        # becomes a bridge, which points into staging. Its data is copied, as onnx refuses hard links.
+        assert self._layout is not None
+        stem = "next" if self.path.name.casefold().startswith("bridge") else "bridge"
+        bridge, copy = self.path.with_name(stem), self.path.with_name(f"{stem}.data")
+        staged = SourceFile(self._staged_data)
+        _write(copy, [FileRange(staged, 0, staged.size)])
+        _write(bridge, self._layout.relocated(f"{self.path.parent.name}/{self._data.name}"))
+        self._folder.mark_in_use()
+        self._bridge = bridge
+        return [(bridge, self.output), (copy, self._data), (self.path, self.output)]
+
+    def _move(self, moves: list[_Move]) -> None:
+        try:
+            for staged, final in moves:
+                os.replace(staged, final)
+        except OSError as error:
+            if self._is_bridged:
+                raise OutputError(
+                    f"could not be finished: {error.strerror}. It holds the whole new model, whose weights "
+                    f"are still in {self.path.parent}. Keep that folder until a run succeeds."
+                ) from error
+            if self.external and not self._staged_data.exists():
+                with suppress(OSError):
+                    self._data.unlink()
+            raise
+
+    @property
+    def _is_bridged(self) -> bool:
+        """Whether the output points into staging. The files tell, wherever a commit was cut short."""
+        return self._bridge is not None and not self._bridge.exists() and self.path.exists()
+
+    def _clean_up(self) -> None:
+        if not self._is_bridged:
+            self._bridge = None
+            self._folder.remove()
+        self._folder.unlock()
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OutputError as error:
+            raise OutputError(f"{self.output}: {error}") from error.__cause__
+        except OSError as error:
+            raise OutputError(f"{self.output}: cannot be written: {_explain(error)}") from error
+
+
+def _explain(error: OSError) -> str:
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        return "a file is in the place of its folder. Choose another output."
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return (
+        f"{error.strerror or error}. {'Free some space, or choose' if is_full else 'Choose'} another output."
+    )
+
+
+def _write(path: Path, pieces: list[Piece]) -> int:
+    with open(path, "xb", buffering=_BUFFER_BYTES) as file:
+        write_pieces(pieces, file)
+        return file.tell()
+
+
+def _keep_permissions(old: Path, new: Path) -> None:
+    with suppress(OSError):
+        status = old.lstat()
+        if stat.S_ISREG(status.st_mode):
+            new.chmod(stat.S_IMODE(status.st_mode) & 0o777)
+
+
+def _flush_to_disk(path: Path) -> None:
+    with open(path, "r+b", buffering=0) as file:
+        os.fsync(file.fileno())
