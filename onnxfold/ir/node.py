@@ -24,7 +24,7 @@ class Node:
     """
 
     __slots__ = (
-        "_decoded", "attached", "frozen", "generation", "graph", "inputs", "name", "next", "op",
+        "_decoded", "_key", "attached", "frozen", "generation", "graph", "inputs", "name", "next", "op",
         "operator", "order", "origin", "outputs", "overrides", "prev", "proto", "subgraphs",
     )  # fmt: skip
     prev: Node
@@ -55,6 +55,7 @@ class Node:
         self.origin = -1  # The number of the source node that this one descends from.
         self.generation = 0  # How many rewrites led to it.
         self._decoded: dict[str, Any] | None = None
+        self._key: tuple[Any, ...] | None = None
 
     @property
     def version(self) -> int:
@@ -104,20 +105,20 @@ class Node:
 
     def attribute_key(self) -> tuple[Any, ...]:
         """Return a key that is equal for equal attributes, whether defaults are spelt out or not."""
-        if not self.attributes:
-            return ()
-        defaults = self.operator.defaults
-        keys = ((name, _exact_key(value)) for name, value in self.attributes.items())
-        return tuple(sorted(item for item in keys if item[1] != _exact_key(defaults.get(item[0]))))
+        if self._key is None:
+            keys = [(name, _exact_key(value)) for name, value in self.attributes.items()]
+            defaults = self.operator.defaults if keys else {}
+            self._key = tuple(sorted(item for item in keys if item[1] != _exact_key(defaults.get(item[0]))))
+        return self._key
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Change an attribute in place; None removes it. For whole-graph steps, never for rules."""
         self.overrides = (self.overrides or {}) | {name: value}
-        self._decoded = None
+        self._decoded = self._key = None
 
     def set_operator(self, operator: Operator) -> None:
         """Change the operator in place. For whole-graph steps, never for rules."""
-        self.operator, self.op = operator, operator.key
+        self.operator, self.op, self._key = operator, operator.key, None
 
     def set_input(self, index: int, value: Value) -> None:
         """Redirect one input in place. For the driver and whole-graph steps, never for rules."""

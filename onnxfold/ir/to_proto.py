@@ -156,7 +156,7 @@ class GraphWriter:
         if not (holds_graphs or isinstance(value, Tensor | Graph)):
             schema = node.operator.schema
             spec = schema.attributes.get(into.name) if schema else None
-            encode_attribute(into, value, int(spec.type) if spec else source.type if source else None)
+            encode_attribute(into, value, int(spec.type) if spec else source.type if source else None)  # type: ignore[call-overload]
             return
         if source is not None:
             copy_fields(source, into, without=("t", "g", "graphs"))

@@ -1,1 +1,5 @@
 """What a device supports."""
+
+from onnxfold.target.target import Target
+
+__all__ = ["Target"]

@@ -1,0 +1,1 @@
+"""Arithmetic that merges, or folds into weights."""

@@ -1,0 +1,35 @@
+"""Fold BatchNormalization into the layer before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnxfold.ir import Node
+from onnxfold.passes.common.affine import absorb_output_affine, batchnorm_affine
+from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+
+
+@dataclass(frozen=True)
+class BatchNormOptions:
+    max_copy: int = field(
+        default=256 * 1024,
+        metadata={"help": "Bytes of the largest shared weight that a layer gets a copy of."},
+    )
+
+
+PASS = define_pass(
+    "fold-batchnorm",
+    Phase.SIMPLIFY,
+    "Fold BatchNormalization into the Conv, ConvTranspose or Gemm before it.",
+    options=BatchNormOptions,
+)
+
+
+@PASS.rule("BatchNormalization")
+def fold_batchnorm_into_layer(bn: Node, build: Builder) -> Outcome:
+    """The layer's weights are scaled and its bias shifted, unless something else reads its result."""
+    layer = bn.inputs[0].sole_producer("Conv", "ConvTranspose", "Gemm")
+    affine = batchnorm_affine(bn) if layer is not None else None
+    if layer is None or affine is None:
+        return None
+    return absorb_output_affine(layer, affine, build, build.context.options(BatchNormOptions).max_copy)

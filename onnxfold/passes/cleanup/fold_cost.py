@@ -1,0 +1,89 @@
+"""What folding a node would cost, known from shapes before anything is computed."""
+
+from __future__ import annotations
+
+import math
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.tensor import SMALL_BYTES
+
+# The size of their outputs depends on the data, but stays within a small multiple of the inputs.
+_SHRINKING = frozenset({
+    "Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique",
+})  # fmt: skip
+_PRODUCTS = frozenset({
+    "Attention", "Conv", "ConvInteger", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM",
+    "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul", "RNN",
+})  # fmt: skip
+_MAX_TRIPS = 1024
+# An integer tensor this short is a table of indices or flags, not a layer's weights.
+_MAX_PLAIN_INTEGERS = 256
+
+
+def is_quantization(node: Node) -> bool:
+    """Tell whether folding would turn quantized weights into floats, or break up a Q/DQ pair."""
+    if node.op == "QuantizeLinear":
+        return any(reader.op == "DequantizeLinear" for reader, _ in node.output.uses)
+    if node.op == "Cast" and node.output.dtype in dtypes.FLOATS:
+        x = node.inputs[0]
+        return x.dtype != dtypes.BOOL and dtypes.bits(x.dtype) <= 8 and _elements(x) > _MAX_PLAIN_INTEGERS
+    return node.op.startswith("Dequantize")
+
+
+def is_bounded(node: Node) -> bool:
+    """Tell whether the memory and the time that the node needs have a known bound."""
+    if node.subgraphs:
+        return _is_small_loop(node)
+    if all(value.static_shape is not None and value.dtype for value in node.outputs if value.name):
+        return True
+    return node.op in _SHRINKING and sum(map(_bytes, node.inputs)) <= 4 * SMALL_BYTES
+
+
+def output_bytes(node: Node) -> int:
+    """Return the bytes of the outputs whose size is known. Those not read must be computed all the same."""
+    used = sum(_bytes(value) for value in node.outputs if value.uses)
+    inputs = sum(map(_bytes, node.inputs))
+    return used + sum(
+        size for v in node.outputs if not v.uses and (size := _bytes(v)) > 8 * inputs + SMALL_BYTES
+    )
+
+
+def work_of(node: Node) -> int:
+    """Estimate the elementary operations."""
+    sizes = [_elements(value) for value in node.inputs]
+    result = sum(map(_elements, node.outputs))
+    if node.subgraphs:
+        return _trips(node) * sum(work_of(inner) for body in node.subgraphs for inner in body)
+    if node.op in _PRODUCTS:
+        # Exact for a matrix product; a window multiplies it by the root of its size.
+        return math.isqrt(math.prod(size for size in sizes[:2] if size) * result) + sum(sizes)
+    return sum(sizes) + result * math.prod(node.attr("kernel_shape", ()))
+
+
+def _is_small_loop(node: Node) -> bool:
+    inner = [other for body in node.subgraphs for other in body]
+    values = [value for other in inner for value in other.outputs if value.name]
+    return (
+        0 <= _trips(node) <= _MAX_TRIPS
+        and not any(other.subgraphs for other in inner)
+        and all(value.static_shape is not None and _bytes(value) <= SMALL_BYTES for value in values)
+    )
+
+
+def _trips(node: Node) -> int:
+    """Return a bound on how often the body runs; -1 if there is none."""
+    if node.op == "Loop":
+        count = node.inputs[0].scalar
+        return -1 if count is None else int(count)
+    if node.op == "Scan":
+        return max((dim for value in node.inputs for dim in value.static_shape or ()), default=0)
+    return -1
+
+
+def _elements(value: Value) -> int:
+    shape = value.static_shape
+    return 0 if shape is None else math.prod(shape)
+
+
+def _bytes(value: Value) -> int:
+    return dtypes.byte_count(value.dtype, _elements(value)) if dtypes.is_known(value.dtype) else 0

@@ -1,0 +1,89 @@
+"""Merge equal constants, and nodes that compute the same thing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+from onnxfold.ir import Node, Tensor, Value
+from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.passes.common.operators import COMMUTATIVE, is_pure
+from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
+
+CONSTANTS = define_pass(
+    "merge-constants", Phase.SIMPLIFY, "Store equal initializers and Constant nodes once."
+)
+TWINS = define_pass(
+    "merge-twins", Phase.SIMPLIFY, "Compute once what several nodes compute from the same inputs."
+)
+
+
+@CONSTANTS.step
+def merge_equal_constants(context: Context) -> bool:
+    """Readers of constants with equal type, shape and bytes all read the first."""
+    small: list[Value] = []
+    large: list[Value] = []
+    for value in context.model.graph.initializers:
+        if value.const is not None:
+            (small if value.const.nbytes <= SMALL_BYTES else large).append(value)
+    firsts = {value: context.constants.canonical(value) for value in small}
+    # Each test costs more than the one before, and sees only what that one could not tell apart.
+    groups: Iterable[list[Value]] = [large]
+    for key in (lambda t: (t.dtype, t.shape), lambda t: t.head(), lambda t: t.digest):
+        groups = [alike for group in groups for alike in _collisions(group, key)]
+    firsts.update((value, group[0]) for group in groups for value in group)
+    merged = False
+    for value, first in firsts.items():
+        if value is not first:
+            for reader, index in list(value.uses):
+                if reader.op:  # An output needs a constant of its own anyway.
+                    reader.set_input(index, first)
+                    merged = True
+    return merged
+
+
+def _collisions(values: list[Value], key: Callable[[Tensor], Hashable]) -> Iterator[list[Value]]:
+    groups: dict[Hashable, list[Value]] = defaultdict(list)
+    for value in values:
+        assert value.const is not None
+        groups[key(value.const)].append(value)
+    return (group for group in groups.values() if len(group) > 1)
+
+
+class _Seen(dict[tuple[Any, ...], Node]):
+    """The first node seen in each graph with each signature. An entry may have changed since."""
+
+
+def _signature(node: Node) -> tuple[Any, ...]:
+    operands: Hashable
+    if node.op in COMMUTATIVE:
+        operands = frozenset(node.inputs)
+    else:
+        operands = tuple([value if value.name else None for value in node.inputs])
+    # The number of outputs can change their meaning, as it does for Split and BatchNormalization.
+    outputs = len(node.outputs) == 1 or tuple([bool(value.name) for value in node.outputs])
+    return node.operator, operands, outputs, node.frozen, node.attribute_key()
+
+
+@TWINS.rule(ANY_OPERATOR, keeps_bits=True)
+def merge_twin_nodes(node: Node, build: Builder) -> Outcome:
+    """A node gives way to an equal one that comes before it, unless either may be random."""
+    if not node.inputs or node.subgraphs or not is_pure(node):
+        return None
+    seen, signature = build.context.state(_Seen), _signature(node)
+    graph = node.graph
+    while True:
+        twin = seen.get((graph, signature))
+        if twin is node and graph.owner is None:
+            return None
+        if twin is not None and twin is not node and twin.attached and _signature(twin) == signature:
+            if node.can_read(twin.output):
+                return dict(zip(node.outputs, twin.outputs, strict=True))
+            if graph is node.graph:
+                seen[graph, signature] = node
+                return dict(zip(twin.outputs, node.outputs, strict=True))
+        if graph.parent is None:
+            seen[node.graph, signature] = node
+            return None
+        graph = graph.parent

@@ -1,0 +1,115 @@
+"""Per-channel scales and shifts, and how a layer's weights absorb one that follows it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.passes.common.weights import can_rewrite, fits
+from onnxfold.rewrite import Builder
+
+# Below this, float16's steps are too coarse for the largest of a layer's weights.
+_SMALLEST_HALF_WEIGHT = 2.0**-12
+
+
+class Affine(NamedTuple):
+    """`y = x * scale + shift`, in float64: scalars, or one entry for each channel."""
+
+    scale: Array
+    shift: Array
+
+
+def is_training(bn: Node) -> bool:
+    """Tell whether a BatchNormalization uses the batch's statistics. Before opset 14, its outputs say so."""
+    return bool(bn.attr("training_mode", 0)) or any(value.name for value in bn.outputs[1:])
+
+
+def batchnorm_affine(bn: Node) -> Affine | None:
+    """Return what a BatchNormalization does, shaped like its parameters; None if that is not constant."""
+    arrays = [value.array for value in bn.inputs[1:]]
+    if is_training(bn) or len({None if a is None else a.shape for a in arrays}) != 1:
+        return None
+    parameters = [array.astype(np.float64) for array in arrays if array is not None]
+    if not parameters:
+        return None
+    gamma, beta, mean, variance = parameters
+    with np.errstate(all="ignore"):
+        scale = gamma / np.sqrt(variance + bn.attr("epsilon"))
+        affine = Affine(scale, beta - mean * scale)
+    return affine if np.isfinite(affine).all() else None
+
+
+def output_channels(layer: Node) -> int | None:
+    """Return the size of axis 1 of a Conv's, ConvTranspose's or Gemm's result, from constant weights."""
+    weight = layer.inputs[1].const
+    if weight is None or len(weight.shape) < 2:
+        return None
+    if layer.op == "ConvTranspose":
+        return int(weight.shape[1] * layer.attr("group"))
+    return weight.shape[0 if layer.op == "Conv" or layer.attr("transB") else 1]
+
+
+def absorb_output_affine(
+    layer: Node, affine: Affine, build: Builder, max_copy: int = SMALL_BYTES
+) -> Value | None:
+    """Stage a Conv, ConvTranspose or Gemm that also applies `affine` along axis 1 of its result.
+
+    Weights that others read too are copied only up to `max_copy` bytes.
+    """
+    weight, bias, channels = layer.inputs[1], layer.input(2), output_channels(layer)
+    if channels is None or weight.dtype not in dtypes.FLOATS or (bias is not None and bias.const is None):
+        return None
+    if not all(part.shape in ((), (1,), (channels,)) for part in affine):
+        return None
+    scale, shift = (np.broadcast_to(part, (channels,)) for part in affine)
+    old_bias = None if bias is None else bias.array
+    if old_bias is not None and layer.attr("beta", 1.0):
+        with np.errstate(all="ignore"):
+            shift = old_bias.astype(np.float64) * layer.attr("beta", 1.0) * scale + shift
+    if not fits(shift, weight.dtype) or (bias is not None and not can_rewrite(bias, max_copy)):
+        return None
+    if (scale != 1).any():
+        scaled = scaled_weight(weight, _spread_over_weight(layer, scale), build, max_copy)
+        if scaled is None:
+            return None
+        weight = scaled
+    new_bias = None
+    if bias is not None or shift.any():
+        new_bias = build.const(shift, weight.dtype, stem=bias.name if bias else "bias")
+    changes = {"beta": None} if layer.op == "Gemm" else {}
+    return build.like(layer, layer.inputs[0], weight, new_bias, **changes)
+
+
+def _spread_over_weight(layer: Node, scale: Array) -> Array:
+    """Shape one factor for each output channel so that it broadcasts over the weights."""
+    shape = layer.inputs[1].static_shape or ()
+    window = [1] * (len(shape) - 2)
+    if layer.op == "ConvTranspose":  # Its weights are [inputs, outputs of one group, ...].
+        group = layer.attr("group")
+        return scale.reshape(group, -1).repeat(shape[0] // group, axis=0).reshape(*shape[:2], *window)
+    return scale.reshape(-1, 1, *window) if layer.op == "Conv" or layer.attr("transB") else scale
+
+
+def scaled_weight(weight: Value, factor: Array, build: Builder, max_copy: int = SMALL_BYTES) -> Value | None:
+    """Return `weight * factor`, computed in float64; None where that leaves the type's range."""
+    tensor = weight.const
+    if tensor is None or not can_rewrite(weight, max_copy) or not _scales_safely(tensor, factor):
+        return None
+
+    def multiply(array: Array) -> Array:
+        # Writing into the result spares a float64 copy of the whole tensor.
+        return np.multiply(array, factor, out=np.empty(array.shape, array.dtype), casting="unsafe")
+
+    return build.derive(multiply, weight)
+
+
+def _scales_safely(weight: Tensor, factor: Array) -> bool:
+    if not (weight.all_finite and np.isfinite(factor).all()):
+        return False
+    if weight.dtype != dtypes.FLOAT16:
+        return fits(np.abs(factor).max(initial=0) * np.float64(weight.max_abs), weight.dtype)
+    largest = np.abs(weight.numpy() * factor).max(initial=0)
+    return fits(largest, weight.dtype) and not 0 < largest < min(_SMALLEST_HALF_WEIGHT, weight.max_abs)

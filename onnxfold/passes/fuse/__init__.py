@@ -1,0 +1,1 @@
+"""Patterns that one standard operator expresses."""

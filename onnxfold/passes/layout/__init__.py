@@ -1,0 +1,1 @@
+"""Data movement and control flow."""

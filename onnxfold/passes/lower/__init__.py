@@ -1,0 +1,1 @@
+"""Operators that a device lacks, rewritten into those it has."""

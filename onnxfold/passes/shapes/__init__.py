@@ -1,0 +1,1 @@
+"""Shape arithmetic, and operators that provably do nothing."""

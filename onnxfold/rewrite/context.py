@@ -1,0 +1,67 @@
+"""The state that rules and steps share during one run."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from onnxfold.infer import Inference
+from onnxfold.ir import Model, Node
+from onnxfold.rewrite.constants import ConstantPool
+from onnxfold.rewrite.log import Log
+from onnxfold.rewrite.names import NameSupply
+from onnxfold.rewrite.plan import Plan
+
+T = TypeVar("T")
+
+
+class Context:
+    """A whole-graph step gets this, and edits `model` in place; a rule gets it as `build.context`."""
+
+    def __init__(self, model: Model, plan: Plan) -> None:
+        self.model = model
+        self.plan = plan
+        self.target = plan.target
+        self.log = Log()
+        self.names = NameSupply(model.graph)
+        self.constants = ConstantPool(model.graph, self.names)
+        self.inference = Inference(model, plan.trust_dim_names)
+        self.kept: set[Node] = set()
+        self.source_names: dict[int, str] = {}
+        self._options = {type(selected.options): selected.options for selected in plan.passes}
+        self._state: dict[type, Any] = {}
+        self._lowered = {
+            op for selected in plan.passes if not selected.by_target for op in selected.definition.removes
+        }
+
+    def options(self, kind: type[T]) -> T:
+        """Return the options of the pass that declares this class; its defaults if it is off."""
+        if kind not in self._options:
+            self._options[kind] = kind()
+        return self._options[kind]  # type: ignore[no-any-return]
+
+    def state(self, kind: type[T]) -> T:
+        """Return this run's one instance of a class, for a rule that must remember something."""
+        if kind not in self._state:
+            self._state[kind] = kind()
+        return self._state[kind]  # type: ignore[no-any-return]
+
+    def note(self, text: str) -> None:
+        """Tell the user something, once."""
+        self.log.notes[text] = None
+
+    def warn(self, text: str) -> None:
+        self.log.warnings[text] = None
+
+    def is_unwanted(self, node: Node) -> bool:
+        """Tell whether the target lacks this node, or the user asked to have its operator lowered."""
+        return node.op in self._lowered or (self.target is not None and bool(self.target.objection(node)))
+
+    def reset_facts(self) -> None:
+        """Forget and infer again, after a step changed what values hold: their types or the inputs."""
+        for graph in self.model.graph.graphs():
+            for value in graph.values():
+                if value.const is None:
+                    value.dtype, value.shape, value.symbolic, value.container = 0, None, None, None
+        self._state.clear()
+        self.inference = Inference(self.model, self.plan.trust_dim_names)
+        self.inference.infer_all()

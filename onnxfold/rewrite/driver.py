@@ -1,0 +1,209 @@
+"""Run a plan's passes on a model, each stage to a fixed point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+from onnxfold.errors import OnnxfoldError
+from onnxfold.ir import Model, Node, Value
+from onnxfold.rewrite import normal_form
+from onnxfold.rewrite.builder import Builder
+from onnxfold.rewrite.context import Context
+from onnxfold.rewrite.log import Log, Rewrite, Skip, sketch
+from onnxfold.rewrite.patch import Committed, Patch
+from onnxfold.rewrite.plan import Plan, Selected
+from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, name_of
+from onnxfold.rewrite.removal import is_dead, remove_dead, sweep
+from onnxfold.rewrite.worklist import Worklist
+
+# No sound chain of rewrites on one node is this long: rules are undoing each other.
+MAX_GENERATIONS = 300
+# A value with more readers than this gains nothing by losing one, so they are not visited again.
+FEW_READERS = 2
+
+ActiveRule = tuple[Selected, Rule]
+
+
+def rewrite(model: Model, plan: Plan) -> Log:
+    """Rewrite the model in place. An empty plan changes nothing at all."""
+    if not plan.passes:
+        return Log()
+    context = Context(model, plan)
+    normal_form.enter(context)
+    _Driver(context).run()
+    for selected in plan.passes:
+        for finish in selected.definition.finishers:
+            finish(context)
+    normal_form.leave(context)
+    return context.log
+
+
+class _RuleTable(dict[str, list[ActiveRule]]):
+    """The rules to try on each operator, in the order of the passes."""
+
+    def __init__(self, passes: Iterable[Selected]) -> None:
+        self._rules = [(selected, rule) for selected in passes for rule in selected.definition.rules]
+
+    def __missing__(self, op: str) -> list[ActiveRule]:
+        found = [pair for pair in self._rules if op in pair[1].operators or ANY_OPERATOR in pair[1].operators]
+        self[op] = found
+        return found
+
+
+class _Driver:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._plan = context.plan
+        self._log = context.log
+        self._graph = context.model.graph
+        self._build = Builder(context)
+        self._worklist = Worklist()
+        self._stale: set[Node] = set()
+        self._skips: dict[Node, Skip] = {}
+        self._rules = _RuleTable([])
+
+    def run(self) -> None:
+        active: list[Selected] = []
+        self._mark_all_stale()
+        for phase, group in groupby(self._plan.passes, key=lambda selected: selected.definition.phase):
+            starting = list(group)
+            active = [selected for selected in active if selected.definition.lasting] + starting
+            self._rules = _RuleTable(active)
+            changed = [self._run_steps(selected) for selected in starting]
+            if phase is Phase.EDIT:
+                continue
+            fresh = _RuleTable(active if any(changed) or self._stale else starting)
+            self._settle([node for node in self._everything() if fresh[node.op] or node in self._stale])
+        self._settle(self._everything() if self._stale else [])
+        self._log.skips = [skip for node, skip in self._skips.items() if node.attached]
+
+    def _everything(self) -> list[Node]:
+        return [node for graph in self._graph.graphs() for node in [*graph, graph.sink]]
+
+    def _mark_all_stale(self) -> None:
+        self._stale = set(self._everything())
+
+    def _is_stopped(self) -> bool:
+        return self._plan.stop_after is not None and len(self._log.rewrites) >= self._plan.stop_after
+
+    def _run_steps(self, selected: Selected) -> bool:
+        definition = selected.definition
+        before = len(self._log.rewrites)
+        for step in definition.steps:
+            name = name_of(step)
+            # Edits define the interface, so a replay that stops early still needs them.
+            if definition.phase is not Phase.EDIT and (self._is_stopped() or (name, -1) in self._plan.bans):
+                continue
+            if step(self._context):
+                self._log.rewrites.append(Rewrite(definition.name, name, -1, selected.requested))
+                sweep(self._graph)
+                self._mark_all_stale()
+        return len(self._log.rewrites) > before
+
+    def _settle(self, nodes: list[Node]) -> None:
+        """Drain the worklist. A rule may look further than its neighbours, so look again after changes."""
+        while nodes:
+            before = len(self._log.rewrites)
+            self._worklist.push_all(nodes)
+            while (node := self._worklist.pop()) is not None:
+                self._visit(node)
+            nodes = self._graph.all_nodes() if len(self._log.rewrites) > before else []
+
+    def _visit(self, node: Node) -> None:
+        if not node.op:
+            owner = node.graph.owner
+            if owner is not None:
+                self._requeue([owner], stale=node in self._stale)
+            self._stale.discard(node)
+            return
+        if is_dead(node):
+            released: dict[Value, None] = {}
+            self._log.dead_nodes += len(remove_dead([node], released))
+            self._requeue_released(released)
+            return
+        if node in self._stale:
+            self._infer(node)
+        if node in self._context.kept or self._is_stopped():
+            return
+        self._skips.pop(node, None)
+        build, bans = self._build, self._plan.bans
+        for selected, rule in self._rules[node.op]:
+            if (node.frozen and not rule.keeps_bits) or (bans and (rule.name, node.origin) in bans):
+                continue
+            if selected.by_target and node.op in selected.definition.removes:  # noqa: SIM102
+                if not self._context.is_unwanted(node):
+                    continue
+            build.start(node)
+            try:
+                outcome = rule.function(node, build)
+                patch = None if outcome is None else self._checked(node, outcome, selected)
+            except (OnnxfoldError, MemoryError, OSError):
+                raise
+            except Exception as error:
+                # Nothing is committed yet, so the model is whole: a malformed node or a faulty rule
+                # costs one rewrite and not the run.
+                if self._plan.debug:
+                    raise
+                self._context.warn(f"The rule {rule.name} failed on {node.label!r} and was skipped: {error}")
+                continue
+            if patch is not None:
+                self._commit(node, patch, selected, rule)
+                return
+
+    def _infer(self, node: Node) -> None:
+        self._stale.discard(node)
+        inference = self._context.inference
+        changed = node.outputs if inference.infer(node) else []
+        for value in [*changed, *inference.take_revised()]:
+            self._requeue([reader for reader, _ in value.uses], stale=True)
+
+    def _checked(
+        self, node: Node, outcome: Value | Mapping[Value, Value] | str, selected: Selected
+    ) -> Patch | None:
+        if isinstance(outcome, str):
+            self._skips[node] = Skip(selected.definition.name, node.label, node.operator.name, outcome)
+            return None
+        patch = Patch(self._build, {node.output: outcome} if isinstance(outcome, Value) else outcome)
+        if not patch.is_acceptable(lowering=selected.definition.phase is Phase.LOWER):
+            return None
+        if node.generation >= MAX_GENERATIONS:
+            raise RuntimeError("rules keep rewriting this node")
+        return patch
+
+    def _commit(self, node: Node, patch: Patch, selected: Selected, rule: Rule) -> None:
+        values = tuple(value.name for value in patch.replacements)
+        label = node.label
+        swapped = patch.replacements if rule.name not in self._log.samples else {}
+        names_before = {old: old.name for old in swapped}
+        done = patch.commit()
+        node.generation += 1
+        nodes = (label, *[other.label for other in done.removed if other is not node])
+        name = selected.definition.name
+        self._log.rewrites.append(Rewrite(name, rule.name, node.origin, selected.requested, nodes, values))
+        if swapped:
+            self._sample(name, rule, done, names_before)
+        self._requeue([inner for added in done.added for inner in added.walk()], stale=True)
+        self._requeue([v.producer for added in done.added for v in added.inputs if v.producer is not None])
+        self._requeue(done.stale, stale=True)
+        self._requeue([node, *done.redirected])
+        self._requeue_released(done.released)
+
+    def _sample(self, pass_name: str, rule: Rule, done: Committed, names: Mapping[Value, str]) -> None:
+        renamed = {value.name: name for value, name in names.items()}
+        before = sketch(done.removed)
+        for item in before:
+            item["outputs"] = [renamed.get(name, name) for name in item["outputs"]]
+        sample = {"pass": pass_name, "rule": rule.name, "before": before, "after": sketch(done.added)}
+        self._log.samples[rule.name] = sample
+
+    def _requeue(self, nodes: list[Node], stale: bool = False) -> None:
+        if stale:
+            self._stale.update(nodes)
+        self._worklist.push_all(nodes)
+
+    def _requeue_released(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if len(value.uses) <= FEW_READERS:
+                nodes = [reader for reader, _ in value.uses]
+                self._worklist.push_all([*nodes, value.producer] if value.producer else nodes)

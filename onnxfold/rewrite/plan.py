@@ -1,0 +1,42 @@
+"""What one run of the driver is asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from onnxfold.rewrite.registry import Pass, Phase
+
+if TYPE_CHECKING:
+    from onnxfold.target import Target
+
+Ban = tuple[str, int]  # A rule's name, and the origin of the node that it must leave alone.
+
+
+@dataclass(frozen=True, eq=False)
+class Selected:
+    """A pass with its options. One chosen `by_target` lowers only what the target lacks."""
+
+    definition: Pass
+    options: Any = None
+    by_target: bool = False
+
+    @property
+    def requested(self) -> bool:
+        """Whether the user asked for its effect, which a rollback must then not take away."""
+        return self.definition.phase in (Phase.EDIT, Phase.OPSET, Phase.LOWER, Phase.PRECISION)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Rewriting is deterministic, so `stop_after` and `bans` can replay part of an earlier run."""
+
+    passes: Sequence[Selected]
+    target: Target | None = None
+    trust_dim_names: bool = False
+    keep_nodes: frozenset[str] = frozenset()
+    keep_operators: frozenset[str] = frozenset()
+    stop_after: int | None = None
+    bans: frozenset[Ban] = frozenset()
+    debug: bool = False  # Raise a rule's own failure, where a normal run warns and goes on.

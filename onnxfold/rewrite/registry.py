@@ -1,0 +1,114 @@
+"""Passes, the rules in them, and the table that finds them by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from onnxfold.errors import OptionError, did_you_mean
+
+if TYPE_CHECKING:
+    from onnxfold.ir import Node, Value
+    from onnxfold.rewrite.builder import Builder
+    from onnxfold.rewrite.context import Context
+
+ANY_OPERATOR = "*"
+
+# What replaces the node's first output; or old values, of any nodes, and what replaces each;
+# or a reason for leaving the node alone that the user should see; or None.
+Outcome: TypeAlias = "Value | Mapping[Value, Value] | str | None"
+RuleFunction: TypeAlias = "Callable[[Node, Builder], Outcome]"
+StepFunction: TypeAlias = "Callable[[Context], bool]"
+Finisher: TypeAlias = "Callable[[Context], None]"
+
+
+class Phase(IntEnum):
+    """When a pass starts. Its rules then stay active, unless the pass is not `lasting`."""
+
+    EDIT = 0  # Changes to the interface.
+    SIMPLIFY = 1  # Removes and normalizes, and hides no pattern from the later phases.
+    OPSET = 2
+    LOWER = 3
+    FUSE = 4
+    COMPACT = 5  # Saves nodes in ways that would hide a pattern from a fusion.
+    PRECISION = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A local rewrite. Its function reads the graph, stages nodes and never mutates."""
+
+    name: str
+    summary: str
+    operators: tuple[str, ...]
+    function: RuleFunction
+    keeps_bits: bool
+
+
+@dataclass(eq=False)
+class Pass:
+    """What users select: local rules, a step over the whole graph, or both."""
+
+    name: str
+    phase: Phase
+    summary: str
+    default: bool = True
+    # A frozen dataclass with a default for each field: bool, int, float, str or tuple[str, ...].
+    # Each field's `metadata["help"]` describes it.
+    options: type[Any] | None = None
+    # The operators that a lowering takes away. While it is on, no rule may bring them back.
+    removes: tuple[str, ...] = ()
+    lasting: bool = True
+    rules: list[Rule] = field(default_factory=list)
+    steps: list[StepFunction] = field(default_factory=list)
+    finishers: list[Finisher] = field(default_factory=list)
+
+    def rule(self, *operators: str, keeps_bits: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+        """Add a rule that is tried on these operators. Its docstring's first line goes into the docs.
+
+        `keeps_bits` says that every result stays the same bit for bit, and that no arithmetic is
+        merged or moved. Only such rules are tried on frozen nodes.
+        """
+
+        def register(function: RuleFunction) -> RuleFunction:
+            self.rules.append(Rule(name_of(function), summary_of(function), operators, function, keeps_bits))
+            return function
+
+        return register
+
+    def step(self, function: StepFunction) -> StepFunction:
+        """Add a function that edits the whole graph as the pass starts, and says whether it did."""
+        self.steps.append(function)
+        return function
+
+    def finish(self, function: Finisher) -> Finisher:
+        """Add a function to call when all passes are done. It may tidy or report, and changes no node."""
+        self.finishers.append(function)
+        return function
+
+
+PASSES: dict[str, Pass] = {}
+
+
+def define_pass(name: str, phase: Phase, summary: str, **details: Any) -> Pass:
+    """Register a pass. Within a phase, passes run in the order in which they were defined."""
+    if name in PASSES or name == "none":
+        raise OptionError(f"The pass name {name!r} is taken.")
+    PASSES[name] = Pass(name, phase, summary, **details)
+    return PASSES[name]
+
+
+def find_pass(name: str) -> Pass:
+    if name not in PASSES:
+        raise OptionError(f"Unknown pass {name!r}.{did_you_mean(name, PASSES)} `onnxfold passes` lists them.")
+    return PASSES[name]
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return function.__name__.strip("_").replace("_", "-")
+
+
+def summary_of(function: Callable[..., Any]) -> str:
+    return (function.__doc__ or "").strip().partition("\n")[0]

@@ -1,0 +1,144 @@
+"""What tests of rules share: models from ONNX text, the driver, and onnxruntime as the judge."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper, parser
+
+import onnxfold.passes  # noqa: F401  Registers the passes.
+from onnxfold.ir.from_proto import model_from_proto
+from onnxfold.ir.to_proto import model_to_proto
+from onnxfold.rewrite import Plan, Selected, rewrite
+from onnxfold.rewrite.log import Log
+from onnxfold.rewrite.registry import PASSES
+
+SIZES = ((2, 3, 5, 7, 4), (5, 1, 3, 2, 6))
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
+
+
+def parse(text, weights=None, *, opset=18, ir=10, domains=()):
+    """Parse `(inputs) => (outputs) <initializers> { nodes }`, and add arrays as initializers."""
+    imports = ", ".join([f'"": {opset}', *[f'"{domain}": 1' for domain in domains]])
+    model = parser.parse_model(f"<ir_version: {ir}, opset_import: [{imports}]> g {text}")
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(v), k) for k, v in (weights or {}).items()
+    )
+    return model
+
+
+def make_feed(model, variant=0, **dims):
+    """Return inputs. Each named dim takes the size given, else one of its own that the variant picks."""
+    rng = np.random.default_rng(variant)
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    feed = {}
+    for info in model.graph.input:
+        if info.name in defaults:
+            continue
+        tensor = info.type.tensor_type
+        shape = []
+        for dim in tensor.shape.dim:
+            spare = SIZES[variant % 2][len(dims) % 5]
+            shape.append(
+                dim.dim_value if dim.HasField("dim_value") else dims.setdefault(dim.dim_param, spare)
+            )
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        values = np.asarray(rng.standard_normal(shape) * 3)
+        if dtype.kind == "b":
+            values = values > 0 if values.size > 1 else np.full(shape, variant == 0)
+        feed[info.name] = np.asarray(np.abs(values) if dtype.kind == "u" else values).astype(dtype)
+    return feed
+
+
+def session(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def run(model, feed):
+    return session(model).run(None, feed)
+
+
+def all_nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
+
+
+def operators(model):
+    """Return the operators in order, bodies included and Constant left out."""
+    return [node.op_type for node in all_nodes(model.graph) if node.op_type != "Constant"]
+
+
+@dataclass
+class Rewritten:
+    model: onnx.ModelProto
+    log: Log
+
+    @property
+    def ops(self):
+        return operators(self.model)
+
+    @property
+    def counts(self):
+        return Counter(self.ops)
+
+    @property
+    def rules(self):
+        return self.log.counts_by_rule()
+
+    def weight(self, name):
+        return next(numpy_helper.to_array(t) for t in self.model.graph.initializer if t.name == name)
+
+
+def rewritten(model, *, only=None, enable=(), disable=(), options=None, **plan):
+    """Run the default passes, or `only` some, unchecked. `options` maps a pass's name to a dict."""
+    chosen = set(only) if only is not None else {name for name, p in PASSES.items() if p.default}
+    chosen = (chosen | set(enable)) - set(disable)
+    assert chosen <= PASSES.keys(), chosen - PASSES.keys()
+    passes = [
+        Selected(p, p.options(**(options or {}).get(p.name, {})) if p.options else None)
+        for p in sorted(PASSES.values(), key=lambda p: p.phase)
+        if p.name in chosen
+    ]
+    ir = model_from_proto(model)
+    log = rewrite(ir, Plan(passes, debug=True, **plan))
+    return Rewritten(model_to_proto(ir), log)
+
+
+def assert_same(want, got, rtol=None):
+    """Compare outputs: floats against the tensor's own scale, and exactly where `rtol` is 0."""
+    if isinstance(want, list):
+        assert len(want) == len(got)
+        for pair in zip(want, got, strict=True):
+            assert_same(*pair, rtol)
+    elif isinstance(want, np.ndarray) and want.dtype.kind == "f" and rtol != 0:
+        rtol = rtol or (4e-3 if want.dtype == np.float16 else 2e-5)
+        scale = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+        assert (want.dtype, want.shape) == (got.dtype, got.shape)
+        np.testing.assert_allclose(got, want, rtol=rtol, atol=rtol * scale)
+    else:
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def check(model, *, feeds=None, rtol=None, **selection):
+    """Rewrite, and assert a valid model, equal outputs and that a second run finds nothing to do."""
+    result = rewritten(model, **selection)
+    onnx.checker.check_model(result.model, full_check=True)
+    source, optimized = session(model), session(result.model)
+    for feed in feeds or [make_feed(model, 0), make_feed(model, 1)]:
+        assert_same(source.run(None, feed), optimized.run(None, feed), rtol)
+    if not any(rewrite.requested for rewrite in result.log.rewrites):
+        again = rewritten(result.model, **selection)
+        assert again.ops == result.ops, again.rules
+    return result
