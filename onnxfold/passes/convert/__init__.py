@@ -1,1 +1,5 @@
 """Conversion between opsets."""
+
+from onnxfold.passes.convert import opset
+
+__all__ = ["opset"]
