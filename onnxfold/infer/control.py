@@ -68,21 +68,27 @@ def _infer_loop(node: Node, infer_body: InferBody) -> None:
     for value in (counter, condition):
         declared = adopt_type(value, value.declared.type) if value.declared else None
         if declared is not None and all(dim == 1 for dim in declared):
-            condition_returns = value is condition and not (body.outputs and body.outputs[0] is condition)
-            refine_shape(value, None if condition_returns else declared)
+            refine_shape(value, declared if value is counter or _passes_condition_on(body) else None)
     if counter.symbolic is None and counter.shape is not None:
         refine_elements(counter, [symbol(high=2**62)])
     _carry(node, node.inputs[2:], carried, body.outputs[1:], infer_body)
     trips = (known_elements(node.inputs[0]) or [None])[0] if node.input(0) else None
     starts = node.input(1) is None or known_elements(node.inputs[1]) == (1,)
     runs = starts and (node.input(0) is None or (trips is not None and at_least(trips, 1)))
-    goes_on = bool(body.outputs) and (body.outputs[0] is condition or known_elements(body.outputs[0]) == (1,))
+    goes_on = _passes_condition_on(body) or (bool(body.outputs) and known_elements(body.outputs[0]) == (1,))
     outer = _outer_symbols(node)
     for value, step in zip(node.outputs[len(carried) :], body.outputs[1 + len(carried) :], strict=False):
         copy_type(value, step)
         # After no trip at all, even the rank is the runtime's guess.
         if runs and step.shape is not None:
             refine_shape(value, [trips if goes_on else None, *_outside(step.shape, outer)])
+
+
+def _passes_condition_on(body: Graph) -> bool:
+    returned = body.outputs[0] if body.outputs else None
+    if returned is not None and (copy := returned.made_by("Identity")) is not None:
+        returned = copy.inputs[0]
+    return returned is body.inputs[1]
 
 
 def _infer_scan(node: Node, infer_body: InferBody) -> None:

@@ -86,25 +86,25 @@ def _raise_bounds(size: Poly) -> list[Atom]:
         if atom.low == 0:
             atom.low = 1
             raised.append(atom)
-            if atom.kind in ("broadcast", "min"):
+            if atom.kind in ("broadcast", "min") and all(lower_bound(dim) >= 0 for dim in atom.operands):
                 raised += [a for dim in atom.operands if isinstance(dim, Poly) for a in _raise_bounds(dim)]
     return raised
 
 
 def _solve(zero: Dim) -> tuple[Atom, Dim] | None:
-    """Solve `zero == 0` for its newest symbol, so that facts only ever move towards older ones."""
+    """Solve `zero == 0` for the newest symbol that it can be solved for."""
     if not isinstance(zero, Poly):
         return None
-    atom = max(zero.symbols)
-    factor = zero.terms.get((atom,))
-    if factor is None:
-        return None
-    rest = from_terms(zero.terms | {(atom,): 0})
-    if isinstance(rest, Poly) and atom in rest.symbols:
-        return None
-    equal = exact_div(-rest, factor)
-    # A size must not turn into something that no longer shows that it cannot be negative.
-    return None if equal is None or lower_bound(equal) < min(atom.low, 0) else (atom, equal)
+    for atom in sorted(zero.symbols, reverse=True):
+        factor = zero.terms.get((atom,))
+        rest = from_terms(zero.terms | {(atom,): 0})
+        if factor is None or (isinstance(rest, Poly) and atom in rest.symbols):
+            continue
+        equal = exact_div(-rest, factor)
+        # A size must not turn into something that no longer shows that it cannot be negative.
+        if equal is not None and lower_bound(equal) >= min(atom.low, 0):
+            return atom, equal
+    return None
 
 
 def _idle_nodes(graph: Graph) -> set[Node]:

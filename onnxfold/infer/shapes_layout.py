@@ -16,8 +16,8 @@ from onnxfold.infer.registry import (
     shapes_rule,
 )
 from onnxfold.ir import Dim, Node, Shape
-from onnxfold.ir.dim import product
-from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero
+from onnxfold.ir.dim import Poly, product
+from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero, zero_implies_zero
 from onnxfold.ir.dim_math import broadcast_shapes, ceil_div, floor_div, nonzero_or
 
 
@@ -25,6 +25,8 @@ from onnxfold.ir.dim_math import broadcast_shapes, ceil_div, floor_div, nonzero_
 def reshape(node: Node, demands: Demands) -> Partial:
     source, target = node.inputs[0].shape, elements_of(node.inputs[1])
     sizes = [_requested(node, size, axis) for axis, size in enumerate(target)]
+    if source is not None and sizes != list(target):
+        _rule_out_copies(source, target, sizes, demands)
     known = [size for size in sizes if size is not None]
     if -1 in target:
         # With a 0 among the other sizes, nothing would decide the missing one.
@@ -48,6 +50,17 @@ def _requested(node: Node, size: Dim, axis: int) -> Dim | None:
     if source is None:
         return None
     return nonzero_or(size, source[axis]) if axis < len(source) else size
+
+
+def _rule_out_copies(source: Shape, target: Shape, sizes: list[Dim | None], demands: Demands) -> None:
+    """A computed size cannot be 0 if that would leave the input empty and the output not."""
+    doubtful = [axis for axis, size in enumerate(target) if isinstance(size, Poly) and sizes[axis] != size]
+    if not doubtful or not all(size is not None and is_nonzero(size) for size in sizes):
+        return
+    for axis in doubtful:
+        if zero_implies_zero(target[axis], product(source)):
+            demands.nonzero(target[axis])
+            sizes[axis] = target[axis]
 
 
 def _cancelled(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, Dim]:
