@@ -1,5 +1,6 @@
 """What a device supports."""
 
-from onnxfold.target.target import Target
+from onnxfold.target.files import builtin_targets, load_target, read_toml
+from onnxfold.target.target import Target, Violation
 
-__all__ = ["Target"]
+__all__ = ["Target", "Violation", "builtin_targets", "load_target", "read_toml"]

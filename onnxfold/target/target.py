@@ -1,17 +1,118 @@
-"""A device's limits."""
+"""A device's limits, and the check of a model against them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from onnxfold.ir import Node
+from onnx import NodeProto
+
+from onnxfold.ir import Model, Node, Value
+from onnxfold.ir.model import FunctionKey, canonical_domain
+from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits, data_complaint
+
+
+class Violation(NamedTuple):
+    """Something that the device cannot run. `node` and `operator` are empty where it is the whole model's."""
+
+    node: str
+    operator: str
+    reason: str
+
+
+def qualified_name(domain: str, name: str) -> str:
+    """Return an operator's name as target files spell it: `Conv`, or `com.microsoft::Gelu`."""
+    return f"{domain}::{name}" if canonical_domain(domain) else name
 
 
 @dataclass(frozen=True)
 class Target:
+    """`allowed` is None where every operator is allowed that is not denied."""
+
     name: str
     denied: frozenset[str] = frozenset()
+    allowed: frozenset[str] | None = None
+    limits: Mapping[str, OperatorLimits] = field(default_factory=dict)
+    types: frozenset[int] | None = None
+    max_rank: int | None = None
+    max_opset: int | None = None
+    static_shapes: bool = False
+    prefer: tuple[str, ...] = ()
+    description: str = ""
+
+    def has(self, operator: str) -> bool:
+        """Tell whether the device runs the operator in at least some form."""
+        if operator in self.denied:
+            return False
+        # A Constant is stored data, like an initializer.
+        return self.allowed is None or operator in self.allowed or operator == "Constant"
 
     def objection(self, node: Node) -> str | None:
         """Say why the device cannot run this node, which may be staged; None if it can."""
-        return f"{self.name} lacks {node.op}" if node.op in self.denied else None
+        name = qualified_name(node.operator.domain, node.operator.name)
+        if not name:
+            return None
+        if not self.has(name):
+            return f"{self.name} lacks {name}"
+        limits = self.limits.get(name)
+        found = limits.complaint(node) if limits else None
+        types = self.types if name != "Constant" and (limits is None or limits.types is None) else None
+        if found is None and (types is not None or self.max_rank is not None):
+            rank = None if self.max_rank is None else Choice(high=self.max_rank)
+            found = data_complaint(node, TensorLimits(types, rank))
+        return found and f"{self.name} lacks {name} {found}"
+
+    def violations(self, model: Model) -> list[Violation]:
+        """List all that keeps the device from running the model, whose shapes must have been inferred."""
+        found = []
+        if self.max_opset is not None and model.opset > self.max_opset:
+            reason = f"the model has opset {model.opset}, and {self.name} takes at most {self.max_opset}"
+            found.append(Violation("", "", reason))
+        dynamic = [v for v in model.graph.inputs if self.static_shapes and v.static_shape is None]
+        found += [Violation("", "", self._dynamic_input(value)) for value in dynamic]
+        inside: dict[FunctionKey, list[str]] = {}
+        for node in model.graph.all_nodes():
+            objection = self.objection(node) or self._inner_objection(node, model, inside)
+            if objection is None and self.static_shapes and not dynamic and _starts_dynamic_shape(node):
+                objection = f"{self.name} needs static shapes, and that of this result is not known"
+            if objection is not None:
+                name = qualified_name(node.operator.domain, node.operator.name)
+                found.append(Violation(node.label, name, objection))
+        return found
+
+    def _dynamic_input(self, value: Value) -> str:
+        return (
+            f"{self.name} needs static shapes, and the input {value.name!r} has none: "
+            "give it one with --input-shape or --dim"
+        )
+
+    def _inner_objection(self, call: Node, model: Model, inside: dict[FunctionKey, list[str]]) -> str | None:
+        """Look into a local function, where nothing is inferred and so only names can be checked."""
+        function = model.function_of(call) if model.functions else None
+        if function is None:
+            return None
+        key = (canonical_domain(function.domain), function.name, function.overload)
+        if key not in inside:
+            inside[key] = sorted({name for name in _operators_inside(key, model) if not self.has(name)})
+        return f"{self.name} lacks {', '.join(inside[key])}, in the function's body" if inside[key] else None
+
+
+def _operators_inside(start: FunctionKey, model: Model) -> Iterator[str]:
+    seen = {start}
+    pending: list[NodeProto] = list(model.functions[start].node)
+    while pending:
+        node = pending.pop()
+        key = (canonical_domain(node.domain), node.op_type, node.overload)
+        pending.extend(inner for attribute in node.attribute for inner in attribute.g.node)
+        if key not in model.functions:
+            yield qualified_name(node.domain, node.op_type)
+        elif key not in seen:
+            seen.add(key)
+            pending.extend(model.functions[key].node)
+
+
+def _starts_dynamic_shape(node: Node) -> bool:
+    """Tell whether a result's shape is open though the inputs' are not. Its readers are not to blame."""
+    inputs_are_static = all(value.static_shape is not None for value in node.inputs if value.name)
+    return inputs_are_static and any(value.static_shape is None for value in node.outputs if value.uses)

@@ -1,1 +1,5 @@
-"""Operators that a device lacks, rewritten into those it has."""
+"""Lowerings: rewrites of operators that a device lacks into ones that it has."""
+
+from onnxfold.passes.lower.selection import lowerings_for
+
+__all__ = ["lowerings_for"]

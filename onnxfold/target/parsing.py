@@ -1,0 +1,181 @@
+"""Turn the tables of a target file into a Target, and name whatever is wrong in them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from onnx import AttributeProto, TensorProto, defs
+
+from onnxfold.errors import did_you_mean
+from onnxfold.ir.attributes import normalize_attribute
+from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET, operator
+from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits
+from onnxfold.target.target import Target, qualified_name
+
+FORMAT_VERSION = 1
+# The lowerings among which a target can choose.
+PREFERENCES = ("lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d")
+
+_KEYS = (
+    "version", "name", "description", "max_opset", "static_shapes", "types", "max_rank", "allow", "deny",
+    "prefer", "operators",
+)  # fmt: skip
+_KINDS = {int: "a whole number", bool: "true or false", str: "a string", dict: "a table"}
+_TYPES = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
+_TYPES |= {"float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE}
+_TEXT_KINDS = (AttributeProto.STRING, AttributeProto.STRINGS)
+
+T = TypeVar("T")
+
+
+class BadSettingError(Exception):
+    """A setting is wrong. The caller adds the file's name."""
+
+
+class _Table:
+    """A TOML table that knows its place in the file, for messages."""
+
+    def __init__(self, items: dict[str, Any], place: str = "") -> None:
+        self.items = items
+        self._prefix = f"{place}." if place else ""
+
+    def bad(self, key: str, complaint: str) -> BadSettingError:
+        return BadSettingError(f"{self._prefix + key!r} {complaint}")
+
+    def only(self, keys: Collection[str], what: str = "setting") -> _Table:
+        for key in self.items:
+            if key not in keys:
+                known = did_you_mean(key, keys) or f" Known: {', '.join(sorted(keys)) or 'none'}."
+                if self._prefix and key in _KEYS:
+                    known = " Settings of the whole target go above the first [table]."
+                raise self.bad(key, f"is no {what}.{known}")
+        return self
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        value = self.items.get(key)
+        if value is not None and type(value) is not kind:
+            raise self.bad(key, f"must be {_KINDS[kind]}, not {value!r}.")
+        return value
+
+    def table(self, key: str) -> _Table:
+        return _Table(self.get(key, dict) or {}, self._prefix + key)
+
+    def names(self, key: str) -> list[str] | None:
+        """Read a list of strings, or one alone."""
+        value = self.items.get(key)
+        names = [value] if isinstance(value, str) else value
+        if names is not None and not (isinstance(names, list) and all(isinstance(n, str) for n in names)):
+            raise self.bad(key, f"must be a list of strings, not {value!r}.")
+        return names
+
+    def among(self, key: str, known: Collection[str], what: str) -> list[str] | None:
+        names = self.names(key)
+        for name in names or ():
+            if name not in known:
+                hint = did_you_mean(name.lower(), known) or f" Known: {', '.join(known)}."
+                raise self.bad(key, f"names {name!r}, which is no {what}.{hint}")
+        return names
+
+    def types(self) -> frozenset[int] | None:
+        names = self.among("types", _TYPES, "element type")
+        return None if names is None else frozenset(_TYPES[name] for name in names)
+
+    def choice(self, key: str, kinds: tuple[type, ...]) -> Choice | None:
+        """Read one value, a list of values, or a table of `min` and `max`."""
+        value = self.items.get(key)
+        if value is None:
+            return None
+        is_range = isinstance(value, dict)
+        if is_range:
+            listed = list(self.table(key).only(("min", "max")).items.values())
+        else:
+            listed = value if isinstance(value, list) else [value]
+        leaves = [
+            leaf for item in listed for leaf in (item if type(item) is list and not is_range else [item])
+        ]
+        if not all(type(leaf) in kinds and not (is_range and type(leaf) is str) for leaf in leaves):
+            wanted = "strings" if kinds == (str,) else "numbers"
+            raise self.bad(key, f"takes {wanted}, not {value!r}.")
+        if is_range:
+            return Choice(None, normalize_attribute(value.get("min")), normalize_attribute(value.get("max")))
+        return Choice(normalize_attribute(listed))
+
+
+def parse_target(document: dict[str, Any], default_name: str) -> Target:
+    top = _Table(document)
+    version = top.get("version", int)
+    if version is None:
+        raise BadSettingError(f"a target file starts with `version = {FORMAT_VERSION}`.")
+    if version != FORMAT_VERSION:
+        raise top.bad("version", f"is {version}, and this onnxfold reads version {FORMAT_VERSION}.")
+    top.only(_KEYS)
+    tables = top.table("operators")
+    limits = {_operator_name(top, "operators", name): _limits(tables, name) for name in tables.items}
+    allowed, denied = _operator_names(top, "allow"), _operator_names(top, "deny") or frozenset()
+    if both := sorted(denied & {*(allowed or ()), *limits}):
+        raise top.bad("deny", f"names {both[0]!r}, which the file also allows. Keep one of the two.")
+    max_opset, max_rank = top.get("max_opset", int), top.get("max_rank", int)
+    if max_opset is not None and max_opset < OLDEST_OPSET:
+        raise top.bad("max_opset", f"must be at least {OLDEST_OPSET}.")
+    if max_rank is not None and max_rank < 0:
+        raise top.bad("max_rank", "cannot be negative.")
+    return Target(
+        name=top.get("name", str) or default_name,
+        description=top.get("description", str) or "",
+        denied=denied,
+        allowed=None if allowed is None else allowed | limits.keys(),
+        limits=limits,
+        types=top.types(),
+        max_rank=max_rank,
+        max_opset=max_opset,
+        static_shapes=bool(top.get("static_shapes", bool)),
+        prefer=tuple(top.among("prefer", PREFERENCES, "lowering to choose") or ()),
+    )
+
+
+def _operator_names(top: _Table, key: str) -> frozenset[str] | None:
+    names = top.names(key)
+    return None if names is None else frozenset(_operator_name(top, key, name) for name in names)
+
+
+def _operator_name(top: _Table, key: str, text: str) -> str:
+    """Check a bare name against ONNX's. One with a domain is taken as it is, `ai.onnx::Newer` too."""
+    domain, separator, name = text.rpartition("::")
+    if separator or defs.has(name):
+        return qualified_name(domain, name)
+    known = {qualified_name(schema.domain, schema.name) for schema in defs.get_all_schemas()}
+    by_case = {other.rpartition("::")[2].lower(): other for other in sorted(known, reverse=True)}
+    hint = did_you_mean(by_case.get(name.lower(), name), sorted(known))
+    raise top.bad(
+        key, f"names {text!r}, which is no ONNX operator.{hint or ' Write others as DOMAIN::NAME.'}"
+    )
+
+
+def _limits(tables: _Table, name: str) -> OperatorLimits:
+    table = tables.table(name).only(("types", "rank", "attributes", "inputs"))
+    attributes, inputs = table.table("attributes"), table.table("inputs")
+    kinds: dict[str, tuple[type, ...]] = dict.fromkeys(attributes.items, (int, float, bool, str))
+    positions = [key for key in inputs.items if key.isdecimal()]
+    input_names: list[str] = []
+    if "::" not in name:
+        versions = [operator("", name, opset).schema for opset in range(OLDEST_OPSET, NEWEST_OPSET + 1)]
+        schemas = list({schema.since_version: schema for schema in versions if schema}.values())
+        specs = {key: spec for schema in schemas for key, spec in schema.attributes.items()}
+        attributes.only(specs, f"attribute of {name}")
+        kinds = {key: (str,) if int(specs[key].type) in _TEXT_KINDS else (int, float, bool) for key in kinds}
+        input_names = [formal.name for schema in schemas for formal in schema.inputs]
+    inputs.only({*input_names, *positions}, f"input of {name}, by name or by position")
+    return OperatorLimits(
+        types=table.types(),
+        rank=table.choice("rank", (int,)),
+        attributes={key: attributes.choice(key, kinds[key]) or Choice() for key in attributes.items},
+        inputs={key: _tensor_limits(inputs.table(key)) for key in inputs.items},
+    )
+
+
+def _tensor_limits(table: _Table) -> TensorLimits:
+    table.only(("types", "rank", "constant", "given"))
+    return TensorLimits(
+        table.types(), table.choice("rank", (int,)), table.get("constant", bool), table.get("given", bool)
+    )
