@@ -1,1 +1,6 @@
-"""Shape arithmetic, and operators that provably do nothing."""
+"""Everything that computes shapes, index ranges and masks from dims."""
+
+# isort: off
+from onnxfold.passes.shapes import fold, operands, broadcasts, shorten
+
+__all__ = ["broadcasts", "fold", "operands", "shorten"]

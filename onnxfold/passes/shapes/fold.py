@@ -1,0 +1,73 @@
+"""Replace what symbolic shapes decide: constant results, and operators that change nothing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfold.infer import known_elements
+from onnxfold.infer.registry import ELEMENTS, UnknownError
+from onnxfold.infer.shapes_indexing import slice_cuts
+from onnxfold.ir import Node, dtypes
+from onnxfold.ir.dim import Poly
+from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+
+PASS = define_pass(
+    "fold-shapes",
+    Phase.SIMPLIFY,
+    "Turn shape arithmetic into constants, and remove what leaves a tensor as it is, with dynamic dims kept.",
+)
+
+
+@PASS.rule(*ELEMENTS, "Split", "If", keeps_bits=True)
+def fold_known_dims(node: Node, build: Builder) -> Outcome:
+    """Arithmetic and comparisons on dims that come out the same on every run become constants."""
+    if len(node.outputs) == 1 and node.output.symbolic is None:
+        return None
+    return {
+        value: build.const(np.array(found, dtypes.to_numpy(value.dtype)).reshape(value.static_shape or ()))
+        for value in node.outputs
+        if value.uses and (found := value.symbolic) is not None and not any(type(d) is Poly for d in found)
+    } or None
+
+
+@PASS.rule("Reshape", "Flatten", "Squeeze", "Expand", "Tile", keeps_bits=True)
+def remove_same_shape(node: Node, build: Builder) -> Outcome:
+    """A Reshape, Flatten, Squeeze, Expand or Tile that gives its input's shape goes."""
+    x = node.inputs[0]
+    return x if x.shape is not None and x.shape == node.output.shape else None
+
+
+@PASS.rule("Slice", keeps_bits=True)
+def remove_whole_slice(node: Node, build: Builder) -> Outcome:
+    """A Slice that takes every element, in order, goes."""
+    x = node.inputs[0]
+    if x.shape is None or x.shape != node.output.shape:
+        return None
+    try:
+        cuts = slice_cuts(node)
+    except (UnknownError, ValueError):
+        return None
+    in_order = all(x.shape[cut.axis] == 1 or (isinstance(cut.step, int) and cut.step > 0) for cut in cuts)
+    return x if in_order else None
+
+
+@PASS.rule("Pad", keeps_bits=True)
+def remove_empty_pad(node: Node, build: Builder) -> Outcome:
+    """A Pad of nothing goes."""
+    pads = node.attr("pads") if node.version < 11 else known_elements(node.inputs[1])
+    return node.inputs[0] if pads is not None and all(pad == 0 for pad in pads) else None
+
+
+@PASS.rule("Resize", "Upsample")
+def remove_same_size_resize(node: Node, build: Builder) -> Outcome:
+    """A Resize that samples each element at its own place goes."""
+    x = node.inputs[0]
+    if x.shape is None or x.shape != node.output.shape:
+        return None
+    if node.attr("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
+        return None
+    if (sizes := node.input(3)) is not None and sizes.shape != (0,):
+        return x if node.attr("keep_aspect_ratio_policy", "stretch") == "stretch" else None
+    given = node.input(2 if node.op == "Resize" and node.version > 10 else 1)
+    scales = node.attr("scales") if given is None else given.array
+    return x if scales is not None and all(scale == 1 for scale in scales) else None

@@ -1,0 +1,90 @@
+"""Give Reshape, Slice and Expand constant operands that mean the same as the computed ones."""
+
+from __future__ import annotations
+
+from onnxfold.infer.registry import UnknownError
+from onnxfold.infer.reshape_target import constant_target
+from onnxfold.infer.shapes_indexing import Cut, slice_cuts
+from onnxfold.ir import Dim, Node, Shape, Value, dtypes
+from onnxfold.ir.dim import Poly
+from onnxfold.ir.dim_bounds import at_least
+from onnxfold.passes.shapes.fold import PASS
+from onnxfold.rewrite import END, Builder, Outcome
+
+
+@PASS.rule("Reshape", keeps_bits=True)
+def make_reshape_target_constant(node: Node, build: Builder) -> Outcome:
+    """A computed target becomes a constant, with 0 for copied dims and -1 where no other dim can be 0."""
+    x, target = node.inputs
+    if target.const is not None:
+        return None
+    constant = constant_target(x.shape, node.output.shape) or _keeping_minus_one(node)
+    return None if constant is None else build.like(node, x, constant, allowzero=None)
+
+
+def _keeping_minus_one(node: Node) -> list[int] | None:
+    """Spell the target as it stands, for when the output's shape is not known well enough."""
+    x, target = node.inputs
+    if target.symbolic is None or node.attributes.get("allowzero"):
+        return None
+    copied = x.shape or ()
+    sizes = [
+        0 if isinstance(size, Poly) and copied[axis : axis + 1] == (size,) else size
+        for axis, size in enumerate(target.symbolic)
+    ]
+    numbers = [size for size in sizes if not isinstance(size, Poly)]
+    return numbers if len(numbers) == len(sizes) else None
+
+
+@PASS.rule("Slice", keeps_bits=True)
+def make_slice_bounds_constant(node: Node, build: Builder) -> Outcome:
+    """Bounds that are computed from the sliced axis become constants that count from its end."""
+    x, *operands = node.inputs
+    if x.shape is None or all(value.const is not None or not value.name for value in operands):
+        return None
+    try:
+        cuts = slice_cuts(node)
+    except (UnknownError, ValueError):
+        return None
+    steps = [cut.step for cut in cuts if not isinstance(cut.step, Poly) and cut.step > 0]
+    if len(steps) < len(cuts):
+        return None
+    starts = _constant_bounds(cuts, [cut.start for cut in cuts], x.shape, operands[0], build)
+    ends = _constant_bounds(cuts, [cut.end for cut in cuts], x.shape, operands[1], build)
+    if starts is operands[0] and ends is operands[1]:
+        return None
+    return build.like(node, x, starts, ends, *operands[2:])
+
+
+def _constant_bounds(cuts: list[Cut], bounds: list[Dim], shape: Shape, given: Value, build: Builder) -> Value:
+    numbers = [_from_end(bound, shape[cut.axis]) for cut, bound in zip(cuts, bounds, strict=True)]
+    if given.const is not None or None in numbers:
+        return given
+    limit = END if given.dtype == dtypes.INT64 else 2**31 - 1
+    return build.const([limit if number == END else number for number in numbers], given.dtype)
+
+
+def _from_end(bound: Dim, size: Dim) -> int | None:
+    if not isinstance(bound, Poly):
+        return bound
+    if at_least(bound, size) and (bound == size or at_least(bound, 0)):
+        return END
+    gap = bound - size
+    # On an axis shorter than the gap the bound is negative, and would count from the end once more.
+    return gap if not isinstance(gap, Poly) and (gap >= -2 or at_least(bound, 0)) else None
+
+
+@PASS.rule("Expand", keeps_bits=True)
+def make_expand_target_constant(node: Node, build: Builder) -> Outcome:
+    """A computed target becomes a constant, with 1 for the dims that the input already has."""
+    x, target = node.inputs
+    if target.const is not None or x.shape is None or node.output.shape is None:
+        return None
+    sizes = expand_factors(x.shape, node.output.shape)
+    numbers = [size for size in sizes if not isinstance(size, Poly)]
+    return build.like(node, x, numbers) if len(numbers) == len(sizes) else None
+
+
+def expand_factors(source: Shape, result: Shape) -> Shape:
+    padded = (1,) * (len(result) - len(source)) + source
+    return tuple(1 if had == size else size for had, size in zip(padded, result, strict=True))
