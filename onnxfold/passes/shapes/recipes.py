@@ -156,6 +156,13 @@ class Planner:
         return self._build.op(step.op, *inputs)
 
 
+def stage_dims(build: Builder, dims: Shape, place: Node) -> Value | None:
+    """Return an int64 list of these dims that `place` can read; None if they cannot be had."""
+    planner = Planner(build, place, set(), ())
+    recipe = planner.plan(dims, 1) if len(dims) <= MAX_LENGTH else None
+    return None if recipe is None else planner.stage(recipe)
+
+
 def _pieces(recipe: Recipe) -> tuple[Recipe, ...]:
     return recipe.inputs if isinstance(recipe, Step) and recipe.op == "Concat" else (recipe,)
 

@@ -137,6 +137,8 @@ def shorten_target(node: Node, build: Builder) -> Outcome:
     group = sorted(target.users, key=lambda reader: reader.order)
     if any(r.op != node.op or r.graph is not node.graph or r.frozen or r.inputs[0] is target for r in group):
         return None
+    if any(reader.inputs[0].producer in group for reader in group):
+        return None  # The copy would keep reading, and so keep, the node before it.
     spellings = [list(_spellings(reader)) for reader in group]
     doomed = _doomed([], [target] * len(group))
     planner = Planner(build, group[0], doomed, [target])
@@ -145,7 +147,6 @@ def shorten_target(node: Node, build: Builder) -> Outcome:
     if best is None or len(planner.parts([best])) >= len(doomed):
         return None
     new = planner.stage(best)
-    # One at a time where a reader feeds another, which the next visit takes up.
     return {reader.output: build.like(reader, reader.inputs[0], new, allowzero=None) for reader in group}
 
 
