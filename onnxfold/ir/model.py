@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnx import FunctionProto, ModelProto
+from onnx import FunctionProto, ModelProto, NodeProto
 
 from onnxfold.ir.graph import Graph
 from onnxfold.ir.node import Node
@@ -17,6 +18,24 @@ FunctionKey = tuple[str, str, str]  # Domain, name and overload.
 
 def canonical_domain(domain: str) -> str:
     return "" if domain in DEFAULT_DOMAINS else domain
+
+
+def function_key(node: NodeProto) -> FunctionKey:
+    return canonical_domain(node.domain), node.op_type, node.overload
+
+
+def _key_of(node: Node) -> FunctionKey:
+    op = node.operator
+    return canonical_domain(op.domain), op.name, node.proto.overload if node.proto and not op.schema else ""
+
+
+def walk_protos(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yield the nodes and all inside their bodies."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from walk_protos(graph.node)
 
 
 @dataclass(eq=False)
@@ -45,13 +64,25 @@ class Model:
 
     def function_of(self, node: Node) -> FunctionProto | None:
         """Return the local function that a node calls."""
-        overload = node.proto.overload if node.proto else ""
-        return self.functions.get((canonical_domain(node.operator.domain), node.operator.name, overload))
+        return self.functions.get(_key_of(node))
 
     def operator_counts(self) -> Counter[str]:
-        """Count the nodes by operator, in subgraphs too, leaving out Constant."""
-        counts: Counter[str] = Counter()
-        for op, count in Counter(node.operator for node in self.graph.all_nodes()).items():
-            counts[op.name if op.domain in DEFAULT_DOMAINS else f"{op.domain}::{op.name}"] += count
-        del counts["Constant"]
-        return counts
+        """Count the nodes by operator, leaving out Constant. Bodies count, and a call as its function."""
+        expansions: dict[FunctionKey, Counter[str]] = {}
+
+        def expand(calls: Counter[FunctionKey]) -> Counter[str]:
+            counts: Counter[str] = Counter()
+            for key, times in calls.items():
+                if key not in self.functions:
+                    counts[f"{key[0]}::{key[1]}" if key[0] else key[1]] += times
+                    continue
+                if key not in expansions:
+                    expansions[key] = expand(
+                        Counter(map(function_key, walk_protos(self.functions[key].node)))
+                    )
+                counts.update({name: count * times for name, count in expansions[key].items()})
+            return counts
+
+        total = expand(Counter(map(_key_of, self.graph.all_nodes())))
+        del total["Constant"]
+        return total

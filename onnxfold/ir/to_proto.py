@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import Message
@@ -63,13 +64,18 @@ def model_to_proto(model: Model, write_tensor: TensorWriter = write_inline) -> M
     return proto
 
 
-def copy_fields(source: Message, into: Message, without: Collection[str]) -> None:
-    """Copy a message, unknown fields included, and spare the time and memory of the fields left out."""
-    if len(UnknownFieldSet(source)):
-        into.CopyFrom(source)
-        for name in without:
-            into.ClearField(name)
-        return
+def copy_fields(source: Message, into: Message, without: Collection[str], large: bool = True) -> None:
+    """Copy a message, unknown fields included. Fields left out that may be `large` are not copied first."""
+    if large and not len(UnknownFieldSet(source)):
+        with suppress(UnicodeDecodeError):  # Free text that is not UTF-8 can be copied, but not set.
+            _copy_known_fields(source, into, without)
+            return
+    into.CopyFrom(source)
+    for name in without:
+        into.ClearField(name)
+
+
+def _copy_known_fields(source: Message, into: Message, without: Collection[str]) -> None:
     for field in source.DESCRIPTOR.fields:
         if field.name in without:
             continue
@@ -134,7 +140,7 @@ class GraphWriter:
             if node.operator.domain:
                 into.domain = node.operator.domain
         elif overrides:
-            copy_fields(source, into, without=("input", "output", "attribute"))
+            copy_fields(source, into, without=("input", "output", "attribute"), large=bool(node.subgraphs))
         else:
             into.CopyFrom(source)
             del into.input[:], into.output[:]
@@ -159,7 +165,7 @@ class GraphWriter:
             encode_attribute(into, value, int(spec.type) if spec else source.type if source else None)  # type: ignore[call-overload]
             return
         if source is not None:
-            copy_fields(source, into, without=("t", "g", "graphs"))
+            copy_fields(source, into, without=("t", "g", "graphs"), large=not isinstance(value, Tensor))
         if isinstance(value, Tensor):
             into.type = AttributeProto.TENSOR
             self._write_tensor(value, into.t)

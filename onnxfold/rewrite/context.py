@@ -29,7 +29,7 @@ class Context:
         self.source_names: dict[int, str] = {}
         self._options = {type(selected.options): selected.options for selected in plan.passes}
         self._state: dict[type, Any] = {}
-        self._lowered = {
+        self.lowered = {
             op for selected in plan.passes if not selected.by_target for op in selected.definition.removes
         }
 
@@ -54,7 +54,7 @@ class Context:
 
     def is_unwanted(self, node: Node) -> bool:
         """Tell whether the target lacks this node, or the user asked to have its operator lowered."""
-        return node.op in self._lowered or (self.target is not None and bool(self.target.objection(node)))
+        return node.op in self.lowered or (self.target is not None and bool(self.target.objection(node)))
 
     def reset_facts(self) -> None:
         """Forget and infer again, after a step changed what values hold: their types or the inputs."""

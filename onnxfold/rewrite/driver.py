@@ -12,7 +12,7 @@ from onnxfold.rewrite.builder import Builder
 from onnxfold.rewrite.context import Context
 from onnxfold.rewrite.log import Log, Rewrite, Skip, sketch
 from onnxfold.rewrite.patch import Committed, Patch
-from onnxfold.rewrite.plan import Plan, Selected
+from onnxfold.rewrite.plan import EVERYWHERE, Plan, Selected
 from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, name_of
 from onnxfold.rewrite.removal import is_dead, remove_dead, sweep
 from onnxfold.rewrite.worklist import Worklist
@@ -93,10 +93,12 @@ class _Driver:
         for step in definition.steps:
             name = name_of(step)
             # Edits define the interface, so a replay that stops early still needs them.
-            if definition.phase is not Phase.EDIT and (self._is_stopped() or (name, -1) in self._plan.bans):
+            if definition.phase is not Phase.EDIT and (
+                self._is_stopped() or (name, EVERYWHERE) in self._plan.bans
+            ):
                 continue
             if step(self._context):
-                self._log.rewrites.append(Rewrite(definition.name, name, -1, selected.requested))
+                self._log.rewrites.append(Rewrite(definition.name, name, EVERYWHERE, selected.requested))
                 sweep(self._graph)
                 self._mark_all_stale()
         return len(self._log.rewrites) > before
@@ -129,7 +131,9 @@ class _Driver:
         self._skips.pop(node, None)
         build, bans = self._build, self._plan.bans
         for selected, rule in self._rules[node.op]:
-            if (node.frozen and not rule.keeps_bits) or (bans and (rule.name, node.origin) in bans):
+            if (node.frozen and not rule.keeps_bits) or (
+                bans and {(rule.name, node.origin), (rule.name, EVERYWHERE)} & bans
+            ):
                 continue
             if selected.by_target and node.op in selected.definition.removes:  # noqa: SIM102
                 if not self._context.is_unwanted(node):

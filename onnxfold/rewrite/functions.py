@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
 from onnxfold.ir import Model, Node, Value
 from onnxfold.ir.from_proto import GraphReader
-from onnxfold.ir.model import canonical_domain
+from onnxfold.ir.model import canonical_domain, walk_protos
 from onnxfold.ir.operators import operator
 from onnxfold.ir.to_proto import GraphWriter
 from onnxfold.rewrite.builder import Builder
@@ -21,7 +21,7 @@ def expand_call(call: Node, function: FunctionProto, build: Builder) -> dict[Val
     if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
         return "it does not match its function's signature"
     body = GraphProto(node=function.node, output=[ValueInfoProto(name=name) for name in function.output])
-    nodes = list(_walk(body.node))
+    nodes = list(walk_protos(body.node))
     if clash := _opset_clash(function, nodes, build.model):
         return clash
     arguments = _attribute_arguments(call, function)
@@ -31,13 +31,6 @@ def expand_call(call: Node, function: FunctionProto, build: Builder) -> dict[Val
     scope = dict(zip(function.input, call.inputs + missing, strict=True))
     results = build.inline(GraphReader(build.model).read(body, [scope]), {})
     return {old: new for old, new in zip(call.outputs, results, strict=False) if old.uses}
-
-
-def _walk(nodes: Iterable[NodeProto]) -> Iterable[NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _walk(attribute.g.node)
 
 
 def _opset_clash(function: FunctionProto, nodes: list[NodeProto], model: Model) -> str | None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnxfold.target import Target
 
 Ban = tuple[str, int]  # A rule's name, and the origin of the node that it must leave alone.
+EVERYWHERE = -1
 
 
 @dataclass(frozen=True, eq=False)

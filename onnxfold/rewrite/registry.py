@@ -100,6 +100,25 @@ def define_pass(name: str, phase: Phase, summary: str, **details: Any) -> Pass:
     return PASSES[name]
 
 
+_USER_PASSES: set[str] = set()
+
+
+def user_rule(operators: tuple[str, ...], name: str) -> Callable[[RuleFunction], RuleFunction]:
+    """Return a decorator that adds a rule to a user's pass, or replaces one of the same name there."""
+    if not operators or not all(isinstance(op, str) for op in operators):
+        raise OptionError('A rule needs the operators that it is tried on, as in rule("Relu", name=...).')
+
+    def register(function: RuleFunction) -> RuleFunction:
+        if name not in _USER_PASSES:
+            define_pass(name, Phase.SIMPLIFY, summary_of(function), default=False)
+            _USER_PASSES.add(name)
+        rules = PASSES[name].rules
+        rules[:] = [rule for rule in rules if rule.name != name_of(function)]  # As a notebook does it.
+        return PASSES[name].rule(*operators)(function)
+
+    return register
+
+
 def find_pass(name: str) -> Pass:
     if name not in PASSES:
         raise OptionError(f"Unknown pass {name!r}.{did_you_mean(name, PASSES)} `onnxfold passes` lists them.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import NodeProto
 
 from onnxfold.ir import Model, Node
-from onnxfold.ir.model import FunctionKey, canonical_domain
+from onnxfold.ir.model import FunctionKey, canonical_domain, function_key, walk_protos
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
 
@@ -41,12 +41,10 @@ def _called_functions(model: Model) -> set[FunctionKey]:
     pending: list[NodeProto] = [node.proto for node in nodes if node.proto and model.function_of(node)]
     called: set[FunctionKey] = set()
     while pending:
-        node = pending.pop()
-        key = (canonical_domain(node.domain), node.op_type, node.overload)
+        key = function_key(pending.pop())
         if key in model.functions and key not in called:
             called.add(key)
-            pending.extend(model.functions[key].node)
-        pending.extend(inner for attribute in node.attribute for inner in attribute.g.node)
+            pending.extend(walk_protos(model.functions[key].node))
     return called
 
 

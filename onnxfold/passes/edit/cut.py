@@ -1,0 +1,73 @@
+"""Keep only the part of a graph between chosen values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import ValueInfoProto
+
+from onnxfold.errors import OptionError, did_you_mean
+from onnxfold.ir import Graph, Model, Value
+from onnxfold.ir.value_types import inferred_type
+from onnxfold.passes.edit.fix_shapes import editable
+from onnxfold.rewrite.removal import sweep
+
+
+def cut_at_names(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    values = {value.name: value for value in model.graph.values()}
+    cut_graph(
+        model,
+        [_find(model.graph, values, name, "--inputs") for name in dict.fromkeys(inputs)],
+        [_find(model.graph, values, name, "--outputs") for name in dict.fromkeys(outputs)],
+    )
+
+
+def _find(graph: Graph, values: dict[str, Value], name: str, flag: str) -> Value:
+    if name in values:
+        return values[name]
+    if any(value.name == name for body in graph.graphs() for value in body.values()):
+        raise OptionError(f"{flag}: {name!r} lies inside an If, Loop or Scan, where a graph cannot be cut.")
+    node = next((node for node in graph if node.name == name), None)
+    hint = f" That is a node; its output is {node.output.name!r}." if node else did_you_mean(name, values)
+    raise OptionError(f"{flag}: the model has no value {name!r}.{hint}")
+
+
+def cut_graph(model: Model, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """Make these the first inputs, and the outputs. The source's inputs stay if they are still read."""
+    graph = model.graph
+    if outputs:
+        infos = dict(zip(graph.outputs, graph.output_infos, strict=True))
+        graph.set_outputs(
+            outputs, [infos.get(value) or _declaration(value, "--outputs") for value in outputs]
+        )
+    others = [value for value in graph.inputs if value not in inputs]
+    named = [value if value in graph.inputs else _detach(graph, value) for value in inputs]
+    graph.inputs = named + others
+    sweep(graph)
+    for value in others:
+        if not value.uses:
+            graph.initializers.pop(value, None)
+    graph.inputs = named + [value for value in others if value.uses]
+
+
+def _detach(graph: Graph, value: Value) -> Value:
+    """Return an input that takes over the value's name and readers."""
+    fed = Value(value.name, graph)
+    fed.declared = _declaration(value, "--inputs")
+    fed.dtype, fed.shape, fed.container = value.dtype, value.shape, value.container
+    for reader, index in list(value.uses):
+        reader.set_input(index, fed)
+    return fed
+
+
+def _declaration(value: Value, flag: str) -> ValueInfoProto:
+    """Declare what is proved; the source's own claim serves only where too little is."""
+    proto = inferred_type(value)
+    claimed = value.declared is not None and value.declared.HasField("type")
+    if proto is not None and (value.shape is not None or value.container is not None or not claimed):
+        return ValueInfoProto(name=value.name, type=proto)
+    if not claimed:
+        raise OptionError(
+            f"{flag}: the type of {value.name!r} is unknown, as an unknown operator comes before it."
+        )
+    return editable(value.declared)

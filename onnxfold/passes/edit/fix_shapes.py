@@ -1,0 +1,153 @@
+"""Give dynamic dims of the inputs fixed sizes, and refuse sizes that the graph cannot take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from onnx import NodeProto, TensorProto, TensorShapeProto, ValueInfoProto, checker, helper, shape_inference
+
+from onnxfold.errors import OptionError, did_you_mean
+from onnxfold.ir import Model, Node, Tensor, Value
+from onnxfold.ir.to_proto import GraphWriter, write_inline
+from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
+from onnxfold.ir.value_types import inferred_type
+from onnxfold.passes.edit.pin import find_input
+
+
+def editable(info: ValueInfoProto | None) -> ValueInfoProto:
+    """Return a copy, since declarations are shared with the caller's proto."""
+    copy = ValueInfoProto()
+    if info is not None:
+        copy.CopyFrom(info)
+    return copy
+
+
+def _is_fixed(dim: TensorShapeProto.Dimension) -> bool:
+    return dim.HasField("dim_value") and dim.dim_value >= 0
+
+
+def fix_input_shapes(
+    model: Model, shapes: Mapping[str, Sequence[int | str | None]], sizes: Mapping[str, int]
+) -> None:
+    graph = model.graph
+    shaped = {find_input(model, name, "--input-shape"): dims for name, dims in shapes.items()}
+    for value in graph.inputs:
+        value.declared = editable(value.declared)
+    dims = [
+        dim for value in graph.inputs if value.declared for dim in value.declared.type.tensor_type.shape.dim
+    ]
+    names = list(dict.fromkeys(dim.dim_param for dim in dims if dim.dim_param))
+    for name in sizes:
+        if name not in names:
+            known = f" They have: {', '.join(map(repr, names[:8]))}." if names else " Use --input-shape."
+            raise OptionError(
+                f"--dim: no input has a dim named {name!r}.{did_you_mean(name, names) or known}"
+            )
+    for dim in dims:
+        if dim.dim_param in sizes:
+            dim.dim_value = sizes[dim.dim_param]
+    for value, wanted in shaped.items():
+        _fix_input(value, wanted)
+    for value in graph.inputs:
+        _check_default(value)
+
+
+def _fix_input(value: Value, wanted: Sequence[int | str | None]) -> None:
+    assert value.declared is not None
+    tensor = value.declared.type.tensor_type
+    if not tensor.HasField("shape"):
+        tensor.shape.SetInParent()
+        tensor.shape.dim.extend(TensorShapeProto.Dimension() for _ in wanted)
+    if len(tensor.shape.dim) != len(wanted):
+        raise OptionError(
+            f"--input-shape: {value.name!r} has {len(tensor.shape.dim)} dims, not {len(wanted)}."
+        )
+    for axis, (dim, size) in enumerate(zip(tensor.shape.dim, wanted, strict=True)):
+        if _is_fixed(dim) and size not in (None, dim.dim_value):
+            raise OptionError(
+                f"--input-shape: axis {axis} of {value.name!r} is fixed at {dim.dim_value}, and cannot become "
+                f"{size}. The graph may rely on that size: export it again with the axis dynamic."
+            )
+        if isinstance(size, int):
+            dim.dim_value = size
+        elif size is not None:
+            dim.dim_param = size
+
+
+def _check_default(value: Value) -> None:
+    if isinstance(value.stored, Tensor) and value.declared is not None:
+        pairs = zip(value.declared.type.tensor_type.shape.dim, value.stored.shape, strict=False)
+        if any(_is_fixed(dim) and dim.dim_value != size for dim, size in pairs):
+            raise OptionError(f"the input {value.name!r} has a default of shape {list(value.stored.shape)}.")
+
+
+def declare_known_output_dims(model: Model) -> None:
+    """Write into the outputs' declarations the sizes that now follow from the inputs."""
+    graph = model.graph
+    for index, value in enumerate(graph.outputs):
+        info = graph.output_infos[index] = editable(graph.output_infos[index])
+        if value.shape is None or not info.type.HasField("tensor_type"):
+            continue
+        shape = info.type.tensor_type.shape
+        if len(shape.dim) != len(value.shape):
+            del shape.dim[:]
+            shape.dim.extend(TensorShapeProto.Dimension() for _ in value.shape)
+        for dim, size in zip(shape.dim, value.shape, strict=True):
+            if isinstance(size, int):
+                dim.dim_value = size
+
+
+def refuse_contradictions(model: Model) -> None:
+    """Raise if a node of the main graph must fail on the shapes that it now gets."""
+    for node in model.graph:
+        given = [value for value in node.inputs if value.name]
+        if (
+            node.subgraphs
+            or node.operator.schema is None
+            or not all(v.dtype and v.static_shape is not None for v in given)
+        ):
+            continue
+        if reason := _contradiction(node, given, model):
+            shapes = " and ".join(str(list(value.shape or ())) for value in given[:3])
+            raise OptionError(
+                f"the model cannot take these shapes: {node.op} {node.label!r} would get {shapes}, {reason}."
+            )
+
+
+def _contradiction(node: Node, given: list[Value], model: Model) -> str | None:
+    data: dict[str, TensorProto] = {}
+    for value in given:
+        if value.const is not None and value.const.size <= MAX_SYMBOLIC_SIZE:
+            write_inline(value.const, data.setdefault(value.name, TensorProto()))
+    proto = NodeProto()
+    GraphWriter().node(node, proto)
+    types = {value.name: found for value in given if (found := inferred_type(value)) is not None}
+    opsets = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
+    assert node.operator.schema is not None
+    try:
+        results = shape_inference.infer_node_outputs(node.operator.schema, proto, types, data, None, opsets)
+    except checker.ValidationError:
+        return None  # Not a matter of shapes.
+    except shape_inference.InferenceError as error:
+        return f"which fails ({str(error).rpartition('] ')[2].strip()})"
+    result = results.get(node.output.name)
+    if result is None or not all(dim.HasField("dim_value") for dim in result.tensor_type.shape.dim):
+        return None
+    return _size_conflict(node, [dim.dim_value for dim in result.tensor_type.shape.dim])
+
+
+def _size_conflict(node: Node, result: list[int]) -> str | None:
+    """Find what ONNX's inference lets pass."""
+    x = node.inputs[0].static_shape or () if node.inputs else ()
+    if node.op == "Reshape" and node.inputs[1].const is not None and math.prod(x) != math.prod(result):
+        return f"and cannot make {result} of {math.prod(x)} elements"
+    if node.op in ("Conv", "MaxPool", "AveragePool") and min(result[2:], default=1) < 1:
+        return "and its window does not fit"
+    if (
+        node.op == "Conv"
+        and len(x) > 1
+        and x[1] != (node.inputs[1].static_shape or (0, 0))[1] * node.attr("group")
+    ):
+        return "whose channels do not match"
+    return None

@@ -1,0 +1,79 @@
+"""Start the check of a source as early as what it needs is known."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from onnxfold.pipeline.options import Options
+from onnxfold.verification import Check, InterfaceEdits
+
+if TYPE_CHECKING:
+    from onnxfold.io import ModelSource
+    from onnxfold.ir import Model
+
+
+@contextmanager
+def temporary_file(model: Model) -> Iterator[Path]:
+    """Write a model where the worker can read it."""
+    from onnxfold.io import StagedOutput
+
+    with (
+        TemporaryDirectory(prefix="onnxfold-") as folder,
+        StagedOutput(model, Path(folder, "model.onnx")) as staged,
+    ):
+        yield staged.path
+
+
+@contextmanager
+def as_file(source: ModelSource) -> Iterator[Path]:
+    if isinstance(source, str | os.PathLike):
+        yield Path(source)
+    else:
+        from onnxfold.io import load_model
+
+        with temporary_file(load_model(source)) as path:
+            yield path
+
+
+class LazyCheck:
+    """Starts at once, unless the check is off, or pins must first get their types from the model."""
+
+    def __init__(self, source: ModelSource, options: Options) -> None:
+        self._source = source
+        self._options = options
+        self._resources = ExitStack()
+        self._check: Check | None = None
+
+    def __enter__(self) -> LazyCheck:
+        if self._options.verify and not self._options.pin:
+            self.start({})
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def start(self, pins: Mapping[str, Any]) -> Check:
+        if self._check is None:
+            options = self._options
+            shapes = {
+                name: tuple(dim if isinstance(dim, int) else None for dim in dims)
+                for name, dims in options.input_shape.items()
+            }
+            edits = InterfaceEdits(
+                input_shapes=shapes,
+                pins=pins,
+                inputs=options.inputs,
+                outputs=options.outputs,
+                frozen=options.freeze_initializers,
+                half=options.fp16,
+                dim_sizes=options.dim,
+                trust_dim_names=options.trust_dim_names,
+            )
+            path = self._resources.enter_context(as_file(self._source))
+            self._check = self._resources.enter_context(Check(path, options.check_options(), edits))
+        return self._check

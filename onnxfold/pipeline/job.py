@@ -1,0 +1,101 @@
+"""Run one model through the pipeline, and report how it went, whatever goes wrong."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxfold.collector import collector_paused
+from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError, UnverifiedError
+from onnxfold.pipeline.checking import LazyCheck, as_file
+from onnxfold.pipeline.options import Options
+from onnxfold.pipeline.report import ModelReport, Status, document, new_report
+from onnxfold.verification import Check
+
+if TYPE_CHECKING:
+    from onnxfold.io import ModelSource
+    from onnxfold.ir import Model
+
+Progress = Callable[[str], None]
+
+_STATUS: dict[type, Status] = {
+    MismatchError: "mismatch",
+    GateError: "gate-failed",
+    UnverifiedError: "unverified",
+}
+
+
+@dataclass
+class Job:
+    """A finished run. `error` says why it failed; `model` is the result, where it did not."""
+
+    report: ModelReport
+    error: OnnxfoldError | None = None
+    model: Model | None = None
+
+
+def optimize_model(
+    source: ModelSource, output: Path | None, options: Options, progress: Progress = lambda stage: None
+) -> Job:
+    """Optimize, verify and, given an output, write. `progress` is told each stage as it starts."""
+    job = Job(new_report(_label(source)))
+    with _reporting(job, options), collector_paused(), ExitStack() as resources:
+        # The worker starts first, so that it loads and runs the source while we import and rewrite.
+        check = resources.enter_context(LazyCheck(source, options))
+        from onnxfold.pipeline.optimization import Optimization
+
+        job.model = Optimization(source, options, job.report, check, progress).run(output)
+    return job
+
+
+def verify_models(first: ModelSource, second: ModelSource, options: Options) -> Job:
+    """Compare two models from any tool. The report has the second as its `output`."""
+    job = Job(new_report(_label(first)))
+    job.report["output"] = _label(second)
+    with _reporting(job, options), ExitStack() as resources:
+        paths = [resources.enter_context(as_file(source)) for source in (first, second)]
+        check = resources.enter_context(Check(paths[0], options.check_options(), foreign=True))
+        from onnxfold.io import load_model
+        from onnxfold.pipeline.figures import record_figures, record_verdict
+
+        for source, side in ((first, "before"), (second, "after")):
+            model = load_model(source, allow_outside_weights=options.allow_outside_weights)
+            record_figures(job.report, side, model)
+        verdict = check.compare(paths[1])
+        record_verdict(job.report, verdict)
+        if verdict.status != "verified":
+            kind = MismatchError if verdict.status == "mismatch" else UnverifiedError
+            raise kind(
+                f"{job.report['source']} and {job.report['output']}: {verdict.status}: {verdict.reason}"
+            )
+    return job
+
+
+def _label(source: ModelSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "<model>"
+
+
+@contextmanager
+def _reporting(job: Job, options: Options) -> Iterator[None]:
+    report, start = job.report, time.perf_counter()
+    try:
+        yield
+        report["exit_status"] = 0
+    except OnnxfoldError as error:
+        job.error = error
+    except Exception as error:
+        if options.debug:
+            raise
+        cause = "out of memory" if isinstance(error, MemoryError) else f"{type(error).__name__}: {error}"
+        job.error = ModelError(f"{report['source']}: cannot be processed ({cause}). --debug shows where.")
+        job.error.__cause__ = error
+    report["seconds"] = round(time.perf_counter() - start, 3)
+    if job.error is not None:
+        report["status"] = _STATUS.get(type(job.error), "error")
+        report["exit_status"], report["message"] = job.error.exit_status, str(job.error)
+        job.error.report = document([report])

@@ -1,0 +1,162 @@
+"""Option values as people type them, on a command line, in TOML or in Python. Bad ones raise ValueError."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+# A size, a new name for a dynamic dim, or None to leave the dim as it is.
+ShapeSpec = tuple[int | str | None, ...]
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_LARGEST = 2**63 - 1
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, not {value!r}")
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value):
+        raise ValueError(f"expected a name or a path, not {value!r}")
+    return str(value)
+
+
+def choice(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}, not {value!r}")
+        return str(value)
+
+    return parse
+
+
+def count(value: Any) -> int:
+    if isinstance(value, str) and value.strip().isdecimal():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= _LARGEST:
+        raise ValueError(f"expected a whole number, 0 or more, not {value!r}")
+    return int(value)
+
+
+def number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real | str):
+        raise ValueError(f"expected a number, not {value!r}")
+    return float(value)
+
+
+def byte_count(value: Any) -> int:
+    """Read `5000000`, `5MB` or `1.5 GiB`."""
+    if not isinstance(value, str):
+        return count(value)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmg]i?)?)b?", value.strip().lower())
+    if match is None:
+        raise ValueError(f"expected a size such as 5000000, 5MB or 1.5GiB, not {value!r}")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def path(value: Any) -> Path:
+    return Path(text(value)).expanduser()
+
+
+def paths(value: Any) -> tuple[Path, ...]:
+    return tuple(map(path, _items(value)))
+
+
+def path_or_arrays(value: Any) -> Path | Mapping[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else path(value)
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """Read a list of names, each of which may be several with commas between them."""
+    parts = (part.strip() for item in _items(value) if item != "" for part in text(item).split(","))
+    return tuple(part for part in parts if part)
+
+
+def tables(value: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(value, Mapping) or not all(isinstance(table, Mapping) for table in value.values()):
+        raise ValueError("expected a table of options for each pass, as under [passes.fold-constants]")
+    return {
+        name: {key.replace("-", "_"): item for key, item in table.items()} for name, table in value.items()
+    }
+
+
+def assignments(value: Any) -> dict[str, Any]:
+    """Read a table, or items of the form `name=value`."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return _without_conflicts(_split(text(item), "=", "NAME=VALUE") for item in _items(value))
+
+
+def sizes(value: Any) -> dict[str, int]:
+    """Read `batch=1`, or `batch=1,sequence=128`."""
+    return {
+        name: count(size)
+        for name, size in assignments(value if isinstance(value, Mapping) else names(value)).items()
+    }
+
+
+def shapes(value: Any) -> dict[str, ShapeSpec]:
+    """Read a table, or items such as `x:1,3,8,8`, `x:1x3x8x8` and `x:[1, 3, 8, 8]`. Names may hold colons."""
+    if isinstance(value, Mapping):
+        return {name: _shape(dims) for name, dims in value.items()}
+    pairs = (_split(text(item), ":", "NAME:1,3,224,224") for item in _items(value))
+    return _without_conflicts((name, _shape(dims)) for name, dims in pairs)
+
+
+def fixed_shapes(value: Any) -> dict[str, ShapeSpec]:
+    parsed = shapes(value)
+    for name, dims in parsed.items():
+        if not all(isinstance(dim, int) for dim in dims):
+            raise ValueError(f"every dim of {name!r} needs a size")
+    return parsed
+
+
+def _shape(dims: Any) -> ShapeSpec:
+    if isinstance(dims, str):
+        inner = dims.strip().strip("[]()").strip()
+        # Only between sizes is an x a separator: it is also a letter of names such as max_length.
+        crossed = re.fullmatch(r"(-?\d+|\?)( *[xX\u00d7*] *(-?\d+|\?))+", inner)
+        parts = (
+            re.split(r" *[xX\u00d7*] *" if crossed else r" *, *| +", inner.removesuffix(",")) if inner else []
+        )
+        return tuple(_dim(part) for part in parts)
+    if not isinstance(dims, Iterable):
+        raise ValueError(f"expected a list of dims, not {dims!r}")
+    return tuple(_dim(dim) for dim in dims)
+
+
+def _dim(dim: Any) -> int | str | None:
+    if dim in (None, -1, "-1", "?", "None"):
+        return None
+    if isinstance(dim, str) and dim.isidentifier() and not re.search(r"x\d+x\d", dim):
+        return dim
+    try:
+        return count(dim)
+    except ValueError:
+        raise ValueError(f"{dim!r} is no dim: give sizes, names or -1, with commas between them") from None
+
+
+def _items(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable) else list(value)
+
+
+def _split(item: str, separator: str, form: str) -> tuple[str, str]:
+    name, found, rest = item.rpartition(separator) if separator == ":" else item.partition(separator)
+    if not found or not name.strip():
+        raise ValueError(f"expected {form}, not {item!r}")
+    return name.strip(), rest.strip()
+
+
+def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for name, value in pairs:
+        if table.setdefault(name, value) != value:
+            raise ValueError(f"{name!r} is given twice, with different values")
+    return table

@@ -1,0 +1,75 @@
+"""The report of a run: plain data, which is also its JSON form."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+from onnxfold.version import __version__
+
+SCHEMA = 1
+
+Status = Literal["verified", "unverified", "mismatch", "gate-failed", "error"]
+
+
+class RolledBack(TypedDict):
+    """A rewrite that changed the outputs, and was left out."""
+
+    pass_name: str
+    rule: str
+    nodes: list[str]
+    everywhere: bool  # The rule failed so often that it was left out at every node.
+    reason: str
+    repro: str | None  # A small model on which the rule fires, if one was asked for.
+
+
+class Finding(TypedDict):
+    """A node that a pass left alone, or that the target lacks. `node` is empty for the whole model."""
+
+    source: str  # The pass, the target or the budget.
+    node: str
+    operator: str
+    reason: str
+
+
+class ModelReport(TypedDict):
+    """What happened to one model. A figure that the run did not reach is None."""
+
+    source: str
+    output: str | None  # None if nothing was written.
+    status: Status
+    exit_status: int
+    message: str  # The error; else what the check found, or why it did not run.
+    seconds: float
+    nodes_before: int | None
+    nodes_after: int | None
+    bytes_before: int | None
+    bytes_after: int | None
+    opset_before: int | None
+    opset_after: int | None
+    operators_before: dict[str, int]
+    operators_after: dict[str, int]
+    rewrites: dict[str, int]  # By pass.
+    rules: dict[str, int]  # By rule.
+    samples: list[dict[str, Any]]  # Each rule's first rewrite; see `rewrite.log.sketch`.
+    rolled_back: list[RolledBack]
+    left_alone: list[Finding]
+    violations: list[Finding]
+    check: dict[str, Any] | None  # See `Verdict.to_json`.
+    notes: list[str]
+    warnings: list[str]
+
+
+def new_report(source: str) -> ModelReport:
+    """Return the report of a model on which nothing has been done."""
+    return ModelReport(
+        source=source, output=None, status="error", exit_status=3, message="", seconds=0.0,
+        nodes_before=None, nodes_after=None, bytes_before=None, bytes_after=None, opset_before=None,
+        opset_after=None, operators_before={}, operators_after={}, rewrites={}, rules={}, samples=[],
+        rolled_back=[], left_alone=[], violations=[], check=None, notes=[], warnings=[],
+    )  # fmt: skip
+
+
+def document(models: Sequence[ModelReport]) -> dict[str, Any]:
+    """Return the whole JSON report."""
+    return {"schema": SCHEMA, "version": __version__, "models": list(models)}

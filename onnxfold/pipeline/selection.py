@@ -1,0 +1,169 @@
+"""Turn options into the driver's plan: which passes run, in what order, with which options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+import onnxfold.passes  # noqa: F401  Registers the built-in passes.
+from onnxfold.errors import OptionError, did_you_mean
+from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
+from onnxfold.passes.edit import Edits
+from onnxfold.pipeline import parsing
+from onnxfold.pipeline.options import Options
+from onnxfold.rewrite import Pass, Plan, Selected
+from onnxfold.rewrite.registry import PASSES, find_pass
+from onnxfold.target import Target, load_target
+
+ENTRY_POINTS = "onnxfold.passes"
+# Passes that a flag turns on, and that make no sense without what it says.
+FLAGS = {
+    "edit-interface": "--input-shape, --dim, --pin, --inputs, --outputs or --freeze-initializers",
+    "convert-opset": "--opset",
+    "convert-fp16": "--fp16",
+}
+
+
+@cache
+def load_plugins() -> None:
+    """Import the modules that other packages list under our entry point. Looking is slow, so it waits."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:
+            raise OptionError(
+                f"The plugin {entry.name!r} ({entry.value}) cannot be loaded: {error}"
+            ) from error
+
+
+def all_passes() -> list[Pass]:
+    """Return every pass, those of plugins too, in the order in which they run."""
+    load_plugins()
+    return sorted(PASSES.values(), key=lambda definition: definition.phase)
+
+
+def make_plan(options: Options, source_opset: int = 0) -> Plan:
+    """Return the plan for a model, raising OptionError for whatever is wrong with the choice of passes."""
+    for name in options.passes:
+        _select(name, options.passes)
+    passes = [_select(name, options.passes) for name in _chosen_names(options)]
+    target = load_target(options.target) if options.target else None
+    for selected in _asked_by_flags(options, target, source_opset):
+        _insert(passes, selected)
+    _refuse_rival_lowerings(passes)
+    if target is not None:
+        _add_lowerings(passes, target, options)
+    return Plan(
+        passes,
+        target,
+        options.trust_dim_names,
+        frozenset(options.keep_nodes),
+        frozenset(options.keep_ops),
+        debug=options.debug,
+    )
+
+
+def edits_of(options: Options) -> Edits:
+    return Edits(
+        options.input_shape,
+        options.dim,
+        options.pin,
+        options.inputs,
+        options.outputs,
+        options.freeze_initializers,
+    )
+
+
+def _find(name: str) -> Pass:
+    if name not in PASSES:
+        load_plugins()
+    return find_pass(name)
+
+
+def _chosen_names(options: Options) -> list[str]:
+    only = [name for name in options.only or () if name != "none"]
+    for name in (*only, *(options.pipeline or ()), *options.enable, *options.disable):
+        if _find(name).name in FLAGS:
+            raise OptionError(f"The pass {name!r} is not chosen by name: {FLAGS[name]} turns it on.")
+    defaults = [name for name, definition in PASSES.items() if definition.default]
+    names = list(options.pipeline) if options.pipeline is not None else []
+    if options.only:
+        names, wanted = [name for name in names if name in only], only
+    else:
+        wanted = defaults if options.pipeline is None else []
+    for name in PASSES:
+        if name not in names and (name in wanted or name in options.enable):
+            names.insert(_place_of(PASSES[name], [PASSES[other] for other in names]), name)
+    return [name for name in names if name not in options.disable]
+
+
+def _place_of(new: Pass, order: list[Pass]) -> int:
+    """Return the position after the last pass of the same or an earlier phase."""
+    return max((index for index, other in enumerate(order, 1) if other.phase <= new.phase), default=0)
+
+
+def _insert(passes: list[Selected], new: Selected) -> None:
+    passes.insert(_place_of(new.definition, [selected.definition for selected in passes]), new)
+
+
+def _select(name: str, settings: Mapping[str, Mapping[str, Any]], by_target: bool = False) -> Selected:
+    definition = _find(name)
+    kind = definition.options
+    defaults = {item.name: item.default for item in fields(kind) if "help" in item.metadata} if kind else {}
+    values = {}
+    for key, value in settings.get(name, {}).items():
+        if key not in defaults:
+            known = [option.replace("_", "-") for option in defaults]
+            hint = did_you_mean(key, known) or f" It takes: {', '.join(known) or 'no options'}."
+            raise OptionError(f"The pass {name!r} has no option {key.replace('_', '-')!r}.{hint}")
+        parsers: dict[type, Any] = {bool: parsing.switch, int: parsing.byte_count, float: parsing.number}
+        parsers |= {str: parsing.text, tuple: parsing.names}
+        try:
+            values[key] = parsers[type(defaults[key])](value)
+        except ValueError as error:
+            raise OptionError(
+                f"Bad value for {key.replace('_', '-')} of the pass {name!r}: {error}."
+            ) from None
+    return Selected(definition, kind(**values) if kind else None, by_target)
+
+
+def _asked_by_flags(options: Options, target: Target | None, source_opset: int) -> list[Selected]:
+    asked = []
+    if (edits := edits_of(options)) != Edits():
+        asked.append(Selected(PASSES["edit-interface"], edits))
+    opset, highest = options.opset, target.max_opset if target else None
+    if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise OptionError(
+            f"--opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, the newest that onnx knows."
+        )
+    if opset is not None and highest is not None and opset > highest:
+        raise OptionError(f"--opset {opset} is above the target's highest, {highest}.")
+    if opset is None and highest is not None and source_opset > highest:
+        opset = highest
+    if opset is not None:
+        asked.append(_select("convert-opset", {"convert-opset": {"opset": opset}}))
+    if options.fp16:
+        asked.append(_select("convert-fp16", options.passes))
+    return asked
+
+
+def _refuse_rival_lowerings(passes: list[Selected]) -> None:
+    lowered_by: dict[str, str] = {}
+    for selected in passes:
+        name = selected.definition.name
+        for op in selected.definition.removes:
+            if lowered_by.setdefault(op, name) != name:
+                raise OptionError(f"{lowered_by[op]} and {name} both lower {op}: enable one of them.")
+
+
+def _add_lowerings(passes: list[Selected], target: Target, options: Options) -> None:
+    from onnxfold.passes.lower import lowerings_for
+
+    taken = {op for selected in passes for op in (*selected.definition.removes, selected.definition.name)}
+    for name in lowerings_for(target):
+        if name not in options.disable and taken.isdisjoint((*_find(name).removes, name)):
+            _insert(passes, _select(name, options.passes, by_target=True))
