@@ -10,8 +10,9 @@ from onnxfold.infer.registry import Partial, axis_in
 from onnxfold.infer.types import adopt_type
 from onnxfold.ir import Dim, Graph, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Atom, Poly, symbol, symbols_of
-from onnxfold.ir.dim_bounds import at_least
+from onnxfold.ir.dim_bounds import at_least, upper_bound
 
+_MAX_TRIPS = 2**62
 _MAX_TRIALS = 4
 # Each level of trials multiplies the work, so deeper loops assume nothing about what they carry.
 _MAX_TRIAL_DEPTH = 2
@@ -69,10 +70,11 @@ def _infer_loop(node: Node, infer_body: InferBody) -> None:
         declared = adopt_type(value, value.declared.type) if value.declared else None
         if declared is not None and all(dim == 1 for dim in declared):
             refine_shape(value, declared if value is counter or _passes_condition_on(body) else None)
-    if counter.symbolic is None and counter.shape is not None:
-        refine_elements(counter, [symbol(high=2**62)])
-    _carry(node, node.inputs[2:], carried, body.outputs[1:], infer_body)
     trips = (known_elements(node.inputs[0]) or [None])[0] if node.input(0) else None
+    if counter.symbolic is None and counter.shape is not None:
+        last = _MAX_TRIPS if trips is None else min(max(upper_bound(trips) - 1, 0), _MAX_TRIPS)
+        refine_elements(counter, [symbol(high=last)])
+    _carry(node, node.inputs[2:], carried, body.outputs[1:], infer_body)
     starts = node.input(1) is None or known_elements(node.inputs[1]) == (1,)
     runs = starts and (node.input(0) is None or (trips is not None and at_least(trips, 1)))
     goes_on = _passes_condition_on(body) or (bool(body.outputs) and known_elements(body.outputs[0]) == (1,))

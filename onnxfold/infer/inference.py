@@ -107,7 +107,7 @@ class Inference:
                 shapes = (first(node, demands),) if first else ALL_SHAPES[node.op](node, demands)
             except _UNSUITABLE:
                 return ()
-            if not (demands.equal or demands.positive) or not self._lessons.learn(node, demands):
+            if not demands or not self._lessons.learn(node, demands):
                 break
         return shapes
 

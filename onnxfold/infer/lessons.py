@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from onnxfold.infer.equations import Quotients, solve
 from onnxfold.infer.registry import Demands
 from onnxfold.ir import Dim, Graph, Node, Value
-from onnxfold.ir.dim import MAX_WEIGHT, Atom, Poly, from_terms, weight
+from onnxfold.ir.dim import MAX_WEIGHT, Atom, Poly, operands_of, weight
 from onnxfold.ir.dim_bounds import lower_bound
-from onnxfold.ir.dim_math import exact_div, substitute
+from onnxfold.ir.dim_math import substitute
 
 _VISITS_PER_NODE = 40
 
@@ -24,22 +25,28 @@ class Lessons:
         self._graph = graph
         self._idle = _idle_nodes(graph)
         self._visits_left = 10_000 + _VISITS_PER_NODE * graph.node_count
+        self._quotients = Quotients()
         self.revised: dict[Value, None] = {}
 
     def learn(self, node: Node, demands: Demands) -> bool:
         """Tell whether any fact changed, in which case the demands are out of date."""
         if not node.attached or node.graph is not self._graph or node in self._idle or self._visits_left < 0:
             return False
-        raised = [atom for size in demands.positive for atom in _raise_bounds(size)]
+        for dividend, divisor in demands.divisible:
+            self._quotients.add(dividend, divisor)
+        positive = [*demands.positive, *[size for pair in demands.compatible for size in _never_zero(*pair)]]
+        raised = [atom for size in positive for atom in _raise_bounds(size)]
         if raised:
             self._rewrite(node, frozenset().union(*[atom.symbols for atom in raised]), {})
             return True
-        for first, second in demands.equal:
-            if (solved := _solve(first - second)) is not None:
-                atom, equal = solved
-                if atom.low >= 1 and isinstance(equal, Poly):
-                    _raise_bounds(equal)
-                self._rewrite(node, atom.symbols, {atom: equal})
+        equal = [pair for pair in demands.compatible if not any(map(self._quotients.may_be_one, pair))]
+        for first, second in (*demands.equal, *equal):
+            zero = first - second
+            if (solved := solve(zero) or solve(self._quotients.cleared(zero))) is not None:
+                atom, value = solved
+                if atom.low >= 1 and isinstance(value, Poly):
+                    _raise_bounds(value)
+                self._rewrite(node, atom.symbols, {atom: value})
                 return True
         return False
 
@@ -91,20 +98,15 @@ def _raise_bounds(size: Poly) -> list[Atom]:
     return raised
 
 
-def _solve(zero: Dim) -> tuple[Atom, Dim] | None:
-    """Solve `zero == 0` for the newest symbol that it can be solved for."""
-    if not isinstance(zero, Poly):
-        return None
-    for atom in sorted(zero.symbols, reverse=True):
-        factor = zero.terms.get((atom,))
-        rest = from_terms(zero.terms | {(atom,): 0})
-        if factor is None or (isinstance(rest, Poly) and atom in rest.symbols):
-            continue
-        equal = exact_div(-rest, factor)
-        # A size must not turn into something that no longer shows that it cannot be negative.
-        if equal is not None and lower_bound(equal) >= min(atom.low, 0):
-            return atom, equal
-    return None
+def _never_zero(size: Dim, result: Dim) -> list[Poly]:
+    """Return the sizes that cannot be 0, given that `size` broadcasts to `result`."""
+    if not isinstance(size, Poly):
+        return []
+    if lower_bound(result) >= 1:
+        return [size]
+    # Where a Reshape's size is 0 and it copies a larger one, the two no longer broadcast.
+    asked, copied = operands_of(size, "nonzero_or") or (0, 0)
+    return [asked] if isinstance(asked, Poly) and asked == result and lower_bound(copied) > 1 else []
 
 
 def _idle_nodes(graph: Graph) -> set[Node]:

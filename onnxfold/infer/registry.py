@@ -7,6 +7,10 @@ from typing import TypeAlias, TypeVar
 
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Poly, simpler
+from onnxfold.ir.dim_bounds import lower_bound
+from onnxfold.ir.dim_math import broadcast_shapes, exact_div, floor_div
+
+_MAX_DEMANDS = 16
 
 Partial: TypeAlias = Sequence[Dim | None] | None  # None stands for what is not known.
 
@@ -18,11 +22,17 @@ class UnknownError(Exception):
 class Demands:
     """What an operator needs of its inputs' dims, and so what holds on every run in which it ran."""
 
-    __slots__ = ("equal", "positive")
+    __slots__ = ("compatible", "divisible", "equal", "positive")
 
     def __init__(self) -> None:
-        self.equal: list[tuple[Dim, Dim]] = []
-        self.positive: list[Poly] = []
+        # Tuples, since nearly all stay empty.
+        self.equal: tuple[tuple[Dim, Dim], ...] = ()
+        self.compatible: tuple[tuple[Dim, Dim], ...] = ()  # Equal, or one of them is 1.
+        self.divisible: tuple[tuple[Dim, Dim], ...] = ()
+        self.positive: tuple[Poly, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.equal or self.compatible or self.divisible or self.positive)
 
     def same(self, first: Dim, second: Dim) -> Dim:
         """Demand that two dims are equal, and return the simpler."""
@@ -30,12 +40,29 @@ class Demands:
             return first
         if not isinstance(first, Poly) and not isinstance(second, Poly):
             raise UnknownError
-        self.equal.append((first, second))
+        if len(self.equal) < _MAX_DEMANDS:
+            self.equal += ((first, second),)
         return simpler(first, second)
 
     def nonzero(self, size: Dim) -> None:
-        if isinstance(size, Poly):
-            self.positive.append(size)
+        if isinstance(size, Poly) and lower_bound(size) < 1:
+            self.positive += (size,)
+
+    def quotient(self, dividend: Dim, divisor: Dim) -> Dim:
+        """Demand that a division leaves nothing over, and return its result."""
+        if (exact := exact_div(dividend, divisor)) is not None:
+            return exact
+        self.divisible += ((dividend, divisor),)
+        return floor_div(dividend, divisor)
+
+    def broadcast(self, shapes: Sequence[Shape | None]) -> Shape | None:
+        """Demand that shapes broadcast, and return the result."""
+        result = broadcast_shapes(*shapes)
+        for shape in shapes if result is not None and len(shapes) <= _MAX_DEMANDS else ():
+            if shape and result and shape != result[len(result) - len(shape) :]:
+                pairs = zip(shape[::-1], result[::-1], strict=False)
+                self.compatible += tuple([pair for pair in pairs if pair[0] != 1 and pair[0] != pair[1]])
+        return result
 
 
 ShapeFunction: TypeAlias = Callable[[Node, Demands], Partial]

@@ -18,7 +18,7 @@ from onnxfold.infer.registry import (
 from onnxfold.ir import Dim, Node, Shape
 from onnxfold.ir.dim import Poly, product
 from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero, zero_implies_zero
-from onnxfold.ir.dim_math import broadcast_shapes, ceil_div, floor_div, nonzero_or
+from onnxfold.ir.dim_math import ceil_div, floor_div, nonzero_or
 
 
 @shape_rule("Reshape")
@@ -37,7 +37,7 @@ def reshape(node: Node, demands: Demands) -> Partial:
     if len(known) == len(sizes):
         _demand_equal_counts(source, known, demands)
     elif -1 in target or all(map(is_nonzero, known)):
-        sizes[sizes.index(None)] = floor_div(*_cancelled(source, known))
+        sizes[sizes.index(None)] = demands.quotient(*_cancelled(source, known))
     return sizes
 
 
@@ -150,7 +150,7 @@ def split(node: Node, demands: Demands) -> Sequence[Partial]:
 
 @shape_rule("Expand")
 def expand(node: Node, demands: Demands) -> Partial:
-    return broadcast_shapes(node.inputs[0].shape, elements_of(node.inputs[1]))
+    return demands.broadcast([node.inputs[0].shape, elements_of(node.inputs[1])])
 
 
 @shape_rule("Tile")

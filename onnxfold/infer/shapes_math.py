@@ -38,7 +38,7 @@ def same_shape(node: Node, demands: Demands) -> Partial:
     Mean Min Mod Mul Or PRelu Pow StringConcat Sub Sum Where Xor"""
 )
 def broadcast_inputs(node: Node, demands: Demands) -> Partial:
-    return broadcast_shapes(*[value.shape for value in node.inputs])
+    return demands.broadcast([value.shape for value in node.inputs])
 
 
 @shapes_rule("Dropout")
@@ -98,7 +98,7 @@ def top_k(node: Node, demands: Demands) -> Sequence[Partial]:
 
 def matmul_shape(left: Shape, right: Shape, demands: Demands) -> Partial:
     demands.same(left[-1], right[-2] if len(right) > 1 else right[0])
-    batch = broadcast_shapes(left[:-2], right[:-2])
+    batch = demands.broadcast([left[:-2], right[:-2]])
     if batch is None:
         raise UnknownError
     return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))

@@ -89,7 +89,7 @@ def _is_nonnegative(dim: Dim, depth: int) -> bool:
     if low >= 0 or high < 0 or not depth or not isinstance(dim, Poly):
         return low >= 0
     for monomial, factor in dim.terms.items():
-        if len(monomial) == 1 and monomial[0].kind in ("min", "max", "div", "broadcast"):
+        if len(monomial) == 1 and monomial[0].kind:
             rest = from_terms(dim.terms | {monomial: 0})
             if _holds_by_operands(rest, factor, monomial[0], depth - 1):
                 return True
@@ -104,6 +104,9 @@ def _holds_by_operands(rest: Dim, factor: int, atom: Atom, depth: int) -> bool:
             return False
         least = dividend - (divisor - 1) if factor > 0 else dividend
         return _is_nonnegative(rest * divisor + factor * least + (divisor - 1), depth)
+    if atom.kind == "nonzero_or":
+        size, fallback = atom.operands
+        return factor > 0 and lower_bound(fallback) >= 0 and _is_nonnegative(rest + factor * size, depth)
     if atom.kind == "broadcast" and atom.low < 1:
         return False
     proofs = (_is_nonnegative(rest + factor * operand, depth) for operand in atom.operands)

@@ -61,6 +61,9 @@ def floor_div(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, Poly):
         if (quotient := exact_div(dividend, divisor)) is not None:
             return quotient
+        common = math.gcd(*terms_of(dividend).values(), *divisor.terms.values())
+        if common > 1:
+            return floor_div(floor_div(dividend, common), floor_div(divisor, common))
         low, high = bounds(dividend)
         reach = max(-low, high)
         least = 0 if low >= 0 and lower_bound(divisor) >= 0 else -reach
