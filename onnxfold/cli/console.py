@@ -1,0 +1,48 @@
+"""Write to the terminal. Results go to standard output; warnings and errors to standard error."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from onnxfold.report.text import plain
+
+if TYPE_CHECKING:
+    from onnxfold.report.blocks import Block
+
+
+def print_blocks(blocks: Iterable[Block]) -> None:
+    from onnxfold.report.terminal import render
+
+    click.echo(render(blocks), color=_has_color(sys.stdout))
+
+
+def print_json(data: Any) -> None:
+    import json
+
+    click.echo(json.dumps(data, indent=2))
+
+
+def print_error(message: str) -> None:
+    _print_labelled("error", "red", message)
+
+
+def print_warning(message: str) -> None:
+    _print_labelled("warning", "yellow", message)
+
+
+def _print_labelled(label: str, color: str, message: str) -> None:
+    line = f"{click.style(f'{label}:', fg=color, bold=True)} {plain(message)}"
+    click.echo(line, err=True, color=_has_color(sys.stderr))
+
+
+def is_terminal(stream: Any) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _has_color(stream: Any) -> bool:
+    return not os.environ.get("NO_COLOR") and (is_terminal(stream) or bool(os.environ.get("FORCE_COLOR")))

@@ -1,0 +1,47 @@
+"""Names and numbers as every view writes them."""
+
+from __future__ import annotations
+
+MAX_TEXT = 2000
+
+
+def plain(text: str, limit: int = MAX_TEXT) -> str:
+    """Return one line of limited length, with control characters and lone surrogates spelt out."""
+    if len(text) > limit:  # The end of a message often says what to do, and that of a name tells it apart.
+        text = f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def count(number: int | None) -> str:
+    return "-" if number is None else f"{number:,}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(nbytes: int | None) -> str:
+    return "-" if nbytes is None else scaled(nbytes, "B")
+
+
+def scaled(amount: float, unit: str) -> str:
+    """Write an amount in three digits, with a decimal prefix."""
+    for prefix in ("", "k", "M", "G", "T"):
+        if amount < 999.5:
+            return f"{amount:.3g} {prefix}{unit}"
+        amount /= 1000
+    return f"{amount:.3g} P{unit}"
+
+
+def change(before: int | None, after: int | None) -> str:
+    if not before or after is None or before == after:
+        return ""
+    share = (after - before) / before
+    return f"{share:+.0%}" if 0.095 <= abs(share) < 0.995 or share >= 1 else f"{share:+.1%}"
+
+
+def error(number: float | None) -> str:
+    """Write an output's error, which a report holds as None where it is infinite."""
+    return "inf" if number is None else f"{number:.2g}"
