@@ -1,1 +1,5 @@
-"""Patterns that one standard operator expresses."""
+"""Fusion into standard operators."""
+
+from onnxfold.passes.fuse import activations, normalization, rectifiers, reductions, softmax
+
+__all__ = ["activations", "normalization", "rectifiers", "reductions", "softmax"]

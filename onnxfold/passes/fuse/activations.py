@@ -1,0 +1,198 @@
+"""Fuse activations that are a polynomial in their input and one non-linear node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from onnxfold.ir import Node, Value
+from onnxfold.passes.fuse.formula import (
+    ARITHMETIC,
+    GATE,
+    Formula,
+    Reader,
+    X,
+    is_close,
+    scalar_beside,
+    sources,
+    tolerance_of,
+)
+from onnxfold.passes.fuse.savings import FUSED_TYPES, smallest, times
+from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+
+PASS = define_pass(
+    "fuse-activations", Phase.FUSE, "Fuse HardSigmoid, HardSwish, Gelu, LeakyRelu, PRelu, Mish and the like."
+)
+
+_ERF_ARGUMENT = X * math.sqrt(0.5)
+_TANH_ARGUMENT = (X + X * X * X * 0.044715) * math.sqrt(2 / math.pi)
+
+
+def feeds_arithmetic(gate: Node) -> bool:
+    output = gate.output
+    return output.dtype in FUSED_TYPES and any(user.op in ARITHMETIC for user, _ in output.uses)
+
+
+def replace_multiple(
+    build: Builder, x: Value, gate: Value, wanted: Formula, fused: Callable[[], Value]
+) -> Outcome:
+    """Replace the arithmetic after `gate` that gives a multiple of `wanted`, which is what `fused` stages."""
+    chain = Reader(x, {gate: GATE}).find(gate, lambda formula: formula.ratio(wanted, tolerance_of(x)))
+    if not chain:
+        return None
+    result = fused()
+    return smallest({root: times(build, result, factor)} for root, factor in chain)
+
+
+def _input_of(argument: Value, wanted: Formula) -> Value | None:
+    """Return the x for which the argument is `wanted`."""
+    tolerance = tolerance_of(argument)
+    for x in sources(argument):
+        formula = Reader(x).read(argument)
+        if formula is not None and is_close(formula.ratio(wanted, tolerance), 1.0, tolerance):
+            return x
+    return None
+
+
+@PASS.rule("Erf", "Tanh")
+def fuse_gelu(gate: Node, build: Builder) -> Outcome:
+    """`x * (1 + erf(x / sqrt 2)) / 2`, or its tanh approximation, becomes Gelu."""
+    if not (build.has("Gelu") and feeds_arithmetic(gate)):
+        return None
+    x = _input_of(gate.inputs[0], _ERF_ARGUMENT if gate.op == "Erf" else _TANH_ARGUMENT)
+    if x is None:
+        return None
+    form = None if gate.op == "Erf" else "tanh"
+    return replace_multiple(
+        build, x, gate.output, X * (GATE + 1.0) * 0.5, lambda: build.op("Gelu", x, approximate=form)
+    )
+
+
+def _clip_bounds(clip: Node) -> tuple[float, float] | None:
+    if clip.version < 11:
+        low, high = clip.attributes.get("min"), clip.attributes.get("max")
+    else:
+        low, high = (bound and bound.scalar for bound in (clip.input(1), clip.input(2)))
+    # Shifting a far-off bound to 0 would cost precision.
+    return (low, high) if low is not None and high is not None and -16 <= low < high <= 16 else None
+
+
+def _times_hard_sigmoid(build: Builder, x: Value, alpha: float, beta: float) -> Value:
+    if _is_hard_swish(build, x, alpha, beta):
+        return build.op("HardSwish", x)
+    return build.op("Mul", x, build.op("HardSigmoid", x, alpha=alpha, beta=beta))
+
+
+def _is_hard_swish(build: Builder, x: Value, alpha: float, beta: float) -> bool:
+    tolerance = tolerance_of(x)
+    return build.has("HardSwish") and is_close(alpha, 1 / 6, tolerance) and is_close(beta, 0.5, tolerance)
+
+
+@PASS.rule("Clip")
+def fuse_hard_sigmoid(clip: Node, build: Builder) -> Outcome:
+    """A clipped ramp from 0 to 1 becomes HardSigmoid, and its product with x becomes HardSwish."""
+    argument = clip.inputs[0]
+    if clip.output.dtype not in FUSED_TYPES or not (argument.made_by(*ARITHMETIC) or feeds_arithmetic(clip)):
+        return None
+    if (bounds := _clip_bounds(clip)) is None:
+        return None
+    low, high = bounds
+    unit = (GATE - low) * (1 / (high - low))
+    ramps = []
+    for x in sources(argument, limit=4):
+        formula = Reader(x).read(argument)
+        slope = None if formula is None else formula.varying.ratio(X, 0)
+        if formula is None or slope is None or not abs(formula.constant) <= 64:
+            break
+        ramps.append((x, slope / (high - low), (formula.constant - low) / (high - low)))
+        if len(x.uses) > 1:
+            break
+    if not ramps:
+        return None
+    x, alpha, beta = ramps[-1]
+    gated = replace_multiple(
+        build, x, clip.output, X * unit, lambda: _times_hard_sigmoid(build, x, alpha, beta)
+    )
+    if gated is not None:
+        return gated
+    # A factor that is left over is no gain: without it, the layer before may absorb the ramp.
+    tolerance = tolerance_of(x)
+    results = [(clip.output, GATE), *Reader(x, {clip.output: GATE}).derived(clip.output)]
+    return smallest(
+        {root: build.op("HardSigmoid", x, alpha=alpha, beta=beta)}
+        for root, formula in results
+        if is_close(formula.ratio(unit, tolerance), 1.0, tolerance)
+    )
+
+
+@PASS.rule("HardSigmoid")
+def fuse_hard_swish(gate: Node, build: Builder) -> Outcome:
+    """`x * HardSigmoid(x)` with a slope of 1/6 becomes HardSwish."""
+    x = gate.inputs[0]
+    if not (feeds_arithmetic(gate) and _is_hard_swish(build, x, gate.attr("alpha"), gate.attr("beta"))):
+        return None
+    return replace_multiple(build, x, gate.output, X * GATE, lambda: build.op("HardSwish", x))
+
+
+@PASS.rule("Sigmoid")
+def fuse_swish(gate: Node, build: Builder) -> Outcome:
+    """`x * Sigmoid(alpha * x)` becomes Swish."""
+    if not (build.has("Swish") and feeds_arithmetic(gate)):
+        return None
+    x = next((value for value in sources(gate.inputs[0], limit=3) if len(value.uses) > 1), None)
+    formula = None if x is None else Reader(x).read(gate.inputs[0])
+    alpha = None if formula is None else formula.ratio(X, 0)
+    if x is None or alpha is None:
+        return None
+    return replace_multiple(build, x, gate.output, X * GATE, lambda: build.op("Swish", x, alpha=alpha))
+
+
+def one_plus(value: Value, op: str) -> Value | None:
+    """Return x, for a value that is `1 + op(x)`."""
+    add = value.made_by("Add")
+    for left, right in (add.inputs, add.inputs[::-1]) if add else ():
+        if (inner := left.made_by(op)) and scalar_beside(right, left) == 1:
+            return inner.inputs[0]
+    return None
+
+
+def softplus_input(value: Value) -> Value | None:
+    """Return x, for a value that is `Softplus(x)` or `Log(1 + Exp(x))`."""
+    node = value.made_by("Softplus", "Log", "Log1p")
+    if node is None or node.op == "Softplus":
+        return node.inputs[0] if node else None
+    if node.op == "Log":
+        return one_plus(node.inputs[0], "Exp")
+    exp = node.inputs[0].made_by("Exp")
+    return exp.inputs[0] if exp else None
+
+
+@PASS.rule("Tanh")
+def fuse_mish(gate: Node, build: Builder) -> Outcome:
+    """`x * Tanh(Softplus(x))` becomes Mish."""
+    x = softplus_input(gate.inputs[0])
+    if x is None or not (build.has("Mish") and feeds_arithmetic(gate)):
+        return None
+    return replace_multiple(build, x, gate.output, X * GATE, lambda: build.op("Mish", x))
+
+
+@PASS.rule("Div")
+def fuse_softsign(div: Node, build: Builder) -> Outcome:
+    """`x / (1 + Abs(x))` becomes Softsign."""
+    x, divisor = div.inputs
+    return build.op("Softsign", x) if x.dtype in FUSED_TYPES and one_plus(divisor, "Abs") is x else None
+
+
+@PASS.rule("Exp")
+def fuse_sigmoid(exp: Node, build: Builder) -> Outcome:
+    """`1 / (1 + Exp(-x))` becomes Sigmoid."""
+    add, neg = exp.output.sole_user("Add"), exp.inputs[0].made_by("Neg")
+    if not (add and neg and exp.output.dtype in FUSED_TYPES and one_plus(add.output, "Exp")):
+        return None
+    quotient = add.output.sole_user("Reciprocal", "Div")
+    if quotient is None or quotient.inputs[-1] is not add.output:
+        return None
+    # onnxruntime's Sigmoid is exact only to 1e-7 absolute, which a large numerator would magnify.
+    if quotient.op == "Div" and scalar_beside(quotient.inputs[0], add.output) != 1:
+        return None
+    return {quotient.output: build.op("Sigmoid", neg.inputs[0])}

@@ -1,0 +1,145 @@
+"""Recognize `(x - mean) / sqrt(variance + epsilon)` from the square root in its middle."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from onnxfold.ir import Node, Value
+from onnxfold.ir.dim import product
+from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.fuse.formula import (
+    ARITHMETIC,
+    GATE,
+    Formula,
+    Reader,
+    X,
+    is_close,
+    scalar_beside,
+    sources,
+    symbol,
+)
+from onnxfold.passes.fuse.reductions import reduced_axes
+from onnxfold.passes.fuse.softmax import has_kept_shape
+
+_MEAN, _MEAN_SQUARE, _VARIANCE = symbol("mean"), symbol("mean square"), symbol("variance")
+_SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool")
+_TOWARDS_INPUT = (*ARITHMETIC, *RESHAPES, *_SUMS, "Max", "Relu")
+_TOLERANCE = 1e-6
+_OVER_GATE = Formula({(("gate", -1),): 1.0})
+
+
+class Affine(NamedTuple):
+    """What is done to the normalized values. Each part is a float or an array."""
+
+    scale: Any
+    shift: Any
+
+
+class Normalization(NamedTuple):
+    x: Value
+    axes: list[int]
+    epsilon: float
+    is_centered: bool
+    is_one_pass: bool  # The variance is spelt `mean(x * x) - mean(x) ** 2`.
+    results: list[tuple[Value, Affine]]  # Each is computed from the one before.
+
+
+class _MomentReader(Reader):
+    """Knows the moments of x along some axes, whether or not they keep their dims on the way."""
+
+    through = (*ARITHMETIC, *RESHAPES)
+
+    def __init__(self, x: Value, axes: list[int], count: int) -> None:
+        super().__init__(x, arrays=True)
+        self._axes, self._count = axes, count
+
+    def other(self, node: Node) -> Formula | None:
+        if node.op in _SUMS:
+            return self._moment(node)
+        if node.op in RESHAPES:
+            formula = self.read(node.inputs[0]) if has_kept_shape(node.output, self.x, self._axes) else None
+            return formula if formula is not None and _is_statistic(formula) else None
+        if node.op == "Relu":
+            return self._variance(node.inputs[0])
+        if node.op == "Max" and len(node.inputs) == 2:
+            operands = (a for a, b in (node.inputs, node.inputs[::-1]) if scalar_beside(b, a) == 0)
+            return next(map(self._variance, operands), None)
+        return None
+
+    def _variance(self, value: Value) -> Formula | None:
+        """Clamping a variance at 0 only hides rounding."""
+        formula = self.read(value)
+        factor = None if formula is None else formula.ratio(_MEAN_SQUARE - _MEAN * _MEAN, _TOLERANCE)
+        return formula if isinstance(factor, float) and factor > 0 else None
+
+    def _moment(self, node: Node) -> Formula | None:
+        terms = self.read(node.inputs[0]) if reduced_axes(node) == self._axes else None
+        if terms is None:
+            return None
+        if node.op == "ReduceSumSquare":
+            terms = terms * terms
+        for term, moment in ((X, _MEAN), (X * X, _MEAN_SQUARE), ((X - _MEAN) * (X - _MEAN), _VARIANCE)):
+            if isinstance(factor := terms.ratio(term, _TOLERANCE), float):
+                return moment * (factor * self._count if node.op.startswith("ReduceSum") else factor)
+        return None
+
+
+def _is_statistic(formula: Formula) -> bool:
+    return all(
+        isinstance(factor, float) and all(name != "x" for name, _ in monomial)
+        for monomial, factor in formula.terms.items()
+    )
+
+
+def root_power(node: Node) -> float | None:
+    """Return 0.5 for a square root and -0.5 for its inverse."""
+    power = 0.5 if node.op == "Sqrt" else scalar_beside(node.inputs[1], node.inputs[0])
+    return power if power in (0.5, -0.5) else None
+
+
+def find_normalization(root: Node) -> Normalization | None:
+    """Match around a square root. A centered reading wins over the RMS of a value that is centered."""
+    path = list(sources(root.inputs[0], _TOWARDS_INPUT, limit=14))
+    start = next((index for index, value in enumerate(path[:9]) if value.made_by(*_SUMS)), None)
+    if start is None:
+        return None
+    axes = reduced_axes(path[start].made_by(*_SUMS) or root)
+    uncentered = None
+    for x in path[start + 1 : start + 6]:
+        found = _match(root, x, axes) if axes and len(x.uses) > 1 else None
+        if found is not None and found.is_centered:
+            return found
+        uncentered = uncentered or found
+    return uncentered
+
+
+def _match(root: Node, x: Value, axes: list[int]) -> Normalization | None:
+    if x.shape is None or axes[-1] >= len(x.shape):
+        return None
+    count = product(x.shape[axis] for axis in axes)
+    # Where the count is not known, a formula with a sum has no ratio to anything.
+    reader = _MomentReader(x, axes, count if isinstance(count, int) else 0)
+    radicand = reader.read(root.inputs[0])
+    if radicand is None or not _is_statistic(radicand) or not 0 <= radicand.constant < math.inf:
+        return None
+    reader.known[root.output] = GATE if root_power(root) == 0.5 else _OVER_GATE
+    one_pass = _MEAN_SQUARE - _MEAN * _MEAN
+    for spread, centered in ((_VARIANCE, X - _MEAN), (one_pass, X - _MEAN), (_MEAN_SQUARE, X)):
+        factor = radicand.varying.ratio(spread, _TOLERANCE)
+        if factor is not None and factor > 0:
+            factor = 1.0 if is_close(factor, 1.0, _TOLERANCE) else factor
+            results = _results(reader, root.output, centered * _OVER_GATE * math.sqrt(factor))
+            found = Normalization(
+                x, axes, radicand.constant / factor, centered is not X, spread is one_pass, results
+            )
+            return found if results else None
+    return None
+
+
+def _results(reader: Reader, gate: Value, normalized: Formula) -> list[tuple[Value, Affine]]:
+    def affine(formula: Formula) -> Affine | None:
+        scale = formula.varying.ratio(normalized, _TOLERANCE)
+        return None if scale is None else Affine(scale, formula.constant)
+
+    return reader.find(gate, affine)

@@ -1,0 +1,147 @@
+"""Fuse LayerNormalization, RMSNormalization and InstanceNormalization."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.weights import fits
+from onnxfold.passes.fuse.moments import Affine, Normalization, find_normalization, root_power
+from onnxfold.passes.fuse.savings import FUSED_TYPES, smallest
+from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+
+PASS = define_pass(
+    "fuse-normalization", Phase.FUSE, "Fuse LayerNormalization, RMSNormalization and InstanceNormalization."
+)
+
+_NORMS = ("LayerNormalization", "RMSNormalization")
+_MAX_PARAMETERS = 1 << 16
+
+
+def along(parameter: Any, shape: Sequence[Any], axes: Sequence[int]) -> Array | None:
+    """Return a parameter with one entry for each position along the axes; None if it varies elsewhere."""
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+    if not all(isinstance(size, int) and size > 0 for size in sizes) or np.prod(sizes) > _MAX_PARAMETERS:
+        return None
+    try:
+        return np.broadcast_to(parameter, sizes).reshape([sizes[axis] for axis in axes])
+    except ValueError:
+        return None
+
+
+def _parameters(
+    build: Builder, x: Value, affine: Affine, axes: Sequence[int], has_shift: bool
+) -> tuple[Value, Value, Affine] | None:
+    """Return the operator's scale and bias, and what must be applied after it."""
+    shape = x.shape or ()
+    ones, scale, shift = (along(part, shape, axes) for part in (1.0, *affine))
+    if ones is None or not all(fits(np.asarray(part), x.dtype) for part in affine):
+        return None
+    if scale is None:
+        scale, shift, rest = ones, ones * 0, affine
+    elif shift is None or not has_shift:
+        shift, rest = ones * 0, Affine(1.0, affine.shift)
+    else:
+        rest = Affine(1.0, 0.0)
+    return build.const(scale, x.dtype, "scale"), build.const(shift, x.dtype, "bias"), rest
+
+
+def _apply(build: Builder, y: Value, affine: Affine) -> Value:
+    for op, part, neutral in (("Mul", affine.scale, 1), ("Add", affine.shift, 0)):
+        if not isinstance(part, float) or part != neutral:
+            y = build.op(op, y, build.const(part, y.dtype))
+    return y
+
+
+def _moved_last(found: Normalization) -> tuple[list[int], list[int]]:
+    """Return the permutation that puts the normalized axes last, and its inverse."""
+    perm = [axis for axis in range(found.x.rank or 0) if axis not in found.axes] + found.axes
+    return perm, np.argsort(perm).tolist()
+
+
+def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
+    op = _NORMS[not found.is_centered]
+    parameters = _parameters(build, found.x, affine, found.axes, found.is_centered) if build.has(op) else None
+    if parameters is None:
+        return None
+    scale, bias, rest = parameters
+    perm, back = _moved_last(found)
+    x = build.transpose(found.x, perm)
+    given = bias if bias.const is not None and bias.const.uniform != 0 else None
+    y = build.op(op, x, scale, given, axis=-len(found.axes), epsilon=found.epsilon)
+    return _apply(build, build.transpose(y, back), rest)
+
+
+def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
+    perm, back = _moved_last(found)
+    kept = len(perm) - len(found.axes)
+    # onnxruntime fuses the two-pass form over the last axes by itself, scale and bias included.
+    fuses_itself = not found.is_one_pass and found.axes == [len(perm) - 1]
+    if not found.is_centered or kept not in (1, 2) or fuses_itself:
+        return None
+    parameters = _parameters(build, found.x, affine, perm[1:kept], True)
+    if parameters is None:
+        return None
+    scale, bias, rest = parameters
+    x = build.transpose(found.x, perm)
+    if kept == 1:
+        x = build.unsqueeze(x, [1])
+        scale, bias = (build.derive(np.ravel, part, shape=[1]) for part in (scale, bias))
+    y = build.op("InstanceNormalization", x, scale, bias, epsilon=found.epsilon)
+    return _apply(build, build.transpose(build.squeeze(y, [1] if kept == 1 else []), back), rest)
+
+
+@PASS.rule("Sqrt", "Pow")
+def fuse_normalization(root: Node, build: Builder) -> Outcome:
+    """Division by a standard deviation or an RMS, with its scale and shift, becomes one operator."""
+    if root.output.dtype not in FUSED_TYPES or root_power(root) is None:
+        return None
+    found = find_normalization(root)
+    if found is None or found.x.graph is not root.graph:
+        return None
+    staged = (
+        (result, stage(build, found, affine))
+        for stage in (_as_layer_norm, _as_instance_norm)
+        for result, affine in found.results
+    )
+    return smallest({old: new} for old, new in staged if new is not None)
+
+
+def _normalized_shape(norm: Node) -> tuple[int, ...] | None:
+    shape = norm.inputs[0].shape
+    sizes = () if shape is None else shape[norm.attr("axis") :]
+    numbers = tuple(size for size in sizes if isinstance(size, int))
+    return numbers if sizes and len(numbers) == len(sizes) else None
+
+
+@PASS.rule(*_NORMS)
+def absorb_norm_parameter(norm: Node, build: Builder) -> Outcome:
+    """A Mul or Add after a normalization without scale or bias becomes that input."""
+    user = norm.output.sole_user("Mul", "Add")
+    if user is None or norm.input(2) is not None or any(value.uses for value in norm.outputs[1:]):
+        return None
+    x, scale = norm.inputs[:2]
+    other = next(b for a, b in operand_orders(user) if a is norm.output)
+    if other.shape is None or other.shape != _normalized_shape(norm) or other.dtype != x.dtype:
+        return None
+    if user.op == "Add":
+        return {user.output: build.like(norm, x, scale, other)} if norm.op == _NORMS[0] else None
+    return {user.output: build.like(norm, x, other)} if scale.const and scale.const.uniform == 1 else None
+
+
+@PASS.rule(*_NORMS)
+def absorb_norm_casts(norm: Node, build: Builder) -> Outcome:
+    """Casts from and to float16 around a normalization go, since it computes in float32 anyway."""
+    before, after, scale = norm.inputs[0].made_by("Cast"), norm.output.sole_user("Cast"), norm.inputs[1].const
+    if not (before and after and scale) or norm.input(2) or any(value.uses for value in norm.outputs[1:]):
+        return None
+    x = before.inputs[0]
+    if not x.dtype == after.output.dtype == dtypes.FLOAT16 or norm.inputs[0].dtype != dtypes.FLOAT:
+        return None
+    if norm.attr("stash_type") != dtypes.FLOAT or scale.uniform != 1:
+        return None
+    return {after.output: build.like(norm, x, build.const(np.ones(scale.shape), x.dtype, "scale"))}

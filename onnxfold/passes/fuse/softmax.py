@@ -1,0 +1,151 @@
+"""Fuse Softmax and its relatives."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from onnxfold.ir import Node, Value
+from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.fuse.activations import softplus_input
+from onnxfold.passes.fuse.formula import scalar_beside
+from onnxfold.passes.fuse.reductions import PASS, REDUCED_TYPES, reduced_axes
+from onnxfold.passes.fuse.savings import FUSED_TYPES, if_smaller
+from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+
+UNGUARDED = define_pass(
+    "fuse-unguarded",
+    Phase.FUSE,
+    "Also fuse formulas that give Inf or NaN where the operator gives a number, such as Log(Softmax(x)).",
+    default=False,
+)
+
+
+class Reduced(NamedTuple):
+    x: Value
+    axes: list[int]
+
+
+def has_kept_shape(statistic: Value, x: Value, axes: list[int]) -> bool:
+    """Tell whether a reduction's result, reshaped somehow, is laid out as `keepdims` would leave it."""
+    if x.shape is None or statistic.shape is None or len(statistic.shape) != len(x.shape):
+        return False
+    # The number of elements is known, so one size follows from the others.
+    doubtful = [
+        axis for axis, size in enumerate(statistic.shape) if size != (1 if axis in axes else x.shape[axis])
+    ]
+    return not doubtful or (len(doubtful) == 1 and doubtful[0] not in axes)
+
+
+def _reduction(value: Value, op: str) -> Reduced | None:
+    """Look through reshapes, and through Max with -inf, for a reduction that lines up with its input."""
+    source = value
+    for _ in range(4):
+        if node := source.made_by(*RESHAPES):
+            source = node.inputs[0]
+        elif (node := source.made_by("Max")) and len(node.inputs) == 2:
+            orders = (node.inputs, node.inputs[::-1])
+            source = next((a for a, b in orders if scalar_beside(b, a) == -math.inf), source)
+    node = source.made_by(op)
+    axes = None if node is None else reduced_axes(node)
+    if node is None or axes is None or not has_kept_shape(value, node.inputs[0], axes):
+        return None
+    return Reduced(node.inputs[0], axes)
+
+
+def _unshifted(shifted: Value, axes: list[int]) -> Value | None:
+    """Return x, for a value that is x less its maximum along these axes."""
+    sub = shifted.made_by("Sub")
+    return sub.inputs[0] if sub and _reduction(sub.inputs[1], "ReduceMax") == (sub.inputs[0], axes) else None
+
+
+def _softmax(build: Builder, op: str, x: Value, axes: list[int]) -> Value | None:
+    """Before opset 13 the operator spans all axes from the given one; since then, only that one."""
+    if x.dtype not in REDUCED_TYPES or x.rank is None:
+        return None
+    if axes == ([axes[0]] if build.opset >= 13 else list(range(axes[0], x.rank))):
+        return build.op(op, x, axis=axes[0])
+    if len(axes) > 1:
+        return None
+    swap = list(range(x.rank))
+    swap[axes[0]], swap[-1] = swap[-1], swap[axes[0]]
+    return build.transpose(build.op(op, build.transpose(x, swap), axis=x.rank - 1), swap)
+
+
+def _normalized_exponential(node: Node) -> Reduced | None:
+    """Match `Exp(x) / sum(Exp(x))`."""
+    for numerator, other in operand_orders(node):
+        exp = numerator.made_by("Exp")
+        if exp is None:
+            continue
+        inverse = other.made_by("Reciprocal")
+        divisor = other if node.op == "Div" else inverse and inverse.inputs[0]
+        total = divisor and _reduction(divisor, "ReduceSum")
+        if total and total.x is numerator:
+            return Reduced(exp.inputs[0], total.axes)
+    return None
+
+
+def _log_sum_exp(value: Value) -> Reduced | None:
+    log = value.made_by("Log")
+    total = _reduction(log.inputs[0], "ReduceSum") if log else _reduction(value, "ReduceLogSum")
+    exp = total and total.x.made_by("Exp")
+    return Reduced(exp.inputs[0], total.axes) if total and exp else None
+
+
+@PASS.rule("Div", "Mul")
+def fuse_softmax(node: Node, build: Builder) -> Outcome:
+    """`Exp(x - max)` divided by its sum becomes Softmax."""
+    found = _normalized_exponential(node)
+    x = found and _unshifted(*found)
+    fused = _softmax(build, "Softmax", x, found.axes) if found and x else None
+    return fused and if_smaller(node.output, fused)
+
+
+@PASS.rule("Sub")
+def fuse_log_softmax(node: Node, build: Builder) -> Outcome:
+    """`x - max` less the logarithm of its summed exponentials becomes LogSoftmax."""
+    shifted, offset = node.inputs
+    found = _log_sum_exp(offset) if shifted.made_by("Sub") else None
+    x = _unshifted(*found) if found and found.x is shifted else None
+    fused = _softmax(build, "LogSoftmax", x, found.axes) if found and x else None
+    return fused and if_smaller(node.output, fused)
+
+
+@UNGUARDED.rule("Div", "Mul")
+def fuse_unshifted_softmax(node: Node, build: Builder) -> Outcome:
+    """`Exp(x)` divided by its sum becomes Softmax, which does not overflow."""
+    found = _normalized_exponential(node)
+    fused = found and _softmax(build, "Softmax", *found)
+    return if_smaller(node.output, fused) if fused else None
+
+
+@UNGUARDED.rule("Log", "Log1p")
+def fuse_logarithm(log: Node, build: Builder) -> Outcome:
+    """`Log(Softmax(x))` becomes LogSoftmax and `Log(1 + Exp(x))` Softplus, which both stay finite."""
+    softmax = log.inputs[0].sole_producer("Softmax") if log.op == "Log" else None
+    if softmax is not None and softmax.graph is log.graph:
+        return build.op("LogSoftmax", softmax.inputs[0], axis=softmax.attr("axis"))
+    x = softplus_input(log.output)
+    return if_smaller(log.output, build.op("Softplus", x)) if x and x.dtype in FUSED_TYPES else None
+
+
+@UNGUARDED.rule("ReduceLogSum")
+def fuse_log_sum_exp(node: Node, build: Builder) -> Outcome:
+    """ReduceLogSum of an Exp becomes ReduceLogSumExp, which does not overflow."""
+    exp, axes = node.inputs[0].sole_producer("Exp"), reduced_axes(node)
+    if exp is None or axes is None or exp.graph is not node.graph:
+        return None
+    return build.reduce("ReduceLogSumExp", exp.inputs[0], axes, bool(node.attr("keepdims")))
+
+
+@UNGUARDED.rule("Div")
+def fuse_lp_normalization(div: Node, build: Builder) -> Outcome:
+    """x over its L1 or L2 norm becomes LpNormalization, which gives 0 for `0 / 0`."""
+    x, norm = div.inputs
+    for p in (1, 2):
+        found = _reduction(norm, f"ReduceL{p}")
+        if found and found.x is x and len(found.axes) == 1 and x.dtype in REDUCED_TYPES:
+            return if_smaller(div.output, build.op("LpNormalization", x, axis=found.axes[0], p=p))
+    return None

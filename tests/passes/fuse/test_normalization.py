@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from tests.support import check, normal, parse
+
+WEIGHTS = {name: np.float32(v) for name, v in {"two": 2, "eps": 0.01, "zero": 0, "eighth": 0.125}.items()}
+WEIGHTS |= {"minus_half": np.float32(-0.5), "last": np.array([-1]), "a1": np.array([1]), "a2": np.array([2])}
+WEIGHTS |= {"g": normal(8), "b": normal(8, seed=1), "column": normal(8, 1), "table": normal(8, 8)}
+WEIGHTS |= {"half_g": normal(8, dtype=np.float16), "space": np.array([2, 3]), "channels": normal(8, 1, 1)}
+
+
+def standardized(axes="last", spread="last"):
+    return f"""m = ReduceMean(x, {axes}) d = Sub(x, m) p = Pow(d, two) v = ReduceMean(p, {spread})
+        e = Add(v, eps) r = Sqrt(e) n = Div(d, r) """
+
+
+ONE_PASS = """s = ReduceSum<keepdims=0>(x, a1) q = Mul(x, x) t = ReduceSum<keepdims=0>(q, a1)
+    m = Mul(s, eighth) ms = Mul(t, eighth) mm = Mul(m, m) v = Sub(ms, mm) c = Max(zero, v)
+    u = Unsqueeze(c, a1) e = Add(u, eps) r = Sqrt(e) i = Reciprocal(r) k = Mul(i, column)
+    mu = Unsqueeze(m, AXIS) d = Sub(x, mu) y = Mul(d, k)"""
+RMS = "p = Mul(x, x) v = ReduceMean(p, last) e = Add(v, eps) "
+
+
+def fused(body, opset=23, shape="N,8,8", inputs="", dtype="float", source="x"):
+    text = f"({dtype}[{shape}] {source}{inputs}) => ({dtype}[{shape}] y) {{ {body} }}"
+    return check(
+        parse(text, WEIGHTS, opset=opset), only=["remove-no-ops", "fuse-normalization", "fuse-reductions"]
+    ).ops
+
+
+@pytest.mark.parametrize(
+    ("body", "ops"),
+    [
+        (standardized() + "s = Mul(g, n) y = Add(s, b)", "LayerNormalization"),
+        (standardized() + "y = Mul(n, two)", "LayerNormalization"),
+        (standardized() + "s = Mul(n, g) y = Add(s, table)", "LayerNormalization Add"),
+        (
+            """m = ReduceMean(x, last) d = Sub(x, m) p = Mul(d, d) v = ReduceMean(p, a2) e = Add(v, eps)
+            r = Sqrt(e) i = Reciprocal(r) k = Mul(i, g) xk = Mul(x, k) mk = Mul(m, k) o = Sub(b, mk)
+            y = Add(xk, o)""",
+            "LayerNormalization",
+        ),
+        (
+            """m = ReduceMean(x, last) d = Sub(x, m) p = Mul(d, d) s = ReduceSum(p, a2) v = Div(s, two)
+            e = Add(v, eps) r = Sqrt(e) y = Div(d, r)""",
+            "LayerNormalization",
+        ),
+        (standardized("a1", "a1") + "y = Mul(n, column)", "Transpose LayerNormalization Transpose"),
+        (ONE_PASS.replace("AXIS", "a1"), "Transpose LayerNormalization Transpose"),
+        (RMS + "r = Sqrt(e) i = Reciprocal(r) n = Mul(x, i) y = Mul(g, n)", "RMSNormalization"),
+        (RMS + "i = Pow(e, minus_half) n = Mul(i, x) y = Add(n, b)", "RMSNormalization Add"),
+    ],
+)
+def test_spellings(body, ops):
+    assert fused(body) == ops.split()
+
+
+def test_parameters_that_are_inputs():
+    body = standardized() + "s = Mul(gain, n) y = Add(s, shift)"
+    assert fused(body, inputs=", float[8] gain, float[8] shift") == ["LayerNormalization"]
+
+
+def test_dynamic_space_becomes_instance_normalization():
+    body = standardized("space", "space") + "y = Mul(n, channels)"
+    assert fused(body, shape="N,8,H,W") == ["InstanceNormalization"]
+
+
+def test_casts_around_a_float16_norm_go():
+    body = "x = Cast<to=1>(h) " + RMS + "r = Sqrt(e) n = Div(x, r) c = Cast<to=10>(n) y = Mul(half_g, c)"
+    assert fused(body, dtype="float16", source="h") == ["RMSNormalization"]
+
+
+def test_before_opset_17_only_what_onnxruntime_does_not_fuse_changes():
+    assert "InstanceNormalization" in fused(ONE_PASS.replace("AXIS", "a1"), opset=15)
+    body = standardized().replace("(x, last)", "<axes=[-1]>(x)").replace("(p, last)", "<axes=[-1]>(p)")
+    assert "Sqrt" in fused(body + "y = Mul(n, g)", opset=15)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        standardized("a1", "a2") + "y = Mul(n, g)",
+        ONE_PASS.replace("AXIS", "a2"),
+        standardized().replace("e = Add(v, eps) r = Sqrt(e)", "e = Sqrt(v) r = Add(e, eps)") + "y = Neg(n)",
+        standardized().replace("Div(d, r)", "Div(x, r)") + "y = Neg(n)",
+        standardized().replace("Div(d, r)", "Mul(d, r)") + "y = Neg(n)",
+    ],
+)
+def test_near_misses_are_no_layer_normalization(body):
+    assert not {"LayerNormalization", "InstanceNormalization"} & set(fused(body))
