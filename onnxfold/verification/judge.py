@@ -1,50 +1,60 @@
-"""Run a source and its candidates on the same inputs, and give the verdict."""
+"""The worker's side of a check: it holds the source's runs, and answers for each candidate."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
+from onnxfold.errors import ModelError
+from onnxfold.verification.comparison import Comparison, Shared
 from onnxfold.verification.protocol import Job
-from onnxfold.verification.verdict import OutputDifference, Verdict
-
-_TYPES = {"float": "float32", "double": "float64", "string": "str"}
-
-
-def _session(path: Path) -> Any:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+from onnxfold.verification.reference import Reference
+from onnxfold.verification.runtime import RunError, Runtime
+from onnxfold.verification.subject import read_proto
+from onnxfold.verification.verdict import Verdict
 
 
 class Judge:
-    def __init__(self, job: Job, announce: Callable[[bool], None]) -> None:
-        session = _session(job.source)
-        random = np.random.default_rng(job.options.seed)
-        self._feed = {}
-        for spec in session.get_inputs():
-            shape = [d if isinstance(d, int) else 32 if axis else 1 for axis, d in enumerate(spec.shape)]
-            kind = spec.type[len("tensor(") : -1]
-            self._feed[spec.name] = np.array(random.uniform(0, 2, shape)).astype(_TYPES.get(kind, kind))
-        self._names = [spec.name for spec in session.get_outputs()]
-        self._expected = session.run(self._names, self._feed)
+    """Making one does all that needs no candidate. `announce` says when a crash is the candidate's fault."""
 
-    def compare(self, candidate: Path) -> Verdict:
+    def __init__(self, job: Job, announce: Callable[[bool], None]) -> None:
+        np.seterr(all="ignore")
+        self._job, self._announce = job, announce
+        self._shared: Shared | None = None
+        runtime = Runtime(job.options)
         try:
-            actual = _session(candidate).run(self._names, self._feed)
-        except Exception as error:
-            return Verdict("mismatch", f"the second model does not run: {error}")
-        outputs = []
-        for name, want, got in zip(self._names, self._expected, actual, strict=True):
-            gap = np.abs(np.nan_to_num(want.astype(float) - got)).max() if want.shape == got.shape else np.inf
-            outputs.append(OutputDifference(name, float(gap / (np.abs(want).max() + 1e-9)), 1e-3))
-        if any(output.error > output.tolerance for output in outputs):
-            return Verdict("mismatch", "the outputs differ", tuple(outputs))
-        return Verdict("verified", "the outputs agree", tuple(outputs))
+            self._shared = Shared(job, Reference(job, runtime), runtime.provider)
+        except RunError as error:
+            self._failure = error
+            return
+        with suppress(RunError):  # A comparison meets it again, and reports it.
+            self._shared.look_ahead()
+
+    def compare(self, path: Path) -> Verdict:
+        job = self._job
+        first, second = (
+            ("the first model", "the second model") if job.foreign else ("the source", "the result")
+        )
+        try:
+            proto, config = read_proto(path, job.options.allow_outside_weights)
+        except ModelError as error:
+            if job.foreign:
+                raise
+            return Verdict("mismatch", f"the result cannot be read: {error}")
+        if self._shared is None:
+            return Verdict("unverified", self._why_not(first))
+        return Comparison(self._shared, path, second, self._announce).verdict(proto, config)
 
     def ranges(self) -> dict[str, float]:
-        return {}
+        return self._shared.ranges if self._shared else {}
+
+    def _why_not(self, source: str) -> str:
+        error = self._failure
+        if error.node is None:
+            return f"onnxruntime cannot run {source}: {error}"
+        return (
+            f"{source} ran on none of the inputs tried, so give --data or --test-shape; it stops at {error}"
+        )

@@ -1,0 +1,251 @@
+"""Compare one candidate with the source: interface, outputs, and where needed the insides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from onnx import ModelProto
+
+from onnxfold.io import load_model
+from onnxfold.ir import dtypes
+from onnxfold.verification import coverage, half, tables
+from onnxfold.verification.diagnosis import Finding, diagnose
+from onnxfold.verification.flow import rounding_of
+from onnxfold.verification.inputs.search import Case
+from onnxfold.verification.interface import interface_faults
+from onnxfold.verification.measure import Gap
+from onnxfold.verification.pairing import Pairing, Standard, Trace
+from onnxfold.verification.probes.stand_ins import NotComparableError
+from onnxfold.verification.protocol import Job
+from onnxfold.verification.reference import Reference
+from onnxfold.verification.runtime import RunError, Values
+from onnxfold.verification.subject import Subject
+from onnxfold.verification.verdict import OutputDifference, Status, Verdict
+
+_QUICK_SECONDS = 0.03  # A run this short cannot have made more tensors than memory holds.
+_SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
+
+
+class Shared:
+    """What all comparisons with one source have in common."""
+
+    def __init__(self, job: Job, reference: Reference, provider: str) -> None:
+        self.job, self.reference, self.provider = job, reference, provider
+        self._trace: tuple[Case, Trace] | None = None
+
+    def look_ahead(self) -> None:
+        """Use the wait for the first candidate."""
+        if self.blind:
+            self.trace(self.blind[0])
+        if self.job.edits.half:
+            _ = self.ranges
+
+    @cached_property
+    def blind(self) -> list[Case]:
+        """Runs whose insides must be compared: one for each path on which an output never shows much."""
+        flow, standard = self.reference.subject.flow, Standard(self.job.options)
+        computed = [name for name in self.reference.outputs if name in flow.parents]
+        paths: dict[object, list[Case]] = {}
+        for case in self.reference.cases:
+            paths.setdefault(case.taken, []).append(case)
+        return [
+            cases[min(1, len(cases) - 1)]  # The second has the larger batch.
+            for cases in paths.values()
+            if any(
+                all(standard.yardstick(flow, n).is_blind(c.outputs[n]) for c in cases[:2]) for n in computed
+            )
+        ]
+
+    @cached_property
+    def ranges(self) -> dict[str, float]:
+        ranges: dict[str, float] = {}
+        for case in self.reference.cases:
+            for name, largest in half.ranges_on(self.reference.subject, case.feed).items():
+                ranges[name] = max(largest, ranges.get(name, 0.0))
+        return ranges
+
+    def trace(self, case: Case) -> Trace:
+        """Only the latest is kept, as one can be large."""
+        if self._trace is None or self._trace[0] is not case:
+            self._trace = None
+            reference = self.reference
+            is_small = case.seconds < _QUICK_SECONDS
+            self._trace = case, Trace(reference.subject, case.feed, reference.outputs, is_small)
+        return self._trace[1]
+
+
+class Comparison:
+    """`label` is what lines call the candidate."""
+
+    def __init__(self, shared: Shared, path: Path, label: str, announce: Callable[[bool], None]) -> None:
+        self._shared, self._path, self._label, self._announce = shared, path, label, announce
+        self._job, self._reference = shared.job, shared.reference
+        self._cases = list(self._reference.cases)
+        self._standard = Standard(self._job.options, self._job.foreign)
+        self._worst: dict[str, tuple[Gap, float]] = {}
+        self._findings: list[Finding] = []
+        self._gaps_in_cover: list[str] = []
+
+    def verdict(self, proto: ModelProto, config: Mapping[str, str]) -> Verdict:
+        reference = self._reference
+        graphs = (reference.proto.graph, proto.graph)
+        for fault in interface_faults(*graphs, reference.interface_outputs, reference.overridable, self._job):
+            return Verdict("mismatch", f"{self._label} {fault}")
+        inputs = {info.name for info in proto.graph.input}
+        if self._job.foreign and not inputs.issuperset(reference.overridable):
+            self._cases = [case for case in self._cases if case is not reference.overriding]
+        try:
+            if reference.stand_ins.operators:
+                reference.stand_ins.apply(proto.graph)
+        except NotComparableError as error:
+            return self._concluded("mismatch", f"{self._label} cannot be run: {error}")
+        candidate = reference.subject_like_source(proto, config)
+        returned = {info.name for info in proto.graph.output}
+        self._outputs = [name for name in reference.outputs if name in returned]
+        self._standard = Standard(self._job.options, self._job.foreign, self._lowered(candidate))
+        try:
+            suspects = self._compare_outputs(candidate)
+        except RunError as error:
+            slowest = max(case.seconds for case in self._cases)
+            is_stuck = "finish" in error.cause and _SLOWDOWN * slowest < reference.run_seconds
+            status: Status = "mismatch" if is_stuck or not error.exhausted else "unverified"
+            return self._concluded(status, f"{self._label} does not run where the other does: {error}")
+        return self._judged(candidate, suspects)
+
+    def _lowered(self, candidate: Subject) -> float:
+        if self._job.edits.half:
+            return rounding_of(dtypes.FLOAT16)
+        if not self._job.foreign:
+            return 0.0
+        ours, theirs = (
+            max(s.flow.rounding.get(n, 0.0) for n in self._outputs)
+            for s in (self._reference.subject, candidate)
+        )
+        return theirs if theirs > ours and theirs >= rounding_of(dtypes.FLOAT16) else 0.0
+
+    def _compare_outputs(self, candidate: Subject) -> list[Case]:
+        """Run the candidate as it is, and return the cases in which outputs differ."""
+        self._announce(True)
+        session = candidate.session()
+        seconds = self._reference.run_seconds
+        results = [session.run(case.feed, self._outputs, seconds) for case in self._cases]
+        self._announce(False)
+        for case in self._cases_for_changed_tables():
+            session.rewind()
+            self._cases.append(case)
+            results.append(session.run(case.feed, self._outputs, seconds))
+        return [case for case, got in zip(self._cases, results, strict=True) if not self._agrees(case, got)]
+
+    def _cases_for_changed_tables(self) -> list[Case]:
+        search = self._reference.search
+        if search is None or not any(spec.role.table_size for spec in search.signature.inputs):
+            return []
+        candidate = load_model(self._path, allow_outside_weights=self._job.options.allow_outside_weights)
+        recipes = tables.recipes_for_changed_rows(
+            self._reference.weights, candidate, search.signature, search.base
+        )
+        cases = []
+        for recipe in recipes:
+            self._reference.rewind()
+            cases.append(search.attempt(recipe))
+        return [case for case in cases if case is not None]
+
+    def _agrees(self, case: Case, got: Values) -> bool:
+        agrees = True
+        for name in self._outputs:
+            yardstick = self._standard.yardstick(self._reference.subject.flow, name)
+            gap, tolerance = (
+                yardstick.gap(case.outputs[name], got[name]),
+                yardstick.tolerance(case.outputs[name]),
+            )
+            self._worst[name] = max(self._worst.get(name, (gap, tolerance)), (gap, tolerance))
+            agrees = agrees and gap.peak <= tolerance
+        return agrees
+
+    def _judged(self, candidate: Subject, suspects: Sequence[Case]) -> Verdict:
+        if self._standard.lowered and (overflow := self._overflow(candidate)):
+            return self._concluded(
+                "mismatch", f"{self._label} loses {overflow[0]!r}: {overflow[1]}", overflow[0]
+            )
+        differing = {id(case) for case in suspects}
+        blind = [case for case in self._shared.blind if id(case) not in differing]
+        for case in [*suspects, *blind]:
+            try:
+                finding = diagnose(
+                    Pairing(self._shared.trace(case), candidate, self._outputs, self._standard)
+                )
+            except RunError as error:
+                if id(case) in differing:
+                    return self._concluded("mismatch", self._output_difference())
+                reason = f"the outputs agree but show little, and inner tensors could not be read: {error}"
+                return self._concluded("unverified", reason)
+            self._findings.append(finding)
+            if finding.status == "mismatch":
+                return self._mismatch(finding, id(case) in differing)
+        is_strict = self._job.options.rtol is not None or self._job.options.atol is not None
+        if suspects and is_strict:
+            return self._concluded("mismatch", self._output_difference())
+        for finding in self._findings:
+            if finding.status == "unverified":
+                reason = f"the models differ at {finding.tensor!r}, but {finding.detail}"
+                return self._concluded("unverified", reason, finding.tensor)
+        return self._agreement(bool(suspects), bool(blind))
+
+    def _overflow(self, candidate: Subject) -> tuple[str, str] | None:
+        found = (half.first_overflow(candidate, case.feed, self._shared.ranges) for case in self._cases[:2])
+        return next(filter(None, found), None)
+
+    def _mismatch(self, finding: Finding, outputs_differ: bool) -> Verdict:
+        if not outputs_differ:
+            reason = (
+                f"the outputs show too little, and the inner tensor {finding.tensor!r} has {finding.detail}"
+            )
+        elif finding.tensor in self._outputs:
+            reason = f"the output {finding.tensor!r} has {finding.detail}"
+        else:
+            reason = (
+                f"{self._output_difference()}; the models part at {finding.tensor!r}, with {finding.detail}"
+            )
+        return self._concluded("mismatch", reason, finding.tensor)
+
+    def _output_difference(self) -> str:
+        name = next(name for name, (gap, tolerance) in self._worst.items() if gap.peak > tolerance)
+        return f"the output {name!r} has {self._worst[name][0]}"
+
+    def _agreement(self, outputs_differ: bool, blind: bool) -> Verdict:
+        if operators := self._reference.stand_ins.operators:
+            count = coverage.counted(len(self._outputs), "tensor")
+            return self._concluded(
+                "unverified", f"onnxruntime lacks {', '.join(operators)}; {count} around it agree"
+            )
+        if outputs_differ:
+            return self._concluded("verified", "the model magnifies rounding, and agrees region by region")
+        if blind and any(finding.compared for finding in self._findings):
+            return self._concluded("verified", "the outputs agree, and so do the inner tensors")
+        if blind:
+            self._gaps_in_cover.append(
+                "an output is discrete, constant or saturated, and no inner tensor is shared"
+            )
+        return self._concluded("verified", "the outputs agree")
+
+    def _concluded(self, status: Status, reason: str, tensor: str | None = None) -> Verdict:
+        reference = self._reference
+        if status == "mismatch" and not reference.stand_ins.are_opaque:
+            # A rewrite may rightly change the inputs of a standard operator.
+            lacking = ", ".join(reference.stand_ins.operators)
+            status, reason = (
+                "unverified",
+                f"onnxruntime cannot run {lacking} here, and the graph around it changed",
+            )
+        covered = list(coverage.covered(reference, self._cases, self._shared.provider))
+        if inner := max((finding.compared for finding in self._findings), default=0):
+            covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
+        if regions := max((finding.regions for finding in self._findings), default=0):
+            covered.append(f"{coverage.counted(regions, 'region')}, each from the same inner inputs")
+        if self._standard.lowered:
+            covered.append("half precision: judged at its tolerance, with inner tensors checked for overflow")
+        outputs = tuple(OutputDifference(name, gap.peak, limit) for name, (gap, limit) in self._worst.items())
+        missed = (*coverage.not_covered(reference, self._cases), *self._gaps_in_cover)
+        return Verdict(status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed)

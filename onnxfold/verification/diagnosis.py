@@ -1,0 +1,100 @@
+"""Look inside two models whose outputs differ, or could hide a difference, on one feed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxfold.ir import dtypes
+from onnxfold.verification.measure import Gap, is_float
+from onnxfold.verification.pairing import Pairing
+from onnxfold.verification.probes import taps
+from onnxfold.verification.regions import MARGIN, NUDGE, Regions, is_nudged
+from onnxfold.verification.runtime import RunError
+from onnxfold.verification.verdict import Status
+
+# Regions that each agree may add up to this many tolerances before a cause must be shown.
+_ACCUMULATION = 10
+_LOWERED_ACCUMULATION = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    tensor: str | None = None
+    detail: str = ""
+    compared: int = 0  # Inner tensors.
+    regions: int = 0  # How many were compared on their own, if that was needed.
+
+
+def diagnose(pairing: Pairing) -> Finding:
+    """Raises RunError if either model does not run with its probes."""
+    want, got, gaps = pairing.want, pairing.got, pairing.gaps
+    inner = len(gaps.keys() - set(pairing.outputs))
+    differing = [name for name in gaps if gaps[name].peak > pairing.tolerance(name)]
+    if pairing.foreign and set(pairing.outputs).isdisjoint(differing):
+        # Equal names on tensors of another shape are a coincidence.
+        differing = [name for name in differing if _shape(want[name]) == _shape(got[name])]
+    healed = pairing.healed(differing, gaps.keys() - set(differing))
+    standing = [name for name in differing if name not in healed]
+    if not standing:
+        return Finding("verified", compared=inner)
+    first = Finding("mismatch", standing[0], str(gaps[standing[0]]), inner)
+    if pairing.is_strict:
+        return first
+    regions = Regions(pairing, [name for name in gaps if name not in healed], standing)
+    try:
+        faults = regions.faults()
+    except RunError:
+        return first
+    for name, gap in faults.items():
+        return Finding("mismatch", name, str(gap), inner)
+    for name in _unexplained(pairing, standing):
+        return Finding("mismatch", name, f"{gaps[name]}, more than rounding explains", inner)
+    for name in regions.unsteady:
+        return Finding("unverified", name, "rounding alone moves it too far to judge", inner)
+    return Finding("verified", compared=inner, regions=regions.count)
+
+
+def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
+    """Yield tensors where small errors first grow large, though rounding does not in the source.
+
+    A dropped epsilon is such an error: it is tiny in its own region, and decisive in the next.
+    """
+    flow, gaps = pairing.source.flow, pairing.gaps
+    room = _LOWERED_ACCUMULATION if pairing.is_lowered else _ACCUMULATION
+    large = [name for name in standing if gaps[name].peak > room * pairing.tolerance(name)]
+    after_step = flow.steps | flow.below(flow.steps, stop_at=gaps)
+    flipped = [name for name in standing if name in after_step]
+    excused = flow.below([*large, *flipped]) | set(flipped)
+    frontier = [name for name in large if name not in excused]
+    if pairing.is_lowered:  # Lost precision counts where it reaches an output, or hides behind one.
+        telling = [name for name in large if name in pairing.outputs or pairing.is_last_to_see(name)]
+        frontier = [name for name in frontier if name in flow.above(telling) or name in telling]
+    if not frontier:
+        return
+    moved = _movement(pairing, frontier)
+    yield from (name for name in frontier if gaps[name].peak > MARGIN * moved[name].peak)
+
+
+def _movement(pairing: Pairing, names: Sequence[str]) -> dict[str, Gap]:
+    """Measure how far tensors of the source move when all before them is nudged."""
+    source, want = pairing.source, pairing.want
+    before = source.flow.above(names)
+    nudges = {
+        name: (dtypes.from_numpy(value.dtype), NUDGE * pairing.source_rounding(name))
+        for name, value in want.items()
+        if (name in before or name in names) and name in source.flow.parents
+        if is_float(value) and is_nudged(value).any()
+    }  # fmt: skip
+    moved = dict.fromkeys(names, Gap())
+    session = source.session(taps.nudged_at(source.proto, nudges, names))
+    for _ in range(1 if source.random_nodes else 3):
+        values = session.run(pairing.nudged_feed(), names)
+        moved = {name: max(moved[name], pairing.gap(name, values[name])) for name in names}
+    return moved
+
+
+def _shape(value: Any) -> object:
+    return getattr(value, "shape", None)

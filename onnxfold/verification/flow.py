@@ -1,0 +1,124 @@
+"""What flows where in a main graph: which tensors carry data, and at what precision."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
+from onnxfold.verification.probes.randomness import RANDOM_OPS
+
+EXACT = 0.0
+_ROUNDING = {
+    dtypes.DOUBLE: 2.0**-52,
+    dtypes.FLOAT: 2.0**-23,
+    dtypes.FLOAT16: 2.0**-10,
+    dtypes.BFLOAT16: 2.0**-7,
+}
+
+LAYOUT_OPS = frozenset(
+    {"Identity", "Cast", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Expand", "Transpose", "Slice"}
+    | {"Tile", "Concat", "Split", "Pad", "Gather"}
+)
+# These round on the scale of 1, however small their results are.
+_SQUASHING = frozenset({"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softmax"})
+# Rounding in the input of one of these can move its output by a whole step.
+_STEPS = frozenset(
+    {"Round", "Floor", "Ceil", "Sign", "Mod", "Hardmax", "ArgMax", "ArgMin", "TopK", "NonZero", "Unique"}
+    | {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "ThresholdedRelu", "Shrink", "Binarizer"}
+    | {"NonMaxSuppression", "Bernoulli", "Multinomial", "MatMulNBits", "QAttention", "MoE", "QMoE"}
+)
+_STEP_FAMILIES = ("Quantize", "DynamicQuantize", "QLinear", "TreeEnsemble")
+_CONTAINER_WORDS = ("Sequence", "Optional", "ZipMap")
+
+
+def rounding_of(dtype: int) -> float:
+    """Return the relative spacing of a float type's numbers; EXACT for other types."""
+    return _ROUNDING.get(dtype, EXACT)
+
+
+class Flow:
+    """Facts on the tensors that depend on the values of the inputs, not only on their shapes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.parents: dict[str, list[str]] = {}  # Computed data tensors in order, each with those it reads.
+        self.children: dict[str, list[str]] = defaultdict(list)
+        self.rounding: dict[str, float] = {}  # The coarsest on the way to each tensor, constants included.
+        self.squashed: set[str] = set()
+        self.steps: set[str] = set()
+        self.containers: set[str] = set()  # All that may be other than a tensor.
+        self._data = {value.name for value in graph.inputs if value.const is None}
+        for value in (*graph.inputs, *graph.initializers):
+            self.rounding[value.name] = rounding_of(_stated_type(value))
+            if value.declared is not None and not value.declared.type.HasField("tensor_type"):
+                self.containers.add(value.name)
+        for node in graph:
+            self._add(node)
+
+    def _add(self, node: Node) -> None:
+        read = [value.name for value in (*node.inputs, *node.captures())] if node.subgraphs else None
+        read = read or [value.name for value in node.inputs]
+        inside = list(node.walk()) if node.subgraphs else [node]
+        ops = [inner.operator.name for inner in inside]
+        data = [] if ops[0] in ("Shape", "Size") else [name for name in read if name in self._data]
+        inherited = max((self.rounding.get(name, EXACT) for name in read), default=EXACT)
+        own = max(map(_own_rounding, inside))
+        # A constant is as exact as its last type: float16 weights that are cast up compute in float32.
+        rounding = own if ops[0] in ("Shape", "Size") or (own and not data) else max(own, inherited)
+        is_container = any(word in op for op in ops for word in _CONTAINER_WORDS)
+        is_container = is_container or not self.containers.isdisjoint(read)
+        for value in node.outputs:
+            name = value.name
+            self.rounding[name] = rounding
+            if is_container and ops[0] not in ("SequenceAt", "ConcatFromSequence"):
+                self.containers.add(name)
+            if not name or not (data or not RANDOM_OPS.isdisjoint(ops)):
+                continue
+            self._data.add(name)
+            self.parents[name] = data
+            for parent in data:
+                self.children[parent].append(name)
+            if ops[0] in _SQUASHING or (ops[0] in LAYOUT_OPS and not self.squashed.isdisjoint(data)):
+                self.squashed.add(name)
+            if inherited and any(map(_is_step, inside)):
+                self.steps.add(name)
+
+    def above(self, names: Iterable[str], stop_at: Collection[str] = ()) -> set[str]:
+        """Return what these tensors are computed from, going no further than `stop_at`."""
+        return _reach(self.parents, names, stop_at)
+
+    def below(self, names: Iterable[str], stop_at: Collection[str] = ()) -> set[str]:
+        """Return what is computed from these tensors, going no further than `stop_at`."""
+        return _reach(self.children, names, stop_at)
+
+
+def _reach(edges: Mapping[str, list[str]], names: Iterable[str], stop_at: Collection[str]) -> set[str]:
+    found: set[str] = set()
+    pending = list(names)
+    while pending:
+        for name in edges.get(pending.pop(), ()):
+            if name not in found:
+                found.add(name)
+                if name not in stop_at:
+                    pending.append(name)
+    return found
+
+
+def _stated_type(value: Value) -> int:
+    if isinstance(value.stored, Tensor):
+        return value.stored.dtype
+    return value.declared.type.tensor_type.elem_type if value.declared is not None else dtypes.UNKNOWN
+
+
+def _own_rounding(node: Node) -> float:
+    if node.op == "Cast":
+        return rounding_of(node.attr("to"))
+    if node.op == "Constant" and node.output.const is not None:
+        return rounding_of(node.output.const.dtype)
+    return rounding_of(dtypes.FLOAT) if node.op.startswith("ai.onnx.ml") else EXACT
+
+
+def _is_step(node: Node) -> bool:
+    if node.op == "Cast":
+        return node.attr("to") not in (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
+    return node.operator.name in _STEPS or node.operator.name.startswith(_STEP_FAMILIES)

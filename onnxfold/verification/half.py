@@ -1,0 +1,65 @@
+"""The ranges of a source's tensors, and overflow in its float16 form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxfold.ir import Array
+from onnxfold.verification.measure import is_float
+from onnxfold.verification.runtime import Values
+from onnxfold.verification.subject import Subject
+
+_LARGEST_HALF = 65504.0
+_FILL_VALUE = 1e8  # A mask's stand-in for minus infinity, which may as well become that.
+_BATCH_ELEMENTS = 120_000_000
+
+
+def float_tensors(subject: Subject, feed: Values) -> Iterator[tuple[str, Array]]:
+    """Yield every float tensor that the model computes, in order, a memory's worth at a time."""
+    flat = subject.along_path_of(feed)
+    constants = {value.name for value in flat.model.graph.values() if value.const is not None}
+    computed = [value.name for node in flat.model.graph for value in node.outputs if value.name]
+    names = [name for name in computed if name not in constants and name not in flat.flow.containers]
+    batches: list[list[str]] = [[]]
+    held = 0
+    for name, size in flat.sizes(feed, names).items():
+        if (held := held + size) > _BATCH_ELEMENTS and batches[-1]:
+            batches.append([])
+            held = size
+        batches[-1].append(name)
+    for batch in filter(None, batches):
+        yield from ((name, value) for name, value in flat.fetch(feed, batch).items() if is_float(value))
+
+
+def ranges_on(subject: Subject, feed: Values) -> dict[str, float]:
+    """Return the largest finite magnitude of each float tensor."""
+    tensors = [(name, value) for name, value in feed.items() if is_float(value)]
+    ranges = {name: _largest(value) for name, value in tensors}
+    ranges.update((name, _largest(value)) for name, value in float_tensors(subject, feed))
+    return ranges
+
+
+def first_overflow(candidate: Subject, feed: Values, ranges: dict[str, float]) -> tuple[str, str] | None:
+    """Return the first float16 tensor that overflows, and how.
+
+    The CPU provider computes in float32 between float16 nodes, so outputs hide overflow. A tensor
+    that is fetched gets rounded, and shows it.
+    """
+    after_infinity = False  # Then later ones may only be passing it on.
+    for name, value in float_tensors(candidate, feed):
+        if value.dtype != np.float16 or np.isfinite(value).all():
+            continue
+        largest = ranges.get(name)
+        if largest is not None and _LARGEST_HALF < largest < _FILL_VALUE:
+            return name, f"it reaches {largest:.3g}, beyond float16's {_LARGEST_HALF:.0f}"
+        if np.isposinf(value).any() and (not after_infinity if largest is None else largest > _LARGEST_HALF):
+            return name, "it overflows float16"
+        after_infinity = True
+    return None
+
+
+def _largest(value: Array) -> float:
+    magnitudes = np.abs(value)
+    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))

@@ -1,0 +1,1 @@
+"""Inputs for a model, worked out from how its graph uses them."""

@@ -1,0 +1,146 @@
+"""The columns of a tabular input, from the encoders, scalers and trees of `ai.onnx.ml` that read them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.verification.inputs.roles import small_constant
+
+_CATEGORY_ATTRIBUTES = (
+    "cats_strings", "cats_int64s", "keys_strings", "keys_int64s", "keys_floats", "keys_tensor",
+    "classes_strings", "string_vocabulary", "int64_vocabulary", "pool_strings", "pool_int64s",
+)  # fmt: skip
+_KEEP_COLUMNS = frozenset({"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_KEEP_WORDS = frozenset({"StringNormalizer", "Tokenizer"})
+
+
+@dataclass
+class Column:
+    categories: list[Any] = field(default_factory=list)
+    thresholds: list[float] = field(default_factory=list)
+    spread: tuple[float, float] | None = None  # A mean and a deviation.
+    missing: list[Any] = field(default_factory=list)
+    is_text: bool = False  # The categories are words of a longer text.
+
+    def sample(self, count: int, random: np.random.Generator) -> Array | None:
+        """Return values that meet each category and fall between all thresholds; None if nothing is known."""
+        if self.categories:
+            kinds = list(dict.fromkeys(self.categories))
+            if self.is_text:
+                return np.array([" ".join(random.choice(kinds, 12)) for _ in range(count)], object)
+            values = np.resize(random.permutation(np.array(kinds, object)), count)
+        elif self.thresholds:
+            points = np.unique(self.thresholds)
+            margin = (np.ptp(points) or abs(points[0]) or 1) / 4
+            edges = np.concatenate([[points[0] - margin], points, [points[-1] + margin]])
+            low = np.resize(np.arange(len(edges) - 1), count) if count >= len(edges) else None
+            low = random.integers(len(edges) - 1, size=count) if low is None else low
+            values = edges[low] + random.uniform(0.1, 0.9, count) * (edges[low + 1] - edges[low])
+        elif self.spread or self.missing:
+            mean, deviation = self.spread or (0, 1)
+            values = random.normal(mean, deviation, count)
+        else:
+            return None
+        values = random.permutation(values)
+        for missing in self.missing:
+            values[random.random(count) < 0.08] = missing
+        return values
+
+
+class _Lane(NamedTuple):
+    """Somewhere downstream, a position holds `scale * column + shift`."""
+
+    column: Column
+    scale: float = 1.0
+    shift: float = 0.0
+
+
+def columns_of(value: Value, width: int) -> list[Column]:
+    """Follow each position on the last axis of an input. Shapes must have been inferred."""
+    columns = [Column() for _ in range(width)]
+    pending = [(value, dict(enumerate(map(_Lane, columns))))]
+    for current, lanes in pending:
+        for node, index in current.uses:
+            if len(pending) < 1000 and (index == 0 or node.operator.name in ("Concat", "FeatureVectorizer")):
+                _note(node, lanes)
+                if moved := _moved(node, index, lanes):
+                    pending.append((node.output, moved))
+    return columns
+
+
+def _note(node: Node, lanes: dict[int, _Lane]) -> None:
+    op = node.operator.name
+    categories = [item for name in _CATEGORY_ATTRIBUTES for item in _listed(node, name)]
+    if op == "CategoryMapper":
+        categories = _listed(node, "cats_strings" if node.inputs[0].dtype == dtypes.STRING else "cats_int64s")
+    thresholds = _thresholds(node) if op.startswith("TreeEnsemble") else {}
+    for position, (column, scale, shift) in lanes.items():
+        column.categories += categories
+        column.is_text = column.is_text or op == "Tokenizer"
+        points = [node.attr("threshold")] if op == "Binarizer" else thresholds.get(position, [])
+        column.thresholds += [(point - shift) / scale for point in points if np.isfinite(point)]
+        if op == "Imputer":
+            column.missing = [
+                node.attr(
+                    "replaced_value_float" if node.attr("imputed_value_floats") else "replaced_value_int64"
+                )
+            ]
+        elif op == "Scaler" and (factor := _at(node, "scale", position, 1.0)):
+            column.spread = ((_at(node, "offset", position, 0.0) - shift) / scale, abs(1 / factor / scale))
+
+
+def _moved(node: Node, index: int, lanes: dict[int, _Lane]) -> dict[int, _Lane]:
+    """Return where the lanes are in the node's output."""
+    op = node.operator.name
+    if op in _KEEP_COLUMNS or op in _KEEP_WORDS or op == "Imputer":
+        return lanes
+    if op == "Scaler":
+        factors = {position: _at(node, "scale", position, 1.0) for position in lanes}
+        return {
+            p: _Lane(
+                lane.column, lane.scale * factors[p], (lane.shift - _at(node, "offset", p, 0.0)) * factors[p]
+            )
+            for p, lane in lanes.items()
+            if factors[p]
+        }
+    if op in ("Concat", "FeatureVectorizer") and node.attr("axis", 1) != 0:
+        widths = [value.shape[-1] if value.shape else None for value in node.inputs[:index]]
+        start = sum(width for width in widths if isinstance(width, int))
+        return (
+            {start + p: lane for p, lane in lanes.items()} if all(isinstance(w, int) for w in widths) else {}
+        )
+    picked = small_constant(node.input(1))
+    if picked is not None and (op == "ArrayFeatureExtractor" or (op == "Gather" and node.attr("axis") != 0)):
+        return {new: lanes[old] for new, old in enumerate(picked.ravel().tolist()) if old in lanes}
+    return {}
+
+
+def _thresholds(node: Node) -> dict[int, list[float]]:
+    points = next(
+        filter(None, (_listed(node, f"nodes_{n}") for n in ("values", "values_as_tensor", "splits"))), []
+    )
+    found = defaultdict(list)
+    for feature, mode, point in zip(
+        _listed(node, "nodes_featureids"), _listed(node, "nodes_modes"), points, strict=False
+    ):
+        if mode != "LEAF":
+            found[feature].append(point)
+    return found
+
+
+def _listed(node: Node, name: str) -> list[Any]:
+    value = node.attributes.get(name, ())
+    if isinstance(value, Tensor):
+        is_in_file = value.header is not None and bool(value.header.external_data)
+        return [] if is_in_file else list(value.numpy().ravel().tolist())
+    return list(value)
+
+
+def _at(node: Node, name: str, position: int, default: float) -> float:
+    numbers = _listed(node, name)
+    return float(numbers[position % len(numbers)]) if numbers else default

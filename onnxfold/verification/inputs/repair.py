@@ -1,0 +1,123 @@
+"""Learn from a failed run: the numbers in its message suggest sizes that may work."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnxfold.ir import Node, dtypes
+from onnxfold.verification.inputs.roles import small_constant, stated_shape
+from onnxfold.verification.inputs.specs import Signature
+from onnxfold.verification.inputs.values import Recipe
+
+_COMMON_SIZES = (
+    16,
+    32,
+    64,
+    128,
+    224,
+    256,
+    512,
+    28,
+    48,
+    96,
+    112,
+    160,
+    192,
+    299,
+    320,
+    384,
+    416,
+    448,
+    640,
+    1024,
+)
+_SIGNAL_SIZES = (2048, 4096, 16000, 48000)
+_LARGEST = {"batch": 512, "past": 4096, "plain": 4096, "spatial": 1 << 19}
+_MOST_NUMBERS = 10
+
+
+def repairs(signature: Signature, recipe: Recipe, cause: str, node: Node | None) -> Iterator[Recipe]:
+    """Yield changes to a recipe that failed at `node`, the likeliest first."""
+    keys = [key for key in signature.free if not (recipe.sums and signature.sizes[key].terms)]
+    numbers = _numbers(cause, node)
+    about_values = re.search(r"(?i)\bind(ex|ices)|bounds|out of range|seq(uence)?_?len|zero", cause)
+    sized = (
+        replace(recipe, sizes=recipe.sizes | change)
+        for change in _size_changes(signature, recipe, keys, numbers)
+        if all(0 < size <= _LARGEST[signature.sizes[key].kind] for key, size in change.items())
+    )
+    if not about_values:
+        yield from itertools.islice(sized, 12)
+    yield from _value_changes(signature, recipe)
+    yield from sized
+
+
+def _value_changes(signature: Signature, recipe: Recipe) -> Iterator[Recipe]:
+    inputs = signature.inputs
+    if any(spec.role.is_length for spec in inputs):
+        yield from (replace(recipe, length_axis=axis) for axis in (1, 2))
+    if any(size.terms for size in signature.sizes.values()):
+        yield replace(recipe, sums=not recipe.sums)
+    if any(spec.dims is None for spec in inputs):
+        yield from (replace(recipe, rank=rank) for rank in (1, 3, 4, 0, 5))
+    if any(spec.dtype not in dtypes.FLOATS or spec.role.is_mask for spec in inputs):
+        yield from (replace(recipe, ints=style) for style in ("small", "ones", "zeros"))
+    yield from (replace(recipe, floats=style) for style in ("positive", "above one"))
+
+
+def _size_changes(
+    signature: Signature, recipe: Recipe, keys: list[str], numbers: list[int]
+) -> Iterator[dict[str, int]]:
+    now = recipe.sizes
+    inner = [key for key in keys if signature.sizes[key].kind in ("plain", "spatial")]
+    spatial = [key for key in keys if signature.sizes[key].kind == "spatial"]
+    # A size that the message quotes may have to equal another number in it.
+    quoted = [key for key in keys if now[key] in numbers and now[key] != 1]
+    for number in numbers:
+        yield from ({key: number} for key in quoted if number != 1)
+    yield _aligned(signature, recipe)
+    if spatial:
+        yield {key: 2 * now[key] for key in spatial}
+    for key in quoted:
+        yield from ({key: math.ceil(now[key] / number) * number} for number in numbers)
+    for ours, wanted in itertools.permutations(numbers, 2):
+        for key in inner:
+            if ours > 1 and now[key] * wanted % ours == 0:
+                yield {key: now[key] * wanted // ours}
+        if len(inner) == 2:  # An image, whose patches may have a class token beside them.
+            areas = (now[inner[0]] * now[inner[1]] * (wanted - n) / max(ours - n, 1) for n in (0, 1))
+            yield from (dict.fromkeys(inner, int(area**0.5)) for area in areas if (area**0.5).is_integer())
+    yield from (dict.fromkeys(group, size) for group, size in ((inner, 12), (keys, 4), (keys, 1)))
+    yield from ({key: 1} for key in keys if now[key] != 1)
+    for size in _COMMON_SIZES + (_SIGNAL_SIZES if len(spatial) == 1 else ()):
+        yield dict.fromkeys(inner, size)
+    for size in (*numbers, 2, 3, 4, 8, *_COMMON_SIZES[:7]):
+        yield from ({key: size} for key in keys)
+
+
+def _aligned(signature: Signature, recipe: Recipe) -> dict[str, int]:
+    """Make the dims in the same place of all inputs agree, whatever their names."""
+    first: dict[int, int] = {}
+    return {
+        dim: first.setdefault(axis, recipe.sizes[dim])
+        for spec in signature.inputs
+        for axis, dim in enumerate(spec.dims or ())
+        if isinstance(dim, str) and signature.sizes[dim].kind != "past"
+    }
+
+
+def _numbers(cause: str, node: Node | None) -> list[int]:
+    """Return the sizes in a message, then those in the failed node's constants and attributes."""
+    found = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,9}(?!\w)", cause)]
+    for value in node.inputs if node else ():
+        constant = small_constant(value)
+        if constant is not None and constant.dtype.kind == "i" and constant.size <= 8:
+            found += constant.ravel().tolist()
+        elif value.const is not None or value.stored is not None:
+            found += [size for size in stated_shape(value) or () if size]
+    found += [value for value in (node.attributes.values() if node else ()) if isinstance(value, int)]
+    return [number for number in dict.fromkeys(found) if number > 0][:_MOST_NUMBERS]

@@ -1,0 +1,222 @@
+"""Choose the feeds for a check, by trying them on the source."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxfold.ir import Model, Node, dtypes
+from onnxfold.verification.inputs.conditions import variations_for
+from onnxfold.verification.inputs.repair import repairs
+from onnxfold.verification.inputs.values import FeedMaker, Recipe, settings_of
+from onnxfold.verification.measure import is_float
+from onnxfold.verification.probes.branches import Branch
+from onnxfold.verification.runtime import RunError, Values
+
+_FIRST_ATTEMPTS = 400  # Most failed runs end at an early node.
+_LATER_ATTEMPTS = 24
+_MOST_ELEMENTS = 1 << 24  # In a feed, unless the model's fixed dims ask for more.
+_MOST_CASES = 24
+_LIGHT_ELEMENTS = 100_000
+_TINY_NODES = 200
+
+
+@dataclass
+class Case:
+    """One run of the source."""
+
+    feed: Values
+    outputs: Values
+    taken: frozenset[Branch]
+    seconds: float
+    recipe: Recipe | None = None
+
+
+class Search:
+    """Finds feeds on which the source runs. A light model, cheap to run, gets more of them."""
+
+    def __init__(self, model: Model, maker: FeedMaker, run: Callable[[Values], Case], is_light: bool) -> None:
+        self._maker, self.signature, self._run = maker, maker.signature, run
+        self._nodes: dict[str, tuple[int, Node]] = {}
+        for top in model.graph:
+            for node in top.walk():
+                self._nodes[node.name] = (len(self._nodes), node)
+        self._tried: set[str] = set()
+        self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(Recipe(self.signature.preferred(0))))
+        self.is_light = is_light
+        self.cases: list[Case] = []
+
+    def find_basics(self) -> None:
+        """Find two feeds that differ in every size that can. Raises RunError if none runs."""
+        first = self._without_nan(self.repaired(Recipe(self.signature.preferred(0)), _FIRST_ATTEMPTS))
+        self.cases.append(first)
+        self.is_light = self.is_light and self._maker.elements(self.base) <= _LIGHT_ELEMENTS
+        has_mask = any(spec.role.is_mask for spec in self.signature.inputs)
+        if self.signature.free or (self.signature.inputs and (self.is_light or has_mask)):
+            self._keep(self._second())
+        for spec in self.signature.inputs:
+            for setting in () if spec.name in self._maker.pins else settings_of(spec):
+                if not any(np.all(case.feed[spec.name] == setting) for case in self.cases):
+                    self._keep(self._mended(replace(self.base, choices={spec.name: setting})))
+
+    def find_extremes(self, wide_values: bool, split_names: bool) -> None:
+        """Add longer and odd sizes, values that reach clipping, and unequal dims of one name."""
+        if not self.is_light or not self.signature.inputs:
+            return
+        sizes = self.signature.sizes
+        larger = self.signature.preferred(2)
+        odd = {
+            key: size + (sizes[key].kind == "spatial" and sizes[key].given is None)
+            for key, size in larger.items()
+        }
+        if self.signature.free:
+            self._keep(self.attempt(replace(self.base, sizes=odd, draw=2)))
+        elif self.signature.is_tabular:  # One row a run reaches few of a tree's leaves.
+            for draw in range(4, _MOST_CASES):
+                self._keep(self.attempt(replace(self.base, draw=draw)))
+        if wide_values and self.base.floats == "normal":
+            wide = self.attempt(replace(self.base, floats="wide", draw=3))
+            self._keep(wide if wide and _nan_share(wide, infinite=True) == 0 else None)
+        if split_names and len(self._nodes) <= _TINY_NODES:
+            for recipe in self._with_names_split():
+                self._keep(self.attempt(recipe))
+
+    def find_branches(self, branches: list[Branch]) -> None:
+        """Add feeds for the branches not yet taken. A new feed may open the way to inner branches."""
+        attempts = 60 if self.is_light else 8
+        for case in self.cases:
+            reached = {branch.node for branch in case.taken}
+            for branch in branches:
+                if case.recipe is None or branch.node not in reached or self._has_taken(branch):
+                    continue
+                condition = self._nodes[branch.node][1].inputs[0]
+                for recipe in variations_for(condition, self._maker, case.recipe):
+                    if repr(recipe) in self._tried:
+                        continue
+                    if (attempts := attempts - 1) < 0:
+                        return
+                    found = (
+                        self._mended(recipe) if recipe.sizes == case.recipe.sizes else self.attempt(recipe)
+                    )
+                    if found and not all(map(self._has_taken, found.taken)):
+                        self._keep(found)
+                    if self._has_taken(branch):
+                        break
+
+    @property
+    def base(self) -> Recipe:
+        assert self.cases[0].recipe is not None
+        return self.cases[0].recipe
+
+    def unvaried(self) -> list[tuple[str, int]]:
+        """Return the label and the value of each size that had only one."""
+        tried = [
+            self.signature.with_sums(r.sizes) if r.sums else r.sizes for c in self.cases if (r := c.recipe)
+        ]
+        sizes = self.signature.sizes
+        return [
+            (sizes[key].label, tried[0][key])
+            for key in self.signature.free
+            if sizes[key].given is None and len({values[key] for values in tried}) == 1
+        ]
+
+    def attempt(self, recipe: Recipe) -> Case | None:
+        try:
+            return self._case(recipe) if self._maker.elements(recipe) <= self._most_elements else None
+        except RunError:
+            return None
+
+    def repaired(self, recipe: Recipe, attempts: int) -> Case:
+        """Change a recipe until it runs, always going on from the run that got furthest."""
+        leads: dict[int, tuple[RunError, Iterator[Recipe]]] = {}
+        current: Recipe | None = recipe
+        seen = {repr(recipe)}
+        while current is not None and attempts:
+            attempts -= 1
+            try:
+                return self._case(current)
+            except RunError as error:
+                if error.exhausted and len(seen) == 1:
+                    raise
+                depth, node = self._nodes.get(error.node or "", (-1, None))
+                leads.setdefault(depth, (error, repairs(self.signature, current, error.cause, node)))
+                attempts //= 4 if error.exhausted else 1
+            changes = (change for depth in sorted(leads, reverse=True) for change in leads[depth][1])
+            fitting = (change for change in changes if self._maker.elements(change) <= self._most_elements)
+            current = next((change for change in fitting if repr(change) not in seen), None)
+            seen.add(repr(current))
+        raise leads[max(leads)][0]
+
+    def _mended(self, recipe: Recipe, attempts: int = _LATER_ATTEMPTS) -> Case | None:
+        try:
+            return self.repaired(recipe, attempts)
+        except RunError:
+            return None
+
+    def _case(self, recipe: Recipe) -> Case:
+        self._tried.add(repr(recipe))
+        return replace(self._run(self._maker.make(recipe)), recipe=recipe)
+
+    def _keep(self, case: Case | None) -> None:
+        if case is not None and len(self.cases) < _MOST_CASES:
+            self.cases.append(case)
+
+    def _has_taken(self, branch: Branch) -> bool:
+        return any(branch in case.taken for case in self.cases)
+
+    def _without_nan(self, case: Case) -> Case:
+        """Look for values within the domains of the model's logarithms, roots and exponentials."""
+        for style in ("positive", "above one", "small"):
+            if _nan_share(case) and case.recipe and case.feed:
+                other = self.attempt(replace(case.recipe, floats=style))
+                case = other if other and _nan_share(other) < _nan_share(case) else case
+        return case
+
+    def _second(self) -> Case | None:
+        start, wanted = self.signature.preferred(0), self.signature.preferred(1)
+        flags = {s.name: True for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)}
+        # Flags go with the sizes, as a decoder's does with its cache. Sizes that had to be mended stay.
+        sizes = {key: wanted[key] if size == start[key] else size for key, size in self.base.sizes.items()}
+        recipe = replace(self.base, draw=1)
+        best = self.attempt(replace(recipe, sizes=sizes, choices=flags))
+        best = best or self._mended(replace(recipe, sizes=sizes), 6)
+        recipe = best.recipe if best and best.recipe else recipe
+        # Sizes that are equal may have to be, so they move together first.
+        groups: dict[int, list[str]] = defaultdict(list)
+        for key in self.signature.free:
+            size = self.signature.sizes[key]
+            if size.given is None and not (recipe.sums and size.terms):
+                groups[self.base.sizes[key]].append(key)
+        alone = [[key] for keys in groups.values() if len(keys) > 1 for key in keys]
+        for keys in [*groups.values(), *alone][:16]:
+            old = self.base.sizes[keys[0]]
+            if all(recipe.sizes[key] != old for key in keys):
+                continue
+            unit = self.signature.sizes[keys[0]].unit
+            for new in dict.fromkeys((wanted[keys[0]], old + unit, 2 * old, old // 2 or 3)):
+                changed = replace(recipe, sizes=recipe.sizes | dict.fromkeys(keys, new))
+                if new != old and (found := self.attempt(changed)):
+                    best, recipe = found, changed
+                    break
+        return best or self.attempt(recipe)
+
+    def _with_names_split(self) -> Iterator[Recipe]:
+        """Exporters reuse names for sizes that differ, so try the later dims of a name at others."""
+        places: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for spec in self.signature.inputs:
+            for axis, dim in enumerate(spec.dims or ()):
+                if isinstance(dim, str):
+                    places[dim].append((spec.name, axis))
+        recipe = self.cases[min(1, len(self.cases) - 1)].recipe or self.base
+        for key, (first, *later) in [item for item in places.items() if len(item[1]) > 1][:3]:
+            size = recipe.sizes[key]
+            for dims in (dict.fromkeys(later, size + 1), dict.fromkeys(later, 1), {first: 1}):
+                yield replace(recipe, dims=dims)
+
+
+def _nan_share(case: Case, infinite: bool = False) -> float:
+    floats = [value for value in case.outputs.values() if is_float(value) and value.size]
+    return sum(float(np.mean(~np.isfinite(value) if infinite else np.isnan(value))) for value in floats)

@@ -1,0 +1,222 @@
+"""A model's inputs, and the sizes among their dims that are free to choose."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onnx import TypeProto
+
+from onnxfold.ir import Model, Value, dtypes
+from onnxfold.verification.inputs.columns import Column, columns_of
+from onnxfold.verification.inputs.roles import Role, role_of
+from onnxfold.verification.runtime import FED
+
+Sizes = dict[str, int]
+_NO_NAME = ("", "?", "None", "-1")
+_WINDOWED = frozenset({"Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool"})
+_LONGEST_UNIT = {1: 512, 2: 64}  # By the number of spatial axes. Branches that meet again count twice.
+_MULTIPLES = ((2, 3, 4), (3, 2, 5), (2, 4, 3))
+_PLAIN_SIZES = ((11, 5, 9, 4, 14, 10), (6, 8, 12, 7, 15, 13), (67, 19, 17, 21, 23, 25))
+
+
+@dataclass
+class Size:
+    """One free size, shared by all the dims that bear its key."""
+
+    label: str
+    kind: Literal["batch", "plain", "spatial", "past"]
+    unit: int = 1  # A spatial size should be a multiple of it.
+    given: int | None = None  # The user fixed a dim of this name.
+    terms: tuple[tuple[int, str | None], ...] = ()  # It is probably this sum of multiples of other sizes.
+
+
+@dataclass
+class InputSpec:
+    value: Value
+    name: str
+    type: TypeProto
+    dtype: int  # Of the tensors inside, for a sequence or an optional.
+    dims: list[int | str] | None  # Numbers, and keys of sizes.
+    role: Role
+    columns: list[Column] = field(default_factory=list)
+
+
+def tensor_type_in(declared: TypeProto) -> TypeProto.Tensor:
+    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        declared = getattr(declared, kind).elem_type
+    return declared.tensor_type
+
+
+def declared_dims(declared: TypeProto) -> list[int | str] | None:
+    """Return numbers and names; an unknown size without a name is the empty string."""
+    tensor = tensor_type_in(declared)
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else
+        "" if dim.dim_param in _NO_NAME else dim.dim_param
+        for dim in tensor.shape.dim
+    ]  # fmt: skip
+
+
+class Signature:
+    """The inputs that a run must be given. `shapes` and `named_sizes` fix dims."""
+
+    def __init__(
+        self, model: Model, shapes: Mapping[str, Sequence[int | None]], named_sizes: Mapping[str, int]
+    ) -> None:
+        self.is_tabular = any(node.operator.domain == "ai.onnx.ml" for node in model.graph)
+        self.inputs = [_spec(value) for value in model.graph.inputs if value.stored is None]
+        self.sizes: dict[str, Size] = {}
+        strides = _strides(model) if any(str in map(type, s.dims or [""]) for s in self.inputs) else {}
+        for spec in self.inputs:
+            self._name_sizes(spec, strides.get(spec.value))
+        self._tokens = self._fit_masks_to_cache()
+        for key, size in self.sizes.items():
+            size.terms = size.terms or _terms(key, self.sizes)
+        for spec in self.inputs:
+            self._fix(spec, shapes.get(spec.name), named_sizes)
+        if self.is_tabular or any(spec.dtype == dtypes.STRING for spec in self.inputs):
+            self._find_columns(model)
+
+    @property
+    def free(self) -> list[str]:
+        """The keys of the sizes that some dim still follows."""
+        return list(dict.fromkeys(d for spec in self.inputs for d in spec.dims or () if isinstance(d, str)))
+
+    def preferred(self, turn: int) -> Sizes:
+        """Return small sizes that differ from each other, and from those of the other turns (0 to 2)."""
+        chosen: Sizes = {}
+        counts = dict.fromkeys(("batch", "plain", "spatial", "past"), 0)
+        for key, size in self.sizes.items():
+            rank = counts[size.kind]
+            counts[size.kind] += 1
+            if size.given is not None:
+                chosen[key] = size.given
+            elif size.kind == "batch":
+                chosen[key] = (1, 509, 3)[turn] if self.is_tabular else turn + 1
+            elif size.kind == "past":
+                chosen[key] = (0, 5, 0)[turn]
+            elif key == self._tokens and turn == 1:
+                chosen[key] = 1
+            elif size.kind == "spatial":
+                unit = size.unit * math.ceil(4 / size.unit)
+                chosen[key] = unit * (_MULTIPLES[turn][rank % 3] - (unit >= 64))
+            else:
+                chosen[key] = _PLAIN_SIZES[turn][rank % 6]
+        return chosen
+
+    def with_sums(self, sizes: Sizes) -> Sizes:
+        sums = {key: size.terms for key, size in self.sizes.items() if size.terms and size.given is None}
+        return sizes | {key: max(0, sum(n * sizes[k] if k else n for n, k in t)) for key, t in sums.items()}
+
+    def _name_sizes(self, spec: InputSpec, stride: tuple[int, int] | None) -> None:
+        role = spec.role
+        if spec.dims is None and role.rank:
+            spec.dims = [""] * role.rank
+        dims = spec.dims or []
+        # The one open dim of a recurrent state is the batch of the data beside it.
+        is_state = "?batch" in self.sizes and dims.count("") == 1 and role.cache_axis is None
+        is_state = is_state and (stride is None or stride[0] == 1)
+        for axis, dim in enumerate(dims):
+            if isinstance(dim, int):
+                continue
+            # Nameless dims in the same place of like inputs usually agree.
+            is_batch = (axis == 0 and len(dims) > 1) or (is_state and axis == 1 and len(dims) == 3)
+            dims[axis] = key = dim or ("?batch" if is_batch else f"?{len(dims)}.{axis}")
+            size = self.sizes.setdefault(
+                key, Size(repr(dim) if dim else f"axis {axis} of {spec.name!r}", "plain")
+            )
+            if forced := role.fixed.get(axis) or role.fixed.get(axis - len(dims)):
+                dims[axis] = size.given = forced
+            elif axis == role.cache_axis:
+                size.kind = "past"
+            elif "batch" in key.lower() or (axis == 0 and (len(dims) > 1 or self.is_tabular)):
+                size.kind = "batch"
+            elif stride and size.kind == "plain" and spec.dtype not in (dtypes.INT32, dtypes.INT64):
+                size.kind, size.unit = "spatial", min(stride[0], _LONGEST_UNIT.get(stride[1], 16))
+
+    def _fit_masks_to_cache(self) -> str | None:
+        """Make a decoder's mask span the past and the new tokens; return the key of their count."""
+        past = next((key for key, size in self.sizes.items() if size.kind == "past"), None)
+        takers = [s for s in self.inputs if s.role.cache_axis is None and not s.role.is_mask]
+        takers.sort(key=lambda spec: spec.dtype not in dtypes.INTEGERS)  # Token numbers before embeddings.
+        tokens = next((spec.dims[1] for spec in takers if spec.dims and len(spec.dims) > 1), None)
+        if past is None or tokens is None:
+            return None
+        others = {dim for spec in takers for dim in spec.dims or ()} - {tokens}
+        for spec in self.inputs:
+            if (
+                spec.role.is_mask
+                and spec.dims
+                and isinstance(key := spec.dims[-1], str)
+                and key not in others
+            ):
+                if key in (tokens, past):
+                    spec.dims[-1] = key = f"?total of {spec.name}"
+                    self.sizes[key] = Size(f"the last axis of {spec.name!r}", "plain")
+                self.sizes[key].terms = (
+                    (1, past),
+                    (1, tokens) if isinstance(tokens, str) else (tokens, None),
+                )
+        return tokens if isinstance(tokens, str) else None
+
+    def _fix(self, spec: InputSpec, shape: Sequence[int | None] | None, named: Mapping[str, int]) -> None:
+        if shape is not None and len(spec.dims or ()) != len(shape):
+            spec.dims = [f"?{len(shape)}.{axis}" for axis in range(len(shape))]
+            for axis, key in enumerate(spec.dims):
+                self.sizes.setdefault(str(key), Size(f"axis {axis} of {spec.name!r}", "plain"))
+        for axis, dim in enumerate(dims := spec.dims or []):
+            number = None if shape is None else shape[axis]
+            number = named.get(dim) if number is None and isinstance(dim, str) else number
+            if number is not None:
+                dims[axis] = number
+                if isinstance(dim, str):
+                    self.sizes[dim].given = number
+
+    def _find_columns(self, model: Model) -> None:
+        from onnxfold.infer import Inference
+
+        Inference(model).infer_all()
+        for spec in self.inputs:
+            width = spec.dims[-1] if spec.dims and len(spec.dims) > 1 else 1
+            spec.columns = columns_of(spec.value, width if isinstance(width, int) and width < 10_000 else 1)
+
+
+def _spec(value: Value) -> InputSpec:
+    declared = TypeProto() if value.declared is None else value.declared.type
+    dims, dtype = declared_dims(declared), tensor_type_in(declared).elem_type
+    role = role_of(value, dtype, None if dims is None else len(dims))
+    return InputSpec(value, value.name.removesuffix(FED), declared, dtype, dims, role)
+
+
+def _strides(model: Model) -> dict[Value, tuple[int, int]]:
+    """For each value that reaches a sliding window: the stride of all that follow, and their axes."""
+    found: dict[Value, tuple[int, int]] = {}
+    for top in reversed(list(model.graph)):
+        for node in reversed(list(top.walk())) if top.subgraphs else (top,):
+            after = max((found[value] for value in node.outputs if value in found), default=None)
+            if node.op in _WINDOWED:
+                steps = node.attr("strides") or (1,)
+                axes = len(node.attr("kernel_shape") or node.attr("strides") or (1, 1))
+                after = (min((after or (1,))[0] * max(steps), 1 << 20), axes)
+            if after and node.op not in ("Shape", "Size"):
+                found.update({value: max(found.get(value, after), after) for value in node.inputs})
+    return found
+
+
+def _terms(name: str, sizes: Mapping[str, Size]) -> tuple[tuple[int, str | None], ...]:
+    """Read a dim's name as a sum, such as `past + sequence` or `2*n - 1`, of other dims."""
+    terms: list[tuple[int, str | None]] = []
+    for term in filter(None, name.replace(" ", "").replace("-", "+-1*").split("+")):
+        factors = term.split("*")
+        numbers = [int(factor) for factor in factors if re.fullmatch(r"-?[0-9]{1,6}", factor)]
+        keys = [factor for factor in factors if factor in sizes and factor != name]
+        if len(keys) > 1 or len(keys) + len(numbers) < len(factors):
+            return ()
+        terms.append((math.prod(numbers), keys[0] if keys else None))
+    return tuple(terms) if any(key for _, key in terms) else ()

@@ -1,0 +1,237 @@
+"""Make a feed from a recipe. The same recipe and seed give the same feed."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from onnx import TypeProto
+
+from onnxfold.ir import Array, dtypes
+from onnxfold.verification.inputs.specs import InputSpec, Signature, Sizes
+from onnxfold.verification.runtime import Values
+
+FloatStyle = Literal["normal", "positive", "negative", "small", "wide", "zeros", "above one"]
+IntStyle = Literal["by role", "small", "ones", "zeros"]
+Shape = tuple[int, ...]
+
+_WORDS = ("the", "quick", "Brown", "fox", "a", "of", "état", "12", "")
+_OPEN_SIZES = (3, 4, 5, 6, 2)  # For an input of unknown rank.
+_FEW = 4  # An input this small is a setting, such as a speed, rather than data.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sizes: Sizes
+    draw: int = 0
+    floats: FloatStyle = "normal"
+    ints: IntStyle = "by role"
+    sums: bool = True  # Sizes that look like sums of others are.
+    rank: int = 2  # Of inputs whose rank is unknown.
+    length_axis: int = 0  # Which of the likely axes a length measures.
+    choices: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Inputs filled with one value, or cycling a list.
+    dims: Mapping[tuple[str, int], int] = field(default_factory=dict)  # Single dims that leave their size.
+
+
+class FeedMaker:
+    def __init__(self, signature: Signature, seed: int, pins: Mapping[str, Any]) -> None:
+        self.signature, self._seed, self.pins = signature, seed, pins
+
+    def shapes(self, recipe: Recipe) -> dict[str, Shape]:
+        sizes = self.signature.with_sums(recipe.sizes) if recipe.sums else recipe.sizes
+        return {
+            spec.name: _OPEN_SIZES[: recipe.rank] if spec.dims is None else tuple(
+                dim if isinstance(dim, int) else recipe.dims.get((spec.name, axis), sizes[dim])
+                for axis, dim in enumerate(spec.dims)
+            )
+            for spec in self.signature.inputs
+        }  # fmt: skip
+
+    def elements(self, recipe: Recipe) -> int:
+        return sum(map(math.prod, self.shapes(recipe).values()))
+
+    def make(self, recipe: Recipe) -> Values:
+        shapes = self.shapes(recipe)
+        feed: Values = {}
+        for spec in self.signature.inputs:
+            if spec.name in self.pins:
+                feed[spec.name] = np.asarray(self.pins[spec.name], dtypes.to_numpy(spec.dtype))
+                continue
+            random = np.random.default_rng([self._seed, recipe.draw, zlib.crc32(ascii(spec.name).encode())])
+            feed[spec.name] = _Filler(self.signature, spec, recipe, shapes, random).value(spec.type)
+        return feed
+
+
+def settings_of(spec: InputSpec) -> Sequence[Any]:
+    """Return the values worth trying for a flag, or for a number that is compared with constants."""
+    if spec.dims is None or any(dim != 1 for dim in spec.dims) or not spec.type.HasField("tensor_type"):
+        return ()
+    if spec.dtype == dtypes.BOOL:
+        return (False, True)
+    if spec.dtype == dtypes.STRING or not spec.role.compared or spec.role.is_length:
+        return ()
+    values = spec.role.compared[:12]
+    # Half of a rate or a size is the likeliest to be valid too.
+    others = (max(values) // 2, min(values) - 1, max(values) + 1)
+    return [
+        *values,
+        next(other for other in others if other not in values and (other >= 0 or min(values) < 0)),
+    ]
+
+
+@dataclass
+class _Filler:
+    signature: Signature
+    spec: InputSpec
+    recipe: Recipe
+    shapes: Mapping[str, Shape]
+    random: np.random.Generator
+
+    def value(self, declared: TypeProto) -> Any:
+        kind = declared.WhichOneof("value")
+        if kind == "optional_type":
+            return None if self.recipe.draw % 2 else self.value(declared.optional_type.elem_type)
+        if kind == "sequence_type":
+            return [self.value(declared.sequence_type.elem_type) for _ in range(3 + self.recipe.draw % 2)]
+        if kind == "map_type":
+            return self._map(declared.map_type)
+        dtype = dtypes.to_numpy(self.spec.dtype or dtypes.FLOAT)
+        with np.errstate(all="ignore"):
+            return np.asarray(self._tensor(self.shapes[self.spec.name])).astype(dtype)
+
+    def _map(self, declared: TypeProto.Map) -> dict[Any, Any]:
+        known = self.spec.columns[0].categories if self.spec.columns else []
+        keys = known or (_WORDS[:3] if declared.key_type == dtypes.STRING else range(3))
+        kind = declared.value_type.tensor_type.elem_type
+        convert = str if kind == dtypes.STRING else float if kind in dtypes.FLOATS else int
+        return {key: convert(self.random.uniform(0, 5)) for key in keys}
+
+    def _tensor(self, shape: Shape) -> Array:
+        spec = self.spec
+        if spec.name in self.recipe.choices:
+            return np.resize(self.recipe.choices[spec.name], shape)
+        if 0 in shape:
+            return np.zeros(shape)
+        if settings := settings_of(spec):
+            return np.full(shape, settings[0])
+        if spec.role.is_mask and self.recipe.ints == "by role" and shape:
+            return self._mask(shape)
+        values = self._generic(shape)
+        for position, column in enumerate(spec.columns):
+            part = values[..., position] if len(spec.columns) > 1 else values
+            if (sample := column.sample(part.size, self.random)) is not None:
+                part[...] = sample.reshape(part.shape)
+        return values
+
+    def _generic(self, shape: Shape) -> Array:
+        spec, random = self.spec, self.random
+        if spec.dtype == dtypes.BOOL:
+            return np.array(random.random(shape) < 0.5)
+        if spec.dtype == dtypes.STRING:
+            words = spec.role.compared + list(_WORDS) if self.recipe.ints == "by role" else list("1234")
+            return np.array(random.choice(np.array(words, object), shape), object)
+        is_whole = spec.dtype in dtypes.INTEGERS or spec.role.table_size is not None
+        values = np.array(self._integers(shape) if is_whole else self._floats(shape))
+        special = [*spec.role.compared, *[math.nan] * (spec.role.may_be_nan and not is_whole)]
+        if special and not spec.role.is_length and self.recipe.ints == "by role":
+            # Many constants are the categories of a one-hot code; a few are markers, such as padding.
+            hits = random.random(shape) < (1 if len(special) > 16 else 0.2)
+            hits = hits | (np.arange(values.size).reshape(shape) == values.size - 1)
+            values = np.where(hits, random.choice(special, shape), values)
+        return values
+
+    def _floats(self, shape: Shape) -> Array:
+        style = self.recipe.floats
+        if style == "above one":
+            return self.random.uniform(1, 3, shape)
+        if style in ("positive", "negative"):
+            return self.random.uniform(0.05, 1, shape) * (1 if style == "positive" else -1)
+        if style == "normal" and math.prod(shape) <= _FEW and len(self.shapes) > 1 and len(shape) < 2:
+            return self.random.uniform(0.6, 1.2, shape)
+        scale = {"normal": 1, "small": 0.03, "wide": 8, "zeros": 0}[style]
+        kind = np.float64 if self.spec.dtype == dtypes.DOUBLE else np.float32
+        return self.random.standard_normal(shape, kind) * scale
+
+    def _integers(self, shape: Shape) -> Array:
+        role, style, random = self.spec.role, self.recipe.ints, self.random
+        if style in ("ones", "zeros"):
+            return np.full(shape, int(style == "ones"))
+        if style == "small":
+            return random.integers(0, 2, shape)
+        if role.is_length:
+            longest = self._measured_length()
+            lengths = random.integers((longest + 1) // 2, max(longest, 2), math.prod(shape))
+            lengths[0] = longest
+            return np.minimum(lengths, longest).reshape(shape)
+        if role.is_position and shape:
+            past = max(
+                (n for key, n in self.recipe.sizes.items() if self.signature.sizes[key].kind == "past"),
+                default=0,
+            )
+            return np.broadcast_to((past + np.arange(shape[-1])) % (role.table_size or 1 << 30), shape)
+        if role.indexes or role.table_size:
+            return self._spanning(role.table_size or self._open_table_size(), shape)
+        if role.operand_of:
+            return self._operand(*role.operand_of, shape)
+        if (
+            dtypes.bits(self.spec.dtype) <= 16 and math.prod(shape) > _FEW
+        ):  # Pixels, samples or quantized data.
+            limits = np.iinfo(dtypes.to_numpy(self.spec.dtype))
+            return random.integers(limits.min, limits.max, shape, endpoint=True)
+        if math.prod(shape) <= _FEW:
+            return random.integers(2, 5, shape)
+        is_signed = self.recipe.floats in ("wide", "negative") and self.spec.dtype in dtypes.SIGNED
+        return random.integers(1, 10, shape) * (random.choice((-1, 1), shape) if is_signed else 1)
+
+    def _spanning(self, size: int, shape: Shape) -> Array:
+        """Draw one index from each equal part of a table."""
+        count = math.prod(shape)
+        spread = (np.arange(count) + self.random.random(count)) * size / count
+        return self.random.permutation(spread.astype(np.int64)).reshape(shape)
+
+    def _open_table_size(self) -> int:
+        sizes = [
+            shape[axis]
+            for table, axis in self.spec.role.indexes
+            if (shape := self.shapes.get(table.name)) and -len(shape) <= axis < len(shape)
+        ]
+        return min(sizes, default=2)
+
+    def _operand(self, op: str, index: int, shape: Shape) -> Array:
+        """Return a shape, axes or bounds that suit any data."""
+        count = math.prod(shape)
+        if op == "Reshape":
+            return np.roll([-1] + [1] * (count - 1), self.recipe.draw).reshape(shape)
+        if op in ("Squeeze", "Unsqueeze") or index == 3:
+            return np.arange(count).reshape(shape)
+        return np.full(shape, 3 if index == 2 else self.recipe.draw % 2 if (op, index) == ("Slice", 1) else 1)
+
+    def _measured_length(self) -> int:
+        """Choose among the axes of the larger inputs: dynamic ones first, and not the batch."""
+        own = self.shapes[self.spec.name]
+        ranked = [
+            (size in own, isinstance(dim, int), size)
+            for spec in self.signature.inputs
+            if spec.dims and len(spec.dims) > max(len(own), 1)
+            for dim, size in zip(spec.dims, self.shapes[spec.name], strict=True)
+        ]
+        likely = [size for *_, size in sorted(ranked, key=lambda entry: entry[:2]) if size] or [4]
+        longest = likely[self.recipe.length_axis % len(likely)]
+        return min(longest, (self.spec.role.table_size or longest + 1) - 1)
+
+    def _mask(self, shape: Shape) -> Array:
+        """Mostly ones, with a padded tail. Beside a filled cache the padding comes first."""
+        length = shape[-1]
+        rows = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+        kept = np.where(rows > 0, length - 1 - (rows - 1) % max(length // 2, 1), length)
+        if rows.size == 1 and self.recipe.draw % 2:
+            kept = kept - length // 4
+        mask = np.arange(length) < np.maximum(kept, 1)
+        has_past = any(n and self.signature.sizes[key].kind == "past" for key, n in self.recipe.sizes.items())
+        return mask[..., ::-1] if has_past else mask

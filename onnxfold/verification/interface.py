@@ -1,0 +1,52 @@
+"""Compare what two models take and return, before either runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from onnx import GraphProto, TypeProto
+
+from onnxfold.ir import dtypes
+from onnxfold.verification.inputs.specs import declared_dims, tensor_type_in
+from onnxfold.verification.protocol import Job
+
+
+def interface_faults(
+    source: GraphProto, candidate: GraphProto, outputs: Sequence[str], overridable: Sequence[str], job: Job
+) -> Iterator[str]:
+    """Yield what a caller of the source could not do with the candidate, as words that follow its name."""
+    edits = job.edits
+    ours = {info.name: info.type for info in source.input}
+    theirs = {info.name: info.type for info in candidate.input}
+    defaults = [{tensor.name for tensor in graph.initializer} for graph in (source, candidate)]
+    for name, declared in theirs.items():
+        if name in ours and name not in edits.pins and name not in defaults[0]:
+            yield from _narrowing(name, ours[name], declared, job)
+        elif name not in defaults[1] and name not in edits.inputs:
+            yield f"needs a new input {name!r}"
+    if not (job.foreign or edits.inputs or edits.outputs):
+        kept = [name for name in ours if name not in defaults[0] and name not in edits.pins]
+        yield from (f"lacks the input {name!r}" for name in [*kept, *overridable] if name not in theirs)
+    returned = [info.name for info in candidate.output]
+    yield from (f"lacks the output {name!r}" for name in outputs if name not in returned)
+    common = set(outputs)
+    if list(dict.fromkeys(n for n in returned if n in common)) != list(dict.fromkeys(outputs)):
+        yield "returns its outputs in another order"
+
+
+def _narrowing(name: str, ours: TypeProto, theirs: TypeProto, job: Job) -> Iterator[str]:
+    kinds = [
+        (declared.WhichOneof("value"), tensor_type_in(declared).elem_type) for declared in (ours, theirs)
+    ]
+    if kinds[0] != kinds[1]:
+        words = [
+            dtypes.name(dtype) if kind == "tensor_type" else f"{kind} of {dtypes.name(dtype)}"
+            for kind, dtype in kinds
+        ]
+        yield f"takes {name!r} as {words[1]}, not {words[0]}"
+    before, after = declared_dims(ours), declared_dims(theirs)
+    if job.options.data is not None or job.options.test_shapes or name in job.edits.input_shapes:
+        return  # The runs will tell.
+    for axis, (old, new) in enumerate(zip(before or (), after or (), strict=False)):
+        if isinstance(old, str) and isinstance(new, int) and old not in job.edits.dim_sizes:
+            yield f"fixes the dynamic axis {axis} of {name!r} at {new}; --test-shape compares at one size"

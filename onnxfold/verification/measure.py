@@ -1,0 +1,155 @@
+"""How far apart two values are, and whether a value could show a difference at all."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Array
+
+_SINGLE = 2.0**-23
+# By the rounding of the arithmetic. Each leaves room for a few hundred layers of it to add up.
+_TOLERANCES = ((2.0**-52, 1e-9), (_SINGLE, 1e-4), (2.0**-10, 1e-2), (math.inf, 5e-2))
+_SENTINEL = 1e4  # Masks put -1e4, -1e9 or the lowest float among ordinary numbers.
+_SATURATED_SHARE = 0.9
+_ENOUGH_LIVE = 500  # Elements that make a sparse tensor telling all the same.
+
+
+class Gap(NamedTuple):
+    """The largest and the average error of the elements, each relative to the element and its tensor."""
+
+    peak: float = 0.0
+    mean: float = 0.0
+    kind: str = ""  # Words for a difference that is not one of degree.
+
+    def __str__(self) -> str:
+        return self.kind or f"a relative error of {self.peak:.3g}"
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """Judges one tensor. `rounding` is the relative spacing of the floats that led to it."""
+
+    rounding: float
+    squashed: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+    retyped: bool = False  # Floats may differ in type.
+
+    def rounding_for(self, value: Any) -> float:
+        own = float(np.finfo(value.dtype).eps) if is_float(value) else 0.0
+        return max(self.rounding, own) or _SINGLE
+
+    def tolerance(self, want: Any) -> float:
+        if self.atol is not None and (self.rtol == 0 or _is_discrete(want)):
+            return self.atol
+        return 0.0 if _is_discrete(want) else self._rtol(want)
+
+    def _rtol(self, want: Any) -> float:
+        rounding = self.rounding_for(want)
+        return next(t for limit, t in _TOLERANCES if rounding <= limit) if self.rtol is None else self.rtol
+
+    def gap(self, want: Any, got: Any) -> Gap:
+        if isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
+            return self._between_arrays(want, got)
+        if type(want) is not type(got):
+            return _unlike(f"{_describe(want)} against {_describe(got)}")
+        if want is None:
+            return Gap()
+        if len(want) != len(got):
+            return _unlike(f"{len(want)} elements against {len(got)}")
+        if isinstance(want, dict):
+            return self.gap([want], [got])
+        if want and isinstance(want[0], dict):
+            if any(not isinstance(b, dict) or a.keys() != b.keys() for a, b in zip(want, got, strict=True)):
+                return _unlike("maps with other keys")
+            pairs = [(a[key], b[key]) for a, b in zip(want, got, strict=True) for key in a]
+            return self.gap(*(np.array(side) for side in zip(*pairs, strict=True))) if pairs else Gap()
+        return max((self.gap(a, b) for a, b in zip(want, got, strict=True)), default=Gap())
+
+    def _between_arrays(self, want: Array, got: Array) -> Gap:
+        same_type = want.dtype == got.dtype or (self.retyped and is_float(want) and is_float(got))
+        if want.shape != got.shape or not same_type:
+            return _unlike(f"{_describe(want)} against {_describe(got)}")
+        unequal = want != got
+        if not unequal.any():
+            return Gap()
+        if not is_float(want):
+            count, share = np.count_nonzero(unequal), float(np.mean(unequal))
+            words = f"{count} of {want.size} elements that are not equal"
+            if self.atol is None or want.dtype.kind not in "iu":
+                return Gap(share, share, words)
+            return Gap(max(1.0, float(np.abs(want.astype(float) - got).max())), share, words)
+        wide = np.result_type(want, got, np.float32)
+        a, b = want.astype(wide, copy=False).ravel(), got.astype(wide, copy=False).ravel()
+        finite = np.isfinite(a) & np.isfinite(b)
+        if not finite.all():
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                return Gap(math.inf, float(np.mean(unequal & ~(np.isnan(want) & np.isnan(got)))), _NON_FINITE)
+            a, b = a[finite], b[finite]
+        return self._between_finite(a, b, want) if a.size else Gap()
+
+    def _between_finite(self, a: Array, b: Array, want: Array) -> Gap:
+        errors, magnitudes = np.abs(a - b), np.abs(a)
+        rtol = self._rtol(want)
+        if self.atol is None:
+            floor = 4 * self.rounding_for(want) / (rtol or 1) if self.squashed else 0.0
+            smallest = float(np.finfo(want.dtype).tiny)
+            errors /= magnitudes + max(_typical(magnitudes), floor, smallest)
+        elif rtol:  # The same as numpy's allclose.
+            errors = np.where(errors > 0, errors / (magnitudes + self.atol / rtol), 0)
+        errors[np.isnan(errors)] = np.inf
+        return Gap(float(errors.max()), float(errors.mean(dtype=float)))
+
+    def is_blind(self, value: Any) -> bool:
+        """Tell whether damage could hide behind a value that is discrete, empty, constant or saturated."""
+        if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+            return all(map(self.is_blind, value))
+        if not is_float(value):
+            return True
+        sample = value.ravel()[:: value.size // 20011 + 1].astype(float)
+        finite = sample[np.isfinite(sample)]
+        if 2 * finite.size <= sample.size:
+            return True
+        if finite.size > 1 and finite.std() <= 1e-3 * abs(finite.mean()):
+            return True
+        slack = 1e-3 if self.squashed else 0.0
+        stuck = (np.abs(finite) <= slack) | (np.abs(np.abs(finite) - 1) <= slack)
+        if finite.size >= 8:
+            stuck |= (finite == finite.min()) | (finite == finite.max())
+        if stuck.mean() >= _SATURATED_SHARE:
+            return bool((1 - stuck.mean()) * value.size < _ENOUGH_LIVE)
+        return bool(np.all((finite == np.rint(finite)) & (np.abs(finite) < 1e5)))
+
+
+_NON_FINITE = "NaN or Inf in other places"
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def _is_discrete(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not is_float(value)
+
+
+def _typical(magnitudes: Array) -> float:
+    """Return the mean of the magnitudes that are neither zero nor a mask's fill value."""
+    if magnitudes.max() >= _SENTINEL * 0.9:
+        ordered = np.sort(magnitudes[magnitudes > 0]).astype(float)
+        leaps = np.flatnonzero((ordered[1:] >= _SENTINEL * 0.9) & (ordered[1:] > 30 * ordered[:-1]))
+        magnitudes = ordered[: leaps[0] + 1] if leaps.size else ordered
+    return float(magnitudes.sum(dtype=float)) / max(int(np.count_nonzero(magnitudes)), 1)
+
+
+def _unlike(words: str) -> Gap:
+    return Gap(math.inf, math.inf, words)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{'string' if value.dtype == object else value.dtype}{list(value.shape)}"
+    return "nothing" if value is None else "a map" if isinstance(value, dict) else "a sequence"

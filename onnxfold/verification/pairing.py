@@ -1,0 +1,151 @@
+"""The tensors that two models both have, with their values in each on one feed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxfold.verification.flow import Flow
+from onnxfold.verification.measure import Gap, Yardstick
+from onnxfold.verification.options import CheckOptions
+from onnxfold.verification.regions import NUDGE, nudge
+from onnxfold.verification.runtime import Values
+from onnxfold.verification.subject import Subject
+
+_MOST_GUESSES = 8
+_MOST_ELEMENTS = 60_000_000  # Held at once from each model.
+
+
+@dataclass(frozen=True)
+class Standard:
+    """How tensors are judged in one comparison."""
+
+    options: CheckOptions
+    foreign: bool = False
+    lowered: float = 0.0  # The rounding of the candidate's floats, where they are narrower by design.
+
+    def yardstick(self, flow: Flow, name: str) -> Yardstick:
+        rounding = max(flow.rounding.get(name, 0.0), self.lowered)
+        return Yardstick(
+            rounding, name in flow.squashed, self.options.rtol, self.options.atol, bool(self.lowered)
+        )
+
+
+class Trace:
+    """A source along the path of one feed, with as many of its inner tensors as memory allows."""
+
+    def __init__(self, source: Subject, feed: Values, outputs: Sequence[str], is_small: bool) -> None:
+        self.feed, self.source = feed, source.along_path_of(feed)
+        flow = self.source.flow
+        inner = [name for name in flow.parents if name not in flow.containers and name not in feed]
+        if not is_small:
+            inner = _thinned(self.source.sizes(feed, inner))
+        chosen = {*inner, *outputs}
+        self.values = self.source.fetch(feed, [*(name for name in flow.parents if name in chosen), *outputs])
+
+
+def _thinned(sizes: dict[str, int]) -> list[str]:
+    """Keep all small tensors and evenly spaced large ones, the last of them included."""
+    share = _MOST_ELEMENTS / max(sum(sizes.values()), 1)
+    credit = _MOST_ELEMENTS / 4
+    kept = []
+    for name, size in reversed(sizes.items()):
+        credit += size * share
+        if size <= credit or size <= 4096:
+            credit -= size
+            kept.append(name)
+    return kept
+
+
+class Pairing:
+    """`want` has the source's values and `got` the candidate's. `gaps` follows the source's order."""
+
+    def __init__(self, trace: Trace, candidate: Subject, outputs: Sequence[str], standard: Standard) -> None:
+        self.source, self.feed, self.want = trace.source, trace.feed, trace.values
+        self.candidate = candidate.along_path_of(self.feed)
+        self.outputs, self._standard = outputs, standard
+        self.foreign, self.is_lowered = standard.foreign, bool(standard.lowered)
+        # The user's own tolerance is never stretched.
+        self.is_strict = standard.options.rtol is not None or standard.options.atol is not None
+        self._blind: dict[str, bool] = {}
+        self._fetch(self._squashed_inputs())
+        if self.foreign and (moved := self._moved_names()):
+            self._fetch(moved)
+
+    def _fetch(self, renames: dict[str, str]) -> None:
+        self.candidate = self.candidate.renamed(renames) if renames else self.candidate
+        flow = self.candidate.flow
+        shared = [
+            n for n in self.want if n in self.outputs or (n in flow.parents and n not in flow.containers)
+        ]
+        self.got = self.candidate.fetch(self.feed, shared)
+        self.gaps = {name: self.gap(name, value) for name, value in self.got.items()}
+
+    def _squashed_inputs(self) -> dict[str, str]:
+        """Pair what goes into the same Sigmoid or Tanh, whatever its names: only that can show damage."""
+        ours, theirs = (
+            {(n.op, n.output.name): n.inputs[0].name for n in s.model.graph if n.op in ("Sigmoid", "Tanh")}
+            for s in (self.source, self.candidate)
+        )
+        inner = self.candidate.flow.parents.keys() - set(self.outputs)
+        pairs = {
+            ours[key]: name for key, name in theirs.items() if ours.get(key, name) != name and name in inner
+        }
+        return {
+            name: our
+            for our, name in pairs.items()
+            if our in self.source.flow.parents and our not in inner and our not in self.outputs
+        }
+
+    def _moved_names(self) -> dict[str, str]:
+        """Find tensors that kept an early name for what the source computes later, as fused nodes do."""
+        moved: dict[str, str] = {}
+        differing = [
+            n for n, gap in self.gaps.items() if gap.peak > self.tolerance(n) and n not in self.outputs
+        ]
+        for name in differing:
+            vanished = self.source.flow.below([name], stop_at=self.gaps) - self.gaps.keys()
+            for later in sorted(vanished & self.want.keys() - set(moved.values()))[:_MOST_GUESSES]:
+                if self.gap(later, self.got[name]).peak <= self.tolerance(later) and not self.is_blind(later):
+                    moved[name] = later
+        return moved
+
+    def _yardstick(self, name: str) -> Yardstick:
+        return self._standard.yardstick(self.source.flow, name)
+
+    def gap(self, name: str, value: Any) -> Gap:
+        return self._yardstick(name).gap(self.want[name], value)
+
+    def tolerance(self, name: str) -> float:
+        return self._yardstick(name).tolerance(self.want[name])
+
+    def rounding(self, name: str) -> float:
+        return self._yardstick(name).rounding_for(self.want.get(name, self.feed.get(name)))
+
+    def source_rounding(self, name: str) -> float:
+        value = self.want.get(name, self.feed.get(name))
+        return Yardstick(self.source.flow.rounding.get(name, 0.0)).rounding_for(value)
+
+    def nudged_feed(self) -> Values:
+        return {
+            name: nudge(value, NUDGE * self.source_rounding(name), 0, 1) for name, value in self.feed.items()
+        }
+
+    def is_blind(self, name: str) -> bool:
+        if name not in self._blind:
+            self._blind[name] = self._yardstick(name).is_blind(self.want[name])
+        return self._blind[name]
+
+    def is_last_to_see(self, name: str) -> bool:
+        later = self.source.flow.below([name]) & self.gaps.keys()
+        return all(map(self.is_blind, later))
+
+    def healed(self, differing: Sequence[str], agreeing: Iterable[str]) -> set[str]:
+        """Return the inner tensors after which a tensor that can show damage agrees again."""
+        if not differing:
+            return set()
+        flow = self.candidate.flow
+        later = flow.below(differing)
+        witnesses = [name for name in agreeing if name in later and not self.is_blind(name)]
+        return (flow.above(witnesses) & set(differing)) - set(self.outputs)

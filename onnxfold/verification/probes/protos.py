@@ -1,0 +1,88 @@
+"""Small tools for the protos that probes change. onnxruntime sorts nodes, so order is free."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+
+def copy_of(proto: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def all_graphs(graph: GraphProto) -> list[GraphProto]:
+    """Return a graph and all inside it, outer ones first."""
+    found = [graph]
+    for outer in found:
+        found.extend(body for node in outer.node if node.attribute for body in bodies(node))
+    return found
+
+
+def all_nodes(graph: GraphProto) -> list[NodeProto]:
+    return [node for inner in all_graphs(graph) for node in inner.node]
+
+
+def add_node(graph: GraphProto, op: str, inputs: Sequence[str], output: str, **attributes: Any) -> str:
+    graph.node.append(helper.make_node(op, inputs, [output], **attributes))
+    return output
+
+
+def defined_names(graph: GraphProto) -> Iterator[str]:
+    yield from {item.name for items in (graph.input, graph.initializer) for item in items}
+    yield from (name for node in graph.node for name in node.output if name)
+
+
+def rename_inside(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Rename definitions and reads alike, in subgraphs too, which keeps any shadowing as it is."""
+    for inner in all_graphs(graph):
+        for items in (inner.input, inner.output, inner.initializer, inner.value_info):
+            for item in items:
+                item.name = names.get(item.name, item.name)
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def rename_results(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Make nodes write other names, while their readers go on reading the old ones."""
+    for node in graph.node:
+        for index, name in enumerate(node.output):
+            if name in names:
+                node.output[index] = names[name]
+
+
+def set_outputs(graph: GraphProto, names: Iterable[str]) -> None:
+    """Replace the outputs. onnxruntime works out their types."""
+    unique = dict.fromkeys(names)
+    del graph.output[:]
+    for name in unique:
+        graph.output.add(name=name)
+
+
+def pair_nodes(ours: Sequence[NodeProto], theirs: Sequence[NodeProto]) -> dict[int, int]:
+    """Map positions in `ours` to positions in `theirs`: by output, else by name, else in order."""
+    keys: list[Callable[[NodeProto], object]] = [
+        lambda node: (node.op_type, *node.output[:1]),
+        lambda node: (node.op_type, node.name),
+        lambda node: node.op_type.removesuffix("Like"),  # A known shape can replace the template.
+    ]
+    pairs: dict[int, int] = {}
+    for key in keys:
+        taken = set(pairs.values())
+        free: dict[object, deque[int]] = defaultdict(deque)
+        for index, node in enumerate(theirs):
+            if index not in taken:
+                free[key(node)].append(index)
+        for index, node in enumerate(ours):
+            if index not in pairs and (partners := free[key(node)]):
+                pairs[index] = partners.popleft()
+    return pairs

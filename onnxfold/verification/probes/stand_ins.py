@@ -1,0 +1,108 @@
+"""Stand in for the operators that onnxruntime lacks, so that all around them can still be compared.
+
+The inputs of such a node become outputs. Its outputs get generated values, or its first input.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, defs, helper
+
+from onnxfold.ir import dtypes
+from onnxfold.verification.probes.protos import add_node, all_graphs, pair_nodes
+from onnxfold.verification.runtime import RunError
+
+_LACKING = re.compile(
+    r"(?:No Op registered for (\S+) with|Fatal error: \S*?:?([^\s:]+)\(-?\d+\) is not a registered"
+    r"|Could not find an implementation for (\S+?)\(\d+\) node)"
+)
+
+
+def lacking_operator(error: RunError) -> str | None:
+    """Return the operator that a failure to load blames."""
+    match = _LACKING.search(error.raw)
+    return next(filter(None, match.groups())) if match else None
+
+
+class NotComparableError(Exception):
+    """The second model has a node that cannot run, and the first has none like it."""
+
+
+@dataclass
+class StandIns:
+    """What replaces the nodes of `operators`, worked out on the source and repeated on candidates."""
+
+    operators: list[str] = field(default_factory=list)
+    pass_through: bool = True  # Guess that an output of unknown shape is like the node's first input.
+    nodes: list[NodeProto] = field(default_factory=list)
+    _types: dict[str, TypeProto] = field(default_factory=dict)
+    _weights: set[str] = field(default_factory=set)
+
+    @property
+    def are_opaque(self) -> bool:
+        """Whether no optimizer can know what these nodes compute, so that their inputs must stay."""
+        return not any(defs.has(node.op_type, node.domain) for node in self.nodes)
+
+    def plan(self, graph: GraphProto) -> None:
+        graphs = all_graphs(graph)
+        self.nodes = [_copy(node) for _, node in self._lacking(graph)]
+        self._types = {info.name: info.type for g in graphs for info in (*g.value_info, *g.output)}
+        self._weights = {t.name for t in graph.initializer if t.data_location == TensorProto.EXTERNAL}
+
+    def apply(self, graph: GraphProto) -> list[str]:
+        """Replace the nodes, and return the new outputs."""
+        found = self._lacking(graph)
+        pairs = pair_nodes([node for _, node in found], self.nodes)
+        exposed = []
+        for index, (owner, node) in enumerate(found):
+            model = self.nodes[pairs[index]] if index in pairs else None
+            if model is None or _signature(node) != _signature(model):
+                raise NotComparableError(f"its {node.op_type} node {node.name!r} is new or has changed")
+            label = f"{model.op_type} {model.name!r}"
+            for position, name in enumerate(node.input):
+                if name and owner is graph and model.input[position] not in self._weights:
+                    exposed.append(add_node(graph, "Identity", [name], f"input {position} of {label}"))
+            for position, name in enumerate(node.output):
+                if name:
+                    declared = self._types.get(model.output[position], TypeProto())
+                    self._supply(graph, owner, node, name, declared, f"output {position} of {label}")
+        for owner in all_graphs(graph):
+            for index in reversed(range(len(owner.node))):
+                if owner.node[index].op_type in self.operators:
+                    del owner.node[index]
+        for name in exposed:
+            graph.output.add(name=name)
+        return exposed
+
+    def _supply(
+        self, main: GraphProto, owner: GraphProto, node: NodeProto, name: str, declared: TypeProto, label: str
+    ) -> None:
+        kind = declared.tensor_type.elem_type
+        first = next(filter(None, node.input), None)
+        if self.pass_through and first and not declared.tensor_type.HasField("shape"):
+            add_node(owner, "Cast", [first], name, to=kind) if kind else add_node(
+                owner, "Identity", [first], name
+            )
+            return
+        known = (
+            declared if declared.WhichOneof("value") else helper.make_tensor_type_proto(dtypes.FLOAT, None)
+        )
+        main.input.append(helper.make_value_info(label, known))
+        add_node(owner, "Identity", [label], name)
+
+    def _lacking(self, graph: GraphProto) -> list[tuple[GraphProto, NodeProto]]:
+        return [(g, node) for g in all_graphs(graph) for node in g.node if node.op_type in self.operators]
+
+
+def _copy(node: NodeProto) -> NodeProto:
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    return copy
+
+
+def _signature(node: NodeProto) -> object:
+    plain = [a for a in node.attribute if not (a.HasField("g") or a.HasField("t") or a.graphs)]
+    attributes = sorted(attribute.SerializeToString() for attribute in plain)
+    return node.domain, [bool(name) for name in node.input], len(node.output), attributes

@@ -1,0 +1,83 @@
+"""Read, replace and disturb the tensors of a main graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper
+
+from onnxfold.ir import dtypes
+from onnxfold.verification.probes.protos import add_node, copy_of, rename_results, set_outputs
+from onnxfold.verification.runtime import FED
+
+# What a node computes, where its readers get something else under the plain name.
+OWN = " (own)"
+SIZE = " (size)"
+_NUMPY_TYPES = (dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL, dtypes.STRING}) - {dtypes.BFLOAT16}
+
+
+def exposing(proto: ModelProto, names: Iterable[str]) -> ModelProto:
+    """Return a copy whose outputs are these tensors."""
+    probe = copy_of(proto)
+    set_outputs(probe.graph, names)
+    return probe
+
+
+def measuring(proto: ModelProto, names: Iterable[str]) -> ModelProto:
+    """Return a copy that gives the element count of each tensor, under its name plus SIZE."""
+    probe = copy_of(proto)
+    set_outputs(probe.graph, [add_node(probe.graph, "Size", [name], name + SIZE) for name in names])
+    return probe
+
+
+def cut_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) -> ModelProto:
+    """Return a copy in which these tensors are inputs. What their nodes compute gets the suffix OWN."""
+    probe = exposing(proto, outputs)
+    rename_results(probe.graph, {name: name + OWN for name in types})
+    probe.graph.input.extend(helper.make_tensor_value_info(name, kind, None) for name, kind in types.items())
+    return probe
+
+
+def nudged_at(
+    proto: ModelProto, nudges: Mapping[str, tuple[int, float]], outputs: Iterable[str]
+) -> ModelProto:
+    """Return a copy that moves each element of these tensors, given by type and share, at random."""
+    probe = exposing(proto, outputs)
+    graph = probe.graph
+    rename_results(graph, {name: name + OWN for name in nudges})
+    for seed, (name, (kind, share)) in enumerate(nudges.items(), 1):
+        spread = {"low": -share, "high": share, "seed": scattered_seed(seed), "dtype": dtypes.FLOAT}
+        noise = add_node(graph, "RandomUniformLike", [name + OWN], f"{name} (noise)", **spread)
+        noise = add_node(graph, "Cast", [noise], f"{name} (typed noise)", to=kind)
+        add_node(
+            graph, "Add", [name + OWN, add_node(graph, "Mul", [name + OWN, noise], f"{name} (step)")], name
+        )
+    return probe
+
+
+def scattered_seed(number: int) -> float:
+    """Return a seed that a float holds exactly. Near seeds would start onnxruntime on near draws."""
+    return float(2**22 + number * 2654435761 % (2**24 - 2**22))
+
+
+def lacks_numpy_type(declared: TypeProto) -> bool:
+    kind = declared.tensor_type.elem_type
+    return kind != TensorProto.UNDEFINED and kind not in _NUMPY_TYPES
+
+
+def pass_rare_types_as_floats(graph: GraphProto) -> None:
+    """Feed and fetch bfloat16, float8 and the like as float32, which onnxruntime can hand to numpy."""
+    stored = {tensor.name for tensor in graph.initializer}
+    for info in graph.input:
+        if lacks_numpy_type(info.type) and info.name not in stored:
+            add_node(graph, "Cast", [info.name + FED], info.name, to=info.type.tensor_type.elem_type)
+            info.name += FED
+            info.type.tensor_type.elem_type = dtypes.FLOAT
+    for info in graph.output:
+        if lacks_numpy_type(info.type):
+            info.name = add_node(graph, "Cast", [info.name], as_float(info.name), to=dtypes.FLOAT)
+            info.type.tensor_type.elem_type = dtypes.FLOAT
+
+
+def as_float(name: str) -> str:
+    return f"{name} (as float)"

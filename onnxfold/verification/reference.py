@@ -1,0 +1,220 @@
+"""The source's side of a check: its feeds, its outputs on them, and what they cover."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from onnx import ModelProto, numpy_helper
+
+from onnxfold.errors import OptionError
+from onnxfold.io import load_model
+from onnxfold.ir import Model, Tensor, dtypes
+from onnxfold.verification.inputs import user_data
+from onnxfold.verification.inputs.search import Case, Search
+from onnxfold.verification.inputs.specs import Signature
+from onnxfold.verification.inputs.values import FeedMaker
+from onnxfold.verification.probes import taps
+from onnxfold.verification.probes.protos import all_graphs, copy_of
+from onnxfold.verification.probes.randomness import seed_like
+from onnxfold.verification.probes.stand_ins import StandIns, lacking_operator
+from onnxfold.verification.protocol import Job
+from onnxfold.verification.runtime import RunError, Runtime, Values
+from onnxfold.verification.subject import Subject, branches_taken, read_proto
+
+_LIGHT_NODES = 2000
+_LIGHT_WEIGHTS = 4_000_000  # Elements.
+_MOST_OVERRIDDEN = 16_000_000
+
+
+class Reference:
+    """Making one runs the source. Raises RunError if it does not load, or no feed runs."""
+
+    def __init__(self, job: Job, runtime: Runtime) -> None:
+        self._job, self._runtime = job, runtime
+        self.proto, self._config = read_proto(job.source, job.options.allow_outside_weights)
+        self.stored = {tensor.name for tensor in self.proto.graph.initializer}
+        self._inputs = user_data.declared_inputs(self.proto.graph.input)
+        user_data.check_test_shapes(job.options.test_shapes, self._inputs)
+        self._given = self._read_given()
+        self.stand_ins = StandIns()
+        self.ignores_value_info = False
+        self.search: Search | None = None
+        graphs = all_graphs(self.proto.graph)
+        nodes = [node for graph in graphs for node in graph.node]
+        tensors = [a.t for node in nodes if node.op_type == "Constant" for a in node.attribute]
+        weights = sum(math.prod(t.dims) for t in tensors + [t for graph in graphs for t in graph.initializer])
+        has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
+        self._is_light = weights <= _LIGHT_WEIGHTS and len(nodes) <= _LIGHT_NODES / (10 if has_loops else 1)
+        self._has_few_weights = weights <= _LIGHT_WEIGHTS
+        self._prepare()
+
+    @cached_property
+    def weights(self) -> Model:
+        """The source with weights that can be read."""
+        return load_model(self._job.source, allow_outside_weights=self._job.options.allow_outside_weights)
+
+    @property
+    def run_seconds(self) -> float:
+        """The longest that one run may take. A light model that takes long is in an endless loop."""
+        return self._job.options.timeout / (15 if self._has_few_weights else 2)
+
+    def run(self, feed: Values) -> Case:
+        """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
+        counts = self._counter.counts
+        names = list(dict.fromkeys([*self.outputs, *self._job.edits.inputs, *filter(None, [counts])]))
+        start = time.monotonic()
+        self._runs += 1
+        values = self._session.run(feed, names, self.run_seconds)
+        taken = branches_taken(self._counter, values[counts] if counts else ())
+        feed = feed | {name: values[name] for name in self._job.edits.inputs}
+        return Case(feed, {name: values[name] for name in self.outputs}, taken, time.monotonic() - start)
+
+    def rewind(self) -> None:
+        self._session.rewind()
+
+    def _prepare(self) -> None:
+        """Try the model as it is, then with fewer of its claims, then without what cannot load."""
+        first_error: RunError | None = None
+        while True:
+            try:
+                self._load()
+                self._find_cases()
+                return
+            except RunError as error:
+                lacking = lacking_operator(error)
+                first_error = first_error or error
+                if lacking and lacking not in self.stand_ins.operators:
+                    self.stand_ins.operators.append(lacking)
+                elif self.stand_ins.operators and self.stand_ins.pass_through and not error.exhausted:
+                    self.stand_ins.pass_through = False
+                elif not (self.ignores_value_info or error.exhausted) and self.proto.graph.value_info:
+                    self.ignores_value_info = True
+                else:
+                    raise first_error from None
+
+    def _load(self) -> None:
+        edits, proto = self._job.edits, copy_of(self.proto)
+        graph = proto.graph
+        returned = {info.name for info in graph.output}
+        for name in dict.fromkeys([*edits.outputs, *edits.inputs]):
+            if name not in returned:
+                graph.output.add(name=name)
+        self.interface_outputs = list(edits.outputs or [info.name for info in self.proto.graph.output])
+        rare = {info.name for info in graph.output if taps.lacks_numpy_type(info.type)}
+        self.outputs = [taps.as_float(name) if name in rare else name for name in self.interface_outputs]
+        if self.stand_ins.operators:
+            Subject(proto, self._config, self._runtime).name_nodes()
+            self.stand_ins.plan(copy_of(proto).graph)
+            self.outputs += self.stand_ins.apply(graph)
+        self.outputs = list(dict.fromkeys(self.outputs))
+        self.subject = self.subject_like_source(proto, self._config, is_source=True)
+        self.subject.name_nodes()
+        self._session, self._counter = self.subject.counting_session()
+        self.branches = self._counter.branches
+
+    def subject_like_source(
+        self, proto: ModelProto, config: Mapping[str, str], is_source: bool = False
+    ) -> Subject:
+        """Make a model ready to run in the way that the source is."""
+        taps.pass_rare_types_as_floats(proto.graph)
+        subject = Subject(proto, config, self._runtime)
+        if self.ignores_value_info:
+            subject.forget_value_info()
+        if is_source:
+            self._random_nodes = [
+                type(node).FromString(node.SerializeToString()) for node in subject.random_nodes
+            ]
+        seed_like(subject.random_nodes, self._random_nodes, self._job.options.seed)
+        return subject
+
+    def _find_cases(self) -> None:
+        options, edits = self._job.options, self._job.edits
+        self._runs = 0
+        self.overriding: Case | None = None
+        if self._given and not self.stand_ins.operators:
+            self.cases = [self._run_given(origin, feed) for origin, feed in self._given.items()]
+            return
+        shapes: dict[str, Sequence[int | None]] = {**edits.input_shapes, **options.test_shapes}
+        pins = {**next(iter(self._given.values()), {}), **edits.pins}
+        shapes |= {name: np.shape(value) for name, value in pins.items() if isinstance(value, np.ndarray)}
+        model = self.subject.model
+        maker = FeedMaker(Signature(model, shapes, edits.dim_sizes), options.seed, pins)
+
+        self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), self._is_light)
+        search.find_basics()
+        search.find_branches(self.branches)
+        trusts_names = self._job.foreign or edits.trust_dim_names
+        search.find_extremes(wide_values=not edits.half, split_names=not trusts_names)
+        self.cases = list(search.cases)
+        self._add_overriding_case()
+        if self.subject.random_nodes and self._runs != len(self.cases):
+            self._session.rewind()  # Candidates will make just these runs, so the draws must follow them.
+            self.cases = [replace(self.run(case.feed), recipe=case.recipe) for case in self.cases]
+            self.overriding = self.overriding and self.cases[-1]
+
+    def _pinned(self, feed: Values) -> Values:
+        """Add the pins of inputs that have a default."""
+        pins = self._job.edits.pins
+        kinds = {name: self._inputs[name].tensor_type.elem_type for name in pins if name in self._inputs}
+        return feed | {name: np.asarray(pins[name], dtypes.to_numpy(kind)) for name, kind in kinds.items()}
+
+    def _read_given(self) -> dict[str, Values]:
+        data, pins = self._job.options.data, self._job.edits.pins
+        if data is None:
+            return {}
+        required = [name for name in self._inputs if name not in self.stored and name not in pins]
+        feeds = user_data.read_feeds(data, self._inputs, required)
+        for origin, feed in feeds.items():
+            user_data.check_fixed_dims(origin, feed, self._inputs, self._job.edits)
+            for name, value in feed.items():
+                if taps.lacks_numpy_type(self._inputs[name]):
+                    feed[name] = value.astype(np.float32)
+        return feeds
+
+    def _run_given(self, origin: str, feed: Values) -> Case:
+        try:
+            return self.run(self._pinned(feed))
+        except RunError as error:
+            if error.exhausted or (self.proto.graph.value_info and not self.ignores_value_info):
+                raise
+            raise OptionError(f"{origin}: the model does not run on this data: {error}") from None
+
+    @cached_property
+    def overridable(self) -> list[str]:
+        edits = self._job.edits
+        if edits.frozen or self.proto.ir_version < 4:
+            return []
+        return [name for name in self._inputs if name in self.stored and name not in edits.pins]
+
+    def _add_overriding_case(self) -> None:
+        """Feed other values for the initializers that are also inputs, which shows any that was baked in."""
+        names = set(self.overridable)
+        tensors = {t.name: t for t in self.proto.graph.initializer if t.name in names}
+        if not tensors or sum(math.prod(t.dims) for t in tensors.values()) > _MOST_OVERRIDDEN:
+            return
+        stored = {}
+        if any(tensor.external_data for tensor in tensors.values()):
+            stored = {value.name: value.stored for value in self.weights.graph.initializers}
+        random = np.random.default_rng(self._job.options.seed)
+        floats, others = {}, {}
+        for name, tensor in tensors.items():
+            lazy = stored.get(name)
+            array = lazy.numpy() if isinstance(lazy, Tensor) else numpy_helper.to_array(tensor)
+            if array.dtype.kind == "f":  # Small steps upwards keep variances and scales valid.
+                floats[name] = np.asarray(
+                    array * random.uniform(0.8, 1.2, array.shape) + 0.01 * (array == 0), array.dtype
+                )
+            elif array.dtype.kind in "bi" and array.size == 1:
+                others[name] = np.asarray(~array if array.dtype == bool else array + 1, array.dtype)
+        for changes in [floats | others, floats] if others else [floats]:
+            try:
+                self.overriding = self.run(self.cases[0].feed | changes) if changes else None
+            except RunError:
+                continue
+            self.cases += filter(None, [self.overriding])
+            return

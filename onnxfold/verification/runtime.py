@@ -1,0 +1,143 @@
+"""onnxruntime sessions, with the same options for every model and no optimizations."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+from onnx import ModelProto
+
+from onnxfold.errors import OptionError, did_you_mean
+from onnxfold.verification.options import CheckOptions
+
+Values = dict[str, Any]  # Arrays, lists of arrays, maps and None, by name.
+
+CPU = "CPUExecutionProvider"
+# An input named `x` plus this suffix is fed with the value of `x`.
+FED = " (fed)"
+_NUMPY_TYPES = re.compile(r"bool|string|double|float(16)?|u?int(8|16|32|64)")
+_FAILED_NODE = re.compile(
+    r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:"
+)
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ :"
+    r"|\S+\.(?:cc|h|cpp|cu):\d+ (?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\] )?)?"
+)
+
+
+class RunError(Exception):
+    """A model does not load or run.
+
+    `node` names the innermost node that failed, if one did. `exhausted`: time or memory ran out.
+    """
+
+    def __init__(self, raw: str, exhausted: bool = False) -> None:
+        failed = _FAILED_NODE.findall(raw)
+        self.raw, self.exhausted = raw, exhausted
+        self.node: str | None = failed[-1][1] if failed else None
+        self.cause = " ".join(_NOISE.sub(" ", _FAILED_NODE.sub(" ", raw)).split())[:300]
+        super().__init__(f"{failed[-1][0]} node {self.node!r}: {self.cause}" if failed else self.cause)
+
+
+class Runtime:
+    """Makes sessions on the provider that the user chose."""
+
+    def __init__(self, options: CheckOptions) -> None:
+        ort.set_default_logger_severity(4)
+        ort.disable_telemetry_events()
+        self.provider = _provider_named(options.provider or CPU)
+        self._libraries = [Path(library).absolute() for library in options.custom_ops]
+        self._session_options({})  # Refuses a bad library now.
+
+    def load(self, model: bytes, config: Mapping[str, str]) -> Any:
+        options = self._session_options(config)
+        try:
+            session = ort.InferenceSession(model, options, providers=[self.provider], enable_fallback=0)
+        except Exception as error:  # onnxruntime's errors share no base class.
+            raise RunError(str(error)) from None
+        session.disable_fallback()
+        if self.provider not in session.get_providers():
+            raise OptionError(f"{self.provider} is installed but did not start; check its drivers")
+        return session
+
+    def _session_options(self, config: Mapping[str, str]) -> Any:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.use_deterministic_compute = True
+        # Each shape is run about once, and an arena would hold the peak of every session.
+        options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+        ours = {
+            "session.disable_prepacking": "1",  # Packing would copy every weight.
+            "session.intra_op.allow_spinning": "0",  # The optimizer needs the cores too.
+        }
+        for key, value in (ours | dict(config)).items():
+            options.add_session_config_entry(key, value)
+        for library in self._libraries:
+            try:
+                options.register_custom_ops_library(str(library))
+            except Exception as error:
+                cause = RunError(str(error))
+                raise OptionError(f"{library}: not a custom operator library that loads: {cause}") from None
+        return options
+
+
+def _provider_named(name: str) -> str:
+    available: list[str] = ort.get_available_providers()
+    for provider in available:
+        if provider.lower() in (name.lower(), f"{name}ExecutionProvider".lower()):
+            return provider
+    hint = did_you_mean(name.upper(), [known.removesuffix("ExecutionProvider") for known in available])
+    raise OptionError(f"this onnxruntime has no provider {name!r}, only {', '.join(available)}.{hint}")
+
+
+class Session:
+    """A loaded model. Random operators go on from run to run until `rewind`."""
+
+    def __init__(self, runtime: Runtime, proto: ModelProto, config: Mapping[str, str], random: bool) -> None:
+        model = proto.SerializeToString()
+        self._reload = (lambda: runtime.load(model, config)) if random else None
+        self._session = runtime.load(model, config)
+        self._used = False
+        self._overridable = {spec.name for spec in self._session.get_overridable_initializers()}
+        self._required = {spec.name for spec in self._session.get_inputs()}
+        self.output_types: dict[str, str] = {spec.name: spec.type for spec in self._session.get_outputs()}
+
+    def can_fetch(self, name: str) -> bool:
+        """Tell whether numpy has a type for this output."""
+        kind = self.output_types.get(name, "tensor()")
+        return not kind.startswith("tensor(") or bool(_NUMPY_TYPES.fullmatch(kind[len("tensor(") : -1]))
+
+    def rewind(self) -> None:
+        if self._used and self._reload:
+            self._session, self._used = self._reload(), False
+
+    def run(self, feed: Mapping[str, Any], names: Sequence[str], seconds: float | None = None) -> Values:
+        """Run on the part of `feed` that the model takes, and give up after `seconds`."""
+        keys = {name: name.removesuffix(FED) for name in self._required | self._overridable}
+        given = {name: feed[key] for name, key in keys.items() if feed.get(key) is not None}
+        options = ort.RunOptions()
+        options.log_severity_level = 4
+        alarm = threading.Timer(seconds or 0, setattr, (options, "terminate", True))
+        if seconds:
+            alarm.start()
+        self._used = True
+        try:
+            results = self._session.run(list(names), given, options) if names else []
+        except Exception as error:
+            if options.terminate:
+                raise RunError(f"one run did not finish in {seconds:.3g} s", exhausted=True) from None
+            if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
+                raise RunError("onnxruntime ran out of memory", exhausted=True) from None
+            raise RunError(str(error)) from None
+        finally:
+            alarm.cancel()
+        return dict(zip(names, map(_plain, results), strict=True))
+
+
+def _plain(value: Any) -> Any:
+    return value.values() if type(value).__name__ == "SparseTensor" else value

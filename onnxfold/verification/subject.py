@@ -1,0 +1,104 @@
+"""A model under test: its proto without weights, and the sessions made from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from onnx import ModelProto, NodeProto
+
+from onnxfold.io import weightless_proto
+from onnxfold.ir import Model
+from onnxfold.ir.from_proto import model_from_proto
+from onnxfold.verification.flow import Flow
+from onnxfold.verification.probes import taps
+from onnxfold.verification.probes.branches import Branch, BranchCounter, with_branches_inlined
+from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, rename_inside
+from onnxfold.verification.probes.randomness import is_random
+from onnxfold.verification.runtime import Runtime, Session, Values
+
+
+def read_proto(path: Path, allow_outside_weights: bool) -> tuple[ModelProto, Mapping[str, str]]:
+    """Return a model that probes can work on, and what onnxruntime needs to find its weights."""
+    proto, config = weightless_proto(path, allow_outside_weights=allow_outside_weights)
+    hidden = [node for function in proto.functions for node in function.node]
+    if any(is_random(node) or node.op_type in ("If", "Loop", "Scan") for node in hidden):
+        from onnx.inliner import inline_local_functions
+
+        with suppress(RuntimeError):  # onnxruntime will say what is wrong with it.
+            proto = inline_local_functions(proto)
+    return proto, config
+
+
+class Subject:
+    """The proto is the model's own, but for seeds, stand-ins and names for nameless nodes."""
+
+    def __init__(self, proto: ModelProto, config: Mapping[str, str], runtime: Runtime) -> None:
+        self.proto, self._config, self._runtime = proto, config, runtime
+        nodes = all_nodes(proto.graph)
+
+        self.random_nodes: Sequence[NodeProto] = [node for node in nodes if is_random(node)]
+        self.has_branches = any(node.op_type == "If" for node in nodes)
+
+    @cached_property
+    def model(self) -> Model:
+        return model_from_proto(self.proto)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.model.graph)
+
+    def name_nodes(self) -> None:
+        """Make node names unique, so that errors and branches can be traced to their nodes."""
+        seen = set()
+        for number, node in enumerate(all_nodes(self.proto.graph)):
+            if not node.name or node.name in seen:
+                node.name = next(filter(None, node.output), node.op_type)
+            if node.name in seen:
+                node.name += f" ({number})"
+            seen.add(node.name)
+
+    def forget_value_info(self) -> None:
+        for graph in all_graphs(self.proto.graph):
+            del graph.value_info[:]
+
+    def session(self, probe: ModelProto | None = None) -> Session:
+        return Session(self._runtime, probe or self.proto, self._config, bool(self.random_nodes))
+
+    def counting_session(self) -> tuple[Session, BranchCounter]:
+        """Return a session that also says which branches it takes."""
+        probe = copy_of(self.proto) if self.has_branches else ModelProto()
+        counter = BranchCounter(probe.graph)
+        return self.session(probe if self.has_branches else None), counter
+
+    def along_path_of(self, feed: Values) -> Subject:
+        """Return the model as one flat graph for this feed, so that its branches can be probed."""
+        if not self.has_branches:
+            return self
+        self.name_nodes()
+        session, counter = self.counting_session()
+        counts = session.run(feed, [counter.counts])[counter.counts] if counter.counts else ()
+        flat = with_branches_inlined(self.proto, branches_taken(counter, counts))
+        return Subject(flat, self._config, self._runtime)
+
+    def renamed(self, names: Mapping[str, str]) -> Subject:
+        """Return the model with tensors renamed. Any that bore one of the new names makes way."""
+        proto = copy_of(self.proto)
+        rename_inside(proto.graph, {new: f"{new} (other)" for new in names.values()} | dict(names))
+        return Subject(proto, self._config, self._runtime)
+
+    def fetch(self, feed: Values, names: Sequence[str]) -> Values:
+        """Return these tensors, but for those of a type that numpy lacks."""
+        session = self.session(taps.exposing(self.proto, names))
+        return session.run(feed, [name for name in dict.fromkeys(names) if session.can_fetch(name)])
+
+    def sizes(self, feed: Values, names: Sequence[str]) -> dict[str, int]:
+        """Count the elements of these tensors, without holding them all at once."""
+        counts = self.session(taps.measuring(self.proto, names)).run(feed, [n + taps.SIZE for n in names])
+        return {name: int(counts[name + taps.SIZE]) for name in names}
+
+
+def branches_taken(counter: BranchCounter, counts: Iterable[float]) -> frozenset[Branch]:
+    return frozenset(branch for branch, count in zip(counter.branches, counts, strict=True) if count)
