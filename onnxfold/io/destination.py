@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from onnxfold.errors import OutputError
+from onnxfold.io.names import is_utf8
 from onnxfold.ir import Model
 
 _MAX_LINKS = 40
@@ -22,7 +23,7 @@ def check_output(model: Model, output: Path) -> None:
 
 
 def check_data_output(model: Model, output: Path, data: Path) -> None:
-    if data.name.encode(errors="ignore").decode() != data.name:
+    if not is_utf8(data.name):
         raise OutputError("a name that is not UTF-8 cannot refer to external data. Choose another output.")
     _check_is_file(data)
     sources = (

@@ -7,12 +7,12 @@ from typing import Literal
 from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
+from onnxfold.collector import collector_paused
 from onnxfold.errors import OutputError
 from onnxfold.io import wire
 from onnxfold.io.file_tensor import FileTensor, clear_location, is_shape_operand, set_location, write_payload
 from onnxfold.io.markers import Markers
-from onnxfold.io.reading import collector_paused
-from onnxfold.io.splicing import Piece, piece_length, splice
+from onnxfold.io.splicing import Piece, splice
 from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES, ProtoTensor
 from onnxfold.ir.to_proto import model_to_proto, write_header, write_inline
@@ -72,7 +72,7 @@ class Layout:
         """Return the model file with its weights under another name."""
         for tensor in self._external:
             tensor.external_data[0].value = location
-        return splice(self._proto.SerializeToString(), self._markers)
+        return splice(self._proto.SerializeToString(), self._markers)[0]
 
     def _write(self, tensor: Tensor, into: TensorProto) -> None:
         if isinstance(tensor, FileTensor):
@@ -123,8 +123,8 @@ class Layout:
             skeleton = self._proto.SerializeToString()
         except (EncodeError, ValueError):
             return None
-        pieces = splice(skeleton, self._markers)
-        return pieces if sum(map(piece_length, pieces)) <= wire.MAX_MESSAGE_BYTES else None
+        pieces, length = splice(skeleton, self._markers)
+        return pieces if length <= wire.MAX_MESSAGE_BYTES else None
 
 
 def _is_large(tensor: Tensor) -> bool:

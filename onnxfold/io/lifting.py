@@ -5,9 +5,8 @@ Whatever is out of the ordinary is left as it is, for protobuf to read or refuse
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from io import BufferedReader
-from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
@@ -29,13 +28,11 @@ _ENTRY_BYTES = {
     TensorProto.INT64_DATA_FIELD_NUMBER: 1,
     TensorProto.UINT64_DATA_FIELD_NUMBER: 1,
 }
-_WINDOW_BYTES = 16 * 1024
+_WINDOW_BYTES = 8 * 1024
 # Tensors and attributes with more fields than this hold strings or unpacked lists.
 _MAX_FIELDS = 128
 
-# A part of the file to keep, as its start and end, or bytes that replace one.
-_Pieces = list[tuple[int, int] | bytes]
-_Lifter = Callable[[Field, int], _Pieces | None]
+_Lifter = Callable[[Field, int], bytes | None]
 
 
 class Payload(NamedTuple):
@@ -60,26 +57,24 @@ class _Walk:
     def __init__(self, source: SourceFile, file: BinaryIO, markers: Markers[Payload]) -> None:
         self._source, self._file, self._markers = source, file, markers
         self._window, self._base = b"", 0
+        self._kept_bytes = 0
 
     def model(self) -> bytes:
         whole = Field(0, BYTES, 0, 0, self._source.size)
         steps = {ModelProto.GRAPH_FIELD_NUMBER: self._graph}
-        pieces = self._descend(whole, self._large_fields(whole), steps, 0) or [(0, whole.end)]
-        if _length(pieces) > wire.MAX_MESSAGE_BYTES:
-            raise ModelError("it is over protobuf's limit of 2 GB. Export it with external data.")
-        return b"".join([piece if isinstance(piece, bytes) else self._read(*piece) for piece in pieces])
+        return self._descend(whole, self._large_fields(whole), steps, 0) or self._read(0, whole.end)
 
-    def _graph(self, graph: Field, depth: int) -> _Pieces | None:
+    def _graph(self, graph: Field, depth: int) -> bytes | None:
         if depth > MAX_NESTING:
             raise ModelError(TOO_DEEP)
         steps = {GraphProto.NODE_FIELD_NUMBER: self._node, GraphProto.INITIALIZER_FIELD_NUMBER: self._tensor}
         return self._descend(graph, self._large_fields(graph), steps, depth)
 
-    def _node(self, node: Field, depth: int) -> _Pieces | None:
+    def _node(self, node: Field, depth: int) -> bytes | None:
         steps = {NodeProto.ATTRIBUTE_FIELD_NUMBER: self._attribute}
         return self._descend(node, self._large_fields(node), steps, depth)
 
-    def _attribute(self, attribute: Field, depth: int) -> _Pieces | None:
+    def _attribute(self, attribute: Field, depth: int) -> bytes | None:
         fields = self._few_fields(attribute)
         numbers = [field.number for field in fields]
         types = [field for field in fields if field.number == AttributeProto.TYPE_FIELD_NUMBER]
@@ -96,9 +91,9 @@ class _Walk:
                 steps = {AttributeProto.GRAPHS_FIELD_NUMBER: self._graph}
             case _:
                 return None
-        return self._descend(attribute, iter(fields), steps, depth + 1)
+        return self._descend(attribute, fields, steps, depth + 1)
 
-    def _tensor(self, tensor: Field, depth: int) -> _Pieces | None:
+    def _tensor(self, tensor: Field, depth: int) -> bytes | None:
         payloads = [field for field in self._few_fields(tensor) if field.number in _ENTRY_BYTES]
         if len(payloads) != 1:
             return None
@@ -106,20 +101,21 @@ class _Walk:
         if kind != BYTES or end - body < LARGE_BYTES or (end - body) % _ENTRY_BYTES[number]:
             return None
         marker = self._markers.add(Payload(number, FileRange(self._source, body, end - body)))
-        return [(tensor.body, start), wire.field_header(RAW_DATA, len(marker)) + marker, (end, tensor.end)]
+        before, after = self._read(tensor.body, start), self._read(end, tensor.end)
+        return before + wire.field_header(RAW_DATA, len(marker)) + marker + after
 
     def _descend(
-        self, message: Field, fields: Iterator[Field], steps: Mapping[int, _Lifter], depth: int
-    ) -> _Pieces | None:
-        pieces: _Pieces = []
+        self, message: Field, fields: Iterable[Field], steps: Mapping[int, _Lifter], depth: int
+    ) -> bytes | None:
+        pieces: list[bytes] = []
         kept = message.body
         for field in fields:
             if field.kind != BYTES or field.end - field.body < LARGE_BYTES or field.number not in steps:
                 continue
             if inner := steps[field.number](field, depth):
-                pieces += [(kept, field.start), wire.field_header(field.number, _length(inner)), *inner]
+                pieces += self._read(kept, field.start), wire.field_header(field.number, len(inner)), inner
                 kept = field.end
-        return [*pieces, (kept, message.end)] if pieces else None
+        return b"".join([*pieces, self._read(kept, message.end)]) if pieces else None
 
     def _large_fields(self, message: Field) -> Iterator[Field]:
         """Yield every large field, and some small ones, up to the first that is unusual."""
@@ -137,22 +133,22 @@ class _Walk:
 
     def _few_fields(self, message: Field) -> list[Field]:
         """Return all the fields, or none if they are many or unusual."""
-
-        def each() -> Iterator[Field]:
-            position = message.body
-            while position < message.end:
-                yield (field := self._field(position, message))
-                position = field.end
-
+        fields: list[Field] = []
+        position = message.body
         try:
-            fields = list(islice(each(), _MAX_FIELDS))
+            while position < message.end:
+                if len(fields) == _MAX_FIELDS:
+                    return []
+                fields.append(field := self._field(position, message))
+                position = field.end
         except wire.UnusualEncodingError:
             return []
-        return fields if len(fields) < _MAX_FIELDS else []
+        return fields
 
     def _field(self, position: int, message: Field) -> Field:
         if not 0 <= position - self._base <= len(self._window) - wire.MAX_FIELD_HEADER:
-            self._window, self._base = self._read(position, position + _WINDOW_BYTES), position
+            self._file.seek(position)
+            self._window, self._base = self._file.read(_WINDOW_BYTES), position
         field = wire.read_field(self._window, position, self._base)
         if field.end <= message.end:
             return field
@@ -161,9 +157,10 @@ class _Walk:
         raise wire.TruncatedError(f"it has {message.end:,} bytes of at least {field.end:,}")
 
     def _read(self, start: int, end: int) -> bytes:
+        self._kept_bytes += end - start
+        if self._kept_bytes > wire.MAX_MESSAGE_BYTES:
+            raise ModelError("it is over protobuf's limit of 2 GB. Export it with external data.")
+        if start == end or (start >= self._base and end <= self._base + len(self._window)):
+            return self._window[start - self._base : end - self._base]
         self._file.seek(start)
         return self._file.read(end - start)
-
-
-def _length(pieces: _Pieces) -> int:
-    return sum([len(piece) if isinstance(piece, bytes) else piece[1] - piece[0] for piece in pieces])

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
 from onnxfold.errors import ModelError
+from onnxfold.io import wire
+from onnxfold.ir import Graph
 from onnxfold.ir.model import FunctionKey, canonical_domain
 
 # Protobuf stops at 100 messages; a level takes three, and the shape of an output five more.
@@ -19,6 +22,15 @@ MAX_EXPANDED_BYTES = 4 * 1024**3
 MAX_RANK = 32  # That of numpy 1.
 
 TOO_DEEP = f"its subgraphs nest more than {MAX_NESTING} deep, which protobuf cannot read. Flatten them."
+
+# The field numbers that lead to subgraphs.
+_INSIDE = {
+    "model": {7: "graph", 25: "function"},
+    "graph": {1: "node"},
+    "function": {7: "node"},
+    "node": {5: "attribute"},
+    "attribute": {6: "graph", 11: "graph"},
+}
 
 
 @dataclass
@@ -43,6 +55,29 @@ class _Expansion:
     def refer(self, name: str, times: int, depth: int) -> None:
         self.copies[name] += times
         self.depths[name] = max(self.depths.get(name, 0), depth)
+
+
+def nests_too_deep(serialized: bytes) -> bool:
+    """Tell whether depth is why protobuf refused a model, which its error need not say."""
+    pending = [("model", 0, len(serialized), -1)]
+    with suppress(wire.WireError, wire.UnusualEncodingError):
+        for kind, position, end, depth in pending:
+            if depth > MAX_NESTING:
+                return True
+            # Each further level takes at least six bytes.
+            while end - position > 6 * (MAX_NESTING - depth):
+                number, wire_kind, _, body, position = wire.read_field(serialized, position)
+                if wire_kind == wire.BYTES and position <= end and (inner := _INSIDE[kind].get(number)):
+                    pending.append((inner, body, position, depth + (inner in ("graph", "function"))))
+    return False
+
+
+def check_nesting(main: Graph) -> None:
+    level = [main]
+    for _ in range(MAX_NESTING + 1):
+        level = [subgraph for graph in level for node in graph for subgraph in node.subgraphs]
+    if level:
+        raise ModelError(TOO_DEEP)
 
 
 def check_functions(model: ModelProto) -> None:

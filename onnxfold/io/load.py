@@ -7,9 +7,10 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from onnxfold.io.limits import check_functions
+from onnxfold.collector import collector_paused
+from onnxfold.io.limits import check_functions, check_nesting
 from onnxfold.io.parsing import adopt_proto, parse_bytes, parse_file
-from onnxfold.io.reading import collector_paused, errors_naming
+from onnxfold.io.subject import errors_naming
 from onnxfold.io.tensor_reader import TensorReader
 from onnxfold.io.tensor_search import find_tensors
 from onnxfold.io.weight_files import WeightFiles
@@ -35,6 +36,7 @@ def load_model(source: ModelSource, *, allow_outside_weights: bool = False) -> M
         reader = TensorReader(parsed, weights)
         reader.load_passed_on()
         model = model_from_proto(parsed.proto, reader.read)
+        check_nesting(model.graph)
     model.path, model.weight_files = path, list(weights.paths)
     return model
 

@@ -30,6 +30,11 @@ def _strict_pool() -> descriptor_pool.DescriptorPool:
     return pool
 
 
+def is_utf8(path: str) -> bool:
+    """Tell whether a proto can hold a path. Python gives the bytes that are not UTF-8 as surrogates."""
+    return path.encode(errors="ignore").decode() == path
+
+
 def is_all_utf8(serialized: bytes, message_name: str = ModelProto.DESCRIPTOR.full_name) -> bool:
     """Tell whether a message parses, with every string in it valid."""
     try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +14,7 @@ from onnx import ModelProto
 from onnxfold.errors import ModelError
 from onnxfold.io import wire
 from onnxfold.io.lifting import Payload, lift_payloads
-from onnxfold.io.limits import TOO_DEEP
+from onnxfold.io.limits import TOO_DEEP, nests_too_deep
 from onnxfold.io.markers import Markers
 from onnxfold.io.names import check_names, is_all_utf8
 from onnxfold.io.signatures import SIGNATURE_BYTES, describe_foreign, is_lfs_pointer
@@ -20,12 +22,15 @@ from onnxfold.io.source_file import FileRange, SourceFile
 from onnxfold.io.text_formats import parse_text, text_format_of
 
 _AGAIN = "Download or export it again."
+# The `type` of an attribute that holds a list of tensors or sparse tensors.
+_UNREAD_ATTRIBUTE = rb"\xa0\x01[\x09\x0b\x0c]"
 
 
 class Parsed(NamedTuple):
     proto: ModelProto
     markers: Markers[Payload]  # The payloads that were left in the file.
-    max_external: float  # No more tensors than this name a weight file, so a search may stop there.
+    # No more tensors than this are external, or lie in attributes that the IR does not read.
+    max_to_find: float
 
 
 def parse_file(path: Path) -> Parsed:
@@ -55,7 +60,7 @@ def adopt_proto(proto: ModelProto) -> Parsed:
         check_names(proto)
     except RecursionError:
         raise ModelError(TOO_DEEP) from None
-    return Parsed(proto, Markers(), float("inf"))
+    return Parsed(proto, Markers(), math.inf)
 
 
 def _text_as_binary(whole: FileRange, format_name: str, head: bytes) -> bytes:
@@ -65,21 +70,23 @@ def _text_as_binary(whole: FileRange, format_name: str, head: bytes) -> bytes:
 
 
 def _parse(read: Callable[[], bytes], head: bytes, markers: Markers[Payload]) -> Parsed:
+    serialized = b""
     try:
         serialized = read()
         all_utf8 = is_all_utf8(serialized)
         proto = ModelProto.FromString(serialized)
     except (wire.WireError, DecodeError, UnicodeDecodeError) as error:
+        if nests_too_deep(serialized):
+            raise ModelError(TOO_DEEP) from error
         raise ModelError(describe_foreign(head) or _describe_damage(error, head)) from error
     _check_complete(proto, head)
     if not all_utf8:
         check_names(proto)
-    return Parsed(proto, markers, serialized.count(b"location"))
+    has_unread = re.search(_UNREAD_ATTRIBUTE, serialized)
+    return Parsed(proto, markers, math.inf if has_unread else serialized.count(b"location"))
 
 
 def _describe_damage(error: Exception, head: bytes) -> str:
-    if "MaxDepth" in str(error) or "nesting" in str(error):
-        return TOO_DEEP
     if not head.startswith(b"\x08"):  # Exporters write the IR version first.
         return "it is not an ONNX model, or its start is damaged. Check that this is the right file."
     if isinstance(error, wire.TruncatedError):

@@ -31,7 +31,7 @@ class SourceFile:
     open file.
     """
 
-    __slots__ = ("_identity", "path", "size")
+    __slots__ = ("_identity", "is_hard_linked", "path", "size")
 
     def __init__(self, path: Path) -> None:
         self.path = os.path.realpath(path)
@@ -42,6 +42,7 @@ class SourceFile:
         with FileIO(self.path) as file:
             self._identity = _identity(file)
         self.size = self._identity[0]
+        self.is_hard_linked = status.st_nlink > 1
 
     def open(self) -> FileIO:
         try:

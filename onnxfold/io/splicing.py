@@ -16,15 +16,9 @@ from onnxfold.ir import Tensor
 Piece = bytes | memoryview | FileRange | Tensor
 
 
-def piece_length(piece: Piece) -> int:
-    if isinstance(piece, bytes | memoryview):
-        return len(piece)
-    return piece.length if isinstance(piece, FileRange) else piece.nbytes
-
-
 def write_pieces(pieces: list[Piece], output: BinaryIO) -> None:
     for piece in pieces:
-        if isinstance(piece, bytes | memoryview):
+        if isinstance(piece, (bytes, memoryview)):
             output.write(piece)
         elif isinstance(piece, FileRange):
             piece.copy_to(output)
@@ -32,9 +26,9 @@ def write_pieces(pieces: list[Piece], output: BinaryIO) -> None:
             output.writelines(piece.chunks())
 
 
-def splice(skeleton: bytes, markers: Markers[Tensor]) -> list[Piece]:
-    """Return the pieces of the whole message, as protobuf would have written it."""
-    return _Splice(skeleton, markers).message(0, len(skeleton))[0]
+def splice(skeleton: bytes, markers: Markers[Tensor]) -> tuple[list[Piece], int]:
+    """Return the pieces of the whole message, as protobuf would have written it, and their length."""
+    return _Splice(skeleton, markers).message(0, len(skeleton))
 
 
 class _Splice:
@@ -69,7 +63,8 @@ class _Splice:
         assert tensor is not None
         self._next = self._find_marker(marker.end)
         number, payload = tensor.payload if isinstance(tensor, FileTensor) else (RAW_DATA, tensor)
-        header = wire.field_header(number, piece_length(payload))
+        length = payload.length if isinstance(payload, FileRange) else tensor.nbytes
+        header = wire.field_header(number, length)
         view = self._view
         if number == RAW_DATA:
             pieces: list[Piece] = [view[start : marker.start], header, payload, view[marker.end : end]]
@@ -77,7 +72,7 @@ class _Splice:
             rest = self._data[start : marker.start] + self._data[marker.end : end]
             split = next(_starts_after(rest, number), len(rest))
             pieces = [rest[:split], header, payload, rest[split:]]
-        return pieces, sum(map(piece_length, pieces))
+        return pieces, end - start - (marker.end - marker.start) + len(header) + length
 
 
 def _starts_after(message: bytes, number: int) -> Iterator[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count, takewhile
 from pathlib import Path
 from zlib import crc32
@@ -25,20 +25,33 @@ class StagingFolder:
         self.path: Path | None = None
 
     def create(self) -> Path:
+        """Take the first folder that is free, emptying one that a killed run left."""
         self._made_parents = list(takewhile(lambda f: not f.exists(), [self._parent, *self._parent.parents]))
         for number in count():
             folder = self._parent / f"{self._stem}-{number}"
-            _remove_if_abandoned(folder, even_in_use=False)
             self._parent.mkdir(parents=True, exist_ok=True)
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                self._earlier.append(folder)
-            else:
+            if self._take(folder):
                 break
-        self.path = folder
-        self._lock = _try_lock(folder)
+            self._earlier.append(folder)
         return folder
+
+    def _take(self, folder: Path) -> bool:
+        try:
+            folder.mkdir()
+            is_new = True
+        except FileExistsError:
+            is_new = False
+        try:
+            self._lock = _try_lock(folder)
+        except OSError:  # Without locks, an abandoned folder looks like one at work.
+            self.path = folder if is_new else None
+            return is_new
+        if self._lock is None or not (is_new or _is_reusable(folder)):
+            self.unlock()
+            return False
+        self.path = folder
+        _empty(folder)
+        return True
 
     def mark_in_use(self) -> None:
         assert self.path is not None
@@ -48,7 +61,10 @@ class StagingFolder:
         """Once the output is replaced, remove what it pointed into, unless it holds a needed file."""
         for folder in self._earlier:
             if not any(file.parent.name == folder.name for file in needed):
-                _remove_if_abandoned(folder, even_in_use=True)
+                with suppress(OSError):
+                    if (lock := _try_lock(folder)) is not None:
+                        _remove(folder)
+                        os.close(lock)
 
     def remove(self) -> None:
         """Remove the folder, and the parents that were made for it if they are empty."""
@@ -65,36 +81,38 @@ class StagingFolder:
             self._lock = None
 
 
+def _is_reusable(folder: Path) -> bool:
+    is_ours = sys.platform != "win32" and folder.stat().st_uid == os.geteuid()
+    return is_ours and not (folder / _IN_USE).exists()
+
+
+def _empty(folder: Path) -> None:
+    for name in os.listdir(folder):
+        with suppress(OSError):
+            os.unlink(folder / name)
+
+
 def _remove(folder: Path) -> None:
     with suppress(OSError):
-        for name in os.listdir(folder):
-            with suppress(OSError):
-                os.unlink(folder / name)
+        _empty(folder)
         folder.rmdir()
 
 
 def _try_lock(folder: Path) -> int | None:
-    """Return a descriptor that holds the folder's lock, or None if it is taken or there are no locks."""
+    """Return a descriptor that holds the folder's lock, or None if another run has it or has removed it.
+
+    Raises OSError where a lock would prove nothing.
+    """
     if sys.platform == "win32":
-        return None
+        raise OSError("folders have no locks")
     import fcntl
 
-    with suppress(OSError):
+    with ExitStack() as stack, suppress(BlockingIOError, FileNotFoundError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(descriptor), os.lstat(folder)):
-                return descriptor
-        os.close(descriptor)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        status = os.fstat(descriptor)
+        if os.path.samestat(status, os.lstat(folder)):
+            stack.pop_all()
+            return descriptor
     return None
-
-
-def _remove_if_abandoned(folder: Path, even_in_use: bool) -> None:
-    with suppress(OSError):
-        # An owner takes the lock before it writes, so an empty folder may be about to be locked.
-        if os.listdir(folder) and (lock := _try_lock(folder)) is not None:
-            try:
-                if even_in_use or not (folder / _IN_USE).exists():
-                    _remove(folder)
-            finally:
-                os.close(lock)

@@ -12,7 +12,7 @@ from onnxfold.io.file_tensor import VARINT_FIELDS, FileTensor, clear_location, w
 from onnxfold.io.lifting import RAW_DATA, Payload
 from onnxfold.io.limits import MAX_RANK
 from onnxfold.io.parsing import Parsed
-from onnxfold.io.tensor_search import find_tensors
+from onnxfold.io.tensor_search import Place, find_tensors
 from onnxfold.io.varints import count_varints
 from onnxfold.io.weight_files import WeightFiles
 from onnxfold.io.wire import LARGE_BYTES
@@ -31,13 +31,15 @@ class TensorReader:
 
     def read(self, proto: TensorProto) -> Tensor:
         """Return the tensor. A payload that cannot stay in its file is put into the proto."""
+        if dims := proto.dims[:]:
+            _check_dims(proto, dims)
         if proto.data_location == _EXTERNAL:
             return self._external(proto)
         raw = proto.raw_data
         payload = self._markers.get(raw)
         if payload is not None:
             return self._lifted(proto, payload)
-        tensor = ProtoTensor(_with_valid_dims(proto))
+        tensor = ProtoTensor(proto)
         if _is_sized(proto):
             if tensor.dtype != dtypes.STRING and (raw or proto.HasField("raw_data")):
                 _expect(proto, len(raw), tensor.nbytes, "bytes")
@@ -48,12 +50,12 @@ class TensorReader:
 
     def load_passed_on(self) -> None:
         """Check the tensors that the IR only passes on, and bring in those that are external."""
-        for proto, is_read in find_tensors(self._parsed):
-            if not is_read and isinstance(tensor := self.read(proto), FileTensor):
+        for proto, place in find_tensors(self._parsed):
+            if place is Place.PASSED_ON and isinstance(tensor := self.read(proto), FileTensor):
                 inline(tensor)
 
     def _external(self, proto: TensorProto) -> Tensor:
-        size = math.prod(_with_valid_dims(proto).dims)
+        size = math.prod(proto.dims)
         if proto.data_type == dtypes.STRING:
             raise _invalid(proto, "holds strings, which cannot be external data")
         nbytes = dtypes.byte_count(proto.data_type, size) if _is_sized(proto) else None
@@ -67,7 +69,7 @@ class TensorReader:
         return ProtoTensor(proto)
 
     def _lifted(self, proto: TensorProto, payload: Payload) -> Tensor:
-        tensor = FileTensor(_with_valid_dims(proto), payload, external=False)
+        tensor = FileTensor(proto, payload, external=False)
         length = payload.span.length
         if payload.field == RAW_DATA and tensor.dtype != dtypes.STRING:
             if _is_sized(proto):
@@ -113,14 +115,12 @@ def _entry_count(dtype: int, size: int) -> int:
     return dtypes.byte_count(dtype, size) if dtypes.bits(dtype) in (2, 4) else size
 
 
-def _with_valid_dims(proto: TensorProto) -> TensorProto:
-    if dims := proto.dims[:]:
-        if len(dims) > MAX_RANK:
-            raise _invalid(proto, f"has {len(dims)} dims, over the limit of {MAX_RANK}")
-        least = min(dims)
-        if least < 0 or (least == 0 and math.prod(filter(None, dims)) >= _MAX_ELEMENTS):
-            raise _invalid(proto, f"has the impossible dims {dims}")
-    return proto
+def _check_dims(proto: TensorProto, dims: list[int]) -> None:
+    if len(dims) > MAX_RANK:
+        raise _invalid(proto, f"has {len(dims)} dims, over the limit of {MAX_RANK}")
+    least = min(dims)
+    if least < 0 or (least == 0 and math.prod(filter(None, dims)) >= _MAX_ELEMENTS):
+        raise _invalid(proto, f"has the impossible dims {dims}")
 
 
 def _expect(proto: TensorProto, found: int, needed: int, unit: str) -> None:

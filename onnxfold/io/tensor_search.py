@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from onnxfold.io.parsing import Parsed
 
-# A tensor, and whether the IR reads it. The others it only passes on, as protos.
-Found = tuple[TensorProto, bool]
+
+class Place(Enum):
+    MAIN_GRAPH = auto()
+    SUBGRAPH = auto()
+    PASSED_ON = auto()  # The IR keeps these as protos: in functions, sparse tensors and the like.
+
+
+Found = tuple[TensorProto, Place]
 
 
 def find_tensors(parsed: Parsed, lifted: bool = False) -> Iterator[Found]:
-    """Yield every external tensor, with `lifted` every lifted one, and others met on the way.
+    """Yield each tensor that is external or passed on, with `lifted` each lifted one, and others on the way.
 
     The main graph's nodes, which are many, are searched only while one of those may remain.
     """
-    left = parsed.max_external + (len(parsed.markers.items) if lifted else 0)
+    left = parsed.max_to_find + (len(parsed.markers.items) if lifted else 0)
 
     def is_wanted(tensor: TensorProto) -> bool:
         is_external = tensor.data_location == TensorProto.EXTERNAL
@@ -26,7 +33,7 @@ def find_tensors(parsed: Parsed, lifted: bool = False) -> Iterator[Found]:
     for found in _outside_nodes(parsed.proto):
         left -= is_wanted(found[0])
         yield found
-    for found in _in_nodes(parsed.proto.graph.node if left > 0 else (), True):
+    for found in _in_nodes(parsed.proto.graph.node if left > 0 else (), Place.MAIN_GRAPH):
         left -= is_wanted(found[0])
         yield found
         if left <= 0:
@@ -34,39 +41,40 @@ def find_tensors(parsed: Parsed, lifted: bool = False) -> Iterator[Found]:
 
 
 def _outside_nodes(model: ModelProto) -> Iterator[Found]:
-    yield from _stored(model.graph, True)
+    yield from _stored(model.graph, Place.MAIN_GRAPH)
     for function in model.functions:
-        yield from _in_nodes(function.node, False)
-        yield from _in_attributes(function.attribute_proto, False)
+        yield from _in_nodes(function.node, Place.PASSED_ON)
+        yield from _in_attributes(function.attribute_proto, Place.PASSED_ON)
     for training in model.training_info:
         for graph in (training.initialization, training.algorithm):
-            yield from _stored(graph, False)
-            yield from _in_nodes(graph.node, False)
+            yield from _stored(graph, Place.PASSED_ON)
+            yield from _in_nodes(graph.node, Place.PASSED_ON)
 
 
-def _stored(graph: GraphProto, is_read: bool) -> Iterator[Found]:
-    yield from ((tensor, is_read) for tensor in graph.initializer)
+def _stored(graph: GraphProto, place: Place) -> Iterator[Found]:
+    yield from ((tensor, place) for tensor in graph.initializer)
     yield from _in_sparse(graph.sparse_initializer)
 
 
 def _in_sparse(tensors: Iterable[SparseTensorProto]) -> Iterator[Found]:
-    return ((part, False) for sparse in tensors for part in (sparse.values, sparse.indices))
+    return ((part, Place.PASSED_ON) for sparse in tensors for part in (sparse.values, sparse.indices))
 
 
-def _in_nodes(nodes: Iterable[NodeProto], is_read: bool) -> Iterator[Found]:
-    return _in_attributes((attribute for node in nodes for attribute in node.attribute[:]), is_read)
+def _in_nodes(nodes: Iterable[NodeProto], place: Place) -> Iterator[Found]:
+    return _in_attributes((attribute for node in nodes for attribute in node.attribute[:]), place)
 
 
-def _in_attributes(attributes: Iterable[AttributeProto], is_read: bool) -> Iterator[Found]:
+def _in_attributes(attributes: Iterable[AttributeProto], place: Place) -> Iterator[Found]:
     for attribute in attributes:
         match attribute.type:
             case AttributeProto.TENSOR:
-                yield attribute.t, is_read
+                yield attribute.t, place
             case AttributeProto.GRAPH | AttributeProto.GRAPHS:
+                inner = Place.SUBGRAPH if place is Place.MAIN_GRAPH else place
                 for graph in [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs:
-                    yield from _stored(graph, is_read)
-                    yield from _in_nodes(graph.node, is_read)
+                    yield from _stored(graph, inner)
+                    yield from _in_nodes(graph.node, inner)
             case AttributeProto.TENSORS:
-                yield from ((tensor, False) for tensor in attribute.tensors)
+                yield from ((tensor, Place.PASSED_ON) for tensor in attribute.tensors)
             case AttributeProto.SPARSE_TENSOR | AttributeProto.SPARSE_TENSORS:
                 yield from _in_sparse([attribute.sparse_tensor, *attribute.sparse_tensors])

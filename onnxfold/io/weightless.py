@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
+from onnxfold.collector import collector_paused
 from onnxfold.io.file_tensor import FileTensor, is_shape_operand, set_location
+from onnxfold.io.names import is_utf8
 from onnxfold.io.parsing import parse_file
-from onnxfold.io.reading import collector_paused, errors_naming
+from onnxfold.io.subject import errors_naming
 from onnxfold.io.tensor_reader import TensorReader, inline
-from onnxfold.io.tensor_search import find_tensors
+from onnxfold.io.tensor_search import Place, find_tensors
 from onnxfold.io.weight_files import WeightFiles
 from onnxfold.ir.tensor import SMALL_BYTES
 
@@ -36,23 +38,25 @@ def weightless_proto(path: str | os.PathLike[str], *, allow_outside_weights: boo
         reader = TensorReader(parsed, WeightFiles(path, allow_outside_weights))
         mapped: list[FileTensor] = []
         budget = _INLINE_BUDGET
-        for proto, is_read in find_tensors(parsed, lifted=True):
+        for proto, place in find_tensors(parsed, lifted=True):
             tensor = reader.read(proto)
             if not isinstance(tensor, FileTensor):
                 continue
             is_small = tensor.nbytes <= min(SMALL_BYTES, budget)
             budget -= tensor.nbytes if is_small else 0
-            if is_small or is_shape_operand(tensor) or not (is_read and _can_map(tensor)):
+            if is_small or is_shape_operand(tensor) or not _can_map(tensor, place):
                 inline(tensor)
             else:
                 mapped.append(tensor)
         return Weightless(parsed.proto, _point_into_files(mapped))
 
 
-def _can_map(tensor: FileTensor) -> bool:
-    # A location is UTF-8 text; the bytes of a path that are not decode to lone surrogates.
-    path = tensor.payload.span.file.path
-    return tensor.is_raw and path.encode(errors="ignore").decode() == path
+def _can_map(tensor: FileTensor, place: Place) -> bool:
+    file = tensor.payload.span.file
+    if place is Place.PASSED_ON or not tensor.is_raw or not is_utf8(file.path):
+        return False
+    # onnxruntime puts subgraphs through onnx's checker, which refuses these files.
+    return place is Place.MAIN_GRAPH or not (file.is_hard_linked or ".." in file.path)
 
 
 def _point_into_files(tensors: list[FileTensor]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 # Payloads from this size up stay in their file. A smaller one costs less than its place in the IR.
@@ -85,6 +86,7 @@ def skip_small_fields(data: bytes, position: int, stop: int) -> int:
     return position
 
 
+@lru_cache(1024)
 def field_header(number: int, length: int) -> bytes:
     """Return the tag and length that go before a message, string or packed list."""
     return encode_varint(number << 3 | BYTES) + encode_varint(length)

@@ -1,8 +1,7 @@
-"""What every way of reading a model shares."""
+"""Name the model in the errors that reading it raises."""
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,15 +20,3 @@ def errors_naming(subject: object) -> Iterator[None]:
         cause = str(error)
         advice = "" if cause.endswith(".") else ". Export the model again."
         raise ModelError(f"{subject}: {cause}{advice}") from error.__cause__
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Building a graph makes no garbage, and each collection would walk all that is built."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
