@@ -85,5 +85,10 @@ def _check_inside(folder: Path, location: str) -> None:
 
 
 def _blob_folders(folder: Path) -> list[Path]:
-    """In a Hugging Face cache, the files under REPO/snapshots/REVISION are links into REPO/blobs."""
-    return [parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots"]
+    """In a Hugging Face cache, the files under REPO/snapshots/REVISION are links into REPO/blobs.
+
+    Those may be links in turn, into the blobs that all the repositories of the cache share.
+    """
+    repos = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    caches = [repo.parent for repo in repos if repo.name.startswith(("models--", "datasets--", "spaces--"))]
+    return [owner / "blobs" for owner in repos + caches]

@@ -36,6 +36,15 @@ def hub_cache(model, root):
     return snapshot / "model.onnx"
 
 
+def hub_cache_with_shared_blobs(model, root):
+    path = hub_cache(model, root)
+    (root / "hub" / "blobs" / "ab").mkdir(parents=True)
+    blob = path.with_name("model.onnx_data").resolve()
+    blob.rename(root / "hub" / "blobs" / "ab" / "ab12")
+    blob.symlink_to("../../blobs/ab/ab12")
+    return path
+
+
 def hard_linked(model, root):
     path = save_external(model, root / "m.onnx")
     for name in ("m.onnx", "m.onnx.data"):
@@ -74,6 +83,7 @@ SAVERS = {
     "unaligned": lambda model, root: save_external(model, root / "m.onnx", gap=1),
     "many files": lambda model, root: save_external(model, root / "m.onnx", lambda i: f"./w{i % 2}/{i}"),
     "hub cache": hub_cache,
+    "shared blobs": hub_cache_with_shared_blobs,
     "hard links": hard_linked,
     "linked folder": linked_folder,
     "read-only": read_only,
