@@ -64,7 +64,7 @@ class Layout:
                 self._move_out(keep_inline=False)
                 pieces = self._pieces()
         if pieces is None:
-            advice = "Let it use external data." if weights == "inline" else "Split the model."
+            advice = "Leave out --weights inline." if weights == "inline" else "Split the model."
             raise OutputError(f"the model file would be over protobuf's limit of 2 GB. {advice}")
         self.model = pieces
 
