@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+from onnxfold.errors import UnverifiedError
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
 from onnxfold.verification.process import WorkerLostError, WorkerProcess
-from onnxfold.verification.protocol import Compare, Job, MeasureRanges
+from onnxfold.verification.protocol import Compare, FirstFeed, Job, MeasureRanges
 from onnxfold.verification.verdict import Verdict
 
 
@@ -59,7 +60,7 @@ class Check:
         except WorkerLostError as lost:
             if lost.by_candidate:
                 return Verdict("mismatch", f"{lost} on the second model, where the first one ran")
-            return Verdict("unverified", str(lost))
+            return Verdict("unverified", str(lost), cut_short=True)
 
     def source_ranges(self) -> Mapping[str, float]:
         """Return the largest finite magnitude of each float tensor that the source computes.
@@ -67,9 +68,20 @@ class Check:
         Empty if the source cannot be run. Constants and the insides of loops are left out.
         """
         try:
-            return cast("dict[str, float]", self._ask(MeasureRanges()))
+            answer = self._ask(MeasureRanges())
         except WorkerLostError:
             return {}
+        return answer if isinstance(answer, dict) else {}
+
+    def source_feed(self) -> dict[str, Any]:
+        """Return the inputs of the source's first run. Raises UnverifiedError if none runs."""
+        try:
+            answer = self._ask(FirstFeed())
+        except WorkerLostError as lost:
+            raise UnverifiedError(str(lost)) from None
+        if isinstance(answer, Verdict):
+            raise UnverifiedError(answer.reason)
+        return cast("dict[str, Any]", answer)
 
     def _ask(self, request: object) -> object:
         self._worker = self._worker or WorkerProcess(self._job)

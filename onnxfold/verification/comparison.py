@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -111,7 +112,8 @@ class Comparison:
             slowest = max(case.seconds for case in self._cases)
             is_stuck = "finish" in error.cause and _SLOWDOWN * slowest < reference.run_seconds
             status: Status = "mismatch" if is_stuck or not error.exhausted else "unverified"
-            return self._concluded(status, f"{self._label} does not run where the other does: {error}")
+            verdict = self._concluded(status, f"{self._label} does not run where the other does: {error}")
+            return replace(verdict, cut_short=status == "unverified")
         return self._judged(candidate, suspects)
 
     def _lowered(self, candidate: Subject) -> float:

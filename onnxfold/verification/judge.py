@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxfold.errors import ModelError
 from onnxfold.verification.comparison import Comparison, Shared
-from onnxfold.verification.protocol import Job
+from onnxfold.verification.protocol import Compare, FirstFeed, Job, MeasureRanges
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import RunError, Runtime
 from onnxfold.verification.subject import read_proto
@@ -33,6 +33,14 @@ class Judge:
         with suppress(RunError):  # A comparison meets it again, and reports it.
             self._shared.look_ahead()
 
+    def answer(self, request: Compare | FirstFeed | MeasureRanges) -> object:
+        """Return what was asked for, or a verdict that says why there is none."""
+        if isinstance(request, Compare):
+            return self.compare(request.candidate)
+        if self._shared is None:
+            return self._why_not("the model")
+        return self._shared.reference.cases[0].feed if isinstance(request, FirstFeed) else self._shared.ranges
+
     def compare(self, path: Path) -> Verdict:
         job = self._job
         first, second = (
@@ -45,7 +53,7 @@ class Judge:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
         if self._shared is None:
-            return Verdict("unverified", self._why_not(first))
+            return self._why_not(first)
         return Comparison(self._shared, path, second, self._announce).verdict(proto, config)
 
     def ranges(self) -> dict[str, float]:

@@ -28,6 +28,10 @@ class MeasureRanges(NamedTuple):
     """Asks for the largest magnitude of each float tensor in the source."""
 
 
+class FirstFeed(NamedTuple):
+    """Asks for inputs on which the source runs."""
+
+
 class CandidateRunning(NamedTuple):
     """Says whether the worker is now doing with the candidate just what it has done with the source."""
 

@@ -49,7 +49,7 @@ class Runtime:
     def __init__(self, options: CheckOptions) -> None:
         ort.set_default_logger_severity(4)
         ort.disable_telemetry_events()
-        self.provider = _provider_named(options.provider or CPU)
+        self.provider = provider_named(options.provider or CPU)
         self._libraries = [Path(library).absolute() for library in options.custom_ops]
         self._session_options({})  # Refuses a bad library now.
 
@@ -86,7 +86,7 @@ class Runtime:
         return options
 
 
-def _provider_named(name: str) -> str:
+def provider_named(name: str) -> str:
     available: list[str] = ort.get_available_providers()
     for provider in available:
         if provider.lower() in (name.lower(), f"{name}ExecutionProvider".lower()):

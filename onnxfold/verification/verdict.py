@@ -31,6 +31,7 @@ class Verdict:
     first_difference: str | None = None  # The first tensor where the models part.
     covered: tuple[str, ...] = ()
     not_covered: tuple[str, ...] = ()
+    cut_short: bool = False  # Time or memory ran out, so another try may get further.
 
     @property
     def largest_error(self) -> float | None:
@@ -50,6 +51,7 @@ class Verdict:
             "first_difference": self.first_difference,
             "covered": list(self.covered),
             "not_covered": list(self.not_covered),
+            "cut_short": self.cut_short,
         }
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from onnxfold.errors import OnnxfoldError
 from onnxfold.verification import memory
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CandidateRunning, Compare, Job, send
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CandidateRunning, Job, send
 from onnxfold.verification.verdict import Verdict
 
 _WATCH_SECONDS = 0.025
@@ -38,11 +38,10 @@ def main() -> None:
     while True:
         request = requests.get()
         try:
-            is_comparison = isinstance(request, Compare)
-            answer = failure or (judge.compare(request.candidate) if is_comparison else judge.ranges())
+            answer = failure or judge.answer(request)
         except Exception as error:
             answer = _answer_for(error)
-        send(replies, {} if isinstance(answer, Verdict) and not is_comparison else answer)
+        send(replies, answer)
         gc.collect()
 
 
@@ -50,7 +49,7 @@ def _answer_for(error: Exception) -> object:
     if isinstance(error, OnnxfoldError):
         return error
     if isinstance(error, MemoryError):
-        return Verdict("unverified", "the check ran out of memory")
+        return Verdict("unverified", "the check ran out of memory", cut_short=True)
     return Verdict("unverified", " ".join(f"the check failed: {type(error).__name__}: {error}".split()))
 
 

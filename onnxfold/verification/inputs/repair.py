@@ -45,15 +45,24 @@ def repairs(signature: Signature, recipe: Recipe, cause: str, node: Node | None)
     keys = [key for key in signature.free if not (recipe.sums and signature.sizes[key].terms)]
     numbers = _numbers(cause, node)
     about_values = re.search(r"(?i)\bind(ex|ices)|bounds|out of range|seq(uence)?_?len|zero", cause)
-    sized = (
-        replace(recipe, sizes=recipe.sizes | change)
+    changes = [
+        change
         for change in _size_changes(signature, recipe, keys, numbers)
         if all(0 < size <= _LARGEST[signature.sizes[key].kind] for key, size in change.items())
-    )
+    ]
+    # Large batches and images are slow to try, and rarely what is wanted.
+    changes.sort(key=lambda change: _is_costly(signature, recipe, change))
+    sized = (replace(recipe, sizes=recipe.sizes | change) for change in changes)
     if not about_values:
         yield from itertools.islice(sized, 12)
     yield from _value_changes(signature, recipe)
     yield from sized
+
+
+def _is_costly(signature: Signature, recipe: Recipe, change: dict[str, int]) -> bool:
+    batches = [size for key, size in change.items() if signature.sizes[key].kind == "batch"]
+    others = [size for key, size in (recipe.sizes | change).items() if signature.sizes[key].kind == "spatial"]
+    return max(batches, default=0) > 8 or math.prod(others) > 512 * 512
 
 
 def _value_changes(signature: Signature, recipe: Recipe) -> Iterator[Recipe]:
@@ -81,6 +90,7 @@ def _size_changes(
         yield from ({key: number} for key in quoted if number != 1)
     yield _aligned(signature, recipe)
     if spatial:
+        yield from ({key: now[key] // 2} for key in spatial[:3])
         yield {key: 2 * now[key] for key in spatial}
     for key in quoted:
         yield from ({key: math.ceil(now[key] / number) * number} for number in numbers)

@@ -51,7 +51,8 @@ class Search:
 
     def find_basics(self) -> None:
         """Find two feeds that differ in every size that can. Raises RunError if none runs."""
-        first = self._without_nan(self.repaired(Recipe(self.signature.preferred(0)), _FIRST_ATTEMPTS))
+        start = Recipe(self.signature.preferred(0))
+        first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
         self.is_light = self.is_light and self._maker.elements(self.base) <= _LIGHT_ELEMENTS
         has_mask = any(spec.role.is_mask for spec in self.signature.inputs)
@@ -129,7 +130,7 @@ class Search:
         except RunError:
             return None
 
-    def repaired(self, recipe: Recipe, attempts: int) -> Case:
+    def repaired(self, recipe: Recipe, attempts: int, most_elements: int) -> Case:
         """Change a recipe until it runs, always going on from the run that got furthest."""
         leads: dict[int, tuple[RunError, Iterator[Recipe]]] = {}
         current: Recipe | None = recipe
@@ -145,14 +146,14 @@ class Search:
                 leads.setdefault(depth, (error, repairs(self.signature, current, error.cause, node)))
                 attempts //= 4 if error.exhausted else 1
             changes = (change for depth in sorted(leads, reverse=True) for change in leads[depth][1])
-            fitting = (change for change in changes if self._maker.elements(change) <= self._most_elements)
+            fitting = (change for change in changes if self._maker.elements(change) <= most_elements)
             current = next((change for change in fitting if repr(change) not in seen), None)
             seen.add(repr(current))
         raise leads[max(leads)][0]
 
     def _mended(self, recipe: Recipe, attempts: int = _LATER_ATTEMPTS) -> Case | None:
         try:
-            return self.repaired(recipe, attempts)
+            return self.repaired(recipe, attempts, 4 * self._maker.elements(recipe) + 4096)
         except RunError:
             return None
 
@@ -181,8 +182,8 @@ class Search:
         # Flags go with the sizes, as a decoder's does with its cache. Sizes that had to be mended stay.
         sizes = {key: wanted[key] if size == start[key] else size for key, size in self.base.sizes.items()}
         recipe = replace(self.base, draw=1)
-        best = self.attempt(replace(recipe, sizes=sizes, choices=flags))
-        best = best or self._mended(replace(recipe, sizes=sizes), 6)
+        best = self.attempt(replace(recipe, sizes=sizes, choices=flags)) if flags else None
+        best = best or self._mended(replace(recipe, sizes=sizes), 5)
         recipe = best.recipe if best and best.recipe else recipe
         # Sizes that are equal may have to be, so they move together first.
         groups: dict[int, list[str]] = defaultdict(list)

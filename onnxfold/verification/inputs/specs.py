@@ -20,6 +20,7 @@ _NO_NAME = ("", "?", "None", "-1")
 _WINDOWED = frozenset({"Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool"})
 _LONGEST_UNIT = {1: 512, 2: 64}  # By the number of spatial axes. Branches that meet again count twice.
 _MULTIPLES = ((2, 3, 4), (3, 2, 5), (2, 4, 3))
+_SIGNAL_MULTIPLES = (5, 4, 7)  # One open axis needs more steps to make a sequence worth the name.
 _PLAIN_SIZES = ((11, 5, 9, 4, 14, 10), (6, 8, 12, 7, 15, 13), (67, 19, 17, 21, 23, 25))
 
 
@@ -91,6 +92,7 @@ class Signature:
     def preferred(self, turn: int) -> Sizes:
         """Return small sizes that differ from each other, and from those of the other turns (0 to 2)."""
         chosen: Sizes = {}
+        is_signal = sum(size.kind == "spatial" for size in self.sizes.values()) == 1
         counts = dict.fromkeys(("batch", "plain", "spatial", "past"), 0)
         for key, size in self.sizes.items():
             rank = counts[size.kind]
@@ -105,7 +107,8 @@ class Signature:
                 chosen[key] = 1
             elif size.kind == "spatial":
                 unit = size.unit * math.ceil(4 / size.unit)
-                chosen[key] = unit * (_MULTIPLES[turn][rank % 3] - (unit >= 64))
+                multiple = _MULTIPLES[turn][rank % 3] - (unit >= 64)
+                chosen[key] = unit * (_SIGNAL_MULTIPLES[turn] if is_signal else multiple)
             else:
                 chosen[key] = _PLAIN_SIZES[turn][rank % 6]
         return chosen
