@@ -1,5 +1,5 @@
 """Conversion between opsets."""
 
-from onnxfold.passes.convert import opset
+from onnxfold.passes.convert import expansions, meanings, operands, opset, resize
 
-__all__ = ["opset"]
+__all__ = ["expansions", "meanings", "operands", "opset", "resize"]

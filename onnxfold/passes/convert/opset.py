@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from onnxfold.errors import GateError
-from onnxfold.ir.operators import operator
-from onnxfold.rewrite import Context, Phase, define_pass
+from onnx import FunctionProto, helper
+
+from onnxfold.errors import GateError, OptionError
+from onnxfold.ir import Node, Value
+from onnxfold.ir.operators import DEFAULT_DOMAINS, NEWEST_OPSET, OLDEST_OPSET, Operator
+from onnxfold.passes.cleanup.inline import drop_uncalled_functions
+from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
+from onnxfold.passes.convert.bodies import schema_body
+from onnxfold.passes.convert.signature import UnconvertibleError, carried_attributes, check_signature
+from onnxfold.rewrite import Builder, Context, Phase, define_pass
+from onnxfold.rewrite.functions import expand_call
+from onnxfold.rewrite.patch import Patch
 
 
 @dataclass(frozen=True)
@@ -21,15 +31,104 @@ PASS = define_pass(
 
 @PASS.step
 def convert_opset(context: Context) -> bool:
-    """Every node takes the form that its operator has in the other opset."""
+    """Every node takes its operator's form at the other opset, or is spelt out where that has none."""
     model, opset = context.model, context.options(OpsetOptions).opset
     if opset in (0, model.opset):
         return False
-    nodes = [node for node in model.graph.all_nodes() if "::" not in node.op]
-    for node in nodes:
-        if operator("", node.op, opset).version != node.version:
-            raise GateError(f"Cannot convert {node.op} {node.label!r} to opset {opset}.")
-    model.opsets[""] = opset
-    for node in nodes:
-        node.set_operator(model.operator(node.op))
+    known = f"{OLDEST_OPSET} to {NEWEST_OPSET}"
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise OptionError(f"The opset to convert to must be from {known}.")
+    if "" in model.opsets and not OLDEST_OPSET <= model.opset <= NEWEST_OPSET:
+        raise GateError(f"Cannot convert from opset {model.opset}: only opsets {known} are understood.")
+    if opset > model.opset:
+        needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
+        model.ir_version = max(model.ir_version, needed)
+    context.inference.infer_all()
+    _Converter(context, opset).run()
+    drop_uncalled_functions(context)
     return True
+
+
+class _Converter:
+    """Each node keeps its own operator version until its turn, whichever opset the model is at."""
+
+    def __init__(self, context: Context, opset: int) -> None:
+        self._context = context
+        self._model = context.model
+        self._opset = opset
+        self._build = Builder(context)
+
+    def run(self) -> None:
+        self._model.opsets[""] = self._opset
+        pending = [(node, node) for node in reversed(self._model.graph.all_nodes())]
+        while pending:
+            node, source = pending.pop()
+            try:
+                added = self._convert(node) if node.attached else []
+            except UnconvertibleError as error:
+                part = "" if node is source else f"it is defined through {node.operator.name}, and "
+                raise GateError(
+                    f"Cannot convert the {source.operator.name} node {source.label!r} "
+                    f"to opset {self._opset}: {part}{error}."
+                ) from None
+            pending.extend((inner, source) for inner in reversed(added))
+
+    def _convert(self, node: Node) -> list[Node]:
+        """Convert a node, and return those that took its place and still have to be converted."""
+        function = self._model.function_of(node) if node.operator.schema is None else None
+        if function is not None:
+            return self._inline(node, function)
+        if node.operator.domain not in DEFAULT_DOMAINS:
+            return []
+        target = self._model.operator(node.operator.name)
+        if node.operator.schema is None or (target.schema and target.version == node.version):
+            node.set_operator(target)
+            return []
+        self._build.start(node)
+        adapter = (ADAPTERS if target.schema else EXPANSIONS).get(node.op)
+        if adapter and (staged := adapter(node, self._build)) is not None:
+            outputs = [staged] if isinstance(staged, Value) else staged
+            self._commit(node, dict(zip(node.outputs, outputs, strict=False)))
+            return []
+        try:
+            self._relabel(node, target)
+        except UnconvertibleError:
+            if (body := schema_body(node)) is None:
+                raise
+            return self._inline(node, body)
+        return []
+
+    def _relabel(self, node: Node, target: Operator) -> None:
+        attributes = carried_attributes(node, target, {})
+        check_signature(node, target)
+        for name in [*node.attributes, *attributes]:
+            if attributes.get(name) is not node.attributes.get(name):
+                node.set_attribute(name, attributes.get(name))
+        node.set_operator(target)
+
+    def _inline(self, node: Node, function: FunctionProto) -> list[Node]:
+        versions = [entry.version for entry in function.opset_import if entry.domain in DEFAULT_DOMAINS]
+        self._model.opsets[""] = versions[0] if versions else node.operator.opset
+        self._build.start(node)
+        outputs = expand_call(node, function, self._build)
+        if isinstance(outputs, str):
+            raise UnconvertibleError(outputs)
+        added = self._commit(node, outputs)
+        self._model.opsets[""] = self._opset
+        return [inner for outer in added for inner in outer.walk() if inner.op]
+
+    def _commit(self, node: Node, outputs: Mapping[Value, Value]) -> list[Node]:
+        patch = Patch(self._build, outputs)
+        if not self._build.templates:  # The nodes of a function's body are checked in their own turn.
+            for staged in patch.nodes:
+                check_signature(staged, staged.operator)
+        kept = self._context.kept
+        if node in kept:
+            kept.remove(node)
+            kept.update(patch.nodes)
+        if patch.replacements and not patch.is_acceptable(lowering=True):
+            raise UnconvertibleError("its types do not suit the operators that would replace it")
+        added = patch.commit().added
+        if node.attached:  # Nothing read it.
+            node.graph.remove(node)
+        return added

@@ -43,7 +43,6 @@ def test_softmax_over_a_middle_axis_is_transposed_before_opset_13():
 @pytest.mark.parametrize(
     "body",
     [
-        "p = Mul(x, x) y = ReduceSum<noop_with_empty_axes=1>(p)",
         SHIFTED + "t = ReduceSum(e, a2) y = Div(e, t)",
         SHIFTED + "t = ReduceSum<keepdims=0>(e, a1) v = Unsqueeze(t, a2) y = Div(e, v)",
     ],

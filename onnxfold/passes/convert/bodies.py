@@ -1,0 +1,35 @@
+"""Find the function that defines an operator in its schema."""
+
+from __future__ import annotations
+
+from onnx import FunctionProto, NodeProto, TypeProto, helper
+
+from onnxfold.ir import Node, Value
+from onnxfold.ir.to_proto import GraphWriter
+
+
+def schema_body(node: Node) -> FunctionProto | None:
+    """Return the body for the oldest opset that has one. Some depend on the node's attributes and types."""
+    schema = node.operator.schema
+    if schema is None:
+        return None
+    if schema.function_opset_versions:  # type: ignore[attr-defined]
+        oldest = min(schema.function_opset_versions)  # type: ignore[attr-defined]
+        return FunctionProto.FromString(schema.get_function_with_opset_version(oldest))  # type: ignore[attr-defined]
+    versions = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    if not versions or not all(value.dtype or value.container or not value.name for value in node.inputs):
+        return None
+    proto = NodeProto()
+    GraphWriter().node(node, proto)
+    types = [_type_of(value).SerializeToString() for value in node.inputs]
+    body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        min(versions), proto.SerializeToString(), types
+    )
+    return FunctionProto.FromString(body) if body else None
+
+
+def _type_of(value: Value) -> TypeProto:
+    if value.container is not None or not value.name:
+        return value.container or TypeProto()
+    shape = None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(value.dtype, shape)

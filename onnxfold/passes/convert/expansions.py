@@ -1,0 +1,113 @@
+"""Spell out operators that an older opset lacks, where their schema's body is missing or is much longer."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.convert.adapter import Converted, expands, rank_of, reshape_like
+from onnxfold.passes.convert.signature import UnconvertibleError
+from onnxfold.rewrite import Builder
+
+
+def _with(build: Builder, op: str, x: Value, number: float) -> Value:
+    if not x.dtype:
+        raise UnconvertibleError("the type of its input is not known")
+    return build.op(op, x, build.const(number, x.dtype))
+
+
+@expands("Gelu")
+def expand_gelu(node: Node, build: Builder) -> Converted:
+    """This order is the one that runtimes recognize."""
+    x = node.inputs[0]
+    if node.attr("approximate") == "tanh":
+        cubic = build.op("Add", x, _with(build, "Mul", _with(build, "Pow", x, 3), 0.044715))
+        gate = build.op("Tanh", _with(build, "Mul", cubic, math.sqrt(2 / math.pi)))
+    else:
+        gate = build.op("Erf", _with(build, "Div", x, math.sqrt(2)))
+    return build.op("Mul", _with(build, "Mul", x, 0.5), _with(build, "Add", gate, 1))
+
+
+@expands("CastLike")
+def expand_cast_like(node: Node, build: Builder) -> Converted:
+    x, like = node.inputs
+    if not like.dtype:
+        raise UnconvertibleError("the type of its second input is not known")
+    return build.cast(x, like.dtype)
+
+
+@expands("GreaterOrEqual", "LessOrEqual")
+def expand_integer_comparison(node: Node, build: Builder) -> Converted:
+    """Without NaN, one comparison is enough."""
+    if node.inputs[0].dtype not in dtypes.INTEGERS:
+        return None
+    return build.op("Not", build.op("Less" if node.op == "GreaterOrEqual" else "Greater", *node.inputs))
+
+
+@expands("ConstantOfShape")
+def expand_constant_of_shape(node: Node, build: Builder) -> Converted:
+    fill = node.attr("value")
+    return build.op(
+        "Expand", np.zeros((), np.float32) if fill is None else fill.numpy().reshape(()), node.inputs[0]
+    )
+
+
+@expands("Trilu")
+def expand_trilu(node: Node, build: Builder) -> Converted:
+    x, offset = node.inputs[0], node.input(1)
+    if x.dtype not in dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}:
+        raise UnconvertibleError("its input holds no numbers")
+    shape, rank = build.op("Shape", x), rank_of(x)
+
+    def positions(axis: int) -> Value:
+        if x.shape is not None and isinstance(size := x.shape[axis], int):
+            return build.const(np.arange(size))
+        return build.op("Range", build.const(0), build.op("Gather", shape, build.const(axis)), build.const(1))
+
+    diagonal = build.unsqueeze(positions(rank - 2), [1])
+    diagonal = diagonal if offset is None else build.op("Add", diagonal, offset)
+    outside = build.op("Less" if node.attr("upper") else "Greater", positions(rank - 1), diagonal)
+    if x.dtype == dtypes.BOOL:
+        return build.op("And", x, build.op("Not", outside))
+    return build.op("Where", outside, build.const(0, x.dtype), x)
+
+
+def _standardize(
+    node: Node, build: Builder, x: Value, axes: range, centered: bool
+) -> tuple[Value, Value, Value]:
+    """Return the normalized values in x's type, the mean and the standard deviation."""
+    if not x.dtype:
+        raise UnconvertibleError("the type of its input is not known")
+    wide = x if x.dtype == dtypes.DOUBLE else build.cast(x, node.attr("stash_type", dtypes.FLOAT))
+    mean = build.reduce("ReduceMean", wide, axes)
+    deviation = build.op("Sub", wide, mean) if centered else wide
+    variance = build.reduce("ReduceMean", _with(build, "Pow", deviation, 2), axes)
+    spread = build.op("Sqrt", _with(build, "Add", variance, node.attr("epsilon")))
+    return build.cast(build.op("Div", deviation, spread), x.dtype), mean, spread
+
+
+@expands("LayerNormalization", "RMSNormalization")
+def expand_layer_normalization(node: Node, build: Builder) -> Converted:
+    x, scale, bias, axis = node.inputs[0], node.inputs[1], node.input(2), node.attr("axis")
+    axes = range(axis, 0) if axis < 0 and build.opset >= 11 else range(axis % rank_of(x), rank_of(x))
+    y, mean, spread = _standardize(node, build, x, axes, node.op == "LayerNormalization")
+    y = build.op("Mul", build.cast(y, scale.dtype or x.dtype), scale)
+    statistics = [build.cast(v, node.attr("stash_type")) for v in (mean, build.op("Reciprocal", spread))]
+    return [y if bias is None else build.op("Add", y, bias), *statistics]
+
+
+@expands("GroupNormalization")
+def expand_group_normalization(node: Node, build: Builder) -> Converted:
+    x, scale, bias = node.inputs
+    groups = node.attr("num_groups")
+
+    def affine(y: Value, rank: int) -> Value:
+        factor, shift = (build.unsqueeze(value, range(1, rank - 1)) for value in (scale, bias))
+        return build.op("Add", build.op("Mul", y, factor), shift)
+
+    y = _standardize(node, build, build.reshape(x, [0, groups, -1]), range(2, 3), True)[0]
+    if node.version < 21:
+        return reshape_like(build, affine(y, 3), x)
+    return affine(reshape_like(build, y, x), rank_of(x))

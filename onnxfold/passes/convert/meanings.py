@@ -1,0 +1,137 @@
+"""Adapters for operators that changed their meaning, their name or a default."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfold.ir import Node, dtypes
+from onnxfold.passes.common.affine import is_training
+from onnxfold.passes.convert.adapter import (
+    Converted,
+    adapts,
+    crosses,
+    expands,
+    rank_of,
+    rebuild,
+    reshape_like,
+    size_of,
+)
+from onnxfold.passes.convert.expansions import expand_group_normalization
+from onnxfold.passes.convert.signature import UnconvertibleError
+from onnxfold.rewrite import Builder
+
+_OLD_HAMMING = {"alpha": 25 / 46, "beta": 21 / 46}
+
+
+@adapts("Softmax", "LogSoftmax", "Hardmax")
+def respan_softmax(node: Node, build: Builder) -> Converted:
+    """Before opset 13 these span every axis from `axis` on; since then, only that one."""
+    x, axis = node.inputs[0], node.attr("axis")
+    if not crosses(node, build, 13) or axis == -1:
+        return None
+    if build.opset < 13:
+        swap = list(range(rank_of(x)))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
+        return build.transpose(rebuild(node, build, build.transpose(x, swap), axis=len(swap) - 1)[0], swap)
+    if x.shape:
+        spanned = [index for index in range(axis % len(x.shape), len(x.shape)) if x.shape[index] != 1]
+        if len(spanned) <= 1:
+            return rebuild(node, build, x, axis=spanned[0] if spanned else axis)
+    return reshape_like(build, rebuild(node, build, build.op("Flatten", x, axis=axis), axis=1)[0], x)
+
+
+@expands("Scatter", "ScatterElements")
+def rename_scatter(node: Node, build: Builder) -> Converted:
+    return rebuild(node, build, *node.inputs, op="ScatterElements" if build.opset >= 11 else "Scatter")
+
+
+@adapts("BatchNormalization")
+def restate_batchnorm(node: Node, build: Builder) -> Converted:
+    x, *parameters = node.inputs
+    if crosses(node, build, 14) and is_training(node):
+        raise UnconvertibleError("its outputs in training mode differ between these opsets")
+    if build.opset < 15 and len({value.dtype for value in node.inputs[: 5 if build.opset < 14 else 3]}) > 1:
+        return rebuild(node, build, x, *[build.cast(value, x.dtype) for value in parameters])
+    if build.opset < 9 or node.attr("spatial", 1):
+        return rebuild(node, build, *node.inputs)
+    # Statistics for each element are those of channels, once the tensor is flat.
+    flat = [build.reshape(value, [-1]) for value in parameters]
+    return reshape_like(build, rebuild(node, build, build.op("Flatten", x), *flat, spatial=None)[0], x)
+
+
+@adapts("GroupNormalization")
+def spread_group_parameters(node: Node, build: Builder) -> Converted:
+    """Opset 18, whose form is deprecated, has a scale and a bias for each group; 21 for each channel."""
+    if build.opset < 21:
+        return expand_group_normalization(node, build)
+    if node.version >= 21:
+        return None
+    x, groups = node.inputs[0], node.attr("num_groups")
+    indices = np.repeat(np.arange(groups), size_of(x, 1) // groups)
+    return rebuild(node, build, x, *[build.op("Gather", value, indices) for value in node.inputs[1:]])
+
+
+@adapts("GridSample")
+def rename_grid_modes(node: Node, build: Builder) -> Converted:
+    if not crosses(node, build, 20):
+        return None
+    if build.opset < 20 and node.inputs[0].rank not in (4, None):
+        raise UnconvertibleError("that opset samples only images with two spatial axes")
+    mode = node.attr("mode").removeprefix("bi")
+    return rebuild(
+        node, build, *node.inputs, mode=mode if build.opset >= 20 or mode == "nearest" else f"bi{mode}"
+    )
+
+
+@adapts("RoiAlign")
+def keep_roi_offset(node: Node, build: Builder) -> Converted:
+    """The default that opset 16 brought is not what the operator did before."""
+    if not crosses(node, build, 16):
+        return None
+    if build.opset >= 16:
+        return rebuild(node, build, *node.inputs, coordinate_transformation_mode="output_half_pixel")
+    if node.attr("coordinate_transformation_mode") != "output_half_pixel":
+        raise UnconvertibleError("that opset has no half-pixel offset")
+    return rebuild(node, build, *node.inputs, coordinate_transformation_mode=None)
+
+
+@adapts("HammingWindow")
+def keep_hamming_coefficients(node: Node, build: Builder) -> Converted:
+    """Opset 29 made the coefficients attributes, with other defaults."""
+    if not crosses(node, build, 29):
+        return None
+    if build.opset >= 29:
+        return rebuild(node, build, *node.inputs, alpha=_OLD_HAMMING["alpha"], beta=_OLD_HAMMING["beta"])
+    if any(abs(node.attr(name) - value) > 1e-6 for name, value in _OLD_HAMMING.items()):
+        raise UnconvertibleError("that opset has other coefficients")
+    return rebuild(node, build, *node.inputs, alpha=None, beta=None)
+
+
+@adapts("Max", "Min", "Sum", "Mean")
+def refuse_variadic_broadcast(node: Node, build: Builder) -> Converted:
+    shapes = {value.shape for value in node.inputs}
+    if build.opset < 8 and len(node.inputs) > 1 and (len(shapes) > 1 or None in shapes):
+        raise UnconvertibleError("that opset does not broadcast its inputs")
+    return None
+
+
+@adapts("Pow")
+def cast_exponent(node: Node, build: Builder) -> Converted:
+    x, power = node.inputs
+    if build.opset >= 12 or x.dtype not in dtypes.FLOATS or power.dtype == x.dtype:
+        return None
+    return rebuild(node, build, x, build.cast(power, x.dtype))
+
+
+@adapts("Mod")
+def refuse_floored_float_remainder(node: Node, build: Builder) -> Converted:
+    if build.opset < 28 and node.inputs[0].dtype in dtypes.FLOATS and not node.attr("fmod"):
+        raise UnconvertibleError("that opset has only `fmod` for floats")
+    return None
+
+
+@adapts("Scan")
+def refuse_batched_scan(node: Node, build: Builder) -> Converted:
+    if crosses(node, build, 9):
+        raise UnconvertibleError("it has a batch axis at opset 8, and none later")
+    return None

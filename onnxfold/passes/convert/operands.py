@@ -1,0 +1,225 @@
+"""Adapters for attributes that became inputs, and for optional parts that came later."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfold.infer import known_elements
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero
+from onnxfold.passes.common.operators import REDUCTIONS, is_inference_dropout
+from onnxfold.passes.convert.adapter import Converted, adapts, crosses, integers, rank_of, rebuild, size_of
+from onnxfold.passes.convert.signature import UnconvertibleError
+from onnxfold.rewrite import END, Builder
+
+_IDENTITY_WITHOUT_AXES = frozenset({"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"})
+
+
+@adapts("Squeeze", "Unsqueeze", *sorted(REDUCTIONS))
+def move_axes(node: Node, build: Builder) -> Converted:
+    moved_in = 18 if node.op in REDUCTIONS and node.op != "ReduceSum" else 13
+    if not crosses(node, build, moved_in):
+        return None
+    x, axes = node.inputs[0], integers(node, "axes", 1)
+    if build.opset >= moved_in:
+        return rebuild(node, build, x, axes or None, axes=None)
+    if not axes and node.attr("noop_with_empty_axes"):
+        if node.op in _IDENTITY_WITHOUT_AXES:
+            return x
+        x, axes = build.unsqueeze(x, [0]), [0]
+        return rebuild(node, build, x, axes=axes, keepdims=0, noop_with_empty_axes=None)
+    return rebuild(node, build, x, axes=axes or None, noop_with_empty_axes=None)
+
+
+@adapts("Split")
+def move_split_sizes(node: Node, build: Builder) -> Converted:
+    x, count = node.inputs[0], len(node.outputs)
+    if not (crosses(node, build, 13) or crosses(node, build, 18)):
+        return None
+    if not all(value.name for value in node.outputs):
+        raise UnconvertibleError("one of its outputs has no name")
+    if node.input(1) is not None and build.opset >= 13:
+        return None
+    sizes = integers(node, "split", 1)
+    if not sizes and node.version >= 18:
+        total = size_of(x, node.attr("axis"))
+        step = -(-total // count)
+        sizes = [max(0, min(step, total - index * step)) for index in range(count)]
+    if build.opset < 13:
+        return rebuild(node, build, x, split=sizes or None, num_outputs=None)
+    is_counted = not sizes and build.opset >= 18
+    return rebuild(node, build, x, sizes or None, split=None, num_outputs=count if is_counted else None)
+
+
+@adapts("Slice")
+def move_slice_bounds(node: Node, build: Builder) -> Converted:
+    if not crosses(node, build, 10):
+        return None
+    starts, ends, axes, steps = (
+        integers(node, name, index) for index, name in enumerate(("starts", "ends", "axes", "steps"), 1)
+    )
+    if any(step != 1 for step in steps):
+        raise UnconvertibleError("that opset has no steps")
+    if min(axes, default=0) < 0:
+        axes = [axis % rank_of(node.inputs[0]) for axis in axes]
+    return build.slice(node.inputs[0], starts, ends, axes or range(len(starts)))
+
+
+@adapts("Pad")
+def move_pads(node: Node, build: Builder) -> Converted:
+    x, fill = node.inputs[0], node.input(2)
+    has_axes = node.input(3) is not None and build.opset < 18
+    if not (has_axes or crosses(node, build, 11)):
+        return None
+    pads = integers(node, "pads", 1)
+    if has_axes:
+        spread = np.zeros((2, rank_of(x)), np.int64)
+        spread[:, integers(node, "axes", 3)] = np.reshape(pads, (2, -1))
+        pads = spread.ravel().tolist()
+    if build.opset < 11:
+        if fill is not None and fill.scalar is None:
+            raise UnconvertibleError("its input 'constant_value' is not constant")
+        return rebuild(node, build, x, pads=pads, value=fill and float(fill.scalar))
+    if node.attr("value"):
+        fill = build.const(node.attr("value"), _known_type(node))
+    return rebuild(node, build, x, pads, fill, pads=None, value=None)
+
+
+def _known_type(node: Node) -> int:
+    if not node.inputs[0].dtype:
+        raise UnconvertibleError("the type of its input is not known")
+    return node.inputs[0].dtype
+
+
+@adapts("Clip")
+def move_clip_bounds(node: Node, build: Builder) -> Converted:
+    if not crosses(node, build, 11):
+        return None
+    x = node.inputs[0]
+    if build.opset >= 11:
+        # The old defaults are the ends of float32, which a float64 can pass.
+        given = node.attr if _known_type(node) == dtypes.DOUBLE else node.attributes.get
+        return build.clip(x, given("min"), given("max"))
+    low, high = node.input(1), node.input(2)
+    if x.dtype != dtypes.DOUBLE and all(bound is None or bound.scalar is not None for bound in (low, high)):
+        return build.clip(x, low.scalar if low else None, high.scalar if high else None)
+    if build.opset < 8:
+        raise UnconvertibleError("its bounds are not float32 constants")
+    x = x if low is None else build.op("Max", x, low)
+    return x if high is None else build.op("Min", x, high)
+
+
+@adapts("TopK")
+def move_k(node: Node, build: Builder) -> Converted:
+    order = {"sorted": None} if build.opset < 11 else {}  # A sorted result is also a valid unsorted one.
+    if not crosses(node, build, 10):
+        return rebuild(node, build, *node.inputs, **order)  # type: ignore[arg-type]
+    if build.opset >= 10:
+        return rebuild(node, build, node.inputs[0], [node.attr("k")], k=None)
+    return rebuild(node, build, node.inputs[0], k=integers(node, "K", 1)[0], sorted=None)
+
+
+@adapts("Dropout")
+def move_dropout_ratio(node: Node, build: Builder) -> Converted:
+    if not (crosses(node, build, 10) or crosses(node, build, 12)):
+        return None
+    if not is_inference_dropout(node):
+        raise UnconvertibleError("that opset has no training mode")
+    if node.used_output(1) is None:
+        return node.inputs[0]
+    # Runtimes fill the mask differently at these opsets.
+    raise UnconvertibleError("its mask is read")
+
+
+@adapts("DFT")
+def move_dft_axis(node: Node, build: Builder) -> Converted:
+    if not crosses(node, build, 20):
+        return None
+    x, length = node.inputs[0], node.input(1)
+    if build.opset >= 20:
+        return rebuild(node, build, x, length, build.const(node.attr("axis")), axis=None)
+    return rebuild(node, build, x, length, axis=(integers(node, "axis", 2) or [-2])[0] % rank_of(x))
+
+
+def _scaled(gemm: Node, build: Builder, value: Value, name: str) -> Value:
+    factor = gemm.attr(name)
+    if factor % 1 and _known_type(gemm) not in dtypes.FLOATS:
+        raise UnconvertibleError(f"its {name} is no integer")
+    return value if factor == 1 else build.op("Mul", value, build.const(factor, _known_type(gemm)))
+
+
+@adapts("Gemm")
+def restate_gemm(node: Node, build: Builder) -> Converted:
+    a, b, bias = node.inputs[0], node.inputs[1], node.input(2)
+    if node.version >= 29 and (rank := rank_of(a)) != 2:  # Older ones take only matrices.
+        if node.attr("transA") and rank > 1:
+            a = build.transpose(a, [*range(rank - 2), rank - 1, rank - 2])
+        y = build.op("MatMul", a, build.transpose(b, [1, 0]) if node.attr("transB") else b)
+        y = _scaled(node, build, y, "alpha")
+        return (
+            y
+            if bias is None or not node.attr("beta")
+            else build.op("Add", y, _scaled(node, build, bias, "beta"))
+        )
+    if build.opset >= 11 or node.input(2) is not None:
+        return None
+    return rebuild(node, build, *node.inputs[:2], build.const([0], _known_type(node)), beta=None)
+
+
+@adapts("Shape")
+def slice_shape(node: Node, build: Builder) -> Converted:
+    if build.opset >= 15 or not node.attributes:
+        return None
+    return build.slice(build.op("Shape", node.inputs[0]), [node.attr("start")], [node.attr("end", END)], [0])
+
+
+@adapts("Reshape")
+def drop_allow_zero(node: Node, build: Builder) -> Converted:
+    if build.opset >= 14 or not node.attr("allowzero"):
+        return None
+    sizes = known_elements(node.inputs[1])
+    if sizes is not None and 0 in sizes:
+        raise UnconvertibleError("that opset cannot reshape to a size of 0")
+    if sizes is None or not all(map(is_nonzero, sizes)):
+        build.context.warn(
+            f"Opset {build.opset} has no allowzero, so a Reshape may now fail on empty tensors."
+        )
+    return rebuild(node, build, *node.inputs, allowzero=None)
+
+
+@adapts("Gather")
+def count_indices_from_front(node: Node, build: Builder) -> Converted:
+    x, indices = node.inputs
+    if not crosses(node, build, 11) or build.opset >= 11 or indices.const is None:
+        return None
+    if indices.const.summary.min >= 0:
+        return None
+    size = size_of(x, node.attr("axis"))
+    return rebuild(
+        node, build, x, build.derive(lambda array: np.where(array < 0, array + size, array), indices)
+    )
+
+
+@adapts("QuantizeLinear", "DequantizeLinear")
+def spell_out_quantization(node: Node, build: Builder) -> Converted:
+    x, scale, zero = node.inputs[0], node.inputs[1], node.input(2)
+    if build.opset > node.version:
+        return None
+    changes: dict[str, None] = {}
+    if build.opset < 13:
+        if scale.static_shape not in ((), (1,)):
+            raise UnconvertibleError("that opset has one scale for the whole tensor")
+        changes["axis"] = None
+    quantizes, wanted = node.op == "QuantizeLinear", node.attr("output_dtype")
+    if wanted and quantizes and build.opset < 21:
+        if zero is None and scale.static_shape is None:
+            raise UnconvertibleError("the shape of its scale is not known")
+        zero = zero or build.const(np.zeros(scale.static_shape or ()), wanted)
+        changes["output_dtype"] = None
+    if not quantizes and wanted == scale.dtype:
+        changes["output_dtype"] = None
+    if quantizes and build.opset < 23 and node.attr("precision") == scale.dtype:
+        changes["precision"] = None
+    if quantizes and 19 <= build.opset < 23 and x.dtype != scale.dtype:
+        raise UnconvertibleError("that opset wants the scale in the input's type")
+    return rebuild(node, build, x, scale, zero, **changes)  # type: ignore[arg-type]

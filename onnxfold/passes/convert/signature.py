@@ -1,0 +1,95 @@
+"""What the schemas say about moving a node to another version of its operator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx.defs import OpSchema
+
+from onnxfold.ir import Node, dtypes
+from onnxfold.ir.operators import Operator
+
+_NEGATIVE_AXES_SINCE = 11
+_ALWAYS_NEGATIVE = frozenset({"Gather", "LpNormalization", "OneHot", "TopK"})
+# These only concern types that the older operator refuses, or state what it did anyway.
+_DISPENSABLE = frozenset({"saturate", "round_mode", "stash_type"})
+# Values of an attribute that came later than the attribute did.
+_VALUE_SINCE: dict[tuple[str, str, Any], int] = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "mode", "cubic"): 11,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **{(op, "reduction", kind): 18 for op in ("ScatterElements", "ScatterND") for kind in ("max", "min")},
+}
+_OPTIONAL = OpSchema.FormalParameterOption.Optional
+
+
+class UnconvertibleError(Exception):
+    """A node has no equivalent at the new opset. The message says why."""
+
+
+def carried_attributes(node: Node, target: Operator, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes that mean at the target what the node's do now, with the changes applied."""
+    if target.schema is None:
+        raise UnconvertibleError(f"that opset has no {target.name}")
+    known, defaults = target.schema.attributes, node.operator.defaults
+    attributes = {name: v for name, v in defaults.items() if target.defaults.get(name, v) != v}
+    attributes = {**attributes, **node.attributes, **changes}
+    carried = {}
+    for name, value in attributes.items():
+        if value is None:
+            continue
+        if isinstance(value, str) and _VALUE_SINCE.get((node.op, name, value), 0) > target.opset:
+            raise UnconvertibleError(f"that opset has no {name} {value!r}")
+        if name in known:
+            carried[name] = value
+        elif not _is_neutral(node, name, value):
+            raise UnconvertibleError(f"that opset has no attribute {name!r}")
+    if target.opset < _NEGATIVE_AXES_SINCE and target.name not in _ALWAYS_NEGATIVE:
+        _count_axes_from_front(node, carried)
+    return carried
+
+
+def _is_neutral(node: Node, name: str, value: Any) -> bool:
+    if name == "dilations":
+        return all(step == 1 for step in value)
+    return name in _DISPENSABLE or value == node.operator.defaults.get(name)
+
+
+def _count_axes_from_front(node: Node, attributes: dict[str, Any]) -> None:
+    def from_front(axis: int) -> int:
+        rank = (node.output if node.op == "Unsqueeze" else node.inputs[0]).rank
+        if axis < 0 and rank is None:
+            raise UnconvertibleError("that opset has no negative axes, and the rank is not known")
+        return axis + (rank or 0) if axis < 0 else axis
+
+    if "axis" in attributes:
+        attributes["axis"] = from_front(attributes["axis"])
+    if "axes" in attributes:
+        attributes["axes"] = tuple(map(from_front, attributes["axes"]))
+
+
+def check_signature(node: Node, target: Operator) -> None:
+    """Refuse a node whose inputs or outputs the target's schema does not allow."""
+    schema = target.schema
+    if schema is None:
+        raise UnconvertibleError(f"that opset has no {target.name}")
+    for kind, values, formals, most in (
+        ("input", node.inputs, schema.inputs, schema.max_input),
+        ("output", node.outputs, schema.outputs, schema.max_output),
+    ):
+        for index, formal in enumerate(formals):
+            if formal.option != _OPTIONAL and not (index < len(values) and values[index].name):
+                raise UnconvertibleError(f"that opset requires the {kind} {formal.name!r}")
+        for index, value in enumerate(values):
+            if index >= most:
+                raise UnconvertibleError(f"that opset has no {kind} number {index + 1}")
+            formal = formals[min(index, len(formals) - 1)]
+            if value.container is not None:
+                name = (value.container.WhichOneof("value") or "").removesuffix("_type")
+                allowed = any(item.startswith(name[:3]) for item in formal.types)
+            else:
+                name = dtypes.name(value.dtype)
+                allowed = not value.dtype or f"tensor({name})" in formal.types
+            if not allowed:
+                raise UnconvertibleError(f"that opset's {target.name} has no {name} {kind} {formal.name!r}")
