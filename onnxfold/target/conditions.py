@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+
+from onnx import defs
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
 
 _INDEX_TYPES = frozenset({"tensor(int32)", "tensor(int64)"})
+_VARIADIC = defs.OpSchema.FormalParameterOption.Variadic
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ def data_complaint(node: Node, limits: TensorLimits) -> str | None:
 def _data_flags(op: Operator) -> tuple[list[bool], list[bool]]:
     """A parameter holds data where the schema gives a choice of types other than index types."""
 
-    def flags(formals: list[Any]) -> list[bool]:
+    def flags(formals: Sequence[Any]) -> list[bool]:
         return [len(item.types) > 1 and not item.types <= _INDEX_TYPES for item in formals] or [True]
 
     return (flags(op.schema.inputs), flags(op.schema.outputs)) if op.schema else ([True], [True])
@@ -131,4 +134,4 @@ def _positions(node: Node, name: str) -> Iterator[int]:
 @cache
 def _input_names(op: Operator) -> tuple[list[str], bool]:
     formals = op.schema.inputs if op.schema else []
-    return [item.name for item in formals], bool(formals) and formals[-1].option.name == "Variadic"
+    return [item.name for item in formals], bool(formals) and formals[-1].option == _VARIADIC

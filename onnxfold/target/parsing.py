@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from onnx import AttributeProto, TensorProto, defs
+from onnx import TensorProto, defs
 
 from onnxfold.errors import did_you_mean
 from onnxfold.ir.attributes import normalize_attribute
@@ -24,7 +24,7 @@ _KEYS = (
 _KINDS = {int: "a whole number", bool: "true or false", str: "a string", dict: "a table"}
 _TYPES = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
 _TYPES |= {"float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE}
-_TEXT_KINDS = (AttributeProto.STRING, AttributeProto.STRINGS)
+_TEXT_KINDS = (defs.OpSchema.AttrType.STRING, defs.OpSchema.AttrType.STRINGS)
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ def _limits(tables: _Table, name: str) -> OperatorLimits:
         schemas = list({schema.since_version: schema for schema in versions if schema}.values())
         specs = {key: spec for schema in schemas for key, spec in schema.attributes.items()}
         attributes.only(specs, f"attribute of {name}")
-        kinds = {key: (str,) if int(specs[key].type) in _TEXT_KINDS else (int, float, bool) for key in kinds}
+        kinds = {key: (str,) if specs[key].type in _TEXT_KINDS else (int, float, bool) for key in kinds}
         input_names = [formal.name for schema in schemas for formal in schema.inputs]
     inputs.only({*input_names, *positions}, f"input of {name}, by name or by position")
     return OperatorLimits(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnxfold.rewrite.registry import PASSES
 from onnxfold.target import Target
 
 
@@ -11,7 +10,7 @@ def lowerings_for(target: Target) -> list[str]:
     names = ["unroll-rnn", "lower-qdq", _batchnorm_lowering(target), "lower-functions"]
     if target.has("Conv"):
         names.insert(-1, "matmul-to-conv")
-    return [name for name in names if name in PASSES]
+    return names
 
 
 def _batchnorm_lowering(target: Target) -> str:

@@ -1,0 +1,112 @@
+"""What the lowerings share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from onnxfold.ir import Dim, Value, dtypes
+from onnxfold.ir.dim import Poly
+from onnxfold.rewrite import Builder, Context
+
+# For each axis of a result, the axis of the source that it is; None for a new axis of size 1.
+Axes: TypeAlias = Sequence[int | None]
+# Below this, a change in the size of the weights is not worth a note.
+_NOTABLE_BYTES = 1024
+
+
+def can_use(build: Builder, *operators: str) -> bool:
+    """Tell whether the opset has these operators, and the target too if there is one."""
+    target = build.context.target
+    return all(build.has(op) and (target is None or target.has(op)) for op in operators)
+
+
+def why_no_conv(build: Builder, dtype: int) -> str | None:
+    if not dtype:
+        return "the type of its input is not known"
+    if dtype == dtypes.DOUBLE:
+        return "onnxruntime has no Conv for double"
+    return None if build.has("Conv", dtype) else f"opset {build.opset} has no Conv for {dtypes.name(dtype)}"
+
+
+class _Arranged(dict[tuple[Value, tuple[int | None, ...]], Value]):
+    """Constants that were arranged before, so that the layers which shared one go on sharing."""
+
+
+def arranged(build: Builder, value: Value, axes: Axes, rank: int) -> Value:
+    """Reorder the axes of a value of this rank. Those that `axes` leaves out must have size 1, and go."""
+    if list(axes) == list(range(rank)):
+        return value
+    kept = [axis for axis in axes if axis is not None]
+    dropped = [axis for axis in range(rank) if axis not in kept]
+    if value.const is not None:
+        known, key = build.context.state(_Arranged), (value, tuple(axes))
+        if key not in known:
+            shape = [1 if axis is None else value.const.shape[axis] for axis in axes]
+            known[key] = build.derive(lambda x: x.transpose(kept + dropped).reshape(shape), value, shape=shape)
+        return known[key]
+    if len(axes) > len(kept) and not dropped and kept != sorted(kept):
+        # Add the axes first, before the last but one: that gives the usual Transpose from channels-last.
+        extra, place = len(axes) - len(kept), max(rank - 2, 0)
+        spare = iter(range(place, place + extra))
+        perm = [next(spare) if axis is None else axis + extra * (axis >= place) for axis in axes]
+        return build.transpose(build.unsqueeze(value, range(place, place + extra)), perm)
+    if kept != sorted(kept):
+        place = max(len(kept) - 2, 0)
+        value = build.transpose(value, kept[:place] + dropped + kept[place:])
+        dropped = list(range(place, place + len(dropped)))
+    value = build.squeeze(value, dropped)
+    return build.unsqueeze(value, [place for place, axis in enumerate(axes) if axis is None])
+
+
+def converted(build: Builder, value: Value, dtype: int) -> Value:
+    """Cast; a constant is converted at once."""
+    if value.const is not None and value.dtype != dtype:
+        return build.derive(lambda x: x, value, dtype=dtype)
+    return build.cast(value, dtype)
+
+
+def axis_size(build: Builder, value: Value, axis: int) -> Value:
+    """Return the size of an axis, as a tensor of shape [1]."""
+    size = None if value.shape is None else value.shape[axis]
+    if isinstance(size, int):
+        return build.const([size])
+    return build.op("Gather", build.op("Shape", value), [axis])
+
+
+def how_to_fix(build: Builder, sizes: Sequence[Dim]) -> str:
+    """Return the flag that would make these sizes static, as in `--dim frames=N`."""
+    wanted = {symbol for size in sizes if isinstance(size, Poly) for symbol in size.symbols}
+    inputs = [value for value in build.model.graph.inputs if value.static_shape is None]
+    flags: dict[str, None] = {}
+    for value in inputs:
+        declared = value.declared.type.tensor_type.shape.dim if value.declared else ()
+        for size, dim in zip(value.shape or (), declared, strict=False):
+            if isinstance(size, Poly) and size.symbols & wanted:
+                is_named = dim.dim_param.isidentifier()
+                flags[f"--dim {dim.dim_param}=N" if is_named else _shape_flag(value)] = None
+    # A size that cannot be traced may still follow from those of the inputs.
+    return " ".join(flags or map(_shape_flag, inputs))
+
+
+def _shape_flag(value: Value) -> str:
+    sizes = [str(size) if isinstance(size, int) else "N" for size in value.shape or ()]
+    return f"--input-shape {value.name}:{','.join(sizes) or 'N,...'}"
+
+
+@dataclass
+class _Growth:
+    totals: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def count_growth(context: Context, cause: str, size: int) -> None:
+    """Add bytes to a running total, and keep the note about it up to date."""
+    growth = context.state(_Growth)
+    total = growth.totals[cause] = growth.totals.get(cause, 0) + size
+    context.log.notes.pop(growth.notes.pop(cause, ""), None)
+    if total >= _NOTABLE_BYTES:
+        amount = f"{total / 2**20:.1f} MiB" if total >= 2**20 else f"{total / 2**10:.1f} KiB"
+        growth.notes[cause] = f"{cause}: the file grows by {amount}."
+        context.note(growth.notes[cause])

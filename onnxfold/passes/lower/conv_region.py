@@ -1,0 +1,172 @@
+"""Find the layers that follow a product and can stay in Conv's layout, and rewrite them together."""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass, field
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.passes.lower.conv_layout import Layout
+from onnxfold.passes.lower.conv_product import PRODUCTS, Product, read_product
+from onnxfold.passes.lower.quantization import DEQUANTIZE, QUANTIZE, is_single
+from onnxfold.rewrite import Builder
+
+_QDQ = (*QUANTIZE, *DEQUANTIZE)
+_OVER_ALL_INPUTS = BROADCASTING | {"Concat", "PRelu"}
+_SOFTMAXES = ("Softmax", "LogSoftmax")
+_ALONG_AXIS = ("Concat", "Split", *_SOFTMAXES)
+
+
+@dataclass
+class _Earlier:
+    """What earlier regions found."""
+
+    views: dict[tuple[Value, Layout], Value] = field(default_factory=dict)
+    # These lead to no product. Remembering them keeps the search linear.
+    dead_ends: set[Node] = field(default_factory=set)
+
+
+class Region:
+    """The nodes that share one layout, from a first product on."""
+
+    def __init__(self, build: Builder, first: Product, data: Value, layout: Layout) -> None:
+        self._build, self._first, self._data, self._layout = build, first, data, layout
+        self._earlier = build.context.state(_Earlier)
+        self._products = {first.node: first}
+        self._views: dict[Value, Value] = {}
+
+    def rewrite(self) -> dict[Value, Value]:
+        build, layout = self._build, self._layout
+        moved = {node: None for node in self._pruned(self._explore()) if self._stage(node)}
+        results = {}
+        for node in moved:
+            for old in node.outputs:
+                if any(reader not in moved for reader, _ in old.uses):
+                    results[old] = layout.leave(build, self._views[old])
+                    self._earlier.views[results[old], layout] = self._views[old]
+        return results
+
+    def _explore(self) -> list[Node]:
+        """Return, in order, all nodes that could work in the layout."""
+        root = self._first.node
+        found: list[Node] = []
+        inside: set[Value] = set()
+        # Products that read the same data, as in a gated MLP, share its view.
+        siblings = [n for n, index in self._data.uses if n.op in PRODUCTS and index == 0 and n.order > root.order]
+        waiting = {node.order: node for node in (root, *siblings) if node.graph is root.graph}
+        orders = sorted(waiting)
+        while orders:
+            node = waiting[heapq.heappop(orders)]
+            if node is not root and not self._joins(node, inside):
+                continue
+            found.append(node)
+            inside.update(node.outputs)
+            for reader in (reader for value in node.outputs for reader, _ in value.uses):
+                if reader.graph is root.graph and reader.order not in waiting:
+                    waiting[reader.order] = reader
+                    heapq.heappush(orders, reader.order)
+        return found
+
+    def _joins(self, node: Node, inside: set[Value]) -> bool:
+        if node.frozen or node in self._earlier.dead_ends:
+            return False
+        if node.op in PRODUCTS:
+            return self._is_layer(node, inside)
+        if not self._works_in_layout(node):
+            return False
+        operands = _operands(node)
+        others = [value for value in operands if value not in inside]
+        if len(others) == len(operands) or any(value in inside for value in node.inputs[len(operands) :]):
+            return False
+        # An operand that is computed later may depend on the region, which would then be left and entered.
+        return all(self._layout.takes(value) and self._comes_first(value) for value in others)
+
+    def _is_layer(self, node: Node, inside: set[Value]) -> bool:
+        product = read_product(node, self._build) if self._build.context.is_unwanted(node) else None
+        if not isinstance(product, Product) or not product.keeps_rank or product.flip_data:
+            return False
+        if any(value in inside for value in node.inputs[1:]):
+            return False
+        self._products[node] = product
+        return product.data in inside or product.data is self._data
+
+    def _works_in_layout(self, node: Node) -> bool:
+        if node.op in UNARY or (node.op in _OVER_ALL_INPUTS and node.op != "Concat"):
+            return True
+        if node.op in _QDQ:
+            packed = any(dtypes.is_packed(v.dtype) for v in (node.inputs[0], node.output) if v.dtype)
+            return is_single(node.inputs[1]) and not node.attr("block_size") and not packed
+        if node.op in REDUCTIONS:
+            axes = node.ints("axes", 1)
+            return bool(axes and node.attr("keepdims")) and None not in map(self._layout.axis, axes or ())
+        if node.op in _SOFTMAXES and node.version < 13:
+            return False
+        return node.op in _ALONG_AXIS and self._layout.axis(node.attr("axis")) is not None
+
+    def _comes_first(self, value: Value) -> bool:
+        producer = value.made_by(*DEQUANTIZE)
+        return self._first.node.can_read(value if producer is None else producer.inputs[0])
+
+    def _pruned(self, nodes: list[Node]) -> list[Node]:
+        """Keep what leads to a product, and the bias and activation that follow one."""
+        kept: set[Node] = set()
+        for node in reversed(nodes):
+            if node.op in PRODUCTS or any(reader in kept for v in node.outputs for reader, _ in v.uses):
+                kept.add(node)
+        for node in nodes:
+            if node not in kept and _is_tail(node, kept):
+                kept.add(node)
+        self._earlier.dead_ends.update(node for node in nodes if node not in kept)
+        return [node for node in nodes if node in kept]
+
+    def _stage(self, node: Node) -> bool:
+        """Stage a node's copy in the layout; tell whether the target takes it as well as the node."""
+        build = self._build
+        if node.op in PRODUCTS:
+            product = self._products[node]
+            data = self._data if product is self._first else product.data
+            self._views[node.output] = product.convolve(build, self._view(data), self._layout)
+            return True
+        count = len(_operands(node))
+        inputs = [*map(self._view, node.inputs[:count]), *[v if v.name else None for v in node.inputs[count:]]]
+        changes: dict[str, object] = {}
+        if node.op in _ALONG_AXIS:
+            changes["axis"] = self._layout.axis(node.attr("axis"))
+        elif node.op in REDUCTIONS:
+            axes = [self._layout.axis(axis) for axis in node.ints("axes", 1) or ()]
+            if node.input(1) is None:
+                changes["axes"] = axes
+            else:
+                inputs[1] = build.const(axes)
+        outputs = build.like_all(node, *inputs, **changes)
+        copy = outputs[0].producer
+        if copy is not None and build.context.is_unwanted(copy) and not build.context.is_unwanted(node):
+            return False
+        self._views.update(zip(node.outputs, outputs, strict=True))
+        return True
+
+    def _view(self, value: Value) -> Value:
+        if value not in self._views:
+            known = self._earlier.views.get((value, self._layout))
+            is_live = known is not None and known.producer is not None and known.producer.attached
+            if known is not None and is_live and self._first.node.can_read(known):
+                self._views[value] = known
+            else:
+                self._views[value] = self._layout.enter(self._build, value)
+        return self._views[value]
+
+
+def _operands(node: Node) -> list[Value]:
+    """Return the inputs that are laid out like the result, as opposed to bounds, scales and axes."""
+    return node.inputs if node.op in _OVER_ALL_INPUTS else node.inputs[:1]
+
+
+def _is_tail(node: Node, kept: set[Node]) -> bool:
+    """Tell whether moving the node adds no change of layout. A DQ stays beside the operator that it feeds."""
+    if node.op in DEQUANTIZE or node.op in REDUCTIONS or node.op in _ALONG_AXIS:
+        return False
+    operands = [value for value in _operands(node) if value.const is None]
+    if not all(value.producer in kept for value in operands):
+        return False
+    return any(len(value.uses) == node.inputs.count(value) for value in operands)

@@ -1,0 +1,124 @@
+"""What surrounds the steps of a recurrent node: the input projection, the states and the lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.lower.common import axis_size, can_use
+from onnxfold.passes.lower.rnn_activations import Activation
+from onnxfold.passes.lower.rnn_cells import Cell, cell_class
+from onnxfold.rewrite import Builder
+
+_FIRST_STATE = 5  # The position of `initial_h` among the inputs.
+
+
+class Direction(NamedTuple):
+    index: int
+    cell: Cell
+    backwards: bool
+
+
+class Frame:
+    """A recurrent node, read for lowering. Its methods stage nodes."""
+
+    def __init__(
+        self, build: Builder, node: Node, hidden: int, activations: Sequence[Sequence[Activation]]
+    ) -> None:
+        self.build, self.node, self.hidden = build, node, hidden
+        self.x = node.inputs[0]
+        self.dtype = self.x.dtype or node.inputs[1].dtype
+        self.batch_first = bool(node.attr("layout", 0))
+        self.lengths = node.input(4)
+        reverse = node.attr("direction") == "reverse"
+        self.directions = [
+            Direction(index, cell_class(node)(build, node, index, hidden, functions), reverse or index == 1)
+            for index, functions in enumerate(activations)
+        ]
+        # The sizes of the pieces that one step of the projection is cut into, over all directions.
+        self.widths = [width * hidden for item in self.directions for width in item.cell.widths]
+
+    def projection(self, batch_first: bool) -> Value:
+        """Multiply the input by the weights of all gates and directions, for all steps at once."""
+        build = self.build
+        x = self.x if batch_first == self.batch_first else build.transpose(self.x, [1, 0, 2])
+        weights = build.transpose(build.op("Flatten", self.node.inputs[1], axis=2), [1, 0])
+        product = build.op("MatMul", x, weights)
+        biases = [item.cell.input_bias for item in self.directions if item.cell.input_bias is not None]
+        return build.op("Add", product, build.concat(biases, 0)) if biases else product
+
+    def pieces_of(self, direction: Direction, pieces: Sequence[Value], step: int = 0) -> Sequence[Value]:
+        count = len(direction.cell.widths)
+        start = step * len(self.widths) + direction.index * count
+        return pieces[start : start + count]
+
+    def first_states(self, direction: Direction, full_batch: bool) -> list[Value]:
+        """Return the initial states. Without `full_batch`, a missing one is a row that broadcasts."""
+        build, axis, states = self.build, int(self.batch_first), []
+        for index in range(direction.cell.state_count):
+            given = self.node.input(_FIRST_STATE + index)
+            if given is None:
+                states.append(self.zeros() if full_batch else self._zero_row())
+            else:
+                part = build.split(given, [1] * len(self.directions), axis)[direction.index]
+                states.append(build.squeeze(part, [axis]))
+        return states
+
+    def zeros(self) -> Value:
+        """Return a state of zeros, for the whole batch."""
+        build = self.build
+        shape = build.concat([axis_size(build, self.x, 1 - self.batch_first), build.const([1])], 0)
+        return build.op("Expand" if can_use(build, "Expand") else "Tile", self._zero_row(), shape)
+
+    def _zero_row(self) -> Value:
+        return self.build.const(np.zeros((1, self.hidden)), self.dtype, stem="zeros")
+
+    def is_running(self, step: Value) -> Value:
+        """Return which sequences reach this step, as a column. `step` is an int32 scalar."""
+        build = self.build
+        assert self.lengths is not None
+        lengths = build.unsqueeze(self.lengths, [1])
+        if not build.has("Less", dtypes.INT32):
+            step, lengths = build.cast(step, dtypes.FLOAT), build.cast(lengths, dtypes.FLOAT)
+        return build.op("Less", step, lengths)
+
+    def advance(
+        self, cell: Cell, projected: Sequence[Value], states: Sequence[Value], running: Value | None
+    ) -> tuple[list[Value], Value]:
+        """Take one step; return the states and the output. Past its end, a sequence keeps its state."""
+        following = cell.step(projected, states)
+        if running is None:
+            return following, following[0]
+        kept = [self._select(running, new, old) for new, old in zip(following, states, strict=True)]
+        return kept, self._select(running, following[0], None)
+
+    def _select(self, condition: Value, chosen: Value, other: Value | None) -> Value:
+        """Where, with zeros for a missing `other`."""
+        build = self.build
+        if can_use(build, "Where") and build.model.operator("Where").accepts(self.dtype, 1):
+            return build.op("Where", condition, chosen, other or build.const(0, self.dtype))
+        build.context.note(
+            "unroll-rnn had no Where for sequence_lens and multiplies by a mask: the padding must be finite."
+        )
+        mask = build.cast(condition, self.dtype)
+        chosen = build.op("Mul", chosen, mask)
+        if other is None:
+            return chosen
+        inverse = build.op("Sub", build.const(1, self.dtype), mask)
+        return build.op("Add", chosen, build.op("Mul", other, inverse))
+
+    def results(self, sequence: Value | None, last_states: Sequence[Sequence[Value]]) -> dict[Value, Value]:
+        """Map the node's outputs, given Y and each direction's last states."""
+        build, axis, outputs = self.build, int(self.batch_first), [sequence]
+        lengths = None if self.lengths is None else self.lengths.array
+        may_be_empty = self.lengths is not None and (lengths is None or not lengths.all())
+        for index, states in enumerate(zip(*last_states, strict=True)):
+            if may_be_empty and self.node.input(_FIRST_STATE + index) is not None:
+                # As in onnxruntime, an empty sequence ends in zeros and not in its initial state.
+                started = self.is_running(build.const(0, dtypes.INT32))
+                states = tuple(self._select(started, state, None) for state in states)
+            outputs.append(build.concat([build.unsqueeze(state, [axis]) for state in states], axis))
+        return {old: new for old, new in zip(self.node.outputs, outputs, strict=False) if old.uses and new}
