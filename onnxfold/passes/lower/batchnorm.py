@@ -95,7 +95,11 @@ def _obstacle(bn: Node) -> str | None:
         return _TRAINING
     if not bn.inputs[0].rank or not all(value.dtype for value in bn.inputs):
         return "the rank or the type of its input is not known"
-    if _is_per_activation(bn) and bn.inputs[1].rank == 1 and _channel_sizes(bn, bn.inputs[0].rank - 1) is None:
+    if (
+        _is_per_activation(bn)
+        and bn.inputs[1].rank == 1
+        and _channel_sizes(bn, bn.inputs[0].rank - 1) is None
+    ):
         return "its statistics are for each activation, and their shape is not known"
     return None
 

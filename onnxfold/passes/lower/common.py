@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxfold.ir import Dim, Value, dtypes
-from onnxfold.ir.dim import Poly
+from onnxfold.ir import Value, dtypes
 from onnxfold.rewrite import Builder, Context
 
 # For each axis of a result, the axis of the source that it is; None for a new axis of size 1.
@@ -44,7 +43,9 @@ def arranged(build: Builder, value: Value, axes: Axes, rank: int) -> Value:
         known, key = build.context.state(_Arranged), (value, tuple(axes))
         if key not in known:
             shape = [1 if axis is None else value.const.shape[axis] for axis in axes]
-            known[key] = build.derive(lambda x: x.transpose(kept + dropped).reshape(shape), value, shape=shape)
+            known[key] = build.derive(
+                lambda x: x.transpose(kept + dropped).reshape(shape), value, shape=shape
+            )
         return known[key]
     if len(axes) > len(kept) and not dropped and kept != sorted(kept):
         # Add the axes first, before the last but one: that gives the usual Transpose from channels-last.
@@ -73,26 +74,6 @@ def axis_size(build: Builder, value: Value, axis: int) -> Value:
     if isinstance(size, int):
         return build.const([size])
     return build.op("Gather", build.op("Shape", value), [axis])
-
-
-def how_to_fix(build: Builder, sizes: Sequence[Dim]) -> str:
-    """Return the flag that would make these sizes static, as in `--dim frames=N`."""
-    wanted = {symbol for size in sizes if isinstance(size, Poly) for symbol in size.symbols}
-    inputs = [value for value in build.model.graph.inputs if value.static_shape is None]
-    flags: dict[str, None] = {}
-    for value in inputs:
-        declared = value.declared.type.tensor_type.shape.dim if value.declared else ()
-        for size, dim in zip(value.shape or (), declared, strict=False):
-            if isinstance(size, Poly) and size.symbols & wanted:
-                is_named = dim.dim_param.isidentifier()
-                flags[f"--dim {dim.dim_param}=N" if is_named else _shape_flag(value)] = None
-    # A size that cannot be traced may still follow from those of the inputs.
-    return " ".join(flags or map(_shape_flag, inputs))
-
-
-def _shape_flag(value: Value) -> str:
-    sizes = [str(size) if isinstance(size, int) else "N" for size in value.shape or ()]
-    return f"--input-shape {value.name}:{','.join(sizes) or 'N,...'}"
 
 
 @dataclass

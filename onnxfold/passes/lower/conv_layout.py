@@ -103,7 +103,9 @@ class Layout:
             axes = [None if axis is None or axis < shift else axis - shift for axis in _CONV_AXES[self.rank]]
             return arranged_quantized(build, value, axes, rank)
         if value.shape is not None and all(size == 1 for size in value.shape[:-1]):
-            return arranged_quantized(build, value, (None, len(value.shape) - 1, None, None), len(value.shape))
+            return arranged_quantized(
+                build, value, (None, len(value.shape) - 1, None, None), len(value.shape)
+            )
         dequantize = _movable_dequantize(value)
         if dequantize is not None and not is_single(dequantize.inputs[1]):
             dequantize = None

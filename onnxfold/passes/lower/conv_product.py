@@ -10,12 +10,15 @@ from onnxfold.ir import Node, Value
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.common.affine import scaled_weight
 from onnxfold.passes.common.weights import fits
-from onnxfold.passes.lower.common import arranged, count_growth, how_to_fix, why_no_conv
+from onnxfold.passes.lower.advice import how_to_fix
+from onnxfold.passes.lower.common import Axes, arranged, count_growth, why_no_conv
 from onnxfold.passes.lower.conv_layout import Layout, arranged_quantized
 from onnxfold.passes.lower.quantization import DEQUANTIZE, QUANTIZE
 from onnxfold.rewrite import Builder
 
 PRODUCTS = ("MatMul", "Gemm")
+# The transpose of Gemm's third input, by its rank.
+_TRANSPOSED: tuple[Axes, ...] = ((None, None), (0, None), (1, 0))
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,11 @@ class Product:
     def keeps_rank(self) -> bool:
         """Whether the result differs from the data only in the size of the last axis."""
         rank = self.weights.rank or 0
-        return not self.swapped and 2 <= rank <= max(self.data.rank or 0, 2) and (rank == 2 or self.data.rank != 1)
+        return (
+            not self.swapped
+            and 2 <= rank <= max(self.data.rank or 0, 2)
+            and (rank == 2 or self.data.rank != 1)
+        )
 
     def features_last(self, build: Builder) -> Value:
         return _flipped(build, self.data) if self.flip_data else self.data
@@ -48,13 +55,13 @@ class Product:
         alpha, beta = node.attr("alpha", 1.0), node.attr("beta", 1.0)
         filters = self._filters(build)
         if alpha != 1 and filters.const is not None:
-            scaled = scaled_weight(filters, np.float64(alpha), build, max_copy=filters.const.nbytes)  # type: ignore[arg-type]
+            scaled = scaled_weight(filters, np.array(alpha), build, max_copy=filters.const.nbytes)
             filters, alpha = (filters, alpha) if scaled is None else (scaled, 1)
         addend = node.input(2) if beta else None
         if addend is not None and beta != 1:
             addend = _times(build, addend, beta)
         if addend is not None and self.swapped:
-            addend = arranged(build, addend, [[None, None], [0, None], [1, 0]][addend.rank or 0], addend.rank or 0)
+            addend = arranged(build, addend, _TRANSPOSED[addend.rank or 0], addend.rank or 0)
         bias = _as_bias(build, addend, filters) if addend is not None and alpha == 1 else None
         result = build.op("Conv", view, filters, bias, kernel_shape=[1, 1])
         assert result.producer is not None
@@ -95,7 +102,7 @@ def read_product(node: Node, build: Builder) -> Product | str:
     elif not b.shape:
         return "the rank of its second operand is not known"
     elif all(size == 1 for size in b.shape[:-2] if isinstance(size, int)) and (
-        flag := how_to_fix(build, b.shape[:-2])
+        flag := how_to_fix(build.model, b, b.shape[:-2])
     ):
         return f"its second operand may hold several matrices; {flag} would help, if that leaves one"
     else:

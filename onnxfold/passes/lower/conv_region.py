@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from dataclasses import dataclass, field
+from typing import Any
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
@@ -53,7 +54,9 @@ class Region:
         found: list[Node] = []
         inside: set[Value] = set()
         # Products that read the same data, as in a gated MLP, share its view.
-        siblings = [n for n, index in self._data.uses if n.op in PRODUCTS and index == 0 and n.order > root.order]
+        siblings = [
+            n for n, index in self._data.uses if n.op in PRODUCTS and index == 0 and n.order > root.order
+        ]
         waiting = {node.order: node for node in (root, *siblings) if node.graph is root.graph}
         orders = sorted(waiting)
         while orders:
@@ -129,8 +132,11 @@ class Region:
             self._views[node.output] = product.convolve(build, self._view(data), self._layout)
             return True
         count = len(_operands(node))
-        inputs = [*map(self._view, node.inputs[:count]), *[v if v.name else None for v in node.inputs[count:]]]
-        changes: dict[str, object] = {}
+        inputs = [
+            *map(self._view, node.inputs[:count]),
+            *[v if v.name else None for v in node.inputs[count:]],
+        ]
+        changes: dict[str, Any] = {}
         if node.op in _ALONG_AXIS:
             changes["axis"] = self._layout.axis(node.attr("axis"))
         elif node.op in REDUCTIONS:

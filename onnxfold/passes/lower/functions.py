@@ -45,7 +45,9 @@ def choose_functions(context: Context) -> bool:
         for name in names:
             if name not in _COMPOSITES and not defs.has(name):
                 hint = did_you_mean(name, [schema.name for schema in defs.get_all_schemas()])
-                raise OptionError(f"[passes.lower-functions] names {name!r}, which is no ONNX operator.{hint}")
+                raise OptionError(
+                    f"[passes.lower-functions] names {name!r}, which is no ONNX operator.{hint}"
+                )
         context.lowered.update(names)
     return False
 

@@ -15,7 +15,9 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 class ConvOptions:
     nonempty: bool = field(
         default=False,
-        metadata={"help": "Promise that no dynamic axis but the first is ever 0, so that it can be Conv's width."},
+        metadata={
+            "help": "Promise that no dynamic axis but the first is ever 0, so that it can be Conv's width."
+        },
     )
 
 

@@ -81,7 +81,9 @@ def lower_dynamic_quantize(node: Node, build: Builder) -> Outcome:
     offset = build.clip(op("Sub", zero, op("Div", low, scale)), 0, 255)
     zero_point = build.cast(_rounded(offset, build), dtypes.UINT8)
     build.freezing = False  # The rule above takes this node in turn, unless the target has it.
-    return dict(zip(node.outputs, (op("QuantizeLinear", x, scale, zero_point), scale, zero_point), strict=True))
+    return dict(
+        zip(node.outputs, (op("QuantizeLinear", x, scale, zero_point), scale, zero_point), strict=True)
+    )
 
 
 def _read(node: Node) -> Spread | str:
@@ -147,7 +149,9 @@ def _scaled(node: Node, spread: Spread, levels: Value, build: Builder) -> Value:
     return build.cast(build.op("Mul", build.cast(levels, dtypes.FLOAT), scale), dequantized_type(node))
 
 
-def _zero_point(node: Node, spread: Spread, dtype: int, build: Builder, x: Value | None = None) -> Value | None:
+def _zero_point(
+    node: Node, spread: Spread, dtype: int, build: Builder, x: Value | None = None
+) -> Value | None:
     zero_point = node.input(2)
     if zero_point is None or (zero_point.const is not None and zero_point.const.uniform == 0):
         return None

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
 from onnxfold.passes.lower import rnn_steps
-from onnxfold.passes.lower.common import can_use, how_to_fix
+from onnxfold.passes.lower.advice import how_to_fix
+from onnxfold.passes.lower.common import can_use
 from onnxfold.passes.lower.rnn_activations import activations_of
 from onnxfold.passes.lower.rnn_frame import Frame
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
@@ -19,7 +20,8 @@ RECURRENT = ("GRU", "LSTM", "RNN")
 class UnrollOptions:
     max_steps: int = field(default=512, metadata={"help": "The most time steps that are written out."})
     loops: bool = field(
-        default=True, metadata={"help": "Use a Scan or Loop where the steps are more, or their number unknown."}
+        default=True,
+        metadata={"help": "Use a Scan or Loop where the steps are more, or their number unknown."},
     )
 
 
@@ -58,7 +60,7 @@ def unroll_recurrence(node: Node, build: Builder) -> Outcome:
         cause = f"its {steps} steps are over the limit of {options.max_steps}"
         remedy = f"max_steps = {steps} under [passes.unroll-rnn] in the config would write them out"
     else:
-        flag = how_to_fix(build, [] if steps is None else [steps])
+        flag = how_to_fix(build.model, x, [] if steps is None else [steps])
         cause = "its number of steps is not known"
         remedy = f"{flag} would fix it" if flag else "it depends on the data"
     kind = _loop_operator(build) if options.loops else None

@@ -27,7 +27,9 @@ class Cell(ABC):
         self._activations = activations
         self._recurrence = build.transpose(self._own(node.inputs[2]), [1, 0])
         bias = node.input(3)
-        self._biases = None if bias is None else build.split(self._own(bias), [sum(self.widths) * hidden] * 2, 0)
+        self._biases = (
+            None if bias is None else build.split(self._own(bias), [sum(self.widths) * hidden] * 2, 0)
+        )
         self.input_bias = None if self._biases is None else build.op("Add", *self._biases)
         self._prepare()
 
@@ -94,7 +96,8 @@ class LinearFirstGru(Cell):
     widths = (2, 1)
 
     def _prepare(self) -> None:
-        self.input_bias, self._state_bias = self._biases or (None, None)
+        self.input_bias = self._biases[0] if self._biases else None
+        self._state_bias = self._biases[1] if self._biases else None
 
     def step(self, projected: Sequence[Value], states: Sequence[Value]) -> list[Value]:
         op, (state,) = self._build.op, states

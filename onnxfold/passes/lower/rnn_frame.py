@@ -17,7 +17,7 @@ _FIRST_STATE = 5  # The position of `initial_h` among the inputs.
 
 
 class Direction(NamedTuple):
-    index: int
+    number: int
     cell: Cell
     backwards: bool
 
@@ -52,7 +52,7 @@ class Frame:
 
     def pieces_of(self, direction: Direction, pieces: Sequence[Value], step: int = 0) -> Sequence[Value]:
         count = len(direction.cell.widths)
-        start = step * len(self.widths) + direction.index * count
+        start = step * len(self.widths) + direction.number * count
         return pieces[start : start + count]
 
     def first_states(self, direction: Direction, full_batch: bool) -> list[Value]:
@@ -63,7 +63,7 @@ class Frame:
             if given is None:
                 states.append(self.zeros() if full_batch else self._zero_row())
             else:
-                part = build.split(given, [1] * len(self.directions), axis)[direction.index]
+                part = build.split(given, [1] * len(self.directions), axis)[direction.number]
                 states.append(build.squeeze(part, [axis]))
         return states
 

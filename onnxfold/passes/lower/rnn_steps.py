@@ -35,7 +35,9 @@ def written_out(frame: Frame, steps: int) -> dict[Value, Value]:
         last_states.append(states)
     columns = build.concat([output for step in zip(*outputs, strict=True) for output in step], 1)
     sequence = build.reshape(columns, [0, steps, len(outputs), frame.hidden])
-    return frame.results(sequence if frame.batch_first else build.transpose(sequence, [1, 2, 0, 3]), last_states)
+    return frame.results(
+        sequence if frame.batch_first else build.transpose(sequence, [1, 2, 0, 3]), last_states
+    )
 
 
 def repeated(frame: Frame, repeat: Repeater) -> dict[Value, Value]:
@@ -67,7 +69,8 @@ def scan(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
         stacked = _stacked(frame, output)
         body.set_outputs([*steps, *states, *stacked])
     results = build.ops(
-        "Scan", *counters, *firsts, *pieces, outputs=len(body.outputs), body=body, num_scan_inputs=len(pieces),
+        "Scan", *counters, *firsts, *pieces, outputs=len(body.outputs), body=body,
+        num_scan_inputs=len(pieces),
         scan_input_directions=[1] * len(pieces) if backwards else None,
         scan_output_directions=[1] if backwards and stacked else None,
     )  # fmt: skip

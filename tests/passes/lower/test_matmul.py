@@ -1,0 +1,181 @@
+import numpy as np
+import pytest
+
+from tests.support import check, make_feed, normal, parse, rewritten
+
+ON = {"enable": ["matmul-to-conv"]}
+LAYOUT_CHANGES = {"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
+
+
+def lowered(model, **selection):
+    result = check(model, **(selection if "only" in selection else ON | selection))
+    assert not {"MatMul", "Gemm"} & set(result.ops), result.log.skips
+    return result
+
+
+def single(node, shapes, constant, rank, rng, opset):
+    """One node on operands of these shapes, some of whose sizes other than 1 are declared dynamic."""
+
+    def declared(shape):
+        sizes = ",".join(str(size) if size == 1 or rng.random() < 0.6 else "?" for size in shape)
+        return f"float[{sizes}]" if shape else "float"
+
+    arrays = {name: normal(*shape, seed=index) for index, (name, shape) in enumerate(shapes.items())}
+    feed = {name: array for name, array in arrays.items() if name not in constant}
+    inputs = ", ".join(f"{declared(array.shape)} {name}" for name, array in feed.items())
+    output = f"float[{','.join('?' * rank)}]" if rank else "float"
+    weights = {name: array for name, array in arrays.items() if name in constant}
+    return parse(f"({inputs}) => ({output} y) {{ y = {node} }}", weights, opset=opset), feed
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_random_matmul(seed):
+    rng = np.random.default_rng(seed)
+    k, n = rng.integers(1, 5, 2).tolist()
+    data = (*rng.integers(1, 4, rng.integers(0, 5)).tolist(), k)
+    weights = [(k, n), (k, n), (k, n), (k,), (1, k, n), (1, 1, k, n)][rng.integers(6)]
+    shapes, constant = {"a": data, "b": weights}, rng.choice(["b", "b", ""])
+    if rng.random() < 0.25:
+        shapes = {"a": (*weights[:-2], *weights[:-3:-1]), "b": (*data[:-2], *data[:-3:-1])}
+        constant = "a"
+    rank = np.matmul(np.zeros(shapes["a"]), np.zeros(shapes["b"])).ndim
+    model, feed = single("MatMul(a, b)", shapes, constant, rank, rng, rng.choice([7, 9, 11, 13, 18]))
+    result = lowered(model, feeds=[feed], **({"only": ON["enable"]} if seed % 2 else {}))
+    assert result.counts["Conv"] == 1
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_gemm(seed):
+    rng = np.random.default_rng(seed)
+    (m, k, n), (flip_a, flip_b) = rng.integers(1, 5, 3).tolist(), rng.integers(0, 2, 2).tolist()
+    shapes = {"a": (k, m) if flip_a else (m, k), "b": (n, k) if flip_b else (k, n)}
+    opset = int(rng.choice([7, 9, 11, 13, 18]))
+    if opset < 11 or rng.random() < 0.8:
+        shapes["c"] = [(n,), (1, n), (m, n), (m, 1), (1,), ()][rng.integers(6)]
+    alpha, beta = rng.choice([1.0, 1.0, 0.3]), rng.choice([1.0, 1.0, -0.7, 0.0])
+    node = f"Gemm<alpha={alpha}, beta={beta}, transA={flip_a}, transB={flip_b}>({', '.join(shapes)})"
+    model, feed = single(node, shapes, rng.choice(["bc", "bc", "b", "c", "", "ac"]), 2, rng, opset)
+    result = lowered(model, feeds=[feed], **({"only": ON["enable"]} if seed % 2 else {}))
+    assert result.counts["Conv"] == 1
+
+
+WEIGHTS = {
+    "w1": normal(4, 6), "b1": normal(6), "w2": normal(6, 4), "b2": normal(4), "w3": normal(4, 6, seed=1),
+    "half": np.float32(0.5), "last": np.array([-1]), "s": np.float32(0.05), "z": np.int8(2),
+}  # fmt: skip
+MLPS = {
+    "plain": "a = MatMul(x, w1)  b = Add(a, b1)  c = Relu(b)  d = MatMul(c, w2)  y = Add(d, b2)",
+    "gelu": "a = MatMul(x, w1)  e = Erf(a)  f = Add(e, half)  c = Mul(a, f)  y = MatMul(c, w2)",
+    "gated": "a = MatMul(x, w1)  g = MatMul(x, w3)  h = Sigmoid(g)  c = Mul(a, h)  y = MatMul(c, w2)",
+    "residual": """a = MatMul(x, w1)  b = Tanh(a)  c = MatMul(b, w2)  r = Add(x, c)
+        d = MatMul(r, w3)  e = PRelu(d, b1)  f = MatMul(e, w2)  y = Add(r, f)""",
+    "along features": """a = MatMul(x, w1)  m = ReduceMax(a, last)  b = Sub(a, m)  c = Softmax(b)
+        p, q = Split<axis=-1, num_outputs=2>(c)  d = Concat<axis=-1>(q, p)  y = MatMul(d, w2)""",
+}
+
+
+@pytest.mark.parametrize("selection", [{}, {"only": ON["enable"]}], ids=["default", "alone"])
+@pytest.mark.parametrize("leading", ["n", "n,5", "n,t", "2,3,5", "n,2,t,2"])
+@pytest.mark.parametrize("kind", MLPS)
+def test_layout_changes_at_the_two_ends_only(kind, leading, selection):
+    model = parse(f"(float[{leading},4] x) => (float[{leading},4] y) {{ {MLPS[kind]} }}", WEIGHTS)
+    ops = lowered(model, **selection).ops
+    convs = [index for index, op in enumerate(ops) if op == "Conv"]
+    assert not LAYOUT_CHANGES & set(ops[convs[0] : convs[-1]]), ops
+    assert sum(op in LAYOUT_CHANGES for op in ops) <= 4, ops
+
+
+def test_the_bias_joins_the_conv():
+    model = parse(f"(float[n,4] x) => (float[n,4] y) {{ {MLPS['plain']} }}", WEIGHTS)
+    assert lowered(model).ops[1:-1] == ["Conv", "Relu", "Conv"]
+
+
+def test_a_value_between_layers_can_be_an_output_too():
+    model = parse(f"(float[2,5,4] x) => (float[2,5,4] y, float[2,5,6] c) {{ {MLPS['plain']} }}", WEIGHTS)
+    assert lowered(model).counts["Transpose"] == 3
+
+
+@pytest.mark.parametrize("dims", [{"n": 0, "t": 3}, {"n": 2, "t": 0}])
+def test_empty_inputs(dims):
+    model = parse(f"(float[n,t,4] x) => (float[n,t,4] y) {{ {MLPS['plain']} }}", WEIGHTS)
+    lowered(model, feeds=[make_feed(model, **dims)])
+
+
+def test_a_dynamic_axis_is_the_width_if_it_is_never_empty():
+    model = parse("(float[n,t,4] x) => (float[n,t,6] y) { y = MatMul(x, w1) }", WEIGHTS)
+    assert lowered(model, options={"matmul-to-conv": {"nonempty": True}}).counts["Transpose"] == 2
+
+
+def test_unknown_rank():
+    model = parse(
+        "(float[n,3,4] v, int64[k] shape) => (float[?,?] y) { x = Reshape(v, shape)  y = MatMul(x, w1) }",
+        WEIGHTS,
+    )
+    lowered(model, feeds=[{"v": normal(2, 3, 4), "shape": np.array([6, 4])}])
+
+
+def producers(model):
+    return {name: node for node in model.graph.node for name in node.output}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "sizes"),
+    [("", ()), ("<axis=1>", (6,)), ("<axis=-2>", (4,)), ("<axis=0, block_size=2>", (2, 6))],
+)
+@pytest.mark.parametrize("stored", ["w = Identity(levels)", "w = QuantizeLinear{}(w1, ws, wz)"])
+def test_quantized_weights_stay_quantized(stored, attributes, sizes):
+    weights = {
+        "levels": (normal(4, 6) * 40).astype(np.int8),
+        "ws": np.abs(normal(*sizes)),
+        "wz": np.ones(sizes, np.int8),
+    }
+    model = parse(
+        f"""(float[n,5,4] x) => (float[n,5,6] y)
+        {{ {stored.format(attributes)}  d = DequantizeLinear{attributes}(w, ws, wz)  y = MatMul(x, d) }}""",
+        WEIGHTS | weights,
+        opset=21,
+    )
+    result = lowered(model)
+    (conv,) = [node for node in result.model.graph.node if node.op_type == "Conv"]
+    assert producers(result.model)[conv.input[1]].op_type == "DequantizeLinear"
+    assert result.counts["Transpose"] == 2
+
+
+@pytest.mark.parametrize("leading", ["n", "n,5", "n,t"])
+def test_q_and_dq_stay_beside_the_conv(leading):
+    model = parse(
+        f"""(float[{leading},4] x) => (float[{leading},4] y) {{
+            q0 = QuantizeLinear(x, s, z)  d0 = DequantizeLinear(q0, s, z)  a = MatMul(d0, w1)
+            q1 = QuantizeLinear(a, s, z)  d1 = DequantizeLinear(q1, s, z)  b = MatMul(d1, w2)
+            q2 = QuantizeLinear(b, s, z)  y = DequantizeLinear(q2, s, z) }}""",
+        WEIGHTS,
+    )
+    ops = [op for op in lowered(model).ops if op not in ("Shape", "Slice", "Concat")]
+    start = ops.index("Conv") - 1
+    assert ops[start : start + 6] == ["DequantizeLinear", "Conv", "QuantizeLinear"] * 2
+
+
+def test_layers_go_on_sharing_their_weights():
+    text = "(float[n,96] x) => (float[n,96] y) { a = MatMul(x, w)  b = Tanh(a)  y = MatMul(b, w) }"
+    result = lowered(parse(text, {"w": normal(96, 96)}))
+    assert len({node.input[1] for node in result.model.graph.node if node.op_type == "Conv"}) == 1
+
+
+def test_a_copy_of_tied_weights_is_told():
+    text = "(int64[n] i) => (float[n,96] y) { a = Gather(w, i)  y = Gemm<transB=1>(a, w) }"
+    assert "grows by 36.0 KiB" in "".join(lowered(parse(text, {"w": normal(96, 96)})).log.notes)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        ("float[2,3,4] a, float[2,4,3] b", "several matrices"),
+        ("float[n,3,4] a, float[n,4,3] b", "--dim n=N"),
+        ("int32[2,3,4] a, int32[4,3] b", "no Conv for int32"),
+        ("double[2,3,4] a, double[4,3] b", "no Conv for double"),
+    ],
+)
+def test_left_alone(inputs, reason):
+    result = rewritten(parse(f"({inputs}) => (y) {{ y = MatMul(a, b) }}"), **ON)
+    assert result.ops == ["MatMul"]
+    assert reason in result.log.skips[0].reason
