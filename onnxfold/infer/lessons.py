@@ -39,7 +39,7 @@ class Lessons:
         if raised:
             self._rewrite(node, frozenset().union(*[atom.symbols for atom in raised]), {})
             return True
-        equal = [pair for pair in demands.compatible if not any(map(self._quotients.may_be_one, pair))]
+        equal = [pair for pair in demands.compatible if not self._quotients.may_be_one(pair[0])]
         for first, second in (*demands.equal, *equal):
             zero = first - second
             if (solved := solve(zero) or solve(self._quotients.cleared(zero))) is not None:

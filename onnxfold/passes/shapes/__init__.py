@@ -1,6 +1,6 @@
 """Everything that computes shapes, index ranges and masks from dims."""
 
 # isort: off
-from onnxfold.passes.shapes import fold, operands, broadcasts, shorten
+from onnxfold.passes.shapes import fold, operands, broadcasts, indexing, shorten
 
-__all__ = ["broadcasts", "fold", "operands", "shorten"]
+__all__ = ["broadcasts", "fold", "indexing", "operands", "shorten"]

@@ -9,7 +9,7 @@ import numpy as np
 from onnxfold.infer import known_elements
 from onnxfold.ir import ArrayTensor, Node, Shape, Tensor, Value, dtypes
 from onnxfold.ir.dim_math import broadcast_shapes
-from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(
@@ -63,6 +63,15 @@ def _spread_of(value: Value) -> _Spread | None:
         ):
             return None
     return _Spread(x, node)
+
+
+def fill_of(value: Value) -> Tensor | None:
+    """Return the one element that a tensor of dynamic shape is filled with."""
+    if (reshape := value.made_by(*RESHAPES)) is not None:
+        value = reshape.inputs[0]
+    spread = _spread_of(value)
+    fill = None if spread is None else spread.constant
+    return fill if fill is not None and fill.size == 1 else None
 
 
 def _may_read_spread(node: Node) -> bool:
@@ -130,7 +139,7 @@ def expand_last(node: Node, build: Builder) -> Outcome:
         return None
     if node.op in ("Div", "Mod") and node.output.dtype not in dtypes.FLOATS:
         return None  # An empty result would no longer hide a division by zero.
-    for index, value in enumerate(node.inputs[:1] if node.op in UNARY else node.inputs):
+    for value in node.inputs[:1] if node.op in UNARY else node.inputs:
         spread = _spread_of(value)
         if spread is None or spread.target is None or spread.node.graph is not node.graph:
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -15,6 +16,7 @@ from onnxfold.passes.shapes.catalog import Catalog
 from onnxfold.rewrite import Builder
 
 MAX_LENGTH = 12
+_MAX_DOOMED = 48
 _MAX_ARITHMETIC_WEIGHT = 10
 
 
@@ -29,6 +31,23 @@ class Step(NamedTuple):
 
 
 Recipe: TypeAlias = Value | Numbers | Step
+
+
+def doomed_with(nodes: Sequence[Node], released: Sequence[Value] = ()) -> set[Node]:
+    """Return these nodes, and those that only they need. Each of `released` loses a reader too."""
+    doomed = set(nodes)
+    lost: Counter[Value] = Counter()
+    waiting = [*released, *[value for node in nodes for value in node.inputs]]
+    while waiting and len(doomed) < _MAX_DOOMED:
+        value = waiting.pop()
+        lost[value] += 1
+        producer = value.producer
+        if producer is None or producer in doomed:
+            continue
+        if all(lost[output] == len(output.uses) for output in producer.outputs):
+            doomed.add(producer)
+            waiting.extend(producer.inputs)
+    return doomed
 
 
 class Planner:
@@ -54,10 +73,13 @@ class Planner:
         while waiting:
             recipe = waiting.pop()
             part = recipe.producer if isinstance(recipe, Value) else recipe
-            if isinstance(part, Step | Node) and part not in found:
-                if isinstance(part, Step) or part in self._doomed:
-                    found.add(part)
-                    waiting.extend(part.inputs)
+            if (
+                isinstance(part, Step | Node)
+                and part not in found
+                and (isinstance(part, Step) or part in self._doomed)
+            ):
+                found.add(part)
+                waiting.extend(part.inputs)
         return found
 
     def cheapest(self, recipes: Iterable[Recipe | None]) -> Recipe | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onnxfold.infer.registry import ELEMENTS
@@ -11,7 +10,7 @@ from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero, zero_implies_zero
 from onnxfold.passes.shapes.catalog import Catalog, data_readers, key_of
 from onnxfold.passes.shapes.operands import expand_factors
-from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, Recipe
+from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, Recipe, doomed_with
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 SHARE = define_pass("share-shapes", Phase.SIMPLIFY, "Compute equal dims once, however they are spelt.")
@@ -19,7 +18,6 @@ SHORTEN = define_pass(
     "shorten-shapes", Phase.SIMPLIFY, "Compute the dims that must stay dynamic in the fewest nodes."
 )
 
-_MAX_DOOMED = 48
 _MAX_GROUP = 16
 
 
@@ -42,22 +40,6 @@ def share_equal_dims(node: Node, build: Builder) -> Outcome:
         catalog.add_measured(node.inputs[0])
     catalog.add(value)
     return None
-
-
-def _doomed(nodes: Sequence[Node], released: Sequence[Value] = ()) -> set[Node]:
-    """Return these nodes, and those that only they need. Each of `released` loses a reader too."""
-    doomed = set(nodes)
-    lost: Counter[Value] = Counter()
-    waiting = [*released, *[value for node in nodes for value in node.inputs]]
-    while waiting and len(doomed) < _MAX_DOOMED:
-        value = waiting.pop()
-        lost[value] += 1
-        producer = value.producer
-        if producer is not None and producer not in doomed:
-            if all(lost[output] == len(output.uses) for output in producer.outputs):
-                doomed.add(producer)
-                waiting.extend(producer.inputs)
-    return doomed
 
 
 def _is_plannable(value: Value) -> bool:
@@ -83,7 +65,7 @@ def shorten_dim_arithmetic(node: Node, build: Builder) -> Outcome:
     value = node.output
     if value.symbolic is None or not _is_plannable(value):
         return None
-    doomed = _doomed([node])
+    doomed = doomed_with([node])
     planner = _plan_all([value], node, doomed, build) if len(doomed) > 1 else None
     if planner is None or len(planner.parts(planner.chosen)) >= len(doomed):
         return None
@@ -100,7 +82,7 @@ def bypass_dim_source(node: Node, build: Builder) -> Outcome:
     if not all(r.op in ELEMENTS and r.graph is node.graph and _is_plannable(r.output) for r in readers):
         return None
     results = [reader.output for reader in readers]
-    doomed = _doomed(readers)
+    doomed = doomed_with(readers)
     planner = _plan_all(results, min(readers, key=lambda reader: reader.order), doomed, build)
     if planner is None:
         return None
@@ -119,7 +101,7 @@ def measure_upstream(node: Node, build: Builder) -> Outcome:
     readers = value.users
     picks = all(r.op in ELEMENTS and r.graph is node.graph and _is_plannable(r.output) for r in readers)
     for group in [[node], readers] if picks else [[node]]:
-        results, doomed = [member.output for member in group], _doomed(group)
+        results, doomed = [member.output for member in group], doomed_with(group)
         # Planned for before the tensor is made, nothing can come from it.
         place = x.producer if x.graph is node.graph else node
         planner = _plan_all(results, place, doomed, build) if place is not node else None
@@ -140,7 +122,7 @@ def shorten_target(node: Node, build: Builder) -> Outcome:
     if any(reader.inputs[0].producer in group for reader in group):
         return None  # The copy would keep reading, and so keep, the node before it.
     spellings = [list(_spellings(reader)) for reader in group]
-    doomed = _doomed([], [target] * len(group))
+    doomed = doomed_with([], [target] * len(group))
     planner = Planner(build, group[0], doomed, [target])
     shared = [dims for dims in spellings[0] if all(dims in others for others in spellings[1:])]
     best: Recipe | None = planner.cheapest(planner.plan(dims, 1) for dims in shared)

@@ -1,0 +1,224 @@
+"""Slice and Concat in place of gathering and scattering at indices that Range built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxfold.infer.reshape_target import constant_target
+from onnxfold.ir import Dim, Node, Shape, Value, dtypes
+from onnxfold.ir.dim import Poly, product
+from onnxfold.ir.dim_bounds import at_least, is_nonzero
+from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.shapes.broadcasts import fill_of
+from onnxfold.passes.shapes.index_grids import Grid, coordinates_of, grid_of
+from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
+from onnxfold.rewrite import END, Builder, Outcome, Phase, define_pass
+
+PASS = define_pass(
+    "simplify-indexing",
+    Phase.SIMPLIFY,
+    "Replace index tensors and masks that are built from Range with slices and constants.",
+)
+
+_MAX_SHARED_SCATTERS = 4
+
+
+class _Run(NamedTuple):
+    """Neighbouring positions on one axis of the data."""
+
+    axis: int
+    start: Dim
+    length: Dim
+
+
+def _runs(coordinates: Sequence[Grid], first_axis: int = 0) -> list[_Run] | None:
+    """Return the box that the coordinates walk through, if they visit each position once and in order."""
+    runs, walked = [], []
+    for axis, grid in enumerate(coordinates, first_axis):
+        moving = [index for index, step in enumerate(grid.steps) if step != 0]
+        if len(moving) > 1 or any(grid.steps[index] != 1 for index in moving):
+            return None
+        walked += moving
+        runs.append(_Run(axis, grid.start, grid.shape[moving[0]] if moving else 1))
+    counting = [index for index, size in enumerate(coordinates[0].shape) if size != 1]
+    return runs if walked == counting else None
+
+
+def _is_inside(runs: Sequence[_Run], shape: Shape) -> bool:
+    """An index beyond the axis is an error, unless another empty axis leaves no index at all."""
+    return all(
+        at_least(run.start, 0)
+        and (
+            at_least(shape[run.axis], run.start + run.length)
+            or (
+                all(is_nonzero(size) for size in _box_shape(runs, shape)[: run.axis])
+                and all(is_nonzero(size) for size in _box_shape(runs, shape)[run.axis + 1 :])
+            )
+        )
+        for run in runs
+    )
+
+
+def _box_shape(runs: Sequence[_Run], shape: Shape) -> Shape:
+    lengths = {run.axis: run.length for run in runs}
+    return tuple(lengths.get(axis, size) for axis, size in enumerate(shape))
+
+
+def _partial(runs: Sequence[_Run], shape: Shape) -> list[_Run]:
+    return [run for run in runs if (run.start, run.length) != (0, shape[run.axis])]
+
+
+def _with_ones(build: Builder, x: Value, had: Shape, wanted: Shape) -> tuple[Value, int]:
+    """Go between shapes that differ only in axes of size 1; also count the nodes that it takes."""
+    if had == wanted:
+        return x, 0
+    for longer, shorter, change in ((wanted, had, build.unsqueeze), (had, wanted, build.squeeze)):
+        rest, extra = list(shorter), []
+        for axis, size in enumerate(longer):
+            if rest[:1] == [size]:
+                del rest[0]
+            else:
+                extra.append(axis)
+        if not rest:
+            return change(x, extra), 1
+    if x.shape == had and (target := constant_target(had, wanted)) is not None:
+        return build.reshape(x, target), 1
+    bare = build.squeeze(x, [axis for axis, size in enumerate(had) if size == 1])
+    return build.unsqueeze(bare, [axis for axis, size in enumerate(wanted) if size == 1]), 2
+
+
+def _slice_instead(node: Node, data: Value, runs: Sequence[_Run], build: Builder) -> Value | None:
+    shape, result = data.shape, node.output.shape
+    if shape is None or result is None or build.opset < 10:
+        return None
+    cut = _partial(runs, shape)
+    doomed = doomed_with([node])
+    planner = Planner(build, node, doomed, ())
+    for bounds in ([run.start for run in cut], [run.start + run.length for run in cut]):
+        if (recipe := planner.plan(tuple(bounds), 1)) is None:
+            return None
+        planner.chosen.append(recipe)
+    picked = (
+        build.op("Slice", data, *map(planner.stage, planner.chosen), [r.axis for r in cut]) if cut else data
+    )
+    picked, reshapes = _with_ones(build, picked, _box_shape(runs, shape), result)
+    return (
+        picked if len(planner.parts([data, *planner.chosen])) + bool(cut) + reshapes < len(doomed) else None
+    )
+
+
+@PASS.rule("Gather", "GatherND", keeps_bits=True)
+def gather_range_to_slice(node: Node, build: Builder) -> Outcome:
+    """Gathering at consecutive indices becomes a Slice, or nothing if they cover the axis."""
+    data, indices = node.inputs
+    if data.shape is None or node.output.symbolic is not None or node.attributes.get("batch_dims"):
+        return None
+    if node.op == "GatherND":
+        axis, coordinates = 0, coordinates_of(indices)
+    elif indices.rank == 0 or not -len(data.shape) <= node.attr("axis") < len(data.shape):
+        return None
+    else:
+        axis = node.attr("axis") % len(data.shape)
+        if indices.const is not None and indices.const.size != data.shape[axis]:
+            return None
+        coordinates = None if (grid := grid_of(indices)) is None else [grid]
+    runs = _runs(coordinates, axis) if coordinates and axis + len(coordinates) <= len(data.shape) else None
+    return _slice_instead(node, data, runs, build) if runs and _is_inside(runs, data.shape) else None
+
+
+@PASS.rule("Gather", keeps_bits=True)
+def gather_flattened_to_slice(node: Node, build: Builder) -> Outcome:
+    """`x[rows, columns]` on two ranges, spelt as a Gather from the flattened matrix, becomes a Slice."""
+    flat, indices = node.inputs
+    flatten = flat.made_by(*RESHAPES)
+    if flatten is None or node.attr("axis") != 0 or not flat.shape or product(flat.shape[1:]) != 1:
+        return None
+    data, grid = flatten.inputs[0], grid_of(indices)
+    if grid is None or grid.start != 0 or data.shape is None or len(data.shape) != 2:
+        return None
+    height, width = data.shape
+    axes = [(size, step) for size, step in zip(grid.shape, grid.steps, strict=True) if size != 1]
+    if [step for _, step in axes] != [width, 1]:
+        return None
+    (rows, _), (columns, _) = axes
+    runs = [_Run(0, 0, rows), _Run(1, 0, columns)]
+    # Too many columns would wrap into the next row, and be out of range in the last.
+    fits = at_least(width, columns) and (at_least(height, rows) or is_nonzero(columns))
+    return _slice_instead(node, data, runs, build) if fits or (rows == height and is_nonzero(rows)) else None
+
+
+@PASS.rule("ScatterND", keeps_bits=True)
+def scatter_range_to_concat(node: Node, build: Builder) -> Outcome:
+    """Assigning to a slice of one axis becomes a Concat of the rest and the update, or a Pad."""
+    data, indices, updates = node.inputs
+    shape = data.shape
+    if shape is None or updates.shape is None or node.attr("reduction", "none") != "none":
+        return None
+    coordinates = coordinates_of(indices)
+    runs = _runs(coordinates) if coordinates and len(coordinates) <= len(shape) else None
+    if not runs or not _is_inside(runs, shape) or len(cut := _partial(runs, shape)) > 1:
+        return None
+    box = _box_shape(runs, shape)
+    if [size for size in box if size != 1] != [size for size in updates.shape if size != 1]:
+        return None
+    if (reshape := updates.made_by(*RESHAPES)) is not None and reshape.inputs[0].shape == box:
+        updates = reshape.inputs[0]
+    piece, added = _with_ones(build, updates, updates.shape or (), box)
+    if not cut:
+        return piece
+    axis, start, length = cut[0]
+    if isinstance(start, Poly) or isinstance(length, Poly):
+        return None
+    before = [build.slice(data, [0], [start], [axis])] if start else []
+    after = [] if start + length == shape[axis] else [build.slice(data, [start + length], [END], [axis])]
+    added += len(before) + len(after) + 1
+    # Neighbouring assignments share most of what builds their indices, so the last one frees it.
+    frees_later = added <= 2 and indices.const is None and len(indices.uses) <= _MAX_SHARED_SCATTERS
+    if not frees_later and added > len(doomed_with([], [indices])) + 1:
+        return None
+    fill = fill_of(updates)
+    if fill is None or (before and after) or build.opset < 11 or data.dtype != dtypes.FLOAT:
+        return build.concat([*before, piece, *after], axis)
+    pads = [0] * (2 * len(shape))
+    pads[axis + (len(shape) if before else 0)] = length
+    return build.op("Pad", *before, *after, pads, fill.numpy().reshape(()))
+
+
+@PASS.rule("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", keeps_bits=True)
+def fold_range_comparison(node: Node, build: Builder) -> Outcome:
+    """A comparison that comes out the same for every index, as `positions >= 0` does, is a filled mask."""
+    shape = node.output.shape
+    if node.inputs[0].dtype != dtypes.INT64 or shape is None or len(shape) > MAX_LENGTH:
+        return None
+    left, right = map(grid_of, node.inputs)
+    gap = None if left is None or right is None else _gap(left, right)
+    if gap is None:
+        return None
+    verdict = _verdict(node.op, *gap)
+    doomed = doomed_with([node])
+    planner = Planner(build, node, doomed, ())
+    if verdict is None or (recipe := planner.plan(shape, 1)) is None or not build.has("Expand"):
+        return None
+    return (
+        build.op("Expand", build.const(verdict, dtypes.BOOL), planner.stage(recipe))
+        if len(planner.parts([recipe])) < len(doomed) + 1
+        else None
+    )
+
+
+def _gap(left: Grid, right: Grid) -> tuple[float, float] | None:
+    """Return bounds on `left - right`, unless either may have wrapped around."""
+    (left_low, left_high), (right_low, right_high) = left.ends(), right.ends()
+    if max(-left_low, left_high, -right_low, right_high) >= 2**63:
+        return None
+    return left_low - right_high, left_high - right_low
+
+
+def _verdict(op: str, low: float, high: float) -> bool | None:
+    if op == "Equal":
+        return True if low == high == 0 else False if low > 0 or high < 0 else None
+    if op.startswith("Less"):
+        low, high = -high, -low
+    least = 0 if op.endswith("OrEqual") else 1
+    return True if low >= least else False if high < least else None
