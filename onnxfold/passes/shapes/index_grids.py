@@ -76,7 +76,7 @@ def grid_of(value: Value, depth: int = _MAX_DEPTH) -> Grid | None:
     if node.op == "Slice":
         return _sliced(node, first, shape)
     if node.op == "Cast":
-        return first if -(2**31) <= first.ends()[0] and first.ends()[1] < 2**31 else None
+        return first if first.ends()[0] >= -(2**31) and first.ends()[1] < 2**31 else None
     # Halving the depth keeps the walk over two operands small.
     second = grid_of(node.inputs[1], depth - 1 if depth < 4 else depth // 2 + 1)
     return None if second is None else _combined(node.op, first.spread(shape), second.spread(shape))
