@@ -16,7 +16,7 @@ from onnxfold.infer.registry import (
     shapes_rule,
 )
 from onnxfold.ir import Dim, Node, Shape
-from onnxfold.ir.dim import Poly, product
+from onnxfold.ir.dim import Poly, product, total
 from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero, zero_implies_zero
 from onnxfold.ir.dim_math import ceil_div, floor_div, nonzero_or
 
@@ -29,9 +29,12 @@ def reshape(node: Node, demands: Demands) -> Partial:
         _rule_out_copies(source, target, sizes, demands)
     known = [size for size in sizes if size is not None]
     if -1 in target:
-        # With a 0 among the other sizes, nothing would decide the missing one.
+        # With a 0 among the other sizes, nothing would decide the missing one. Under `allowzero`
+        # onnxruntime cancels the zeros instead, and people rely on that for empty batches.
+        cancelled = source if source is not None and node.attributes.get("allowzero") else ()
         for size in known:
-            demands.nonzero(size)
+            if size not in cancelled:
+                demands.nonzero(size)
     if source is None or len(known) < len(sizes) - 1:
         return sizes
     if len(known) == len(sizes):
@@ -121,12 +124,17 @@ def transpose(node: Node, demands: Demands) -> Partial:
 @shape_rule("Concat")
 def concat(node: Node, demands: Demands) -> Partial:
     shapes = [value.shape for value in node.inputs if value.shape is not None]
-    result = list(shapes[0])
-    axis = axis_in(node.attr("axis"), len(result))
-    for shape in shapes[1:]:
-        for index, (size, other) in enumerate(zip(result, shape, strict=True)):
-            result[index] = size + other if index == axis else demands.same(size, other)
-    return result if len(shapes) == len(node.inputs) else replaced(tuple(result), axis, None)
+    rank = len(shapes[0])
+    axis = axis_in(node.attr("axis"), rank)
+    if any(len(shape) != rank for shape in shapes):
+        raise UnknownError
+    # onnxruntime skips an empty operand, and callers do pass empty caches of another batch size.
+    binding = [shape for shape in shapes if is_nonzero(shape[axis])] or shapes
+    result = binding[0]
+    for shape in binding[1:] if rank > 1 else ():
+        result = tuple(result[i] if i == axis else demands.same(result[i], shape[i]) for i in range(rank))
+    complete = len(shapes) == len(node.inputs)
+    return replaced(result, axis, total(shape[axis] for shape in shapes) if complete else None)
 
 
 @shapes_rule("Split")

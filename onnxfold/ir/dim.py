@@ -181,6 +181,14 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result * factor
 
 
+def total(dims: Iterable[Dim]) -> Dim:
+    terms: Terms = {}
+    for dim in dims:
+        for monomial, factor in terms_of(dim).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+    return from_terms(terms)
+
+
 def simpler(first: Dim, second: Dim) -> Dim:
     """Of two dims that are equal, return the one that says more: a number, else the older symbols."""
     if not isinstance(first, Poly):

@@ -50,6 +50,25 @@ def session_of(proto):
     return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
+def run_if_accepted(session, feed):
+    try:
+        return session.run(None, feed)
+    except Exception as error:
+        if "ONNXRuntimeError" not in str(error):
+            raise
+        return None
+
+
+def _breaks_specification(node, tensors):
+    """onnxruntime lets two things pass on empty tensors that the specification forbids."""
+    if node.op not in ("Concat", "Reshape"):
+        return False
+    inputs = [tensors[value.name] if value.const is None else value.array for value in node.inputs]
+    if node.op == "Reshape":
+        return bool(node.attr("allowzero")) and 0 in inputs[1] and -1 in inputs[1]
+    return len({tuple(np.delete(tensor.shape, node.attr("axis"))) for tensor in inputs}) > 1
+
+
 class Witness:
     """A model in which every value of the main graph is an output."""
 
@@ -65,11 +84,11 @@ class Witness:
 
     def check(self, feed):
         """Assert that every fact holds on this run. Return False if the model refuses the feed."""
-        try:
-            tensors = feed | dict(zip(self.names, self.session.run(None, feed), strict=True))
-        except Exception as error:
-            if "ONNXRuntimeError" not in str(error):
-                raise
+        found = run_if_accepted(self.session, feed)
+        if found is None:
+            return False
+        tensors = feed | dict(zip(self.names, found, strict=True))
+        if any(_breaks_specification(node, tensors) for node in self.model.graph):
             return False
         claims = []
         for name, tensor in tensors.items():
