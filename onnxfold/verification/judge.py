@@ -56,13 +56,10 @@ class Judge:
             return self._why_not(first)
         return Comparison(self._shared, path, second, self._announce).verdict(proto, config)
 
-    def ranges(self) -> dict[str, float]:
-        return self._shared.ranges if self._shared else {}
-
-    def _why_not(self, source: str) -> str:
+    def _why_not(self, source: str) -> Verdict:
         error = self._failure
         if error.node is None:
-            return f"onnxruntime cannot run {source}: {error}"
-        return (
-            f"{source} ran on none of the inputs tried, so give --data or --test-shape; it stops at {error}"
-        )
+            reason = f"onnxruntime cannot run {source}: {error}"
+            return Verdict("unverified", reason, cut_short=error.exhausted)
+        advice = "ran on none of the inputs tried, so give --data or --test-shape"
+        return Verdict("unverified", f"{source} {advice}; it stops at {error}")
