@@ -49,8 +49,10 @@ def _leads_through(path: Path, entry: Path) -> bool:
             same_file = os.path.samestat(path.lstat(), entry.lstat())
             if same_file and (entry.lstat().st_nlink == 1 or _is_same_name(path, entry)):
                 return True
+            if not path.is_symlink():
+                break
             path = path.parent / path.readlink()
-    except OSError:  # There is no entry, or no further link.
+    except OSError:  # There is no such entry yet.
         pass
     return False
 

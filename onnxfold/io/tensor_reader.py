@@ -40,6 +40,8 @@ class TensorReader:
         if payload is not None:
             return self._lifted(proto, payload)
         tensor = ProtoTensor(proto)
+        if raw and len(raw) == tensor.size * _item_bytes(tensor.dtype):  # Nearly always, so tried first.
+            return tensor
         if _is_sized(proto):
             if tensor.dtype != dtypes.STRING and (raw or proto.HasField("raw_data")):
                 _expect(proto, len(raw), tensor.nbytes, "bytes")
@@ -96,6 +98,12 @@ def inline(tensor: FileTensor) -> None:
 
 def _is_sized(proto: TensorProto) -> bool:
     return dtypes.is_known(proto.data_type) and not proto.HasField("segment")
+
+
+@cache
+def _item_bytes(dtype: int) -> int:
+    """Return the whole bytes that an element takes in `raw_data`, or 0."""
+    return dtypes.bits(dtype) // 8 if dtypes.is_known(dtype) and dtype != dtypes.STRING else 0
 
 
 @cache
