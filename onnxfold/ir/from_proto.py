@@ -115,6 +115,8 @@ class GraphReader:
         self._origins += 1
         for attribute in proto.attribute:
             kind = attribute.type
+            if node.overrides and attribute.name in node.overrides:
+                raise ModelError(f"the node {node.label!r} has the attribute {attribute.name!r} twice")
             if kind == AttributeProto.TENSOR:
                 node.set_attribute(attribute.name, self._read_tensor(attribute.t))
             elif kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):

@@ -41,6 +41,7 @@ class ModelReport(TypedDict):
     exit_status: int
     message: str  # The error; else what the check found, or why it did not run.
     seconds: float
+    cached: bool  # A batch found it already done.
     nodes_before: int | None
     nodes_after: int | None
     bytes_before: int | None
@@ -51,7 +52,7 @@ class ModelReport(TypedDict):
     operators_after: dict[str, int]
     rewrites: dict[str, int]  # By pass.
     rules: dict[str, int]  # By rule.
-    samples: list[dict[str, Any]]  # Each rule's first rewrite; see `rewrite.log.sketch`.
+    samples: list[dict[str, Any]]  # Each rule's first rewrite; see `rewrite.log.sample`.
     rolled_back: list[RolledBack]
     left_alone: list[Finding]
     violations: list[Finding]
@@ -63,7 +64,7 @@ class ModelReport(TypedDict):
 def new_report(source: str) -> ModelReport:
     """Return the report of a model on which nothing has been done."""
     return ModelReport(
-        source=source, output=None, status="error", exit_status=3, message="", seconds=0.0,
+        source=source, output=None, status="error", exit_status=3, message="", seconds=0.0, cached=False,
         nodes_before=None, nodes_after=None, bytes_before=None, bytes_after=None, opset_before=None,
         opset_after=None, operators_before={}, operators_after={}, rewrites={}, rules={}, samples=[],
         rolled_back=[], left_alone=[], violations=[], check=None, notes=[], warnings=[],

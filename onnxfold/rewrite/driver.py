@@ -10,8 +10,8 @@ from onnxfold.ir import Model, Node, Value
 from onnxfold.rewrite import normal_form
 from onnxfold.rewrite.builder import Builder
 from onnxfold.rewrite.context import Context
-from onnxfold.rewrite.log import Log, Rewrite, Skip, sketch
-from onnxfold.rewrite.patch import Committed, Patch
+from onnxfold.rewrite.log import Log, Rewrite, Skip, sample
+from onnxfold.rewrite.patch import Patch
 from onnxfold.rewrite.plan import EVERYWHERE, Plan, Selected
 from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, name_of
 from onnxfold.rewrite.removal import is_dead, remove_dead, sweep
@@ -73,6 +73,8 @@ class _Driver:
             changed = [self._run_steps(selected) for selected in starting]
             if phase is Phase.EDIT:
                 continue
+            if phase is not Phase.SIMPLIFY and self._stale:  # Later rules also look at what follows a node.
+                self._context.inference.infer_all()
             fresh = _RuleTable(active if any(changed) or self._stale else starting)
             self._settle([node for node in self._everything() if fresh[node.op] or node in self._stale])
         self._settle(self._everything() if self._stale else [])
@@ -178,28 +180,19 @@ class _Driver:
     def _commit(self, node: Node, patch: Patch, selected: Selected, rule: Rule) -> None:
         values = tuple(value.name for value in patch.replacements)
         label = node.label
-        swapped = patch.replacements if rule.name not in self._log.samples else {}
-        names_before = {old: old.name for old in swapped}
         done = patch.commit()
         node.generation += 1
         nodes = (label, *[other.label for other in done.removed if other is not node])
         name = selected.definition.name
         self._log.rewrites.append(Rewrite(name, rule.name, node.origin, selected.requested, nodes, values))
-        if swapped:
-            self._sample(name, rule, done, names_before)
+        if rule.name not in self._log.samples:
+            drawing = sample(done.removed, done.added, patch.replacements, values)
+            self._log.samples[rule.name] = {"pass": name, "rule": rule.name, **drawing}
         self._requeue([inner for added in done.added for inner in added.walk()], stale=True)
         self._requeue([v.producer for added in done.added for v in added.inputs if v.producer is not None])
         self._requeue(done.stale, stale=True)
         self._requeue([node, *done.redirected])
         self._requeue_released(done.released)
-
-    def _sample(self, pass_name: str, rule: Rule, done: Committed, names: Mapping[Value, str]) -> None:
-        renamed = {value.name: name for value, name in names.items()}
-        before = sketch(done.removed)
-        for item in before:
-            item["outputs"] = [renamed.get(name, name) for name in item["outputs"]]
-        sample = {"pass": pass_name, "rule": rule.name, "before": before, "after": sketch(done.added)}
-        self._log.samples[rule.name] = sample
 
     def _requeue(self, nodes: list[Node], stale: bool = False) -> None:
         if stale:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from onnxfold.ir import Node
+from onnxfold.ir import Node, Value
 
 MAX_SKETCH_NODES = 24
 
@@ -39,7 +39,7 @@ class Log:
     skips: list[Skip] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)  # Ordered sets.
     warnings: dict[str, None] = field(default_factory=dict)
-    # The first rewrite of each rule, as {"pass", "rule", "before", "after"}, for drawing.
+    # The first rewrite of each rule, for drawing: its "pass" and "rule", and what `sample` gives.
     samples: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def counts_by_pass(self) -> dict[str, int]:
@@ -49,15 +49,38 @@ class Log:
         return dict(Counter(rewrite.rule for rewrite in self.rewrites))
 
 
-def sketch(nodes: Iterable[Node]) -> list[dict[str, Any]]:
-    """Describe a few nodes as plain data. `constants` names the inputs that are constant."""
-    shown = sorted(nodes, key=lambda node: node.order)[:MAX_SKETCH_NODES]
-    return [
-        {
-            "op": node.operator.name,
-            "inputs": [value.name for value in node.inputs[:MAX_SKETCH_NODES] if value.name],
-            "constants": [v.name for v in node.inputs[:MAX_SKETCH_NODES] if v.const is not None],
-            "outputs": [value.name for value in node.outputs[:MAX_SKETCH_NODES] if value.name],
-        }
-        for node in shown
-    ]
+def sample(
+    removed: Iterable[Node], added: Iterable[Node], replacements: Mapping[Value, Value], names: Sequence[str]
+) -> dict[str, Any]:
+    """Describe a rewrite as plain data. `names` are those that the replaced values had before it."""
+    earlier = dict(zip(replacements, names, strict=True))
+    shown = list(replacements.items())[:MAX_SKETCH_NODES]
+    return {
+        "before": _sketch(removed, earlier),
+        "after": _sketch(added, {}),
+        "replaced": {earlier[old]: new.name for old, new in shown},
+        "constants": [new.name for _, new in shown if new.const is not None],
+    }
+
+
+def _sketch(nodes: Iterable[Node], names: Mapping[Value, str]) -> list[dict[str, Any]]:
+    items = []
+    for node in sorted(nodes, key=lambda node: node.order)[:MAX_SKETCH_NODES]:
+        inputs, outputs = (
+            [(names.get(value, value.name), value) for value in values[:MAX_SKETCH_NODES] if value.name]
+            for values in (node.inputs, node.outputs)
+        )
+        items.append(
+            {
+                "op": node.operator.name,
+                "inputs": [name for name, _ in inputs],
+                "constants": [name for name, value in inputs if value.const is not None],
+                "outputs": [name for name, _ in outputs],
+                "shapes": {
+                    name: "x".join(str(dim) if isinstance(dim, int) else "?" for dim in value.shape)
+                    for name, value in inputs + outputs
+                    if value.shape is not None
+                },
+            }
+        )
+    return items

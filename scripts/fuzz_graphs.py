@@ -1,0 +1,63 @@
+"""Optimize seeded random graphs, compare each with its source, and count how often each rule fired.
+
+Run it from the checkout: python -m scripts.fuzz_graphs --count 50000
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import onnx
+
+import onnxfold
+from onnxfold.pipeline.selection import all_passes
+from scripts.random_graphs.trial import random_model, try_seed
+
+
+def show(seed: int, options: dict[str, object]) -> None:
+    model, _ = random_model(seed)
+    print(onnx.printer.to_text(model), try_seed(seed, **options), sep="\n")
+    print(onnx.printer.to_text(onnxfold.optimize(model, None, config=None, verify=False, **options).model))
+
+
+def main() -> int:
+    cli = argparse.ArgumentParser(description=__doc__)
+    cli.add_argument("--count", type=int, default=50_000)
+    cli.add_argument("--first", type=int, default=0, help="the first seed")
+    cli.add_argument("--jobs", type=int, default=1)
+    cli.add_argument("--enable", help="also run these passes")
+    cli.add_argument("--opset", type=int)
+    cli.add_argument("--show", type=int, metavar="SEED", help="print one graph before and after")
+    args = cli.parse_args()
+    options = {name: value for name in ("enable", "opset") if (value := getattr(args, name))}
+    if args.show is not None:
+        show(args.show, options)
+        return 0
+    seeds = range(args.first, args.first + args.count)
+    fired: Counter[str] = Counter()
+    ran = faults = 0
+    with ProcessPoolExecutor(args.jobs) as pool:
+        for seed, outcome in zip(
+            seeds, pool.map(partial(try_seed, **options), seeds, chunksize=50), strict=True
+        ):
+            ran += outcome.ran
+            fired.update(outcome.rules)
+            if outcome.fault:
+                faults += 1
+                print(f"seed {seed}: {outcome.fault}\n    rules: {' '.join(outcome.rules)}", flush=True)
+    for definition in all_passes():
+        if definition.rules and (definition.default or definition.name in (args.enable or "")):
+            print(
+                definition.name + ":",
+                ", ".join(f"{rule.name} {fired[rule.name]}" for rule in definition.rules),
+            )
+    print(f"{args.count} graphs, {ran} ran in onnxruntime, {faults} faults")
+    return int(faults > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

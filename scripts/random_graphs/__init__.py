@@ -1,0 +1,1 @@
+"""Seeded random graphs, made of the patterns that rules look for and of their near misses."""
