@@ -21,6 +21,7 @@ from onnxfold.rewrite.worklist import Worklist
 MAX_GENERATIONS = 300
 # A value with more readers than this gains nothing by losing one, so they are not visited again.
 FEW_READERS = 2
+MAX_CONFIRMATIONS = 8
 
 ActiveRule = tuple[Selected, Rule]
 
@@ -37,6 +38,10 @@ def rewrite(model: Model, plan: Plan) -> Log:
             finish(context)
     normal_form.leave(context)
     return context.log
+
+
+def _phase_of(selected: Selected) -> Phase:
+    return selected.definition.phase
 
 
 class _RuleTable(dict[str, list[ActiveRule]]):
@@ -66,8 +71,8 @@ class _Driver:
     def run(self) -> None:
         active: list[Selected] = []
         self._mark_all_stale()
-        for phase, group in groupby(self._plan.passes, key=lambda selected: selected.definition.phase):
-            starting = list(group)
+        stages = [(phase, list(group)) for phase, group in groupby(self._plan.passes, key=_phase_of)]
+        for phase, starting in stages:
             active = [selected for selected in active if selected.definition.lasting] + starting
             self._rules = _RuleTable(active)
             changed = [self._run_steps(selected) for selected in starting]
@@ -76,8 +81,11 @@ class _Driver:
             if phase is not Phase.SIMPLIFY and self._stale:  # Later rules also look at what follows a node.
                 self._context.inference.infer_all()
             fresh = _RuleTable(active if any(changed) or self._stale else starting)
-            self._settle([node for node in self._everything() if fresh[node.op] or node in self._stale])
-        self._settle(self._everything() if self._stale else [])
+            nodes = [node for node in self._everything() if fresh[node.op] or node in self._stale]
+            # A rule may look further than the neighbours that a change requeues, so look once more.
+            while self._drain(nodes) and starting is not stages[-1][1]:
+                nodes = self._graph.all_nodes()
+        self._confirm()
         self._log.skips = [skip for node, skip in self._skips.items() if node.attached]
 
     def _everything(self) -> list[Node]:
@@ -105,14 +113,23 @@ class _Driver:
                 self._mark_all_stale()
         return len(self._log.rewrites) > before
 
-    def _settle(self, nodes: list[Node]) -> None:
-        """Drain the worklist. A rule may look further than its neighbours, so look again after changes."""
-        while nodes:
-            before = len(self._log.rewrites)
-            self._worklist.push_all(nodes)
-            while (node := self._worklist.pop()) is not None:
-                self._visit(node)
-            nodes = self._graph.all_nodes() if len(self._log.rewrites) > before else []
+    def _confirm(self) -> None:
+        """Look at the result as a second run would, with all facts inferred anew, until nothing changes."""
+        changed = bool(self._log.rewrites or self._stale)
+        for _ in range(MAX_CONFIRMATIONS):
+            if not changed:
+                return
+            self._context.forget_facts()
+            self._mark_all_stale()
+            changed = self._drain(self._everything())
+
+    def _drain(self, nodes: list[Node]) -> bool:
+        """Visit these nodes and all that their rewrites affect; tell whether anything was rewritten."""
+        before = len(self._log.rewrites)
+        self._worklist.push_all(nodes)
+        while (node := self._worklist.pop()) is not None:
+            self._visit(node)
+        return len(self._log.rewrites) > before
 
     def _visit(self, node: Node) -> None:
         if not node.op:

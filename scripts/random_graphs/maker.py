@@ -75,6 +75,7 @@ class Maker:
         self.weights: list[TensorProto] = []
         self.tensors: list[Tensor] = []  # Those in scope, which later motifs may read again.
         self.depth = 0
+        self.allows_empty = True  # Whether the spec defines the graph on an empty batch.
         self._names = 0
 
     def pick(self, choices: Sequence[T]) -> T:

@@ -60,6 +60,8 @@ def reshaped(make: Maker, x: Tensor, shape: list[Dim], inferred: int | None = No
     allowzero = make.opset >= 14 and make.chance(0.3)
     if inferred is None and make.chance(0.4):
         inferred = make.pick(range(len(shape)))
+    if allowzero and inferred is not None:
+        make.allows_empty = False  # onnxruntime takes a 0 beside the -1, and the spec forbids it.
     target = [
         -1
         if i == inferred

@@ -67,7 +67,7 @@ def random_model(seed: int) -> tuple[ModelProto, list[Feed]]:
     )
     graph.input.append(helper.make_tensor_value_info("flag", TensorProto.BOOL, []))
     feeds = []
-    for index, sizes in enumerate(SIZES):
+    for index, sizes in enumerate(SIZES if make.allows_empty else SIZES[:-1]):
         dims = [sizes[dim] if isinstance(dim, str) else dim for dim in shape]
         arrays = {tensor.name: make.numbers.standard_normal(dims).astype(np.float32) for tensor in inputs}
         feeds.append({**arrays, "flag": np.array(index % 2 == 0)})

@@ -30,6 +30,7 @@ PASS = define_pass(
 
 @dataclass
 class _Spent:
+    outlives_facts = True
     growth: int = 0
     work: int = 0
     refused: set[tuple[Node, tuple[Value, ...]]] = field(default_factory=set)  # By onnxruntime.
