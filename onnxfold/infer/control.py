@@ -49,9 +49,22 @@ def _agreed(first: Partial, second: Partial) -> Partial:
     return [a if a == b else None for a, b in zip(first, second, strict=True)]
 
 
+def taken_branch(node: Node) -> Graph | None:
+    """Return the branch that an If takes on every run."""
+    condition = known_elements(node.inputs[0]) if node.inputs else None
+    if condition not in ((0,), (1,)):
+        return None
+    branch: Graph | None = node.attr("then_branch" if condition == (1,) else "else_branch")
+    return branch
+
+
 def _infer_if(node: Node, infer_body: InferBody) -> None:
     for body in node.subgraphs:
         infer_body(body)
+    if (taken := taken_branch(node)) is not None:
+        for value, result in zip(node.outputs, taken.outputs, strict=False):
+            refine_shape(value, result.shape)
+            refine_elements(value, known_elements(result))
     # The branches share no symbol of their own, so whatever they agree on is about outer ones.
     for value, first, second in zip(node.outputs, *[body.outputs for body in node.subgraphs], strict=False):
         if (first.container is None) == (second.container is None):

@@ -5,11 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxfold.infer import shapes_layout, shapes_vendor  # noqa: F401  (They register their functions.)
-from onnxfold.infer.control import infer_control
+from onnxfold.infer.control import infer_control, taken_branch
 from onnxfold.infer.elements import RANGES, element_count, fits, known_elements
 from onnxfold.infer.facts import copy_type, refine_elements, refine_shape
 from onnxfold.infer.lessons import Lessons
-from onnxfold.infer.registry import ALL_SHAPES, ELEMENTS, FIRST_SHAPE, Demands, Partial, UnknownError
+from onnxfold.infer.registry import (
+    ALL_SHAPES,
+    ELEMENTS,
+    FIRST_SHAPE,
+    CannotRunError,
+    Demands,
+    Partial,
+    UnknownError,
+)
+from onnxfold.infer.suppose import fails_after
 from onnxfold.infer.types import adopt_type, ask_onnx, assign_types, needs_onnx_shapes
 from onnxfold.infer.values import split_elements
 from onnxfold.ir import Dim, Graph, Model, Node, Value, dtypes
@@ -20,6 +29,7 @@ from onnxfold.ir.dim import Poly, symbol
 _UNSUITABLE = (UnknownError, IndexError, ValueError, TypeError, ArithmeticError, AttributeError)
 _NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
 _MAX_LESSONS = 8
+_MAX_SUPPOSITIONS = 1000
 _ARITHMETIC = frozenset({
     "Abs", "Add", "Cast", "CastLike", "Div", "Mod", "Mul", "Neg", "Pow", "Range", "ReduceProd", "ReduceSum",
     "Size", "Sub",
@@ -33,6 +43,9 @@ class Inference:
         self._model = model
         self._lessons = Lessons(model.graph)
         self._sizes: set[Dim] = set()  # Read from a tensor's shape, so within the limit on sizes.
+        self._failing: set[Node] = set()
+        self._supposing = False
+        self._suppositions_left = _MAX_SUPPOSITIONS
         named: dict[str, Dim] = {}
         for value in model.graph.inputs:
             if value.const is None and value.declared is not None:
@@ -84,6 +97,29 @@ class Inference:
         if self.take_revised():
             self._infer_graph(self._model.graph)
 
+    def dooms_the_run(self, node: Node, branch: Graph) -> bool:
+        """Tell whether a run fails if this If takes this branch: there, or soon after by its shapes."""
+        if self._failing and any(map(self._fails, branch)):
+            return True
+        ranks = [
+            result.rank
+            for value, result in zip(node.outputs, branch.outputs, strict=False)
+            if value.rank is None
+        ]
+        if all(rank is None for rank in ranks) or self._suppositions_left <= 0:
+            return False
+        self._suppositions_left -= 1
+        failing, self._failing, self._supposing = self._failing, set(), True
+        try:
+            return fails_after(node, branch, self.infer, self._fails)
+        finally:
+            self._failing, self._supposing = failing, False
+
+    def _fails(self, node: Node) -> bool:
+        if node.op == "If" and (taken := taken_branch(node)) is not None:
+            return any(map(self._fails, taken))
+        return node in self._failing
+
     def _infer_graph(self, graph: Graph) -> None:
         for node in graph:
             self.infer(node)
@@ -101,13 +137,17 @@ class Inference:
         shapes: Sequence[Partial] = ()
         if first is None and node.op not in ALL_SHAPES:
             return ()
+        self._failing.discard(node)
         for _ in range(_MAX_LESSONS):
             demands = Demands()
             try:
                 shapes = (first(node, demands),) if first else ALL_SHAPES[node.op](node, demands)
+            except CannotRunError:
+                self._failing.add(node)
+                return ()
             except _UNSUITABLE:
                 return ()
-            if not demands or not self._lessons.learn(node, demands):
+            if not demands or self._supposing or not self._lessons.learn(node, demands):
                 break
         return shapes
 

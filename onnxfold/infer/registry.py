@@ -16,7 +16,11 @@ Partial: TypeAlias = Sequence[Dim | None] | None  # None stands for what is not 
 
 
 class UnknownError(Exception):
-    """A function lacks a fact that it needs, or the node cannot run at all."""
+    """A function lacks a fact that it needs."""
+
+
+class CannotRunError(UnknownError):
+    """The inputs contradict the operator's specification, so no successful run reaches this node."""
 
 
 class Demands:
@@ -39,7 +43,7 @@ class Demands:
         if first == second:
             return first
         if not isinstance(first, Poly) and not isinstance(second, Poly):
-            raise UnknownError
+            raise CannotRunError
         if len(self.equal) < _MAX_DEMANDS:
             self.equal += ((first, second),)
         return simpler(first, second)
@@ -58,6 +62,8 @@ class Demands:
     def broadcast(self, shapes: Sequence[Shape | None]) -> Shape | None:
         """Demand that shapes broadcast, and return the result."""
         result = broadcast_shapes(*shapes)
+        if result is None and None not in shapes:
+            raise CannotRunError
         for shape in shapes if result is not None and len(shapes) <= _MAX_DEMANDS else ():
             if shape and result and shape != result[len(result) - len(shape) :]:
                 pairs = zip(shape[::-1], result[::-1], strict=False)
@@ -105,10 +111,15 @@ def shape_of(value: Value) -> Shape:
     return value.shape
 
 
+def demand_rank(shape: Shape | None, rank: int) -> None:
+    if shape is not None and len(shape) != rank:
+        raise CannotRunError
+
+
 def axis_in(axis: int, rank: int) -> int:
     """Count an axis from the front."""
     if not -rank <= axis < rank:
-        raise UnknownError
+        raise CannotRunError if rank else UnknownError
     return axis % rank
 
 

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from onnxfold.infer.elements import elements, elements_of, known_elements, listed, listed_numbers
 from onnxfold.infer.registry import (
+    CannotRunError,
     Demands,
     Partial,
     UnknownError,
     axis_in,
+    demand_rank,
     replaced,
     shape_of,
     shape_rule,
@@ -118,7 +120,8 @@ def transpose(node: Node, demands: Demands) -> Partial:
         return [None] * len(order) if order else None
     if order is None:
         return shape[::-1]
-    return [shape[axis] for axis in order] if len(order) == len(shape) else None
+    demand_rank(shape, len(order))
+    return [shape[axis] for axis in order]
 
 
 @shape_rule("Concat")
@@ -126,8 +129,8 @@ def concat(node: Node, demands: Demands) -> Partial:
     shapes = [value.shape for value in node.inputs if value.shape is not None]
     rank = len(shapes[0])
     axis = axis_in(node.attr("axis"), rank)
-    if any(len(shape) != rank for shape in shapes):
-        raise UnknownError
+    for shape in shapes:
+        demand_rank(shape, rank)
     # onnxruntime skips an empty operand, and callers do pass empty caches of another batch size.
     binding = [shape for shape in shapes if is_nonzero(shape[axis])] or shapes
     result = binding[0]
@@ -156,6 +159,12 @@ def split(node: Node, demands: Demands) -> Sequence[Partial]:
     return [replaced(shape, axis, size) for size in sizes]
 
 
+def _demand_sizes(sizes: Shape) -> Shape:
+    if any(not isinstance(size, Poly) and size < 0 for size in sizes):
+        raise CannotRunError
+    return sizes
+
+
 @shape_rule("Expand")
 def expand(node: Node, demands: Demands) -> Partial:
     return demands.broadcast([node.inputs[0].shape, elements_of(node.inputs[1])])
@@ -166,6 +175,8 @@ def tile(node: Node, demands: Demands) -> Partial:
     shape, repeats = shape_of(node.inputs[0]), elements(node.inputs[1])
     if repeats is None:
         return [None] * len(shape)
+    demand_rank(shape, len(repeats))
+    _demand_sizes(repeats)
     return [size * count for size, count in zip(shape, repeats, strict=True)]
 
 
@@ -207,7 +218,7 @@ def scalar(node: Node, demands: Demands) -> Partial:
 
 @shape_rule("ConstantOfShape")
 def constant_of_shape(node: Node, demands: Demands) -> Partial:
-    return elements_of(node.inputs[0])
+    return _demand_sizes(elements_of(node.inputs[0]))
 
 
 @shape_rule("RandomNormal RandomUniform")

@@ -10,6 +10,7 @@ from onnxfold.infer.registry import (
     Partial,
     UnknownError,
     axis_in,
+    demand_rank,
     replaced,
     shape_of,
     shape_rule,
@@ -120,6 +121,8 @@ def gemm(node: Node, demands: Demands) -> Partial:
 
 
 def gemm_shape(node: Node, left: Shape | None, right: Shape | None, demands: Demands) -> Partial:
+    demand_rank(left, 2)
+    demand_rank(right, 2)
     rows, left_inner = (left or (None, None))[:: -1 if node.attr("transA") else 1]
     right_inner, columns = (right or (None, None))[:: -1 if node.attr("transB") else 1]
     if left_inner is not None and right_inner is not None:

@@ -8,7 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxfold.infer.elements import elements, elements_of
-from onnxfold.infer.registry import Demands, Partial, axis_in, number, shape_of, shape_rule, shapes_rule
+from onnxfold.infer.registry import (
+    Demands,
+    Partial,
+    axis_in,
+    demand_rank,
+    number,
+    shape_of,
+    shape_rule,
+    shapes_rule,
+)
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
@@ -33,6 +42,7 @@ def conv_shape(node: Node, data: Value, weight: Value, demands: Demands) -> Part
     filters = shape_of(weight)
     if data.shape is None:
         return [None, filters[0], *[None] * (len(filters) - 2)]
+    demand_rank(data.shape, len(filters))
     demands.same(data.shape[1], filters[1] * node.attr("group", 1))
     sizes = [data.shape[0], filters[0]]
     for size, (reach, stride, before, after) in zip(data.shape[2:], _windows(node, filters[2:]), strict=True):
@@ -72,6 +82,7 @@ def conv_transpose(node: Node, demands: Demands) -> Partial:
 def pool(node: Node, demands: Demands) -> Sequence[Partial]:
     data = shape_of(node.inputs[0])
     windows = _windows(node, node.attr("kernel_shape"))
+    demand_rank(data, len(windows) + 2)
     return [[*data[:2], *[_pooled(node, *pair) for pair in zip(data[2:], windows, strict=True)]]] * 2
 
 
@@ -146,6 +157,8 @@ def roi_align(node: Node, demands: Demands) -> Partial:
 
 @shapes_rule("GRU LSTM RNN")
 def recurrent(node: Node, demands: Demands) -> Sequence[Partial]:
+    for value in (node.inputs[0], *node.inputs[5:7]):
+        demand_rank(value.shape, 3)
     first, second, _ = node.inputs[0].shape or (None, None, None)
     directions = 2 if node.attr("direction") == "bidirectional" else 1
     hidden = node.attr("hidden_size") or shape_of(node.inputs[2])[2]

@@ -103,7 +103,9 @@ class _Grower:
             return self.op(kind, left, right or [4])
         right = right or self.dim(other, self.rng.randrange(len(self.tensors[other])))
         if kind == "Where":
-            test = self.op(self.pick(["Less", "Equal", "GreaterOrEqual"]), left, self.pick([right, [0], [-1]]))
+            test = self.op(
+                self.pick(["Less", "Equal", "GreaterOrEqual"]), left, self.pick([right, [0], [-1]])
+            )
             return self.op("Where", test, right, left)
         return self.op(kind, left) if kind == "Neg" else self.op(kind, *self.rng.sample([left, right], 2))
 
@@ -115,7 +117,9 @@ class _Grower:
 
     def positions(self, x, axis, rank=1, place=0):
         limit = self.number(x, axis, self.pick([0, 0, 0, 1]))
-        line = self.op("Range", self.pick([0, 0, 0, 1]), self.op("Squeeze", limit, [0]), self.pick([1, 1, 1, 2]))
+        line = self.op(
+            "Range", self.pick([0, 0, 0, 1]), self.op("Squeeze", limit, [0]), self.pick([1, 1, 1, 2])
+        )
         return self.op("Unsqueeze", line, [i for i in range(rank) if i != place]) if rank > 1 else line
 
 

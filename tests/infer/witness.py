@@ -107,5 +107,7 @@ class Witness:
             if isinstance(dim, Poly) and dim.atom is not None and not dim.atom.kind:
                 sizes.setdefault(dim.atom, real)
         for value, dim, real in claims:
+            if isinstance(dim, Poly) and not dim.symbols <= sizes.keys():
+                continue  # No tensor shows that symbol by itself.
             assert evaluate(dim, sizes) == real, f"{value} = {value.symbolic}: {dim} is {real}, at {sizes}"
         return True

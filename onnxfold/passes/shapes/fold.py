@@ -9,6 +9,7 @@ from onnxfold.infer.registry import ELEMENTS, UnknownError
 from onnxfold.infer.shapes_indexing import slice_cuts
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim import Poly
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(
@@ -30,11 +31,27 @@ def fold_known_dims(node: Node, build: Builder) -> Outcome:
     } or None
 
 
+@PASS.rule("If", keeps_bits=True)
+def drop_impossible_branch(node: Node, build: Builder) -> Outcome:
+    """An If becomes one branch if the other gives shapes with which the model cannot run."""
+    dooms = build.context.inference.dooms_the_run
+    viable = [branch for branch in node.subgraphs if not dooms(node, branch)]
+    if len(viable) != 1 or viable[0].initializers:
+        return None
+    return dict(zip(node.outputs, build.inline(viable[0], {}, keep_names=True), strict=True))
+
+
 @PASS.rule("Reshape", "Flatten", "Squeeze", "Expand", "Tile", keeps_bits=True)
 def remove_same_shape(node: Node, build: Builder) -> Outcome:
     """A Reshape, Flatten, Squeeze, Expand or Tile that gives its input's shape goes."""
-    x = node.inputs[0]
-    return x if x.shape is not None and x.shape == node.output.shape else None
+    x, result = node.inputs[0], node.output.shape
+    if x.shape is None or result is None or len(x.shape) != len(result):
+        return None
+    if x.shape == result:
+        return x
+    # The element count leaves one size no choice, unless another is 0.
+    kept = [had for had, size in zip(x.shape, result, strict=True) if had == size]
+    return x if node.op == "Reshape" and len(kept) == len(result) - 1 and all(map(is_nonzero, kept)) else None
 
 
 @PASS.rule("Slice", keeps_bits=True)
