@@ -1,7 +1,7 @@
 """Run onnxfold and its peers side by side, and write the results into docs/benchmarks.md.
 
     pip install '.[bench]'      # in a fresh environment, without torch
-    python scripts/benchmark.py
+    python -m scripts.benchmark
 
 Needs Linux or macOS, and a machine that is doing nothing else.
 """
@@ -22,8 +22,9 @@ from importlib import metadata, util
 from pathlib import Path
 
 import onnx
-from benchmark_models import GENERATED, REAL, fetch
-from benchmark_report import CHECKED, ORT, UNCHECKED, Measurement, ModelResult, write_docs
+
+from scripts.benchmark_models import GENERATED, REAL, fetch
+from scripts.benchmark_report import CHECKED, ORT, UNCHECKED, Measurement, ModelResult, write_docs
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent

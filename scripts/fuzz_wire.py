@@ -1,6 +1,6 @@
 """Fuzz the model reader and writer against protobuf: the same model or a clean refusal.
 
-    python scripts/fuzz_wire.py --seconds 600 [--seed 0] [MODEL.onnx ...]
+    python -m scripts.fuzz_wire --seconds 600 [--seed 0] [MODEL.onnx ...]
 
 Each case re-encodes or damages a seed model, and follows from its number alone.
 """

@@ -163,6 +163,12 @@ def test_bad_graphs(tmp_path, cause, nodes):
     assert cause in refusal(save(model_of(nodes, inputs=[models.info("x")]), tmp_path / "m.onnx"))
 
 
+def test_a_subgraph_attribute_given_twice():
+    node = helper.make_node("Scope", [], ["y"], body=helper.make_graph([], "body", [], []))
+    node.attribute.append(node.attribute[0])
+    assert "'body' twice" in refusal(model_of([node]))
+
+
 BAD_TENSORS = [
     *({"dims": [n + extra], "raw_data": bytes(4 * n)} for n in (2, 600) for extra in (-1, 1)),
     *({"dims": [n + 1], "float_data": [1.0] * n} for n in (0, 2, 600)),
