@@ -1,0 +1,55 @@
+"""Chains of Relu, Clip, Max and Min."""
+
+from __future__ import annotations
+
+import math
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.algebra.definitions import ARITHMETIC
+from onnxfold.passes.algebra.ranges import as_clamp, clip_limit, range_of
+from onnxfold.passes.algebra.readers import is_quantized
+from onnxfold.rewrite import Builder, Outcome
+
+CLAMPS = ("Relu", "Clip", "Max", "Min")
+
+# What onnxruntime clips from opset 12; before that, only floats of 16 and 32 bits.
+_CLIPPED_SINCE_12 = frozenset({
+    dtypes.DOUBLE, dtypes.INT8, dtypes.UINT8, dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64,
+})  # fmt: skip
+
+
+def can_clip(dtype: int, build: Builder) -> bool:
+    return dtype in (dtypes.FLOAT, dtypes.FLOAT16) or (build.opset >= 12 and dtype in _CLIPPED_SINCE_12)
+
+
+@ARITHMETIC.rule(*CLAMPS)
+def remove_idle_clip(node: Node, build: Builder) -> Outcome:
+    """A Relu, Clip, Max or Min whose input always lies within its bounds goes."""
+    clamp = as_clamp(node)
+    if clamp is None:
+        return None
+    found = range_of(clamp.x)
+    return clamp.x if clamp.low <= found.low and found.high <= clamp.high else None
+
+
+@ARITHMETIC.rule(*CLAMPS)
+def merge_clips(node: Node, build: Builder) -> Outcome:
+    """Two of Relu, Clip, Max and Min with constant bounds become one."""
+    outer = as_clamp(node)
+    first = None if outer is None else outer.x.sole_producer(*CLAMPS)
+    if outer is None or first is None or first.graph is not node.graph or is_quantized(first):
+        return None
+    inner = as_clamp(first)
+    if inner is None:
+        return None
+    low, high = (min(max(end, outer.low), outer.high) for end in inner[1:])
+    if (low, high) == outer[1:]:
+        return build.like(node, *[inner.x if value is outer.x else value for value in node.inputs])
+    return _clip(inner.x, low, high, build)
+
+
+def _clip(x: Value, low: float, high: float, build: Builder) -> Value | None:
+    if not can_clip(x.dtype, build) or not (math.isfinite(low) and math.isfinite(high)):
+        return None
+    limit = clip_limit(x.dtype)
+    return build.clip(x, None if low == -limit else low, None if high == limit else high)

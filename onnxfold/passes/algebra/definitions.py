@@ -1,0 +1,33 @@
+"""The passes of this topic, in the order in which their rules are tried."""
+
+from __future__ import annotations
+
+from onnxfold.rewrite import Phase, define_pass
+
+ARITHMETIC = define_pass(
+    "simplify-arithmetic", Phase.SIMPLIFY, "Remove neutral operands, and shorten signs, clips and reductions."
+)
+CASTS = define_pass("simplify-casts", Phase.SIMPLIFY, "Remove the Casts that lose nothing on the way.")
+LOGIC = define_pass("simplify-logic", Phase.SIMPLIFY, "Shorten Not, And, Or, Where and comparisons.")
+PADS = define_pass("fold-pads", Phase.SIMPLIFY, "Fold Pad into the Pad, Conv or pool after it.")
+QUANTIZATION = define_pass(
+    "simplify-quantization", Phase.SIMPLIFY, "Remove the requantizing and clipping that change no bit."
+)
+PREPROCESSING = define_pass(
+    "fold-preprocessing", Phase.SIMPLIFY, "Fold Scaler and Imputer into a tree ensemble or a linear model."
+)
+LOOKUPS = define_pass(
+    "fold-lookups", Phase.COMPACT, "Turn one-hot products into Gather, and precompute what follows a lookup."
+)
+SCALES = define_pass(
+    "fold-scales", Phase.COMPACT, "Fold constant scales and shifts into weights, or into each other."
+)
+LAYERS = define_pass(
+    "merge-layers", Phase.COMPACT, "Merge linear layers in a row or in parallel, and MatMul with its Add."
+)
+SIBLINGS = define_pass(
+    "merge-siblings", Phase.COMPACT, "Compute layers that read one input as one layer and a Split."
+)
+FORMULAS = define_pass(
+    "shorten-formulas", Phase.COMPACT, "Spell quotients, means and lengths with fewer operators."
+)

@@ -1,0 +1,47 @@
+"""Arithmetic on a boolean mask has two possible results, which one Where can choose between."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.algebra.definitions import FORMULAS
+from onnxfold.passes.algebra.elementwise import precomputed
+from onnxfold.passes.algebra.ranges import NUMBERS
+from onnxfold.rewrite import Builder, Outcome
+
+# What onnxruntime has a Where for, in every version that we support.
+_CHOSEN_TYPES = frozenset({dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16, dtypes.INT32, dtypes.INT64})
+
+
+@FORMULAS.rule(
+    "Add", "Sub", "Mul", "Div", "Neg", "Cast", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"
+)
+def precompute_mask_values(node: Node, build: Builder) -> Outcome:
+    """Scalar arithmetic on a cast mask, as in `(1 - mask) * -1e4`, becomes a Where, a Cast or the mask."""
+    variables = [value for value in node.inputs if value.const is None]
+    source = variables[0].made_by("Cast", "Where") if len(variables) == 1 else None
+    if source is None or source.inputs[0].dtype != dtypes.BOOL or node.output.dtype not in NUMBERS:
+        return None
+    mask, x = source.inputs[0], variables[0]
+    numbers = [value for value in (*source.inputs[1:], *node.inputs) if value is not x]
+    if x.dtype not in NUMBERS or not all(_is_number(value, mask) for value in numbers):
+        return None
+    # A mask that others read too stays, and a Where is slower than the node that it would replace.
+    if node.output.dtype != dtypes.BOOL and (len(x.uses) > 1 or source.graph is not node.graph):
+        return None
+    cases = source.inputs[1:] or [build.const(number, x.dtype) for number in (1, 0)]
+    yes, no = (precomputed(node, {x: case}, build) for case in cases)
+    return None if yes is None or no is None else _choose(mask, yes, no, build)
+
+
+def _is_number(value: Value, mask: Value) -> bool:
+    return value.scalar is not None and (value.rank or 0) <= (mask.rank or 0)
+
+
+def _choose(mask: Value, yes: Value, no: Value, build: Builder) -> Value | None:
+    if (yes.scalar, no.scalar) == (1, 0) and not np.signbit(no.scalar):
+        return build.cast(mask, yes.dtype)
+    if yes.dtype == dtypes.BOOL:
+        return build.op("Not", mask) if (yes.scalar, no.scalar) == (False, True) else None
+    return build.op("Where", mask, yes, no) if build.has("Where") and yes.dtype in _CHOSEN_TYPES else None

@@ -1,0 +1,149 @@
+"""Bounds on a tensor's elements, proved from the few nodes that lead to it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero, upper_bound
+from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.passes.common.operators import RESHAPES
+
+NUMBERS = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
+
+_DEPTH = 6
+# Each element of the result is an element of the first input.
+_SELECTING = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Split", "Tile", "Transpose"}
+# Sigmoid and Tanh are missing on purpose: their fast kernels overshoot, and models clip them for that.
+_NONNEGATIVE = frozenset({"Abs", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Sqrt"})
+_SIGNIFICAND_BITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT: 24, dtypes.DOUBLE: 53}
+
+
+class Range(NamedTuple):
+    """Elements lie within the ends or are NaN. `whole` ones are integers, so never NaN or infinite."""
+
+    low: float
+    high: float
+    whole: bool = False
+
+
+class Clamp(NamedTuple):
+    """`min(max(x, low), high)`, where `low <= high`."""
+
+    x: Value
+    low: float
+    high: float
+
+
+def exact_integers(dtype: int) -> Range:
+    """Return the run of integers that a type holds without gaps."""
+    if dtype == dtypes.BOOL:
+        return Range(0, 1, True)
+    if dtype in dtypes.INTEGERS:
+        limits = np.iinfo(dtypes.to_numpy(dtype))
+        return Range(int(limits.min), int(limits.max), True)
+    limit = 2 ** _SIGNIFICAND_BITS[dtype]
+    return Range(-limit, limit, True)
+
+
+def holds_exactly(dtype: int, found: Range) -> bool:
+    """Tell whether these are integers that the type can hold."""
+    limits = exact_integers(dtype)
+    return found.whole and limits.low <= found.low and found.high <= limits.high
+
+
+def range_of(value: Value, depth: int = _DEPTH) -> Range:
+    """Return bounds that hold on every run."""
+    if value.dtype not in NUMBERS:
+        return Range(-math.inf, math.inf)
+    is_float = value.dtype in dtypes.FLOATS
+    widest = Range(-math.inf, math.inf) if is_float else exact_integers(value.dtype)
+    const, node = value.const, value.producer
+    if const is not None and const.nbytes <= SMALL_BYTES and const.all_finite:
+        array = const.numpy()
+        return Range(*const.summary, not is_float or bool((array.astype(np.float64) % 1 == 0).all()))
+    if node is None or node.frozen or not depth or value.dtype == dtypes.BOOL:
+        return widest
+    found = _from_producer(node, depth - 1)
+    if found is None:
+        return widest
+    # Past these limits integers wrap and floats round.
+    return found if holds_exactly(value.dtype, found) or (is_float and not found.whole) else widest
+
+
+def _from_producer(node: Node, depth: int) -> Range | None:
+    op = node.op
+    if op in _SELECTING or (op in ("ReduceMax", "ReduceMin") and _reduces_something(node)):
+        return range_of(node.inputs[0], depth)
+    if op == "MaxPool":
+        # A window that holds only NaN can give the type's lowest number, which is no result to rely on.
+        return range_of(node.inputs[0], depth)._replace(whole=False)
+    if op == "Cast":
+        inner = range_of(node.inputs[0], depth)
+        return inner if inner.whole else None
+    if (clamp := as_clamp(node)) is not None:
+        inner = range_of(clamp.x, depth)
+        low, high = (min(max(end, clamp.low), clamp.high) for end in inner[:2])
+        return Range(low, high, inner.whole and low % 1 == 0 and high % 1 == 0)
+    if op in ("Add", "Sub", "Mul"):
+        return _from_arithmetic(node, depth)
+    if op in ("ArgMax", "ArgMin") and (shape := node.inputs[0].shape):
+        return Range(0, upper_bound(shape[node.attr("axis")]), True)
+    if op == "HardSigmoid":
+        return Range(0, 1)
+    return Range(0, math.inf) if op in _NONNEGATIVE else None
+
+
+def _from_arithmetic(node: Node, depth: int) -> Range | None:
+    a, b = (range_of(value, depth // 2) for value in node.inputs)
+    if not (a.whole and b.whole):
+        return Range(0, math.inf) if node.op != "Sub" and min(a.low, b.low) >= 0 else None
+    if node.op == "Mul":
+        ends = [p * q for p in a[:2] for q in b[:2]]
+    else:
+        ends = [a.low + b.low, a.high + b.high] if node.op == "Add" else [a.low - b.high, a.high - b.low]
+    return Range(min(ends), max(ends), True)
+
+
+def _reduces_something(node: Node) -> bool:
+    """Over no elements, a maximum is the type's lowest number."""
+    shape, axes = node.inputs[0].shape, node.ints("axes", 1)
+    if shape is None or axes is None:
+        return False
+    return all(is_nonzero(shape[axis]) for axis in axes or range(len(shape)))
+
+
+def as_clamp(node: Node) -> Clamp | None:
+    """Read a Relu, a Clip, or a Max or Min with one number."""
+    if node.op == "Relu":
+        return Clamp(node.inputs[0], 0, math.inf)
+    if node.op == "Clip":
+        return _clip_bounds(node)
+    if node.op in ("Max", "Min") and len(node.inputs) == 2:
+        for x, bound in (node.inputs, node.inputs[::-1]):
+            number = bound.scalar
+            if number is not None and not math.isnan(number) and (bound.rank or 0) <= (x.rank or 0):
+                return Clamp(x, number, math.inf) if node.op == "Max" else Clamp(x, -math.inf, number)
+    return None
+
+
+def clip_limit(dtype: int) -> float:
+    """Return the bound that a Clip applies where none is given: it makes infinities finite."""
+    if dtype in (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16):
+        return float(np.finfo(dtypes.to_numpy(dtype)).max)
+    return math.inf
+
+
+def _clip_bounds(clip: Node) -> Clamp | None:
+    x = clip.inputs[0]
+    if clip.version < 11:
+        if x.dtype != dtypes.FLOAT:
+            return None
+        low, high = clip.attr("min"), clip.attr("max")
+    else:
+        given, limit = (clip.input(1), clip.input(2)), clip_limit(x.dtype)
+        low, high = (end if v is None else v.scalar for v, end in zip(given, (-limit, limit), strict=True))
+    return Clamp(x, low, high) if low is not None and high is not None and low <= high else None

@@ -1,0 +1,170 @@
+"""Move a scale and a shift towards the outputs, until every reader on the way has absorbed them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfold.ir import Node, Value
+from onnxfold.passes.algebra import absorbing
+from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, pieces_of, side_by_side
+from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
+from onnxfold.passes.algebra.scaling import (
+    IDENTITY,
+    ONE,
+    ZERO,
+    affine_of,
+    along,
+    as_one_node,
+    is_half,
+    is_scalar,
+    is_tame,
+    joined,
+    on_axis,
+    read_affine,
+    scales,
+    shift_before_scale,
+    shifts,
+)
+from onnxfold.passes.common.affine import Affine, scaled_weight
+from onnxfold.rewrite import Builder
+
+_MAX_VISITS = 40
+_MAX_READERS = 8
+
+# A value, and what must still be applied to it.
+Owed = tuple[Value, Affine]
+
+
+def absorb_forward(old: Value, x: Value, affine: Affine, build: Builder) -> dict[Value, Value] | None:
+    """Stage what follows `old`, which is `affine` of `x`, so that it reads `x` with no node added."""
+    return _Flow(build).run(old, (x, affine))
+
+
+class _Flow:
+    """Visits readers in graph order, so that paths which meet again find each other's results."""
+
+    def __init__(self, build: Builder) -> None:
+        self._build = build
+        self._owed: dict[Value, Owed] = {}
+        self._settled: dict[Value, Value] = {}
+        self._waiting: dict[Node, None] = {}
+
+    def run(self, old: Value, start: Owed) -> dict[Value, Value] | None:
+        if not self._record(old, start):
+            return None
+        for _ in range(_MAX_VISITS):
+            if not self._waiting:
+                return self._settled
+            node = min(self._waiting, key=lambda waiting: waiting.order)
+            del self._waiting[node]
+            results = self._visit(node)
+            if results is None or not all(map(self._record, node.outputs, results)):
+                return None
+        return None
+
+    def _record(self, old: Value, result: Owed) -> bool:
+        new, affine = result
+        if not (scales(affine) or shifts(affine)):
+            self._settled[old] = new
+            return not feeds_a_step(old)
+        if len(old.uses) > _MAX_READERS or not is_tame(affine, old.dtype):
+            return False
+        self._owed[old] = result
+        self._waiting.update(dict.fromkeys(old.users))
+        return all(node.op and node.graph is old.graph and not node.frozen for node in old.users)
+
+    def _visit(self, node: Node) -> list[Owed] | None:
+        if is_quantized(node):
+            return None
+        operands = [self._owed.get(v) or (self._settled.get(v, v), IDENTITY) for v in node.inputs]
+        if node.op == "Split":
+            return self._split(node, *operands[0])
+        result = self._single_result(node, operands) if len(node.outputs) == 1 else None
+        return None if result is None else [result]
+
+    def _single_result(self, node: Node, operands: list[Owed]) -> Owed | None:
+        op, build, (x, affine) = node.op, self._build, operands[0]
+        is_first_only = not any(value in self._owed or value in self._settled for value in node.inputs[1:])
+        if op == "Concat":
+            return self._concat(node, operands)
+        if (step := read_affine(node, build)) is not None:
+            return self._step(node, *operands[step[0]], step[1])
+        if is_first_only and op in (*absorbing.LAYERS, "HardSigmoid"):
+            absorb = absorbing.into_hard_sigmoid_input if op == "HardSigmoid" else absorbing.into_layer_input
+            result = absorb(node, x, affine, build)
+            return None if result is None else (result, IDENTITY)
+        if op == "MatMul" and node.inputs[1].const is not None:
+            return self._weighted(node, x, affine)
+        # A float16 model may shrink a value just so that the arithmetic after it does not overflow.
+        if is_half(node.output.dtype) and op not in MOVES:
+            return None
+        if op in COMMUTING:
+            moved = carried(node, affine, forward=True) if is_first_only else None
+            return None if moved is None else (build.like(node, x, *node.inputs[1:]), moved)
+        return self._arithmetic(node, operands) if op in ("Add", "Sub", "Mul", "MatMul") else None
+
+    def _step(self, node: Node, x: Value, affine: Affine, own: Affine) -> Owed | None:
+        """A constant Mul keeps the scale and passes on the shift, and an Add the other way round."""
+        both = joined(affine, own, x.dtype)
+        if both is None:
+            return None
+        if (merged := as_one_node(x, both, self._build)) is not None:
+            return merged, IDENTITY
+        if shifts(own):
+            kept, passed = shift_before_scale(both, x.dtype), absorbing.only_scale(both)
+        else:
+            kept, passed = absorbing.only_scale(both), Affine(ONE, both.shift)
+        result = None if kept is None or is_half(x.dtype) else as_one_node(x, kept, self._build)
+        return None if result is None else (result, passed)
+
+    def _weighted(self, node: Node, x: Value, affine: Affine) -> Owed | None:
+        """A MatMul's weights take the scale. What the shift becomes is left for a bias."""
+        weight, vectors = node.inputs[1], along(affine, -1)
+        if vectors is None or weight.rank != 2 or not absorbing.can_centre_later(affine, x.dtype):
+            return None
+        shift = ZERO
+        if shifts(affine):
+            if node.output.sole_user("Add") is None or (matrix := weight.array) is None:
+                return None
+            with np.errstate(all="ignore"):
+                shift = np.einsum(
+                    "k,kn->n", np.broadcast_to(vectors.shift, len(matrix)), matrix.astype(float)
+                )
+        scaled = scaled_weight(weight, on_axis(vectors, -2).scale, self._build) if scales(affine) else weight
+        return None if scaled is None else (self._build.like(node, x, scaled), affine_of(ONE, shift))
+
+    def _arithmetic(self, node: Node, operands: list[Owed]) -> Owed | None:
+        (a, left), (b, right) = operands
+        if shifts(left) or shifts(right):
+            return None
+        if node.op in ("Add", "Sub"):
+            return (self._build.like(node, a, b), left) if np.array_equal(left.scale, right.scale) else None
+        if not (is_scalar(left) or is_scalar(right)):
+            return None
+        both = affine_of(left.scale * right.scale, ZERO)
+        if node.op == "MatMul" and not is_scalar(both):
+            return None
+        if a.const is not None and is_scalar(both):
+            scaled = scaled_weight(a, both.scale, self._build)
+            return None if scaled is None else (self._build.like(node, scaled, b), IDENTITY)
+        return self._build.like(node, a, b), both
+
+    def _concat(self, node: Node, operands: list[Owed]) -> Owed | None:
+        parts = [affine for _, affine in operands]
+        whole = parts[0]
+        if not all(is_scalar(part) and part == whole for part in parts):
+            axis, sizes = pieces_of(node, node.inputs)
+            vectors = [vector for part in parts if (vector := along(part, axis)) is not None]
+            if sizes is None or len(vectors) < len(parts):
+                return None
+            whole = on_axis(side_by_side(vectors, sizes), axis)
+        return self._build.like(node, *[value for value, _ in operands]), whole
+
+    def _split(self, node: Node, x: Value, affine: Affine) -> list[Owed] | None:
+        parts = [affine] * len(node.outputs)
+        if not is_scalar(affine):
+            axis, sizes = pieces_of(node, node.outputs)
+            if sizes is None or (vectors := along(affine, axis)) is None:
+                return None
+            parts = [on_axis(piece, axis) for piece in cut(vectors, sizes)]
+        return list(zip(self._build.like_all(node, x, *node.inputs[1:]), parts, strict=True))

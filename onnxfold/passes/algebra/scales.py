@@ -1,0 +1,75 @@
+"""Remove constant scales and shifts by folding them into the constants before or after them."""
+
+from __future__ import annotations
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.algebra.definitions import SCALES
+from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
+from onnxfold.passes.algebra.scale_backward import absorb_backward
+from onnxfold.passes.algebra.scale_forward import absorb_forward
+from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, ONE, is_half, read_affine
+from onnxfold.passes.common.affine import Affine
+from onnxfold.passes.common.matching import operand_orders
+from onnxfold.rewrite import Builder, Outcome
+
+
+@SCALES.rule(*AFFINE_OPERATORS)
+def fold_scale_backward(node: Node, build: Builder) -> Outcome:
+    """A constant Mul, Div, Add, Sub or BatchNormalization goes into the weights or constants before it."""
+    if not any(value.producer is not None and len(value.uses) == 1 for value in node.inputs):
+        return None
+    step = read_affine(node, build)
+    found = None if step is None else absorb_backward(node, *step, build)
+    if found is None or feeds_a_step(node.output):
+        return None
+    return {node.output: found[0], **found[1]}
+
+
+@SCALES.rule(*AFFINE_OPERATORS)
+def fold_scale_forward(node: Node, build: Builder) -> Outcome:
+    """A constant Mul, Div, Add, Sub or BatchNormalization goes into the weights or constants after it."""
+    step = read_affine(node, build)
+    if step is None or is_quantized(node) or _ends_gelu(node) or _ends_layer_norm(node):
+        return None
+    return absorb_forward(node.output, node.inputs[step[0]], step[1], build)
+
+
+@SCALES.rule("Add")
+def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
+    """`x + x * gate` is `x * (gate + 1)`, where the gate's own constants can take the 1."""
+    if node.output.dtype not in dtypes.FLOATS or is_half(node.output.dtype):
+        return None
+    for x, gated in operand_orders(node):
+        product = gated.sole_producer("Mul")
+        if product is None or product.graph is not node.graph or product.inputs.count(x) != 1:
+            continue
+        found = absorb_backward(product, 1 - product.inputs.index(x), Affine(ONE, ONE), build)
+        if found is not None and not found[1] and not feeds_a_step(node.output):
+            return build.like(product, x, found[0])
+    return None
+
+
+# Runtimes fuse a spelt-out Gelu or LayerNormalization only while it has all its parts.
+
+
+def _ends_gelu(node: Node) -> bool:
+    """Tell whether this is the factor of one half, wherever it stands in `x * (1 + erf(...)) / 2`."""
+    if node.op not in ("Mul", "Div") or not any(value.scalar in (0.5, 2) for value in node.inputs):
+        return False
+    neighbours = [node.output.sole_user("Mul"), *[value.made_by("Mul") for value in node.inputs]]
+    return any(_is_gelu_gate(v) for near in (node, *neighbours) if near is not None for v in near.inputs)
+
+
+def _is_gelu_gate(value: Value) -> bool:
+    add = value.made_by("Add")
+    return add is not None and any(operand.made_by("Erf", "Tanh") for operand in add.inputs)
+
+
+def _ends_layer_norm(node: Node) -> bool:
+    scale = node if node.op == "Mul" else _operand_made_by(node, "Mul")
+    quotient = None if scale is None else _operand_made_by(scale, "Div")
+    return quotient is not None and quotient.inputs[1].made_by("Sqrt") is not None
+
+
+def _operand_made_by(node: Node, op: str) -> Node | None:
+    return next((found for value in node.inputs if (found := value.made_by(op)) is not None), None)

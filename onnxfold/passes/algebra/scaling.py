@@ -1,0 +1,180 @@
+"""Constant scales and shifts: reading them from nodes, joining them, and knowing when that is safe.
+
+Here an `Affine` broadcasts against the tensor as ONNX operands do, and a uniform part is a scalar.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ir.dim_math import broadcasts_into
+from onnxfold.passes.algebra.identities import keeps_shape
+from onnxfold.passes.common.affine import Affine, batchnorm_affine
+from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.rewrite import Builder
+
+AFFINE_OPERATORS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
+ONE, ZERO = np.ones(()), np.zeros(())
+IDENTITY = Affine(ONE, ZERO)
+
+_MAX_ELEMENTS = 1 << 18
+
+
+class Limits(NamedTuple):
+    """How far arithmetic in a float type may be reordered with no more than rounding error."""
+
+    magnitude: float  # A constant beyond this, or its inverse, is there to overflow, mask or underflow.
+    centring: float  # The largest offset that may be applied later than the source did.
+    epsilon: float  # An offset this much smaller than the one before it guards against a zero.
+
+
+_FULL = Limits(2.0**24, 128, 2.0**-8)
+_HALF = Limits(2.0**8, 2, 2.0**-3)
+
+
+def is_half(dtype: int) -> bool:
+    return dtype in (dtypes.FLOAT16, dtypes.BFLOAT16)
+
+
+def limits_of(dtype: int) -> Limits:
+    return _HALF if is_half(dtype) else _FULL
+
+
+def largest(array: Array) -> float:
+    return float(np.abs(array).max(initial=0)) if array.ndim else abs(float(array))
+
+
+def affine_of(scale: Array | float, shift: Array | float) -> Affine:
+    return Affine(_collapsed(scale), _collapsed(shift))
+
+
+def _collapsed(part: Array | float) -> Array:
+    array = np.asarray(part, np.float64)
+    return np.asarray(array.flat[0]) if array.ndim and (array == array.flat[0]).all() else array
+
+
+def mapped(affine: Affine, change: Callable[[Array], Array]) -> Affine:
+    """Rearrange the parts that are not scalars."""
+    return affine_of(*(change(part) if part.ndim else part for part in affine))
+
+
+def scales(affine: Affine) -> bool:
+    return bool(affine.scale.ndim or affine.scale != 1)
+
+
+def shifts(affine: Affine) -> bool:
+    return bool(affine.shift.ndim or affine.shift != 0)
+
+
+def is_scalar(affine: Affine) -> bool:
+    return not (affine.scale.ndim or affine.shift.ndim)
+
+
+def varying_axes(affine: Affine) -> set[int]:
+    """Return the axes along which it varies, counted from the end as negative numbers."""
+    return {axis - part.ndim for part in affine for axis, size in enumerate(part.shape) if size != 1}
+
+
+def along(affine: Affine, axis: int) -> Affine | None:
+    """Return it as vectors, if it varies along no other than this negative axis."""
+    return mapped(affine, np.ravel) if varying_axes(affine) <= {axis} else None
+
+
+def on_axis(vectors: Affine, axis: int) -> Affine:
+    """Undo `along`."""
+    return mapped(vectors, lambda part: part.reshape(-1, *[1] * (-axis - 1)))
+
+
+def fits_shape(affine: Affine, value: Value) -> bool:
+    return all(not part.ndim or broadcasts_into(part.shape, value.shape) for part in affine)
+
+
+def is_tame(affine: Affine, dtype: int) -> bool:
+    limit = limits_of(dtype).magnitude
+    return 1 / limit <= largest(affine.scale) <= limit and largest(affine.shift) <= limit
+
+
+def read_affine(node: Node, build: Builder) -> tuple[int, Affine] | None:
+    """Return which input a node scales and shifts, and how; None if that is not all that it does."""
+    dtype = node.output.dtype
+    if dtype not in dtypes.FLOATS or node.op not in AFFINE_OPERATORS:
+        return None
+    if node.op == "Neg":
+        return 0, Affine(-ONE, ZERO)
+    found = _read_batchnorm(node, build) if node.op == "BatchNormalization" else _read_arithmetic(node)
+    return found if found is not None and is_tame(found[1], dtype) else None
+
+
+def _read_arithmetic(node: Node) -> tuple[int, Affine] | None:
+    index = int(node.inputs[0].const is not None)
+    x, operand = node.inputs[index], node.inputs[1 - index]
+    const = operand.const
+    if const is None or x.const is not None or not 0 < const.size <= _MAX_ELEMENTS:
+        return None
+    if (node.op == "Div" and index) or not can_rewrite(operand) or not keeps_shape(operand, x):
+        return None
+    numbers = _collapsed(const.numpy())
+    if node.op == "Mul":
+        return index, Affine(numbers, ZERO)
+    if node.op == "Div":
+        return (index, Affine(np.asarray(1 / numbers), ZERO)) if numbers.all() else None
+    if node.op == "Add":
+        return index, Affine(ONE, numbers)
+    return index, Affine(-ONE, numbers) if index else Affine(ONE, np.asarray(-numbers))
+
+
+def _read_batchnorm(node: Node, build: Builder) -> tuple[int, Affine] | None:
+    rank = node.inputs[0].rank
+    is_wanted = any(selected.definition.name == "fold-batchnorm" for selected in build.context.plan.passes)
+    affine = batchnorm_affine(node) if is_wanted and rank is not None and rank >= 2 else None
+    if affine is None or rank is None or affine.scale.ndim != 1 or not affine.scale.size:
+        return None
+    return 0, on_axis(affine, 1 - rank)
+
+
+def joined(first: Affine, second: Affine, dtype: int) -> Affine | None:
+    """Return what `first` and then `second` do, unless one step would lose what two keep."""
+    parts = [*first, *second]
+    if np.broadcast(*parts).size > max(part.size for part in parts):
+        return None
+    limits, carried = limits_of(dtype), first.shift * second.scale
+    result = affine_of(first.scale * second.scale, carried + second.shift)
+    # `(x - m) * s` subtracts exactly near m, and `x * s - m * s` does not.
+    if scales(second) and largest(carried) > limits.centring:
+        return None
+    if shifts(first) and shifts(second) and not _adds_safely(carried, second.shift, limits):
+        return None
+    return result if is_tame(result, dtype) else None
+
+
+def _adds_safely(first: Array, second: Array, limits: Limits) -> bool:
+    """Refuse `(1 - x) + 1e-7`, which must not be 0 at 1, and `(x + 2**23) - 2**23`, which rounds."""
+    if largest(second) < limits.epsilon * largest(first):
+        return False
+    if ((second != 0) & (np.abs(second) < np.abs(first) / limits.magnitude * 16)).any():
+        return False
+    cancelling = np.where(np.abs(first + second) < np.abs(first) / 2, first, 0)
+    return largest(cancelling) <= limits.centring
+
+
+def as_one_node(x: Value, affine: Affine, build: Builder) -> Value | None:
+    """Stage it as at most one Mul, Add or Sub."""
+    if not shifts(affine):
+        return build.op("Mul", x, build.const(affine.scale, x.dtype, "scale")) if scales(affine) else x
+    if not scales(affine):
+        return build.op("Add", x, build.const(affine.shift, x.dtype, "shift"))
+    if not affine.scale.ndim and affine.scale == -1:
+        return build.op("Sub", build.const(affine.shift, x.dtype, "shift"), x)
+    return None
+
+
+def shift_before_scale(affine: Affine, dtype: int) -> Affine | None:
+    """Return the shift `t` for which it is `(x + t) * scale`."""
+    if not affine.scale.all():
+        return None
+    shift = affine_of(ONE, affine.shift / affine.scale)
+    return shift if is_tame(shift, dtype) else None
