@@ -1,0 +1,42 @@
+"""Copy the bodies of If, Loop and Scan with another interface."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnx import ValueInfoProto
+
+from onnxfold.ir import Graph, Node, Value
+from onnxfold.passes.common.operators import is_pure
+from onnxfold.rewrite import Builder
+
+
+def behind_identity(value: Value) -> Value:
+    """Return the value that an output's Identity only gives a name to."""
+    identity = value.made_by("Identity")
+    return value if identity is None else identity.inputs[0]
+
+
+def can_copy(node: Node) -> bool:
+    """Tell whether the bodies hold no initializer, such as a sparse one, that must stay where it is."""
+    return not any(body.initializers for body in node.subgraphs)
+
+
+def is_movable(node: Node, build: Builder) -> bool:
+    """Tell whether a node of a body may be computed in the graph around it instead."""
+    if node.subgraphs or node.frozen or node.op == "Identity" or node in build.context.kept:
+        return False
+    return is_pure(node) and all(value.container is None for value in node.outputs)
+
+
+def copy_body(body: Graph, bound: Mapping[Value, Value], outputs: Sequence[Value], build: Builder) -> Graph:
+    """Copy a body without the inputs in `bound`, which become outer values, and with other outputs."""
+    infos = dict(zip(body.outputs, body.output_infos, strict=True))
+    with build.body(like=body) as copy:
+        inputs = {value: bound.get(value) or build.copy_input(value) for value in body.inputs}
+        build.inline(body, inputs, keep_names=True)
+        # Names are unique while passes run, and the copy has kept them.
+        made = {value.name: value for node in copy for value in node.outputs}
+        values = [inputs.get(v) or (made[v.name] if v.graph is body and v.producer else v) for v in outputs]
+        copy.set_outputs(values, [infos.get(value, ValueInfoProto(name=value.name)) for value in outputs])
+    return copy

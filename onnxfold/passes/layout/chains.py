@@ -1,0 +1,102 @@
+"""Chains of Transpose, Reshape, Squeeze, Unsqueeze and Flatten."""
+
+from __future__ import annotations
+
+from onnxfold.ir import Node, Value
+from onnxfold.passes.common.matching import permutation
+from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.layout.neighbours import (
+    LAYOUT,
+    holds_sizes,
+    producer_beside,
+    siblings,
+)
+from onnxfold.passes.layout.passes import MERGE, MOVE
+from onnxfold.passes.layout.routes import Hop, hop_of, shortest_route
+from onnxfold.passes.layout.spelling import Route, follow, reshape_route
+from onnxfold.rewrite import Builder, Outcome
+
+MAX_CHAIN = 6
+
+
+@MERGE.rule("Transpose", keeps_bits=True)
+def merge_transposes(node: Node, build: Builder) -> Outcome:
+    """Two Transposes in a row become one, or none."""
+    first = node.inputs[0].made_by("Transpose")
+    if first is None:
+        return None
+    inner, outer = permutation(first), permutation(node)
+    if inner is None or outer is None or len(inner) != len(outer):
+        return first.inputs[0] if not (first.attributes or node.attributes) else None
+    perm = [inner[axis] for axis in outer]
+    # While the first stays, the second may be the cheaper one: a MatMul reads a swapped operand for free.
+    if perm != sorted(perm) and len(siblings(node, "Transpose")) < len(first.output.uses):
+        return None
+    return build.transpose(first.inputs[0], perm)
+
+
+@MERGE.rule(*sorted(RESHAPES), keeps_bits=True)
+def merge_reshapes(node: Node, build: Builder) -> Outcome:
+    """Reshape, Squeeze, Unsqueeze and Flatten in a row become one node, or none."""
+    first = node.inputs[0].made_by(*RESHAPES)
+    if first is None:
+        return None
+    x = first.inputs[0]
+    route = reshape_route(x.shape, node.output.shape, node)
+    if route is None:
+        return _merge_by_axes(first, node, build)
+    if route and holds_sizes(node.output) and len(first.output.uses) > 1:
+        return None
+    return follow(route, x, build)
+
+
+def _merge_by_axes(first: Node, second: Node, build: Builder) -> Value | None:
+    """Merge Squeezes and Unsqueezes of a tensor whose rank is not known."""
+    x, ops = first.inputs[0], {first.op, second.op}
+    if not ops <= {"Squeeze", "Unsqueeze"}:
+        return None
+    inner, outer = first.ints("axes", 1), second.ints("axes", 1)
+    if not inner or not outer:
+        return None
+    if len(ops) == 2:
+        return x if sorted(inner) == sorted(outer) else None
+    if min(inner + outer) < 0:
+        return None
+    kept, moved = (outer, inner) if first.op == "Unsqueeze" else (inner, outer)
+    for axis in sorted(kept):
+        moved = [other + (other >= axis) for other in moved]
+    return (build.unsqueeze if first.op == "Unsqueeze" else build.squeeze)(x, sorted(kept + moved))
+
+
+@MERGE.rule(*sorted(LAYOUT), keeps_bits=True)
+def collapse_layout_chain(node: Node, build: Builder) -> Outcome:
+    """Transposes and Reshapes that together do the work of one node become that node."""
+    return _shorten(node, build, longest=1)
+
+
+@MOVE.rule(*sorted(LAYOUT), keeps_bits=True)
+def shorten_layout_chain(node: Node, build: Builder) -> Outcome:
+    """Any chain of Transposes and Reshapes needs one Transpose at most, with a Reshape on either side."""
+    if node.output.sole_user("Expand", "Tile"):
+        return None  # The new axis belongs to a repeat, which has a shorter form.
+    return _shorten(node, build, longest=3)
+
+
+def _shorten(node: Node, build: Builder, longest: int) -> Value | None:
+    chain = [node]
+    while len(chain) < MAX_CHAIN and (maker := producer_beside(chain[-1].inputs[0], node, *LAYOUT)):
+        chain.append(maker)
+    if len({link.op == "Transpose" for link in chain}) < 2:
+        return None
+    hops: list[Hop] = []
+    best: tuple[Route, Value] | None = None
+    dying = best_gain = 0
+    for link in chain:
+        if (hop := hop_of(link)) is None:
+            break
+        dying += dying == len(hops) and (link is node or len(link.output.uses) == 1)
+        hops.insert(0, hop)
+        route = shortest_route(hops) if len(hops) > 1 else None
+        if route is not None and len(route) <= longest and dying - len(route) > best_gain:
+            best, best_gain = (route, link.inputs[0]), dying - len(route)
+    return None if best is None else follow(*best, build)

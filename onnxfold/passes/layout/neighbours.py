@@ -1,0 +1,90 @@
+"""What layout rules ask about the nodes around them."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.common.operators import RESHAPES
+
+LAYOUT = RESHAPES | {"Transpose"}
+# Siblings are looked for among at most this many readers, which keeps the work linear.
+MAX_READERS = 64
+# Every runtime can move elements of these types with any layout operator.
+MOVABLE = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
+
+_LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"})
+_ACTIVATIONS = frozenset({"Add", "Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
+
+
+def producer_beside(value: Value, reader: Node, *ops: str) -> Node | None:
+    """Like `Value.made_by`, for a producer in the reader's own graph."""
+    return value.made_by(*ops) if value.graph is reader.graph else None
+
+
+def sole_producer_beside(value: Value, reader: Node, *ops: str) -> Node | None:
+    """Like `Value.sole_producer`, for a producer in the reader's own graph."""
+    return value.sole_producer(*ops) if value.graph is reader.graph else None
+
+
+def readers_among(value: Value, ops: Container[str]) -> list[Node]:
+    """Return the readers in the value's own graph that apply one of `ops`, in order."""
+    if len(value.uses) > MAX_READERS:
+        return []
+    found = [node for node in value.users if node.op in ops and node.graph is value.graph and not node.frozen]
+    return sorted(found, key=lambda reader: reader.order)
+
+
+def siblings(node: Node, *ops: str) -> list[Node]:
+    """Return the nodes of this graph, in order, that apply one of `ops` to the node's first input."""
+    uses = node.inputs[0].uses
+    if len(uses) > MAX_READERS:
+        return []
+    found = [r for r, index in uses if index == 0 and r.op in ops and r.graph is node.graph and not r.frozen]
+    return sorted(found, key=lambda reader: reader.order)
+
+
+def is_single(value: Value) -> bool:
+    """Tell whether a tensor has one element, so that it broadcasts alike in every layout."""
+    return value.shape is not None and all(size == 1 for size in value.shape)
+
+
+def is_quantized(node: Node) -> bool:
+    """Tell whether a node reads a DequantizeLinear or feeds a QuantizeLinear, and so must stay between."""
+    for value in node.inputs:
+        if value.producer is not None and value.producer.operator.name == "DequantizeLinear":
+            return True
+    return any(reader.operator.name == "QuantizeLinear" for value in node.outputs for reader, _ in value.uses)
+
+
+def is_fused_at_load(node: Node) -> bool:
+    """Tell whether runtimes would run this node as part of the layer before it."""
+    if node.op not in _ACTIVATIONS:
+        return False
+    makers = [value.producer for value in node.inputs if value.producer is not None]
+    makers += [v.producer for maker in makers if maker.op == "Add" for v in maker.inputs if v.producer]
+    return any(maker.op in _LAYERS for maker in makers)
+
+
+def holds_sizes(value: Value) -> bool:
+    """Tell whether a value is part of shape arithmetic, which has a canonical form of its own."""
+    return value.symbolic is not None
+
+
+def axis_of(node: Node) -> int | None:
+    """Return the `axis` attribute counted from the front of the first input."""
+    axis: int = node.attr("axis")
+    rank = node.inputs[0].rank
+    if rank is None:
+        return axis if axis >= 0 else None
+    return axis % rank if -rank <= axis < rank else None
+
+
+def same_work(first: Node, second: Node) -> bool:
+    """Tell whether two nodes apply one operator with equal attributes, whatever they read."""
+    return (
+        first.operator is second.operator
+        and len(first.inputs) == len(second.inputs)
+        and len(first.outputs) == len(second.outputs)
+        and first.attribute_key() == second.attribute_key()
+    )

@@ -1,0 +1,140 @@
+"""Do once, before a Split, what is done to several neighbouring pieces.
+
+The rotary embedding of queries and keys that come from one projection is the main case.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from onnxfold.ir import Node, Value
+from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.passes.layout.neighbours import (
+    MOVABLE,
+    axis_of,
+    holds_sizes,
+    is_quantized,
+    readers_among,
+    same_work,
+)
+from onnxfold.passes.layout.passes import SPLITS
+from onnxfold.passes.layout.pieces import cuts_of, static_sizes
+from onnxfold.rewrite import Builder, Outcome
+
+_MAX_STEPS = 16
+_PER_PIECE = UNARY | BROADCASTING | {"Concat", "Gather", "Slice", "Split"}
+
+
+class _Lanes:
+    """Equal work on several pieces, followed in lockstep. The first piece's values stand for all."""
+
+    def __init__(self, pieces: list[Value], axis: int) -> None:
+        self._axis = axis
+        self._rank = pieces[0].rank or 0
+        self.across: dict[Value, list[Value]] = {pieces[0]: pieces}
+        self.steps: list[list[Node]] = []
+        self._nodes: set[Node] = set()
+        self._values = set(pieces)
+
+    def advance(self) -> bool:
+        """Take in one more node of every lane, if there is one."""
+        readers = {reader for value in self.across for reader in readers_among(value, _PER_PIECE)}
+        for node in sorted(readers - self._nodes, key=lambda reader: reader.order):
+            if self._keeps_pieces_apart(node) and (twins := self._twins(node)) is not None:
+                self.steps.append(twins)
+                self._nodes.update(twins)
+                for outputs in zip(*[twin.outputs for twin in twins], strict=True):
+                    self.across[outputs[0]] = list(outputs)
+                    self._values.update(outputs)
+                return True
+        return False
+
+    def exits(self) -> list[Value]:
+        """Return the values that something else reads, each of which will need a Split."""
+        return [
+            first
+            for first, values in self.across.items()
+            if any(reader not in self._nodes for value in values for reader, _ in value.uses)
+        ]
+
+    def _keeps_pieces_apart(self, node: Node) -> bool:
+        if any(value.rank != self._rank or value.dtype not in MOVABLE for value in node.outputs):
+            return False
+        own = [value in self.across for value in node.inputs]
+        shared = [value for value in node.inputs if value not in self.across]
+        if any(value in self._values for value in shared):
+            return False
+        if node.op in BROADCASTING:
+            # Along the axis, a shared operand must be the same for every element.
+            back = self._rank - self._axis
+            return all(v.shape is not None and (len(v.shape) < back or v.shape[-back] == 1) for v in shared)
+        if node.op == "Concat":
+            return all(own) and axis_of(node) not in (None, self._axis)
+        if any(own[1:]):
+            return False
+        if node.op == "Slice":
+            cuts = cuts_of(node)
+            return cuts is not None and all(cut.axis != self._axis for cut in cuts)
+        return node.op in UNARY or axis_of(node) not in (None, self._axis)
+
+    def _twins(self, node: Node) -> list[Node] | None:
+        lanes = next(self.across[value] for value in node.inputs if value in self.across)
+        twins = [node]
+        for lane in range(1, len(lanes)):
+            inputs = [self.across[value][lane] if value in self.across else value for value in node.inputs]
+            for other in readers_among(lanes[lane], (node.op,)):
+                if same_work(other, node) and all(
+                    a is b or not (a.name or b.name) for a, b in zip(other.inputs, inputs, strict=True)
+                ):
+                    twins.append(other)
+                    break
+            else:
+                return None
+        return None if any(twin in self._nodes or is_quantized(twin) for twin in twins) else twins
+
+
+@SPLITS.rule("Split")
+def work_before_split(node: Node, build: Builder) -> Outcome:
+    """Neighbouring pieces that go through the same operators go through them together."""
+    axis = axis_of(node)
+    if axis is None or holds_sizes(node.inputs[0]) or (sizes := static_sizes(node.outputs, axis)) is None:
+        return None
+    start = 0
+    for ops, group in groupby(node.outputs, lambda v: sorted(r.op for r in readers_among(v, _PER_PIECE))):
+        count = len(list(group))
+        if ops and count > 1 and not is_quantized(node):
+            shared = _share(node, axis, sizes, slice(start, start + count), build)
+            if shared:
+                return shared
+        start += count
+    return None
+
+
+def _share(
+    split: Node, axis: int, sizes: list[int], group: slice, build: Builder
+) -> dict[Value, Value] | None:
+    pieces = split.outputs[group]
+    lanes = _Lanes(pieces, axis)
+    best_steps, best_gain, exits = 0, 0, []
+    while len(lanes.steps) < _MAX_STEPS and lanes.advance():
+        found = lanes.exits()
+        gain = len(lanes.steps) * (len(pieces) - 1) - len(found) + (len(pieces) == len(sizes))
+        if gain > best_gain:
+            best_steps, best_gain, exits = len(lanes.steps), gain, found
+    if not best_steps:
+        return None
+    outer = build.split(
+        split.inputs[0], [*sizes[: group.start], sum(sizes[group]), *sizes[group.stop :]], axis
+    )
+    joint = {pieces[0]: outer.pop(group.start)}
+    replacements = dict(zip(split.outputs[: group.start] + split.outputs[group.stop :], outer, strict=True))
+    for node, *_ in lanes.steps[:best_steps]:
+        outputs = build.like_all(node, *[joint.get(value, value) for value in node.inputs])
+        joint.update(zip(node.outputs, outputs, strict=True))
+    for value in exits:
+        replacements.update(
+            zip(lanes.across[value], build.split(joint[value], sizes[group], axis), strict=True)
+        )
+    if any(value in replacements for node in build.staged for value in node.inputs):
+        return None  # The old Split would stay beside the new.
+    return replacements

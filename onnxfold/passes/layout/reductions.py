@@ -1,0 +1,47 @@
+"""Reductions that only change the shape, and changes of shape that a reduction can do."""
+
+from __future__ import annotations
+
+from onnxfold.ir import Node
+from onnxfold.passes.common.matching import from_front
+from onnxfold.passes.common.operators import REDUCTIONS, RESHAPES
+from onnxfold.passes.layout.neighbours import holds_sizes, is_quantized, sole_producer_beside
+from onnxfold.passes.layout.passes import MOVE
+from onnxfold.rewrite import Builder, Outcome
+
+ARG_REDUCTIONS = ("ArgMax", "ArgMin")
+_KEEP_ONE_ELEMENT = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
+
+
+def reduced_axes(node: Node) -> list[int] | None:
+    """Return the sorted axes that a reduction, ArgMax or ArgMin works on."""
+    rank = node.inputs[0].rank
+    axes = from_front([node.attr("axis")] if node.op in ARG_REDUCTIONS else node.ints("axes", 1), rank)
+    if rank is None or axes is None or (not axes and node.attr("noop_with_empty_axes")):
+        return None
+    return sorted(axes) or list(range(rank))
+
+
+@MOVE.rule(*_KEEP_ONE_ELEMENT)
+def remove_unit_reduction(node: Node, build: Builder) -> Outcome:
+    """A sum, mean, product or extreme over axes of size 1 only changes the shape."""
+    x = node.inputs[0]
+    if x.shape is None or 1 not in x.shape or holds_sizes(x) or is_quantized(node):
+        return None
+    axes = reduced_axes(node)
+    if not axes or any(x.shape[axis] != 1 for axis in axes):
+        return None
+    return x if node.attr("keepdims") else build.squeeze(x, axes)
+
+
+@MOVE.rule(*sorted(RESHAPES))
+def fold_reshape_into_reduction(node: Node, build: Builder) -> Outcome:
+    """Dropping or restoring the axes that were just reduced is the reduction's `keepdims`."""
+    reduction = sole_producer_beside(node.inputs[0], node, *REDUCTIONS, *ARG_REDUCTIONS)
+    if reduction is None or holds_sizes(node.output) or (axes := reduced_axes(reduction)) is None:
+        return None
+    source, keeps = reduction.inputs[0].shape or (), not reduction.attr("keepdims")
+    sizes = [1 if axis in axes else size for axis, size in enumerate(source) if keeps or axis not in axes]
+    if node.output.shape != tuple(sizes) or is_quantized(reduction):
+        return None
+    return build.like(reduction, *reduction.inputs, keepdims=int(keeps))

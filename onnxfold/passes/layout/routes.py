@@ -1,0 +1,165 @@
+"""Find the fewest nodes that do what a chain of Transposes and changes of shape does.
+
+Any such chain cuts the source's elements into blocks of axes and reorders the blocks. Reshapes leave
+that order alone, so the chain needs one Transpose at most, with a Reshape on either side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxfold.ir import Dim, Node, Shape
+from onnxfold.ir.dim_math import exact_div
+from onnxfold.passes.common.matching import permutation
+from onnxfold.passes.layout.spelling import Route, reshape_route
+
+
+class Hop(NamedTuple):
+    """A Transpose by `perm`, or else a change of shape. `node` does it, if it exists already."""
+
+    before: Shape
+    after: Shape
+    perm: Sequence[int] | None = None
+    node: Node | None = None
+
+
+class _Block(NamedTuple):
+    place: tuple[int, ...]  # Sorts the blocks as the source has them.
+    size: Dim
+
+
+def permuted(shape: Shape, perm: Sequence[int]) -> Shape:
+    return tuple([shape[axis] for axis in perm])
+
+
+def inverse(perm: Sequence[int]) -> list[int]:
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
+def transpose_hop(shape: Shape, perm: Sequence[int]) -> Hop:
+    return Hop(shape, permuted(shape, perm), perm)
+
+
+def hop_of(node: Node) -> Hop | None:
+    """Describe a layout node whose shapes are known."""
+    before, after = node.inputs[0].shape, node.output.shape
+    if after is None:
+        return None
+    if node.op != "Transpose":
+        return None if before is None else Hop(before, after, None, node)
+    perm = permutation(node)
+    if perm is None or len(perm) != len(after):
+        return None
+    return Hop(permuted(after, inverse(perm)), after, perm, node)
+
+
+def shortest_route(hops: Sequence[Hop]) -> Route | None:
+    """Plan the fewest nodes for these hops; None if their shapes cannot be spelt without computing."""
+    source, last = hops[0].before, hops[-1]
+    perms = [hop.perm for hop in hops if hop.perm is not None]
+    if not perms:
+        return reshape_route(source, last.after, last.node)
+    if len(perms) == len(hops):
+        perm = list(range(len(source)))
+        for following in perms:
+            perm = [perm[axis] for axis in following]
+        moved = [axis for axis in perm if source[axis] != 1]
+        return [] if source == last.after and moved == sorted(moved) else _transpose(perm)
+    blocks = _trace(hops)
+    if blocks is None:
+        return None
+    if len(blocks) == 1:
+        return reshape_route(source, last.after, last.node)
+    plans = (plan(source, blocks, last) for plan in (_transpose_first, _transpose_last, _transpose_between))
+    return min((route for route in plans if route is not None), key=len, default=None)
+
+
+def _transpose(perm: Sequence[int]) -> Route:
+    return [lambda x, build: build.transpose(x, perm)]
+
+
+def _trace(hops: Sequence[Hop]) -> list[_Block] | None:
+    """Return the blocks in their final order, each as large as it can be."""
+    blocks = _joined([_Block((axis,), size) for axis, size in enumerate(hops[0].before)])
+    for hop in hops:
+        if hop.perm is not None:
+            if (axes := _cut(blocks, hop.before)) is None:
+                return None
+            blocks = _joined([block for axis in hop.perm for block in axes[axis]])
+    return blocks
+
+
+def _joined(blocks: Sequence[_Block]) -> list[_Block]:
+    """Join the neighbours that are neighbours in the source too."""
+    ranks = {place: rank for rank, place in enumerate(sorted(block.place for block in blocks))}
+    joined: list[_Block] = []
+    previous = -2
+    for place, size in blocks:
+        if ranks[place] == previous + 1:
+            joined[-1] = _Block(joined[-1].place, joined[-1].size * size)
+        else:
+            joined.append(_Block((ranks[place],), size))
+        previous = ranks[place]
+    return joined or [_Block((0,), 1)]
+
+
+def _cut(blocks: Sequence[_Block], shape: Shape) -> list[list[_Block]] | None:
+    """Deal the blocks out to the axes of a shape, dividing those that span several."""
+    waiting = [block for block in reversed(blocks) if block.size != 1]
+    axes: list[list[_Block]] = []
+    for missing in shape:
+        axes.append([])
+        while missing != 1:
+            if not waiting or missing == 0:
+                return None
+            block = waiting.pop()
+            if (rest := exact_div(missing, block.size)) is None:
+                if (inner := exact_div(block.size, missing)) is None:
+                    return None
+                waiting.append(_Block((*block.place, 1), inner))
+                block, rest = _Block((*block.place, 0), missing), 1
+            axes[-1].append(block)
+            missing = rest
+    return None if waiting else axes
+
+
+def _transpose_first(source: Shape, blocks: list[_Block], last: Hop) -> Route | None:
+    """Transpose the source as it is, which needs each block to be made of whole axes."""
+    in_source = sorted(blocks, key=lambda block: block.place)
+    axes = [_Block((axis,), size) for axis, size in enumerate(source)]
+    parts = _cut(axes, tuple(block.size for block in in_source))
+    if parts is None or any(len(axis.place) > 1 for part in parts for axis in part):
+        return None
+    order = [axis.place[0] for block in blocks for axis in parts[in_source.index(block)]]
+    ones = [axis for axis, size in enumerate(source) if size == 1]
+    if len(source) == len(last.after) and last.after.count(1) == len(ones):
+        pending = iter(ones), iter(order)
+        perm = [next(pending[size != 1]) for size in last.after]
+    else:
+        perm = order
+        for axis in ones:
+            perm.insert(axis, axis)
+    after = reshape_route(permuted(source, perm), last.after, last.node)
+    return None if after is None else _transpose(perm) + after
+
+
+def _transpose_last(source: Shape, blocks: list[_Block], last: Hop) -> Route | None:
+    """Transpose into the final shape, which needs each of its axes to lie within one block."""
+    axes = _cut(blocks, last.after)
+    if axes is None or any(len(axis) > 1 for axis in axes):
+        return None
+    order = sorted((axis for axis, parts in enumerate(axes) if parts), key=lambda axis: axes[axis][0].place)
+    for axis, parts in enumerate(axes):
+        if not parts:
+            order.insert(axis, axis)
+    before = reshape_route(source, permuted(last.after, order))
+    return None if before is None else before + _transpose(inverse(order))
+
+
+def _transpose_between(source: Shape, blocks: list[_Block], last: Hop) -> Route | None:
+    order = sorted(range(len(blocks)), key=lambda index: blocks[index].place)
+    sizes = tuple(block.size for block in blocks)
+    before = reshape_route(source, permuted(sizes, order))
+    after = reshape_route(sizes, last.after, last.node)
+    return None if before is None or after is None else before + _transpose(inverse(order)) + after

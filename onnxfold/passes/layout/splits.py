@@ -1,0 +1,136 @@
+"""Make one Split of several cuts, and take a Split apart where that is shorter."""
+
+from __future__ import annotations
+
+from onnxfold.ir import Node, Shape, Value
+from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.layout.concats import joining_axis
+from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, is_quantized, siblings
+from onnxfold.passes.layout.passes import MERGE, SPLITS
+from onnxfold.passes.layout.pieces import drops_axis, piece_of, pieces_of_split, stage_piece, static_sizes
+from onnxfold.passes.layout.spelling import computed_route, follow, reshape_route
+from onnxfold.passes.shapes.recipes import stage_dims
+from onnxfold.rewrite import Builder, Outcome
+
+
+@MERGE.rule("Split", keeps_bits=True)
+def merge_splits(node: Node, build: Builder) -> Outcome:
+    """Pieces that are split again along the same axis come from one Split."""
+    axis = axis_of(node)
+    if axis is None or holds_sizes(node.inputs[0]):
+        return None
+    leaves: list[Value] = []
+    waiting = node.outputs[::-1]
+    while waiting:
+        value = waiting.pop()
+        inner = value.sole_user("Split")
+        if inner is not None and inner.inputs[0] is value and axis_of(inner) == axis:
+            waiting += inner.outputs[::-1]
+        else:
+            leaves.append(value)
+    sizes = None if leaves == node.outputs else static_sizes(leaves, axis)
+    return None if sizes is None else dict(zip(leaves, build.split(node.inputs[0], sizes, axis), strict=True))
+
+
+@SPLITS.rule("Slice", "Gather", keeps_bits=True)
+def split_instead_of_cuts(node: Node, build: Builder) -> Outcome:
+    """Slices and Gathers that take separate stretches of one axis become a Split."""
+    x = node.inputs[0]
+    if len(x.uses) < 2 or x.const is not None or holds_sizes(x) or x.dtype not in MOVABLE:
+        return None
+    own = piece_of(node)
+    if own is None or not isinstance(size := (x.shape or ())[own.axis], int):
+        return None
+    sizes: list[int] = []
+    takers: dict[int, Node] = {}
+    for start, stop, taker in sorted(_stretches(node, own.axis), key=lambda found: found[:2]):
+        if (gap := start - sum(sizes)) >= 0:
+            sizes += [gap] if gap else []
+            takers[len(sizes)] = taker
+            sizes.append(stop - start)
+    # A Split also copies what nobody reads.
+    if len(takers) < 2 or 2 * sum(sizes[index] for index in takers) < size:
+        return None
+    pieces = build.split(x, sizes + ([size - sum(sizes)] if sum(sizes) < size else []), own.axis)
+    replacements = {}
+    for index, taker in takers.items():
+        route = (
+            [] if taker.op not in RESHAPES else reshape_route(pieces[index].shape, taker.output.shape, taker)
+        )
+        if route is None:
+            return None
+        replacements[taker.output] = follow(route, pieces[index], build)
+    return replacements
+
+
+def _stretches(node: Node, axis: int) -> list[tuple[int, int, Node]]:
+    """Return each sibling's start and stop, and the node whose result a piece of a Split would give."""
+    found = []
+    for cut in siblings(node, "Slice", "Gather"):
+        piece = piece_of(cut)
+        # A dropped axis would cost a Squeeze, unless the shape is changed anyway.
+        taker = cut.output.sole_user(*RESHAPES) if drops_axis(cut) else cut
+        if piece is None or taker is None or piece.axis != axis or is_quantized(cut):
+            continue
+        if taker is not cut and taker.inputs[0] is not cut.output:
+            continue
+        if isinstance(piece.start, int) and isinstance(piece.stop, int) and piece.start < piece.stop:
+            found.append((piece.start, piece.stop, taker))
+    return found
+
+
+@SPLITS.rule("Split", keeps_bits=True)
+def slice_instead_of_split(node: Node, build: Builder) -> Outcome:
+    """A Split of which one piece is read becomes a Slice, which copies no other."""
+    used = [index for index, value in enumerate(node.outputs) if value.uses]
+    if len(used) != 1 or holds_sizes(node.inputs[0]) or is_quantized(node):
+        return None
+    pieces = pieces_of_split(node)
+    sliced = None if pieces is None else stage_piece(pieces[used[0]], build)
+    return None if sliced is None else {node.outputs[used[0]]: sliced}
+
+
+def _reshapes_of_pieces(split: Node) -> dict[Node, Shape] | None:
+    """Return the change of shape that alone reads each piece, with its result's shape."""
+    found = {}
+    for value in split.outputs:
+        reader = value.sole_user(*RESHAPES)
+        if reader is None or reader.inputs[0] is not value or reader.output.shape is None:
+            return None
+        found[reader] = reader.output.shape
+    return None if holds_sizes(split.inputs[0]) or any(map(is_quantized, [split, *found])) else found
+
+
+@SPLITS.rule("Split", keeps_bits=True)
+def reshape_before_split(node: Node, build: Builder) -> Outcome:
+    """Pieces that are all reshaped alike, as into heads, are cut from one reshaped tensor."""
+    x, axis, readers = node.inputs[0], axis_of(node), _reshapes_of_pieces(node)
+    if readers is None or axis is None or x.shape is None or len(readers) < 2:
+        return None
+    shapes, results = list(readers.values()), [reader.output for reader in readers]
+    along = joining_axis(shapes, x.shape[:axis])
+    sizes = None if along is None else static_sizes(results, along)
+    if along is None or sizes is None:
+        return None
+    wanted = (*shapes[0][:along], sum(sizes), *shapes[0][along + 1 :])
+    route = reshape_route(x.shape, wanted)
+    if route is None and len(readers) > 2 and build.opset >= 14:
+        target = stage_dims(build, wanted, node)
+        route = None if target is None else computed_route(x.shape, wanted, build.opset, lambda dims: target)
+    if route is None:
+        return None
+    return dict(zip(results, build.split(follow(route, x, build), sizes, along), strict=True))
+
+
+@SPLITS.rule("Split", keeps_bits=True)
+def gather_instead_of_unbinding(node: Node, build: Builder) -> Outcome:
+    """A Split into single elements that all lose that axis becomes one Gather for each."""
+    x, axis = node.inputs[0], axis_of(node)
+    if x.shape is None or axis is None or x.shape[axis] != len(node.outputs) or axis == len(x.shape) - 1:
+        return None
+    readers, dropped = _reshapes_of_pieces(node), (*x.shape[:axis], *x.shape[axis + 1 :])
+    if readers is None or any(shape != dropped for shape in readers.values()):
+        return None
+    if static_sizes(node.outputs, axis) != [1] * len(node.outputs):
+        return None
+    return {r.output: build.op("Gather", x, build.const(index), axis=axis) for index, r in enumerate(readers)}

@@ -1,0 +1,177 @@
+"""Merge the batch axes of the tensors between linear layers.
+
+Gemm takes matrices only. At rank 2 the Reshapes around each Gemm go, and so does the Add after each MatMul.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from onnxfold.ir import Node, Shape, Value
+from onnxfold.ir.dim import Poly, product
+from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, RESHAPES, UNARY
+from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, readers_among
+from onnxfold.passes.layout.passes import STREAM
+from onnxfold.passes.layout.pieces import cuts_of
+from onnxfold.passes.layout.reductions import reduced_axes
+from onnxfold.passes.layout.regions import Change, convert_region
+from onnxfold.passes.layout.reshapes import reshaped_constant
+from onnxfold.passes.layout.routes import Hop, shortest_route
+from onnxfold.passes.layout.spelling import Route, computed_route
+from onnxfold.passes.layout.transposes import GEMM_TYPES
+from onnxfold.passes.shapes.recipes import stage_dims
+from onnxfold.rewrite import Builder, Outcome
+
+_NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
+_ALONG_ROWS = _NORMS | {"Concat", "LogSoftmax", "LpNormalization", "Softmax", "Split"}
+_ROW_WISE = UNARY | BROADCASTING | REDUCTIONS | _ALONG_ROWS | {"MatMul", "Slice"}
+# The nodes that it takes to compute the batch axes again: a Shape and a Concat or two.
+_TARGET_NODES = 3
+
+
+class _Rows(Change):
+    """Tensors of the shape `(*batch, n)` become matrices."""
+
+    max_nodes = 200
+
+    def __init__(self, batch: Shape, build: Builder) -> None:
+        self._batch = batch
+        self._rows = product(batch)
+        self._build = build
+        self._computes = False
+        self._first: Node | None = None  # The earliest node staged so far, and a tensor that it reads.
+        self._sample: Value | None = None
+        self._products: dict[Node, list[Value]] = {}
+        self._targets: dict[Shape, Value] = {}
+
+    def hops_in(self, shape: Shape) -> list[Hop]:
+        return [Hop(shape, (self._rows, shape[-1]))]
+
+    def hop_out(self, shape: Shape) -> Hop:
+        return Hop((self._rows, shape[-1]), shape)
+
+    def route(self, hops: Sequence[Hop]) -> Route | None:
+        route, wanted = shortest_route(hops), hops[-1].after
+        if route is not None or any(hop.perm is not None for hop in hops):
+            return route
+        if wanted[: len(self._batch)] != self._batch or any(
+            isinstance(size, Poly) for size in wanted[len(self._batch) :]
+        ):
+            return None
+        self._computes = True
+        return computed_route(hops[0].before, wanted, self._build.opset, self._measure)
+
+    def overhead(self) -> int:
+        return _TARGET_NODES * self._computes
+
+    def _measure(self, dims: Shape) -> Value:
+        """Stage a list that starts with the batch axes, from what exists before the region."""
+        build, first, sample = self._build, self._first, self._sample
+        assert first is not None and sample is not None
+        if dims not in self._targets:
+            target = stage_dims(build, dims, first)
+            if target is None:
+                numbers = [size for size in dims if isinstance(size, int)]
+                known = [*(sample.shape or ()), *numbers]
+                listed = build.concat([build.op("Shape", sample), build.const(numbers)], 0)
+                target = build.op("Gather", listed, [known.index(size) for size in dims])
+            self._targets[dims] = target
+        return self._targets[dims]
+
+    def _is_stream(self, value: Value) -> bool:
+        shape = value.shape
+        return shape is not None and shape[:-1] == self._batch and value.dtype in MOVABLE
+
+    def carried(self, node: Node) -> Sequence[int] | None:
+        op, last = node.op, len(self._batch)
+        if op not in _ROW_WISE or not all(self._is_stream(v) or not v.name for v in node.outputs):
+            return None
+        if op in BROADCASTING or op == "Concat":
+            carried = [i for i, v in enumerate(node.inputs) if v.const is None and self._is_stream(v)]
+            others = [value for index, value in enumerate(node.inputs) if index not in carried]
+            if op == "Concat":
+                return carried if not others and axis_of(node) == last else None
+            return carried if carried and all(map(_is_one_row, others)) else None
+        if (
+            node.inputs[0].const is not None
+            or not self._is_stream(node.inputs[0])
+            or holds_sizes(node.output)
+        ):
+            return None
+        if op == "MatMul":
+            fits = node.inputs[1].rank == 2
+        elif op == "Slice":
+            fits = node.version >= 10 and node.input(3) is not None and node.inputs[3].shape == (1,)
+            fits = fits and [cut.axis for cut in cuts_of(node) or ()] == [last]
+        elif op in REDUCTIONS:
+            fits = reduced_axes(node) == [last]
+        else:
+            fits = op in UNARY or axis_of(node) == last
+        return [0] if fits and (op not in _NORMS or all(map(_is_one_row, node.inputs[1:]))) else None
+
+    def rebuild(self, node: Node, inputs: list[Value], build: Builder) -> list[Value]:
+        if self._first is None:
+            self._first, self._sample = node, node.inputs[(self.carried(node) or [0])[0]]
+        # Runtimes recognise a spelt-out norm by its axis, -1.
+        op, axis = node.op, -1 if build.opset >= 11 else 1
+        if op in REDUCTIONS:
+            by_input = node.input(1) is not None
+            return [
+                build.like(node, inputs[0], [axis]) if by_input else build.like(node, inputs[0], axes=[axis])
+            ]
+        if op == "Slice":
+            return [build.like(node, *inputs[:3], build.const([1], inputs[3].dtype), *inputs[4:])]
+        for index, value in enumerate(inputs):
+            if value.const is not None and len(value.const.shape) > 2:
+                inputs[index] = reshaped_constant(value, value.const.shape[-1:], build)
+        if op == "MatMul":
+            self._products[node] = inputs
+        elif op == "Add" and (layer := _layer_before(node)) and layer in self._products:
+            addend = inputs[1 - node.inputs.index(layer.output)]
+            return [build.op("Gemm", *self._products[layer], addend)]
+        return build.like_all(node, *inputs, **({"axis": axis} if op in _ALONG_ROWS else {}))
+
+    def saving(self, node: Node, members: Container[Node]) -> int:
+        add = node if node.op == "Add" else node.output.sole_user("Add") if node.op == "MatMul" else None
+        if add is None or (add is not node and add not in members):
+            return 0
+        layer = _layer_before(add)
+        return int(layer is node or (add is node and layer in members))
+
+
+def _is_one_row(value: Value) -> bool:
+    """Tell whether an operand is the same for every row, and can be read at rank 2."""
+    if not value.name:
+        return True
+    if value.shape is None or any(size != 1 for size in value.shape[:-1]):
+        return False
+    return len(value.shape) <= 2 or can_rewrite(value)
+
+
+def _layer_before(add: Node) -> Node | None:
+    """Return the MatMul that would become a Gemm with this Add."""
+    for value in add.inputs:
+        layer = value.sole_producer("MatMul")
+        if layer is not None and layer.inputs[1].rank == 2 and value.shape == add.output.shape:
+            return layer if value.dtype in GEMM_TYPES else None
+    return None
+
+
+@STREAM.rule("MatMul", *sorted(RESHAPES))
+def flatten_batch_axes(node: Node, build: Builder) -> Outcome:
+    """Linear layers, norms and activations work on one matrix of rows, where that saves nodes."""
+    shape = node.output.shape
+    if shape is None or len(shape) < 3 or not isinstance(shape[-1], int):
+        return None
+    rows = _Rows(shape[:-1], build)
+    if node.op == "MatMul":
+        add = node.output.sole_user("Add")
+        if add is None or _layer_before(add) is not node or rows.route([rows.hop_out(shape)]) is None:
+            return None
+        seeds = [node]
+    elif node.inputs[0].shape == rows.hop_out(shape).before:
+        seeds = readers_among(node.output, _ROW_WISE)
+    else:
+        return None
+    return convert_region(seeds, rows, build)

@@ -1,0 +1,101 @@
+"""Move Transposes until they cancel, or go into an operator that can read either layout."""
+
+from __future__ import annotations
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.common.matching import permutation
+from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.layout.neighbours import is_quantized, readers_among, sole_producer_beside
+from onnxfold.passes.layout.passes import MOVE
+from onnxfold.passes.layout.permuting import PERMUTABLE, Permutation
+from onnxfold.passes.layout.regions import convert_region
+from onnxfold.passes.layout.routes import inverse
+from onnxfold.passes.layout.spelling import follow
+from onnxfold.rewrite import Builder, Outcome
+
+# onnxruntime has MatMul for integers too, but not Gemm.
+GEMM_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
+
+
+@MOVE.rule("Transpose")
+def move_transposes(node: Node, build: Builder) -> Outcome:
+    """The operators between Transposes work on the other layout, where that leaves fewer Transposes."""
+    readers, maker = readers_among(node.output, PERMUTABLE), node.inputs[0].made_by(*PERMUTABLE)
+    if not (readers or maker) or (perm := permutation(node)) is None or node.inputs[0].const is not None:
+        return None
+    undone = Permutation(inverse(perm))
+    if len(node.output.uses) == len(readers) and node.inputs[0].rank == len(perm):
+        routes = [undone.absorbing(r) for r in readers if r.inputs[0] is node.output and not is_quantized(r)]
+        if len(routes) == len(readers) and all(routes):
+            pairs = zip(readers, routes, strict=True)
+            return {reader.output: follow(route or [], node.inputs[0], build) for reader, route in pairs}
+    if readers and (moved := convert_region(readers, undone, build)):
+        return moved
+    return None if maker is None else convert_region([maker], Permutation(perm), build)
+
+
+def _swapped_matrix(value: Value) -> Value | None:
+    """Return the matrix that this value is the Transpose of."""
+    transpose = value.made_by("Transpose")
+    return transpose.inputs[0] if transpose is not None and permutation(transpose) == [1, 0] else None
+
+
+def _is_matrix_product(node: Node, build: Builder) -> bool:
+    if is_quantized(node):
+        return False
+    # Before opset 11 a Gemm needs an addend.
+    return node.op == "Gemm" or (
+        build.opset >= 11 and node.output.dtype in GEMM_TYPES and all(x.rank == 2 for x in node.inputs)
+    )
+
+
+@MOVE.rule("Gemm", "MatMul")
+def fold_transpose_into_gemm(node: Node, build: Builder) -> Outcome:
+    """A Transpose before a product of matrices becomes Gemm's `transA` or `transB`."""
+    sources = [_swapped_matrix(value) for value in node.inputs[:2]]
+    if not any(sources) or not _is_matrix_product(node, build):
+        return None
+    names = ("transA", "transB")
+    flags = {name: int(not node.attr(name)) for name, source in zip(names, sources, strict=True) if source}
+    inputs = [sources[0] or node.inputs[0], sources[1] or node.inputs[1], *node.inputs[2:]]
+    return build.like(node, *inputs, **flags) if node.op == "Gemm" else build.op("Gemm", *inputs, **flags)
+
+
+@MOVE.rule("Transpose")
+def fold_transpose_of_gemm(node: Node, build: Builder) -> Outcome:
+    """The Transpose of a product of matrices is the product of their Transposes, in the other order."""
+    product = sole_producer_beside(node.inputs[0], node, "Gemm", "MatMul")
+    if product is None or permutation(node) != [1, 0] or not _is_matrix_product(product, build):
+        return None
+    (left, right), addend = product.inputs[:2], product.input(2)
+    # Runtimes pack a constant on the right once, and a constant on the left at every run.
+    if right.const is not None or (addend is not None and (addend.const is None or not can_rewrite(addend))):
+        return None
+    if addend is not None:
+        sizes = (1, 1, *(addend.static_shape or ()))[-2:]
+        addend = build.derive(lambda array: array.reshape(sizes).T, addend, shape=sizes[::-1])
+    flags = {"transA": int(not product.attr("transB")), "transB": int(not product.attr("transA"))}
+    if product.op == "Gemm":
+        return build.like(product, right, left, addend, **flags)
+    return build.op("Gemm", right, left, **flags)
+
+
+@MOVE.rule("Einsum")
+def fold_transpose_into_einsum(node: Node, build: Builder) -> Outcome:
+    """A Transpose before or after an Einsum reorders the letters of its equation."""
+    operands, arrow, result = node.attr("equation").replace(" ", "").partition("->")
+    terms = operands.split(",")
+    if not arrow or "." in operands or len(terms) != len(node.inputs) or is_quantized(node):
+        return None
+    inputs, replaced = list(node.inputs), node.output
+    for index, value in enumerate(node.inputs):
+        transpose = sole_producer_beside(value, node, "Transpose")
+        if transpose is not None and (perm := permutation(transpose)) and len(perm) == len(terms[index]):
+            terms[index] = "".join(terms[index][axis] for axis in inverse(perm))
+            inputs[index] = transpose.inputs[0]
+    transpose = node.output.sole_user("Transpose")
+    if transpose is not None and (perm := permutation(transpose)) and len(perm) == len(result):
+        result, replaced = "".join(result[axis] for axis in perm), transpose.output
+    if inputs == node.inputs and replaced is node.output:
+        return None
+    return {replaced: build.like(node, *inputs, equation=f"{','.join(terms)}->{result}")}
