@@ -21,7 +21,7 @@ from onnxfold.verification.pairing import Pairing, Standard, Trace
 from onnxfold.verification.probes.stand_ins import NotComparableError
 from onnxfold.verification.protocol import Job
 from onnxfold.verification.reference import Reference
-from onnxfold.verification.runtime import RunError, Values
+from onnxfold.verification.runtime import RunError, Runtime, Values
 from onnxfold.verification.subject import Subject
 from onnxfold.verification.verdict import OutputDifference, Status, Verdict
 
@@ -32,8 +32,8 @@ _SLOWDOWN = 100  # A candidate that times out at this many times the source's ti
 class Shared:
     """What all comparisons with one source have in common."""
 
-    def __init__(self, job: Job, reference: Reference, provider: str) -> None:
-        self.job, self.reference, self.provider = job, reference, provider
+    def __init__(self, job: Job, reference: Reference, runtime: Runtime) -> None:
+        self.job, self.reference, self.runtime = job, reference, runtime
         self._trace: tuple[Case, Trace] | None = None
 
     def look_ahead(self) -> None:
@@ -48,6 +48,8 @@ class Shared:
         """Runs whose insides must be compared: one for each path on which an output never shows much."""
         flow, standard = self.reference.subject.flow, Standard(self.job.options)
         computed = [name for name in self.reference.outputs if name in flow.parents]
+        if not self.reference.branches:  # Else one node may hold much.
+            computed = [name for name in computed if not flow.parents.keys().isdisjoint(flow.parents[name])]
         paths: dict[object, list[Case]] = {}
         for case in self.reference.cases:
             paths.setdefault(case.taken, []).append(case)
@@ -111,9 +113,10 @@ class Comparison:
         except RunError as error:
             slowest = max(case.seconds for case in self._cases)
             is_stuck = "finish" in error.cause and _SLOWDOWN * slowest < reference.run_seconds
-            status: Status = "mismatch" if is_stuck or not error.exhausted else "unverified"
+            is_too_new = self._shared.runtime.opset_ran_as is not None and error.node is None
+            status: Status = "mismatch" if is_stuck or not (error.exhausted or is_too_new) else "unverified"
             verdict = self._concluded(status, f"{self._label} does not run where the other does: {error}")
-            return replace(verdict, cut_short=status == "unverified")
+            return replace(verdict, cut_short=status == "unverified" and error.exhausted)
         return self._judged(candidate, suspects)
 
     def _lowered(self, candidate: Subject) -> float:
@@ -241,7 +244,7 @@ class Comparison:
                 "unverified",
                 f"onnxruntime cannot run {lacking} here, and the graph around it changed",
             )
-        covered = list(coverage.covered(reference, self._cases, self._shared.provider))
+        covered = list(coverage.covered(reference, self._cases, self._shared.runtime.provider))
         if inner := max((finding.compared for finding in self._findings), default=0):
             covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
         if regions := max((finding.regions for finding in self._findings), default=0):
@@ -249,5 +252,9 @@ class Comparison:
         if self._standard.lowered:
             covered.append("half precision: judged at its tolerance, with inner tensors checked for overflow")
         outputs = tuple(OutputDifference(name, gap.peak, limit) for name, (gap, limit) in self._worst.items())
+        if opset := self._shared.runtime.opset_ran_as:
+            self._gaps_in_cover.append(
+                f"what is new after opset {opset}, the newest that this onnxruntime knows"
+            )
         missed = (*coverage.not_covered(reference, self._cases), *self._gaps_in_cover)
         return Verdict(status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed)

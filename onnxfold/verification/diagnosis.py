@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from onnxfold.ir import dtypes
 from onnxfold.verification.measure import Gap, is_float
+from onnxfold.verification.nudging import allowance, nudge
 from onnxfold.verification.pairing import Pairing
 from onnxfold.verification.probes import taps
-from onnxfold.verification.regions import MARGIN, NUDGE, Regions, is_nudged
-from onnxfold.verification.runtime import RunError
+from onnxfold.verification.regions import Regions
+from onnxfold.verification.runtime import RunError, Values
 from onnxfold.verification.verdict import Status
 
-# Regions that each agree may add up to this many tolerances before a cause must be shown.
-_ACCUMULATION = 10
-_LOWERED_ACCUMULATION = 3
+_LOWERED_ACCUMULATION = 3  # Tolerances that the rounding of a whole model to float16 may add up to.
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,11 @@ def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
     A dropped epsilon is such an error: it is tiny in its own region, and decisive in the next.
     """
     flow, gaps = pairing.source.flow, pairing.gaps
-    room = _LOWERED_ACCUMULATION if pairing.is_lowered else _ACCUMULATION
-    large = [name for name in standing if gaps[name].peak > room * pairing.tolerance(name)]
+    allowed = {name: allowance(pairing.source_rounding(name)) for name in standing}
+    rooms = {
+        name: _LOWERED_ACCUMULATION if pairing.is_lowered else allowed[name].accumulation for name in standing
+    }
+    large = [name for name in standing if gaps[name].peak > rooms[name] * pairing.tolerance(name)]
     after_step = flow.steps | flow.below(flow.steps, stop_at=gaps)
     flipped = [name for name in standing if name in after_step]
     excused = flow.below([*large, *flipped]) | set(flipped)
@@ -75,23 +79,28 @@ def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
     if not frontier:
         return
     moved = _movement(pairing, frontier)
-    yield from (name for name in frontier if gaps[name].peak > MARGIN * moved[name].peak)
+    yield from (name for name in frontier if gaps[name].peak > allowed[name].margin * moved[name].peak)
 
 
 def _movement(pairing: Pairing, names: Sequence[str]) -> dict[str, Gap]:
     """Measure how far tensors of the source move when all before them is nudged."""
-    source, want = pairing.source, pairing.want
-    before = source.flow.above(names)
-    nudges = {
-        name: (dtypes.from_numpy(value.dtype), NUDGE * pairing.source_rounding(name))
-        for name, value in want.items()
-        if (name in before or name in names) and name in source.flow.parents
-        if is_float(value) and is_nudged(value).any()
-    }  # fmt: skip
+    source = pairing.source
+    before = (source.flow.above(names) | set(names)) & source.flow.parents.keys()
+    inner = {name: value for name, value in pairing.want.items() if name in before and is_float(value)}
+    types = {name: dtypes.from_numpy(value.dtype) for name, value in inner.items()}
+    session = source.session(taps.nudged_at(source.proto, types, names))
     moved = dict.fromkeys(names, Gap())
-    session = source.session(taps.nudged_at(source.proto, nudges, names))
-    for _ in range(1 if source.random_nodes else 3):
-        values = session.run(pairing.nudged_feed(), names)
+    for draw in range(2):
+        feed: Values = {}
+        for number, (name, value) in enumerate((pairing.feed | inner).items()):
+            nudged = nudge(value, allowance(pairing.source_rounding(name)).nudge, 2 * number + draw, 1)
+            feed |= (
+                {name + taps.STEP: np.nan_to_num(np.asarray(nudged - value))}
+                if name in inner
+                else {name: nudged}
+            )
+        session.rewind()
+        values = session.run(feed, names)
         moved = {name: max(moved[name], pairing.gap(name, values[name])) for name in names}
     return moved
 

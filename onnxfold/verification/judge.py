@@ -26,7 +26,7 @@ class Judge:
         self._shared: Shared | None = None
         runtime = Runtime(job.options)
         try:
-            self._shared = Shared(job, Reference(job, runtime), runtime.provider)
+            self._shared = Shared(job, Reference(job, runtime), runtime)
         except RunError as error:
             self._failure = error
             return

@@ -9,7 +9,6 @@ from typing import Any
 from onnxfold.verification.flow import Flow
 from onnxfold.verification.measure import Gap, Yardstick
 from onnxfold.verification.options import CheckOptions
-from onnxfold.verification.regions import NUDGE, nudge
 from onnxfold.verification.runtime import Values
 from onnxfold.verification.subject import Subject
 
@@ -126,11 +125,6 @@ class Pairing:
     def source_rounding(self, name: str) -> float:
         value = self.want.get(name, self.feed.get(name))
         return Yardstick(self.source.flow.rounding.get(name, 0.0)).rounding_for(value)
-
-    def nudged_feed(self) -> Values:
-        return {
-            name: nudge(value, NUDGE * self.source_rounding(name), 0, 1) for name, value in self.feed.items()
-        }
 
     def is_blind(self, name: str) -> bool:
         if name not in self._blind:

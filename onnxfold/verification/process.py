@@ -16,10 +16,7 @@ from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CandidateRunnin
 
 # Not multiprocessing: that imports the caller's script again, and refuses daemonic parents.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.verification.worker import main; main()"
-_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",  # numpy starts sooner, and does no linear algebra here.
-    "ALLOW_RELEASED_ONNX_OPSET_ONLY": "0",  # onnx is often an opset ahead of onnxruntime.
-}
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # numpy starts sooner, and does no linear algebra here.
 _CLOSED = object()
 
 

@@ -6,40 +6,20 @@ Rounding cannot build up this way, so a chaotic or quantized model is judged as 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxfold.ir import Array, dtypes
-from onnxfold.verification.measure import Gap, is_float
+from onnxfold.verification.measure import Gap
+from onnxfold.verification.nudging import allowance, nudge
+from onnxfold.verification.pairing import Pairing
 from onnxfold.verification.probes import taps
 from onnxfold.verification.runtime import RunError, Values
 
-if TYPE_CHECKING:
-    from onnxfold.verification.pairing import Pairing
-
-NUDGE = 4  # Spacings of the float type.
-MARGIN = 16  # An error may be this many times what a nudge causes.
-_HALF_MARGIN = 2  # A nudge in half precision is already a sizeable error.
 _DRAWS = 2
 _UNSTEADY = 0.05  # The mean movement past which agreeing with a region's movement proves nothing.
 _RENAMED = 1e-2  # A smaller difference is damage, not a name that was used again.
 _MERGES = 2
-
-
-def is_nudged(value: Array) -> Array:
-    """Mark the elements that rounding made. Whole numbers, halves and the like are exact."""
-    spare_bits = np.finfo(value.dtype).nmant // 2
-    bits = np.ascontiguousarray(value).reshape(value.shape).view(f"u{value.itemsize}")
-    return np.asarray((bits & ((1 << spare_bits) - 1) != 0) & np.isfinite(value))
-
-
-def nudge(value: Any, share: float, seed: int, sign: int) -> Any:
-    if not is_float(value):
-        return value
-    steps = np.random.default_rng(seed).integers(0, 2, value.shape, np.int8) * 2 - 1
-    moved = value * (1 + np.asarray(steps * sign, value.dtype) * value.dtype.type(share))
-    return np.where(is_nudged(value) & np.isfinite(moved), moved, value)
 
 
 class Regions:
@@ -108,7 +88,7 @@ class Regions:
         faults = {}
         self.unsteady = []
         for name in suspects:
-            margin = _HALF_MARGIN if pairing.rounding(name) > 1e-4 else MARGIN
+            margin = allowance(pairing.rounding(name)).margin
             tolerance, gap = pairing.tolerance(name), gaps[name]
             # The mean tells a few flipped roundings from a step that every element takes.
             if (
@@ -140,7 +120,9 @@ class Regions:
         for draw in range(2 * _DRAWS):
             sign = (-1) ** draw
             nudged = {
-                n: nudge(feed[n], NUDGE * pairing.rounding(n), draw // 2, sign) for n in read if n in feed
+                n: nudge(feed[n], allowance(pairing.rounding(n)).nudge, draw // 2, sign)
+                for n in read
+                if n in feed
             }
             session.rewind()
             for name, value in _by_plain_name(session.run(feed | nudged, names)).items():

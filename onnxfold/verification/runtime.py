@@ -51,9 +51,23 @@ class Runtime:
         ort.disable_telemetry_events()
         self.provider = provider_named(options.provider or CPU)
         self._libraries = [Path(library).absolute() for library in options.custom_ops]
+        self.opset_ran_as: int | None = None  # Set once a model has needed it.
         self._session_options({})  # Refuses a bad library now.
 
-    def load(self, model: bytes, config: Mapping[str, str]) -> Any:
+    def load(self, proto: ModelProto, config: Mapping[str, str]) -> Any:
+        """onnx is often ahead of onnxruntime, so a model that is too new runs under older numbers."""
+        while True:
+            try:
+                return self._load(proto.SerializeToString(), config)
+            except RunError as error:
+                older = _relabelled(proto, error.raw)
+                if older is None:
+                    raise
+                if older.opset_import != proto.opset_import:
+                    self.opset_ran_as = max(entry.version for entry in older.opset_import)
+                proto = older
+
+    def _load(self, model: bytes, config: Mapping[str, str]) -> Any:
         options = self._session_options(config)
         try:
             session = ort.InferenceSession(model, options, providers=[self.provider], enable_fallback=0)
@@ -86,6 +100,22 @@ class Runtime:
         return options
 
 
+def _relabelled(proto: ModelProto, message: str) -> ModelProto | None:
+    """Return a copy with the newest IR version or opset that a refusal names, if that changes it."""
+    older = ModelProto()
+    older.CopyFrom(proto)
+    if match := re.search(r"max supported IR version: (\d+)", message):
+        older.ir_version = int(match[1])
+    if match := re.search(r"support for domain (\S+) is till opset (\d+)", message):
+        for entry in [
+            *older.opset_import,
+            *(e for function in older.functions for e in function.opset_import),
+        ]:
+            if (entry.domain or "ai.onnx") == match[1]:
+                entry.version = min(entry.version, int(match[2]))
+    return None if older == proto else older
+
+
 def provider_named(name: str) -> str:
     available: list[str] = ort.get_available_providers()
     for provider in available:
@@ -99,9 +129,8 @@ class Session:
     """A loaded model. Random operators go on from run to run until `rewind`."""
 
     def __init__(self, runtime: Runtime, proto: ModelProto, config: Mapping[str, str], random: bool) -> None:
-        model = proto.SerializeToString()
-        self._reload = (lambda: runtime.load(model, config)) if random else None
-        self._session = runtime.load(model, config)
+        self._reload = (lambda: runtime.load(proto, config)) if random else None
+        self._session = runtime.load(proto, config)
         self._used = False
         self._overridable = {spec.name for spec in self._session.get_overridable_initializers()}
         self._required = {spec.name for spec in self._session.get_inputs()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -56,7 +57,24 @@ def repairs(signature: Signature, recipe: Recipe, cause: str, node: Node | None)
     if not about_values:
         yield from itertools.islice(sized, 12)
     yield from _value_changes(signature, recipe)
+    yield from itertools.islice(_single_dim_changes(signature, recipe, numbers), 30)
     yield from sized
+
+
+def _single_dim_changes(signature: Signature, recipe: Recipe, numbers: list[int]) -> Iterator[Recipe]:
+    """Dims that share a name, or have none, need not be equal."""
+    places = [
+        (s.name, axis, d)
+        for s in signature.inputs
+        for axis, d in enumerate(s.dims or ())
+        if isinstance(d, str)
+    ]
+    counts = Counter(key for *_, key in places)
+    for name, axis, key in reversed(places):
+        size = recipe.dims.get((name, axis), recipe.sizes[key])
+        for number in numbers if counts[key] > 1 and size in numbers else ():
+            if number <= _LARGEST[signature.sizes[key].kind]:
+                yield replace(recipe, dims={**recipe.dims, (name, axis): number})
 
 
 def _is_costly(signature: Signature, recipe: Recipe, change: dict[str, int]) -> bool:

@@ -64,7 +64,7 @@ class Search:
                     self._keep(self._mended(replace(self.base, choices={spec.name: setting})))
 
     def find_extremes(self, wide_values: bool, split_names: bool) -> None:
-        """Add longer and odd sizes, values that reach clipping, and unequal dims of one name."""
+        """Add long, odd and least sizes, values that reach clipping, and unequal dims of one name."""
         if not self.is_light or not self.signature.inputs:
             return
         sizes = self.signature.sizes
@@ -74,9 +74,12 @@ class Search:
             for key, size in larger.items()
         }
         if self.signature.free:
-            self._keep(self.attempt(replace(self.base, sizes=odd, draw=2)))
+            paths = {case.taken: case.recipe for case in reversed(self.cases) if case.recipe}
+            for recipe in reversed(paths.values()):
+                self._keep(self.attempt(replace(recipe, sizes=odd, draw=2)))
+                self._keep(self._smallest(recipe))
         elif self.signature.is_tabular:  # One row a run reaches few of a tree's leaves.
-            for draw in range(4, _MOST_CASES):
+            for draw in range(5, _MOST_CASES):
                 self._keep(self.attempt(replace(self.base, draw=draw)))
         if wide_values and self.base.floats == "normal":
             wide = self.attempt(replace(self.base, floats="wide", draw=3))
@@ -203,6 +206,16 @@ class Search:
                     best, recipe = found, changed
                     break
         return best or self.attempt(recipe)
+
+    def _smallest(self, recipe: Recipe) -> Case | None:
+        """Edges weigh most in a small input, and a size of 1 broadcasts."""
+        sizes = self.signature.sizes
+        open_keys = [k for k in self.signature.free if sizes[k].given is None and recipe.sizes[k] > 1]
+        for halves in (1, 2, 3):
+            least = {key: max(sizes[key].unit * halves // 2, halves) for key in open_keys}
+            if least and (found := self.attempt(replace(recipe, sizes=recipe.sizes | least, draw=4))):
+                return found
+        return None
 
     def _with_names_split(self) -> Iterator[Recipe]:
         """Exporters reuse names for sizes that differ, so try the later dims of a name at others."""

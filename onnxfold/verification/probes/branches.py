@@ -115,8 +115,10 @@ def with_branches_inlined(proto: ModelProto, taken: Collection[Branch]) -> Model
             body, {name: f"{name} ({number})" for name in defined_names(body) if definitions[name] > 1}
         )
         for info, name in zip(body.output, node.output, strict=True):
-            if name:
+            if name and info.type.WhichOneof("value") in (None, "tensor_type"):
                 add_node(body, "Identity", [info.name], name)
+            elif name:  # Identity takes sequences only from opset 14.
+                rename_inside(body, {info.name: name})
         del body.output[:]
     _remove_inlined(graph, taken)
     return flat

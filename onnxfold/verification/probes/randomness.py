@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from onnx import NodeProto, helper
 
 from onnxfold.verification.probes.protos import pair_nodes
-from onnxfold.verification.probes.taps import scattered_seed
 
 RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
@@ -29,7 +28,12 @@ def seed_like(nodes: Sequence[NodeProto], source_nodes: Sequence[NodeProto], see
     pairs = pair_nodes(nodes, source_nodes)
     for index, node in enumerate(nodes):
         if all(attribute.name != "seed" for attribute in node.attribute):
-            value = scattered_seed(7919 * (seed + 1) + pairs.get(index, len(source_nodes) + index))
+            value = _scattered(7919 * (seed + 1) + pairs.get(index, len(source_nodes) + index))
             node.attribute.append(
                 helper.make_attribute("seed", int(value) if node.op_type == "Dropout" else value)
             )
+
+
+def _scattered(number: int) -> float:
+    """Return a seed that a float holds exactly. Near seeds would start onnxruntime on near draws."""
+    return float(2**22 + number * 2654435761 % (2**24 - 2**22))

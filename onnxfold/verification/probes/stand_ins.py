@@ -16,7 +16,7 @@ from onnxfold.verification.runtime import RunError
 
 _LACKING = re.compile(
     r"(?:No Op registered for (\S+) with|Fatal error: \S*?:?([^\s:]+)\(-?\d+\) is not a registered"
-    r"|Could not find an implementation for (\S+?)\(\d+\) node)"
+    r"|(?:Could not find an implementation|Failed to find kernel) for (\S+?)\(\d+\))"
 )
 
 

@@ -13,6 +13,7 @@ from onnxfold.verification.runtime import FED
 # What a node computes, where its readers get something else under the plain name.
 OWN = " (own)"
 SIZE = " (size)"
+STEP = " (step)"
 _NUMPY_TYPES = (dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL, dtypes.STRING}) - {dtypes.BFLOAT16}
 
 
@@ -38,26 +39,14 @@ def cut_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) 
     return probe
 
 
-def nudged_at(
-    proto: ModelProto, nudges: Mapping[str, tuple[int, float]], outputs: Iterable[str]
-) -> ModelProto:
-    """Return a copy that moves each element of these tensors, given by type and share, at random."""
+def nudged_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) -> ModelProto:
+    """Return a copy that adds a new input, with the suffix STEP, to each of these tensors."""
     probe = exposing(proto, outputs)
-    graph = probe.graph
-    rename_results(graph, {name: name + OWN for name in nudges})
-    for seed, (name, (kind, share)) in enumerate(nudges.items(), 1):
-        spread = {"low": -share, "high": share, "seed": scattered_seed(seed), "dtype": dtypes.FLOAT}
-        noise = add_node(graph, "RandomUniformLike", [name + OWN], f"{name} (noise)", **spread)
-        noise = add_node(graph, "Cast", [noise], f"{name} (typed noise)", to=kind)
-        add_node(
-            graph, "Add", [name + OWN, add_node(graph, "Mul", [name + OWN, noise], f"{name} (step)")], name
-        )
+    rename_results(probe.graph, {name: name + OWN for name in types})
+    for name, kind in types.items():
+        probe.graph.input.append(helper.make_tensor_value_info(name + STEP, kind, None))
+        add_node(probe.graph, "Add", [name + OWN, name + STEP], name)
     return probe
-
-
-def scattered_seed(number: int) -> float:
-    """Return a seed that a float holds exactly. Near seeds would start onnxruntime on near draws."""
-    return float(2**22 + number * 2654435761 % (2**24 - 2**22))
 
 
 def lacks_numpy_type(declared: TypeProto) -> bool:
