@@ -13,7 +13,7 @@ from onnxfold.passes.layout.neighbours import (
 )
 from onnxfold.passes.layout.passes import MERGE, MOVE
 from onnxfold.passes.layout.routes import Hop, hop_of, shortest_route
-from onnxfold.passes.layout.spelling import Route, follow, reshape_route
+from onnxfold.passes.layout.spelling import Route, follow, measured_route, reshape_route
 from onnxfold.rewrite import Builder, Outcome
 
 MAX_CHAIN = 6
@@ -48,6 +48,17 @@ def merge_reshapes(node: Node, build: Builder) -> Outcome:
     if route and holds_sizes(node.output) and len(first.output.uses) > 1:
         return None
     return follow(route, x, build)
+
+
+@MOVE.rule(*sorted(RESHAPES), keeps_bits=True)
+def merge_computed_reshapes(node: Node, build: Builder) -> Outcome:
+    """Changes of shape in a row that no constant target can do become one Reshape to a computed one."""
+    first = sole_producer_beside(node.inputs[0], node, *RESHAPES)
+    if first is None or holds_sizes(node.output):
+        return None
+    x, wanted = first.inputs[0], node.output.shape
+    route = None if x.shape is None or wanted is None else measured_route(x.shape, wanted, first, build)
+    return None if route is None else follow(route, x, build)
 
 
 def _merge_by_axes(first: Node, second: Node, build: Builder) -> Value | None:

@@ -126,7 +126,8 @@ def _share(
     outer = build.split(
         split.inputs[0], [*sizes[: group.start], sum(sizes[group]), *sizes[group.stop :]], axis
     )
-    joint = {pieces[0]: outer.pop(group.start)}
+    joint = {pieces[0]: outer[group.start]}
+    outer = outer[: group.start] + outer[group.start + 1 :]
     replacements = dict(zip(split.outputs[: group.start] + split.outputs[group.stop :], outer, strict=True))
     for node, *_ in lanes.steps[:best_steps]:
         outputs = build.like_all(node, *[joint.get(value, value) for value in node.inputs])

@@ -10,6 +10,7 @@ from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_bounds import is_nonzero, zero_implies_zero
+from onnxfold.passes.shapes.recipes import stage_dims
 from onnxfold.rewrite import Builder
 
 # A step stages one node. A route is planned first and staged later, since most plans are dropped.
@@ -43,24 +44,30 @@ def reshape_route(source: Shape | None, wanted: Shape | None, like: Node | None 
     return None
 
 
-def computed_route(
-    source: Shape, wanted: Shape, opset: int, measure: Callable[[Shape], Value]
-) -> Route | None:
-    """Plan a Reshape whose target is computed: `measure` stages a list of dims."""
+def computed_target(source: Shape, wanted: Shape, opset: int) -> tuple[Shape, int | None] | None:
+    """Return the dims and the `allowzero` with which a Reshape gives `wanted` on every run."""
     # Without `allowzero`, a size that comes out as 0 copies the input's.
     unsafe = [
         axis
         for axis, size in enumerate(wanted)
         if not (is_nonzero(size) or (axis < len(source) and zero_implies_zero(size, source[axis])))
     ]
-    if not unsafe:
-        return [lambda x, build: build.reshape(x, measure(wanted))]
-    if opset >= 14:
-        return [lambda x, build: build.op("Reshape", x, measure(wanted), allowzero=1)]
+    if not unsafe or opset >= 14:
+        return wanted, 1 if unsafe else None
     if sum(not is_nonzero(size) for size in wanted) > 1:
         return None
-    target = tuple(-1 if axis in unsafe else size for axis, size in enumerate(wanted))
-    return [lambda x, build: build.reshape(x, measure(target))]
+    return tuple(-1 if axis in unsafe else size for axis, size in enumerate(wanted)), None
+
+
+def measured_route(source: Shape, wanted: Shape, place: Node, build: Builder) -> Route | None:
+    """Plan a Reshape to a target that takes at most one new node, which equal layers will share."""
+    if (spelt := computed_target(source, wanted, build.opset)) is None:
+        return None
+    staged = len(build.staged)
+    target = stage_dims(build, spelt[0], place)
+    if target is None or len(build.staged) > staged + 1:
+        return None
+    return [lambda x, build: build.op("Reshape", x, target, allowzero=spelt[1])]
 
 
 def extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:

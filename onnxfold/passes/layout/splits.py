@@ -8,8 +8,7 @@ from onnxfold.passes.layout.concats import joining_axis
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, is_quantized, siblings
 from onnxfold.passes.layout.passes import MERGE, SPLITS
 from onnxfold.passes.layout.pieces import drops_axis, piece_of, pieces_of_split, stage_piece, static_sizes
-from onnxfold.passes.layout.spelling import computed_route, follow, reshape_route
-from onnxfold.passes.shapes.recipes import stage_dims
+from onnxfold.passes.layout.spelling import follow, measured_route, reshape_route
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -114,9 +113,8 @@ def reshape_before_split(node: Node, build: Builder) -> Outcome:
         return None
     wanted = (*shapes[0][:along], sum(sizes), *shapes[0][along + 1 :])
     route = reshape_route(x.shape, wanted)
-    if route is None and len(readers) > 2 and build.opset >= 14:
-        target = stage_dims(build, wanted, node)
-        route = None if target is None else computed_route(x.shape, wanted, build.opset, lambda dims: target)
+    if route is None:
+        route = measured_route(x.shape, wanted, min(readers, key=lambda reader: reader.order), build)
     if route is None:
         return None
     return dict(zip(results, build.split(follow(route, x, build), sizes, along), strict=True))

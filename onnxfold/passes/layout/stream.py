@@ -18,7 +18,7 @@ from onnxfold.passes.layout.reductions import reduced_axes
 from onnxfold.passes.layout.regions import Change, convert_region
 from onnxfold.passes.layout.reshapes import reshaped_constant
 from onnxfold.passes.layout.routes import Hop, shortest_route
-from onnxfold.passes.layout.spelling import Route, computed_route
+from onnxfold.passes.layout.spelling import Route, computed_target
 from onnxfold.passes.layout.transposes import GEMM_TYPES
 from onnxfold.passes.shapes.recipes import stage_dims
 from onnxfold.rewrite import Builder, Outcome
@@ -59,8 +59,10 @@ class _Rows(Change):
             isinstance(size, Poly) for size in wanted[len(self._batch) :]
         ):
             return None
+        if (spelt := computed_target(hops[0].before, wanted, self._build.opset)) is None:
+            return None
         self._computes = True
-        return computed_route(hops[0].before, wanted, self._build.opset, self._measure)
+        return [lambda x, build: build.op("Reshape", x, self._measure(spelt[0]), allowzero=spelt[1])]
 
     def overhead(self) -> int:
         return _TARGET_NODES * self._computes
