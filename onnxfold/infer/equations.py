@@ -13,11 +13,9 @@ _MAX_WITNESSES = 16
 
 def solve(zero: Dim) -> tuple[Atom, Dim] | None:
     """Solve `zero == 0` for the newest symbol that it can be solved for."""
+    zero = _without_common_sizes(zero)
     if not isinstance(zero, Poly):
         return None
-    for atom in next(iter(zero.terms)):
-        if atom.low >= 1 and (reduced := exact_div(zero, from_atom(atom))) is not None:
-            return solve(reduced)
     for atom in sorted(zero.symbols, reverse=True):
         factor = zero.terms.get((atom,))
         rest = from_terms(zero.terms | {(atom,): 0})
@@ -28,6 +26,25 @@ def solve(zero: Dim) -> tuple[Atom, Dim] | None:
         if equal is not None and lower_bound(equal) >= min(atom.low, 0):
             return atom, equal
     return None
+
+
+def solve_for_function(zero: Dim) -> tuple[Atom, Dim] | None:
+    """Solve `zero == 0` for a function such as a broadcast. It is the newest atom, so the rest lack it."""
+    zero = _without_common_sizes(zero)
+    if not isinstance(zero, Poly):
+        return None
+    atom = max(atom for monomial in zero.terms for atom in monomial)
+    if not atom.kind or [monomial for monomial in zero.terms if atom in monomial] != [(atom,)]:
+        return None
+    equal = exact_div(-from_terms(zero.terms | {(atom,): 0}), zero.terms[atom,])
+    return None if equal is None or lower_bound(equal) < min(atom.low, 0) else (atom, equal)
+
+
+def _without_common_sizes(zero: Dim) -> Dim:
+    for atom in next(iter(terms_of(zero))):
+        if atom.low >= 1 and (reduced := exact_div(zero, from_atom(atom))) is not None:
+            zero = reduced
+    return zero
 
 
 class Quotients:

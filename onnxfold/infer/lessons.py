@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onnxfold.infer.equations import Quotients, solve
+from onnxfold.infer.equations import Quotients, solve, solve_for_function
 from onnxfold.infer.registry import Demands
 from onnxfold.ir import Dim, Graph, Node, Value
 from onnxfold.ir.dim import MAX_WEIGHT, Atom, Poly, operands_of, weight
@@ -42,8 +42,11 @@ class Lessons:
         equal = [pair for pair in demands.compatible if not self._quotients.may_be_one(pair[0])]
         for first, second in (*demands.equal, *equal):
             zero = first - second
-            if (solved := solve(zero) or solve(self._quotients.cleared(zero))) is not None:
+            cleared = self._quotients.cleared(zero)
+            solved = solve(zero) or solve(cleared) or solve_for_function(cleared) or solve_for_function(zero)
+            if solved is not None:
                 atom, value = solved
+                atom.known = value if atom.kind else None
                 if atom.low >= 1 and isinstance(value, Poly):
                     _raise_bounds(value)
                 self._rewrite(node, atom.symbols, {atom: value})

@@ -29,6 +29,9 @@ def reshape(node: Node, demands: Demands) -> Partial:
     sizes = [_requested(node, size, axis) for axis, size in enumerate(target)]
     if source is not None and sizes != list(target):
         _rule_out_copies(source, target, sizes, demands)
+    if source is not None and not node.attributes.get("allowzero"):
+        for size in sizes[len(source) :]:
+            demands.nonzero(size or 1)  # Here a 0 has nothing to copy.
     known = [size for size in sizes if size is not None]
     if -1 in target:
         # With a 0 among the other sizes, nothing would decide the missing one. Under `allowzero`

@@ -21,7 +21,7 @@ class Atom:
     `name` is for display and proves nothing. A bound may be infinite, and may tighten later.
     """
 
-    __slots__ = ("derived", "high", "id", "kind", "low", "name", "operands", "symbols", "weight")
+    __slots__ = ("derived", "high", "id", "kind", "known", "low", "name", "operands", "symbols", "weight")
 
     def __init__(
         self, low: float, high: float, name: str = "", kind: str = "", operands: tuple[Dim, ...] = ()
@@ -34,7 +34,8 @@ class Atom:
         self.symbols: frozenset[Atom] = symbols_of(operands) if kind else frozenset((self,))
         self.weight: int = 1 + sum(map(weight, operands))
         # The functions whose newest symbol this is. Kept here, they live just as long as the model.
-        self.derived: dict[Any, Poly] | None = None
+        self.derived: dict[Any, Atom] | None = None
+        self.known: Dim | None = None  # What a function has been proved to equal on every run.
 
     def __lt__(self, other: Atom) -> bool:
         return self.id < other.id
@@ -142,18 +143,17 @@ def _too_heavy() -> Poly:
     return from_atom(atom)
 
 
-def opaque(kind: str, operands: tuple[Dim, ...], low: float, high: float, ordered: bool = True) -> Poly:
+def opaque(kind: str, operands: tuple[Dim, ...], low: float, high: float, ordered: bool = True) -> Dim:
     """Return the one atom that stands for a function of these operands, not all of them constant."""
     owner = max(symbols_of(operands))
     if owner.derived is None:
         owner.derived = {}
     key = (kind, operands if ordered else frozenset(operands))
-    found = owner.derived.get(key)
-    if found is None:
-        found = owner.derived[key] = from_atom(Atom(low, high, kind=kind, operands=operands))
-    elif found.atom is not None:
-        found.atom.low, found.atom.high = max(found.atom.low, low), min(found.atom.high, high)
-    return found
+    atom = owner.derived.get(key)
+    if atom is None:
+        atom = owner.derived[key] = Atom(low, high, kind=kind, operands=operands)
+    atom.low, atom.high = max(atom.low, low), min(atom.high, high)
+    return from_atom(atom) if atom.known is None else atom.known
 
 
 def operands_of(dim: Dim, kind: str) -> tuple[Dim, ...]:

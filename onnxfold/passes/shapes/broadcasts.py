@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-import numpy as np
-
 from onnxfold.infer import known_elements
-from onnxfold.ir import ArrayTensor, Node, Shape, Tensor, Value, dtypes
+from onnxfold.ir import Node, Shape, Value, dtypes
+from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ir.dim_math import broadcast_shapes
-from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
+from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.passes.shapes.spreads import Spread, broadcasts, may_read_spread, spread_of
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(
@@ -18,77 +16,18 @@ PASS = define_pass(
     "Remove Expand and ConstantOfShape where their readers broadcast anyway, or else apply them last.",
 )
 
-_SPREADERS = ("Expand", "ConstantOfShape", "Tile")
 # The types for which onnxruntime has an Expand.
 _EXPANDABLE = dtypes.INTEGERS | {dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16, dtypes.BOOL}
 _NEUTRAL = {"Add": 0, "Or": 0, "Xor": 0, "Mul": 1, "And": 1, "Sub": 0, "Div": 1}
-_MAX_OPERANDS = 8
-
-
-class _Spread(NamedTuple):
-    """A tensor that is a smaller one, broadcast."""
-
-    small: Value | Tensor
-    node: Node
-
-    @property
-    def shape(self) -> Shape | None:
-        return self.small.shape
-
-    @property
-    def constant(self) -> Tensor | None:
-        return self.small if isinstance(self.small, Tensor) else self.small.const
-
-    @property
-    def target(self) -> Value | None:
-        return None if self.node.op == "Tile" else self.node.inputs[-1]
-
-
-def _spread_of(value: Value) -> _Spread | None:
-    node = value.made_by(*_SPREADERS)
-    if node is None:
-        return None
-    if node.op == "ConstantOfShape":
-        fill = node.attr("value")
-        return _Spread(
-            ArrayTensor(np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())), node
-        )
-    x = node.inputs[0]
-    if node.op == "Tile":
-        repeats = known_elements(node.inputs[1])
-        if (
-            x.shape is None
-            or repeats is None
-            or not all(1 in pair for pair in zip(x.shape, repeats, strict=False))
-        ):
-            return None
-    return _Spread(x, node)
-
-
-def fill_of(value: Value) -> Tensor | None:
-    """Return the one element that a tensor of dynamic shape is filled with."""
-    if (reshape := value.made_by(*RESHAPES)) is not None:
-        value = reshape.inputs[0]
-    spread = _spread_of(value)
-    fill = None if spread is None else spread.constant
-    return fill if fill is not None and fill.size == 1 else None
-
-
-def _may_read_spread(node: Node) -> bool:
-    for value in node.inputs:
-        if value.producer is not None and value.producer.op in _SPREADERS:
-            broadcasts = node.version >= 8 or node.op not in ("Max", "Min", "Sum", "Mean")
-            return broadcasts and len(node.inputs) <= _MAX_OPERANDS
-    return False
 
 
 @PASS.rule(*sorted(BROADCASTING), "Expand", "MatMul")
 def drop_needless_broadcast(node: Node, build: Builder) -> Outcome:
     """An operand is read before its Expand, Tile or ConstantOfShape, if the result keeps its shape."""
-    if node.output.shape is None or not _may_read_spread(node):
+    if node.output.shape is None or not may_read_spread(node):
         return None
     for index, value in enumerate(node.inputs[:1] if node.op == "Expand" else node.inputs):
-        spread = _spread_of(value)
+        spread = spread_of(value)
         if spread is not None and _keeps_shape(node, index, spread.shape):
             return build.like(node, *node.inputs[:index], spread.small, *node.inputs[index + 1 :])
     return None
@@ -100,7 +39,7 @@ def _keeps_shape(node: Node, index: int, small: Shape | None) -> bool:
     if node.op == "Expand":
         shapes[1] = known_elements(node.inputs[1])
     if node.op != "MatMul":
-        return broadcast_shapes(*shapes) == result
+        return result is not None and broadcast_shapes(*shapes) == result
     left, right, whole = *shapes, node.inputs[index].shape
     if not (left and right and whole and small and result) or min(len(left), len(right)) < 2:
         return False
@@ -110,10 +49,10 @@ def _keeps_shape(node: Node, index: int, small: Shape | None) -> bool:
 @PASS.rule(*_NEUTRAL)
 def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
     """Adding zeros or multiplying by ones, of any dynamic shape, is at most an Expand."""
-    if not _may_read_spread(node):
+    if not may_read_spread(node):
         return None
     for index in (1,) if node.op in ("Sub", "Div") else (1, 0):
-        spread, x = _spread_of(node.inputs[index]), node.inputs[1 - index]
+        spread, x = spread_of(node.inputs[index]), node.inputs[1 - index]
         if spread is None or (fill := spread.constant) is None or fill.size != 1:
             continue
         if fill.uniform != _NEUTRAL[node.op]:
@@ -125,7 +64,7 @@ def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
     return None
 
 
-def _adds_no_axes(spread: _Spread) -> bool:
+def _adds_no_axes(spread: Spread) -> bool:
     """Tell whether the target alone decides the rank."""
     target = spread.target
     length = None if target is None else target.static_shape
@@ -135,12 +74,12 @@ def _adds_no_axes(spread: _Spread) -> bool:
 @PASS.rule(*sorted(BROADCASTING | UNARY))
 def expand_last(node: Node, build: Builder) -> Outcome:
     """Elementwise work moves before an Expand, where there is less of it; on a filled tensor it folds."""
-    if not _may_read_spread(node) or node.output.dtype not in _EXPANDABLE or not build.has("Expand"):
+    if not may_read_spread(node) or node.output.dtype not in _EXPANDABLE or not build.has("Expand"):
         return None
     if node.op in ("Div", "Mod") and node.output.dtype not in dtypes.FLOATS:
         return None  # An empty result would no longer hide a division by zero.
     for value in node.inputs[:1] if node.op in UNARY else node.inputs:
-        spread = _spread_of(value)
+        spread = spread_of(value)
         if spread is None or spread.target is None or spread.node.graph is not node.graph:
             continue
         others = [other for other in node.inputs if other is not value and other.name]
@@ -153,9 +92,9 @@ def expand_last(node: Node, build: Builder) -> Outcome:
     return None
 
 
-def _is_small(other: Value, spread: _Spread) -> bool:
+def _is_small(other: Value, spread: Spread) -> bool:
     """Tell whether an operand leaves the work smaller than the expanded tensor, or is expanded alike."""
-    twin = _spread_of(other)
+    twin = spread_of(other)
     if twin is not None and twin.target is spread.target:
         return True
     whole = spread.node.output.shape
@@ -170,3 +109,23 @@ def expand_to_unsqueeze(node: Node, build: Builder) -> Outcome:
     if x.shape is None or shape is None or shape != (1,) * (len(shape) - len(x.shape)) + x.shape:
         return None
     return build.unsqueeze(x, range(len(shape) - len(x.shape)))
+
+
+@PASS.rule("Gather", keeps_bits=True)
+def gather_before_expand(node: Node, build: Builder) -> Outcome:
+    """Rows are looked up before their indices are expanded, if a broadcasting operator reads them next."""
+    table, indices = node.inputs
+    reader = node.output.sole_user(*BROADCASTING)
+    spread = spread_of(indices) if reader is not None and node.attr("axis") == 0 else None
+    if reader is None or spread is None or spread.shape is None or not table.shape or not indices.shape:
+        return None
+    # An empty batch may have hidden an index that is out of range.
+    row = None if spread.constant is None else spread.constant.uniform
+    in_range = row is not None and at_least(table.shape[0], max(row + 1, -row))
+    if not in_range and not all(is_nonzero(size) or size in spread.shape for size in indices.shape):
+        return None
+    position = reader.inputs.index(node.output)
+    if not broadcasts(reader) or not _keeps_shape(reader, position, spread.shape + table.shape[1:]):
+        return None
+    rows = build.like(node, table, spread.small)
+    return {reader.output: build.like(reader, *[rows if v is node.output else v for v in reader.inputs])}

@@ -10,9 +10,9 @@ from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly, product
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.passes.common.operators import RESHAPES
-from onnxfold.passes.shapes.broadcasts import fill_of
 from onnxfold.passes.shapes.index_grids import Grid, coordinates_of, grid_of
 from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
+from onnxfold.passes.shapes.spreads import fill_of
 from onnxfold.rewrite import END, Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(

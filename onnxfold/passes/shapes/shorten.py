@@ -127,9 +127,20 @@ def shorten_target(node: Node, build: Builder) -> Outcome:
     shared = [dims for dims in spellings[0] if all(dims in others for others in spellings[1:])]
     best: Recipe | None = planner.cheapest(planner.plan(dims, 1) for dims in shared)
     if best is None or len(planner.parts([best])) >= len(doomed):
-        return None
+        # A list that is made further on anyway costs nothing to make here: that one then gives way.
+        made_later = (
+            dims for dims in shared if dims != target.symbolic and _is_made_later(dims, target, build)
+        )
+        best = planner.cheapest(planner.plan(dims, 1) for dims in made_later)
+        if best is None or not doomed or len(planner.parts([best])) > len(doomed):
+            return None
     new = planner.stage(best)
     return {reader.output: build.like(reader, reader.inputs[0], new, allowzero=None) for reader in group}
+
+
+def _is_made_later(dims: Shape, target: Value, build: Builder) -> bool:
+    twins = build.context.state(Catalog).equal_to((dtypes.INT64, (len(dims),), dims))
+    return any(twin.graph is target.graph and twin.producer and twin.uses for twin in twins)
 
 
 def _spellings(node: Node) -> Iterator[Shape]:
