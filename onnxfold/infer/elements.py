@@ -90,7 +90,7 @@ def fits(dim: Dim, dtype: int) -> bool:
         return False
     reach = 0.0
     for monomial, factor in dim.terms.items():
-        if any(atom.low < 0 or atom.high > 2 * MAX_SIZE or monomial.count(atom) > 2 for atom in monomial):
+        if any(atom.low < 0 or atom.high > 4 * MAX_SIZE or monomial.count(atom) > 2 for atom in monomial):
             return False
         reach += abs(factor) * min(math.prod(atom.high for atom in monomial), _MAX_COUNT)
     return reach < greatest

@@ -42,7 +42,7 @@ def solve_for_function(zero: Dim) -> tuple[Atom, Dim] | None:
 
 def _without_common_sizes(zero: Dim) -> Dim:
     for atom in next(iter(terms_of(zero))):
-        if atom.low >= 1 and (reduced := exact_div(zero, from_atom(atom))) is not None:
+        if (atom.low >= 1 or atom.presumed) and (reduced := exact_div(zero, from_atom(atom))) is not None:
             zero = reduced
     return zero
 

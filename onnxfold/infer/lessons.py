@@ -34,6 +34,8 @@ class Lessons:
             return False
         for dividend, divisor in demands.divisible:
             self._quotients.add(dividend, divisor)
+        for size in demands.presumed:
+            _presume(size)
         positive = [*demands.positive, *[size for pair in demands.compatible for size in _never_zero(*pair)]]
         raised = [atom for size in positive for atom in _raise_bounds(size)]
         if raised:
@@ -99,6 +101,12 @@ def _raise_bounds(size: Poly) -> list[Atom]:
             if atom.kind in ("broadcast", "min") and all(lower_bound(dim) >= 0 for dim in atom.operands):
                 raised += [a for dim in atom.operands if isinstance(dim, Poly) for a in _raise_bounds(dim)]
     return raised
+
+
+def _presume(size: Dim) -> None:
+    if isinstance(size, Poly) and len(size.terms) == 1:
+        for atom in next(iter(size.terms)):
+            atom.presumed = True
 
 
 def _never_zero(size: Dim, result: Dim) -> list[Poly]:

@@ -26,7 +26,7 @@ class CannotRunError(UnknownError):
 class Demands:
     """What an operator needs of its inputs' dims, and so what holds on every run in which it ran."""
 
-    __slots__ = ("compatible", "divisible", "equal", "positive")
+    __slots__ = ("compatible", "divisible", "equal", "positive", "presumed")
 
     def __init__(self) -> None:
         # Tuples, since nearly all stay empty.
@@ -34,9 +34,10 @@ class Demands:
         self.compatible: tuple[tuple[Dim, Dim], ...] = ()  # Equal, or one of them is 1.
         self.divisible: tuple[tuple[Dim, Dim], ...] = ()
         self.positive: tuple[Poly, ...] = ()
+        self.presumed: tuple[Dim, ...] = ()  # Positive when equations are solved, and for nothing else.
 
     def __bool__(self) -> bool:
-        return bool(self.equal or self.compatible or self.divisible or self.positive)
+        return bool(self.equal or self.compatible or self.divisible or self.positive or self.presumed)
 
     def same(self, first: Dim, second: Dim) -> Dim:
         """Demand that two dims are equal, and return the simpler."""

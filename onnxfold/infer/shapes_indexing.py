@@ -18,9 +18,11 @@ from onnxfold.infer.registry import (
     shapes_rule,
 )
 from onnxfold.ir import Dim, Node
-from onnxfold.ir.dim import MAX_SIZE, Poly
+from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, maximum, minimum
+
+_BEYOND_ANY_AXIS = 2**31 - 1
 
 
 class Cut(NamedTuple):
@@ -44,7 +46,7 @@ def slice_cuts(node: Node) -> list[Cut]:
 
 def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim | None:
     """Count an index from the front and clamp it; None if its sign is not known."""
-    if not isinstance(index, Poly) and abs(index) >= MAX_SIZE:
+    if isinstance(size, Poly) and not isinstance(index, Poly) and abs(index) >= _BEYOND_ANY_AXIS:
         return greatest if index > 0 else least
     if at_least(index, 0):
         return greatest if index == greatest else 0 if index == 0 and least == 0 else minimum(index, greatest)
@@ -62,7 +64,7 @@ def cut_span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
             return None
         # No size is negative, though its polynomial may not show that.
         return start, ceil_div(end if start == 0 else maximum(end - start, 0), step)
-    if not isinstance(cut.end, Poly) and cut.end >= MAX_SIZE:
+    if not isinstance(cut.end, Poly) and cut.end >= _BEYOND_ANY_AXIS:
         return None  # onnxruntime reads this as "to the front", against the specification.
     start, end = _position(cut.start, size, -1, size - 1), _position(cut.end, size, -1, size - 1)
     if start is None or end is None:

@@ -40,6 +40,8 @@ def reshape(node: Node, demands: Demands) -> Partial:
         for size in known:
             if size not in cancelled:
                 demands.nonzero(size)
+            elif isinstance(size, Poly):
+                demands.presumed += (size,)
     if source is None or len(known) < len(sizes) - 1:
         return sizes
     if len(known) == len(sizes):
@@ -83,8 +85,10 @@ def _cancelled(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, Dim]:
 
 
 def _demand_equal_counts(source: Shape, target: Sequence[Dim], demands: Demands) -> None:
-    if all(is_nonzero(size) for size in target if size in source):
-        demands.same(*_cancelled(source, target))
+    had, asked = _cancelled(source, target)
+    if had != asked:
+        doubtful = product(size for size in target if size in source and not is_nonzero(size))
+        demands.same(had * doubtful, asked * doubtful)
 
 
 @shape_rule("Flatten")

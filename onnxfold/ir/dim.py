@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any, TypeAlias
 
-# The one assumption: no axis of a tensor is longer than this.
-MAX_SIZE = 2**31 - 1
+# The one assumption: no dynamic axis is longer than this. tf2onnx makes it too, to slice "to the end".
+MAX_SIZE = 10**9
 # Inference forgets a dim that is heavier, which bounds the time and the depth of all work on dims.
 MAX_WEIGHT = 64
 
@@ -21,7 +21,19 @@ class Atom:
     `name` is for display and proves nothing. A bound may be infinite, and may tighten later.
     """
 
-    __slots__ = ("derived", "high", "id", "kind", "known", "low", "name", "operands", "symbols", "weight")
+    __slots__ = (
+        "derived",
+        "high",
+        "id",
+        "kind",
+        "known",
+        "low",
+        "name",
+        "operands",
+        "presumed",
+        "symbols",
+        "weight",
+    )
 
     def __init__(
         self, low: float, high: float, name: str = "", kind: str = "", operands: tuple[Dim, ...] = ()
@@ -35,6 +47,8 @@ class Atom:
         self.weight: int = 1 + sum(map(weight, operands))
         # The functions whose newest symbol this is. Kept here, they live just as long as the model.
         self.derived: dict[Any, Atom] | None = None
+        # Whether it is 0 only on runs that the specification forbids and onnxruntime lets pass.
+        self.presumed = False
         self.known: Dim | None = None  # What a function has been proved to equal on every run.
 
     def __lt__(self, other: Atom) -> bool:

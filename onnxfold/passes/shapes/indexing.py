@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
-from onnxfold.ir.dim import Poly, product
+from onnxfold.ir.dim import Poly, operands_of, product
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.shapes.index_grids import Grid, coordinates_of, grid_of
@@ -88,6 +88,13 @@ def _with_ones(build: Builder, x: Value, had: Shape, wanted: Shape) -> tuple[Val
     return build.unsqueeze(bare, [axis for axis, size in enumerate(wanted) if size == 1]), 2
 
 
+def _end(run: _Run, size: Dim) -> Dim:
+    """Return where a Slice ends, leaving it to clamp to the axis by itself."""
+    end = run.start + run.length
+    limits = [limit for limit in operands_of(end, "min") if limit != size]
+    return limits[0] if len(limits) == 1 else end
+
+
 def _slice_instead(node: Node, data: Value, runs: Sequence[_Run], build: Builder) -> Value | None:
     shape, result = data.shape, node.output.shape
     if shape is None or result is None or build.opset < 10:
@@ -95,7 +102,7 @@ def _slice_instead(node: Node, data: Value, runs: Sequence[_Run], build: Builder
     cut = _partial(runs, shape)
     doomed = doomed_with([node])
     planner = Planner(build, node, doomed, ())
-    for bounds in ([run.start for run in cut], [run.start + run.length for run in cut]):
+    for bounds in ([run.start for run in cut], [_end(run, shape[run.axis]) for run in cut]):
         if (recipe := planner.plan(tuple(bounds), 1)) is None:
             return None
         planner.chosen.append(recipe)
@@ -103,9 +110,10 @@ def _slice_instead(node: Node, data: Value, runs: Sequence[_Run], build: Builder
         build.op("Slice", data, *map(planner.stage, planner.chosen), [r.axis for r in cut]) if cut else data
     )
     picked, reshapes = _with_ones(build, picked, _box_shape(runs, shape), result)
-    return (
-        picked if len(planner.parts([data, *planner.chosen])) + bool(cut) + reshapes < len(doomed) else None
-    )
+    saved = len(doomed) - (len(planner.parts([data, *planner.chosen])) + bool(cut) + reshapes)
+    # A Slice is the quicker of the two, but hides its length where it might have been clamped.
+    exact = all(at_least(shape[run.axis], run.start + run.length) for run in cut)
+    return picked if saved > 0 or (saved == 0 and exact and cut) else None
 
 
 @PASS.rule("Gather", "GatherND", keeps_bits=True)
