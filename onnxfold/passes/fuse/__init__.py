@@ -1,5 +1,5 @@
 """Fusion into standard operators."""
 
-from onnxfold.passes.fuse import activations, normalization, rectifiers, reductions, softmax
+from onnxfold.passes.fuse import activations, attention, normalization, rectifiers, reductions, rotary, softmax
 
-__all__ = ["activations", "normalization", "rectifiers", "reductions", "softmax"]
+__all__ = ["activations", "attention", "normalization", "rectifiers", "reductions", "rotary", "softmax"]

@@ -1,0 +1,232 @@
+"""Fuse scaled dot-product attention, with its mask, its grouped heads and its key-value cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from onnxfold.ir import Dim, Node, Shape, Value, dtypes
+from onnxfold.ir.dim import Poly
+from onnxfold.ir.dim_bounds import is_nonzero
+from onnxfold.ir.dim_math import exact_div
+from onnxfold.passes.fuse import masks
+from onnxfold.passes.fuse.heads import Heads, as_packed, as_separate, packed_readers, readings, unpacked
+from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
+from onnxfold.passes.fuse.scores import Scores, Weighted, read_scores, read_weighted
+from onnxfold.passes.fuse.sizes import AttentionOptions, Sizes, assumes_regular_inputs
+from onnxfold.passes.fuse.views import origins, whole
+from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+from onnxfold.rewrite.patch import Patch
+
+PASS = define_pass(
+    "fuse-attention", Phase.FUSE, "Fuse Attention and RotaryEmbedding, from opset 23.", options=AttentionOptions
+)
+
+_LIMIT = (
+    "onnxruntime's Attention refuses an empty batch or sequence, and dims of one name that differ. "
+    "--skip fuse-attention keeps such inputs working."
+)
+_NEEDS_REGULAR_INPUTS = (
+    "Attention would refuse or change empty inputs or NaN; --opset or the option regular_inputs accepts that"
+)
+_NEEDS_ZERO_ROWS = "Attention gives 0 and not NaN for a row that is all -inf; the option zero_masked_rows accepts that"
+
+Layout = Callable[[Builder, Heads], "Value | None"]
+
+
+class Operand(NamedTuple):
+    """Queries, keys or values: what the pattern reads, and each way to get its heads."""
+
+    value: Value
+    heads: list[Heads]
+
+
+class Operands(NamedTuple):
+    query: Operand
+    key: Operand
+    value: Operand
+    cache: Sequence[Node] = ()  # The Concats that append the keys and the values to those of the past.
+    scale: float = 1.0  # What the keys are multiplied by after that.
+
+
+@PASS.rule("Softmax")
+def fuse_attention(softmax: Node, build: Builder) -> Outcome:
+    """`Softmax(scale * Q Kᵀ + mask) V` becomes Attention, and takes in the layout changes around it."""
+    rank = softmax.output.rank
+    if not build.has("Attention") or rank not in (3, 4) or softmax.attr("axis") not in (-1, rank - 1):
+        return None
+    assumed = assumes_regular_inputs(build.context)
+    outcome = _fuse(softmax, build, Sizes(assumed))
+    if outcome is None and not assumed and _fuse(softmax, build, Sizes(assume=True)) is not None:
+        return _NEEDS_REGULAR_INPUTS
+    shape = softmax.output.static_shape
+    if isinstance(outcome, Mapping) and assumed and shape is None:
+        build.context.note(_LIMIT)
+    return outcome
+
+
+def _fuse(softmax: Node, build: Builder, sizes: Sizes) -> Outcome:
+    scores, weighted = read_scores(softmax, sizes), read_weighted(softmax, sizes)
+    if scores is None or weighted is None or (weighted.zeroes_nan and not sizes.assume):
+        return None
+    tensors = [*scores.product.inputs, weighted.product.inputs[1]]
+    dtype = tensors[0].dtype
+    if dtype not in FUSED_TYPES or any(v.dtype != dtype or v.made_by("DequantizeLinear") for v in tensors):
+        return None
+    shapes = _head_shapes(tensors, scores, sizes)
+    if shapes is None:
+        return None
+    query, key, value = (
+        Operand(tensor, list(readings(tensor, shape, sizes, transposed=index == 1)))
+        for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True))
+    )
+    fusion = _Fusion(build, sizes, scores, weighted, shapes)
+    try:
+        if not fusion.read_mask(softmax):
+            return _NEEDS_ZERO_ROWS if sizes.assume else None
+        return smallest(fusion.candidates(Operands(query, key, value)))
+    except masks.UnfitMaskError:
+        return None
+
+
+def _head_shapes(tensors: Sequence[Value], scores: Scores, sizes: Sizes) -> list[Shape] | None:
+    """Return the 4-D shapes of queries, transposed keys and values, if the operator can take them."""
+    shapes = [sizes.of(tensor) or () for tensor in tensors]
+    if all(len(shape) == 3 and shape[0] == shapes[0][0] for shape in shapes):
+        heads = _merged_heads(tensors[0], scores, sizes)
+        batch = exact_div(shapes[0][0], heads)
+        shapes = [] if batch is None else [(batch, heads, *shape[1:]) for shape in shapes]
+    if [len(shape) for shape in shapes] != [4, 4, 4]:
+        return None
+    query, key, value = shapes
+    if not (query[0] == key[0] == value[0] and {key[1], value[1]} <= {1, query[1]}):
+        return None
+    if not all(isinstance(size, int) for size in (query[1], query[3], value[3])):
+        return None
+    provable = (size for shape in shapes for size in shape if not (sizes.assume and isinstance(size, Poly)))
+    return shapes if all(map(is_nonzero, provable)) else None
+
+
+def _merged_heads(query: Value, scores: Scores, sizes: Sizes) -> int:
+    """Return how many heads share the first of three axes with the batch."""
+    counts = [(sizes.of(value) or ())[1] for value in scores.reshaped if value.rank == 4]
+    for _, view in origins(query, sizes):
+        counts.extend(run.size for run in view.axes[0][-1:] if run.stride == view.shape[2])
+    return next((count for count in counts if isinstance(count, int) and count > 0), 1)
+
+
+class _Fusion:
+    """Stages the operator in each form that the operands allow."""
+
+    def __init__(self, build: Builder, sizes: Sizes, scores: Scores, weighted: Weighted, shapes: Sequence[Shape]) -> None:
+        self._build, self._sizes, self._scores, self._weighted = build, sizes, scores, weighted
+        self._result = weighted.product.output
+        self._scores_shape: Shape = (*shapes[0][:3], shapes[1][3])
+        self._result_shape: Shape = (*shapes[0][:3], shapes[2][3])
+        self._mask: Value | None = None
+        self._is_causal = False
+        self._precision: int | None = None
+
+    def read_mask(self, softmax: Node) -> bool:
+        """Stage the mask; tell whether the operator treats its hidden rows as the pattern does."""
+        build, dtype = self._build, self._result.dtype
+        self._precision = softmax.output.dtype if softmax.output.dtype != dtype else None
+        mask = masks.additive_mask(build, self._scores.masking, self._scores_shape, dtype, self._sizes)
+        if mask is None:
+            return True
+        self._is_causal = masks.is_causal(mask, self._scores_shape, self._sizes)
+        if self._is_causal:
+            return True
+        self._mask = masks.above_lowest(build, mask)
+        accepted = self._weighted.zeroes_nan or build.context.options(AttentionOptions).zero_masked_rows
+        return accepted or not masks.may_hide_a_row(mask, self._sizes)
+
+    def candidates(self, operands: Operands) -> Iterator[Mapping[Value, Value]]:
+        for variant in [*self._cached(operands), operands]:
+            for layout, deepest in ((as_packed, False), (as_packed, True), (as_separate, False)):
+                for replacements in self._staged(variant, layout, deepest):
+                    # Something that the mask is made from may read the cache, which would form a cycle.
+                    if not variant.cache or Patch(self._build, replacements).is_acceptable(lowering=False):
+                        yield replacements
+
+    def _cached(self, operands: Operands) -> Iterator[Operands]:
+        """Yield the operands with only the new keys and values, if those are appended to a cache."""
+        found = [next(filter(_is_appended, part.heads), None) for part in (operands.key, operands.value)]
+        key, value = found
+        if key is None or value is None or self._is_causal or value.view.scale != 1 or key.number != value.number:
+            return
+        cache = [node for node in (key.base.producer, value.base.producer) if node is not None]
+        shapes = [self._sizes.of(node.inputs[1]) or () for node in cache]
+        if cache[0] is cache[1] or len(shapes[0]) != 4 or shapes[0][:3] != shapes[1][:3]:
+            return
+        if not is_nonzero(shapes[0][2]) or any(node.graph is not self._result.graph for node in cache):
+            return
+        new = [
+            Operand(node.inputs[1], [
+                heads for heads in readings(node.inputs[1], shape, self._sizes)
+                if heads.view.scale == 1 and heads.number == key.number
+            ])
+            for node, shape in zip(cache, shapes, strict=True)
+        ]  # fmt: skip
+        yield Operands(operands.query, new[0], new[1], cache, key.view.scale)
+
+    def _choose(self, operand: Operand, number: Dim, layout: Layout, deepest: bool) -> tuple[Value, float] | None:
+        """Return the operand in this layout and its factor, from the base that frees most nodes."""
+        staged = [(layout(self._build, heads), heads.view.scale) for heads in operand.heads if heads.number == number]
+        options = [(value, scale) for value, scale in reversed(staged) if value is not None and scale > 0]
+        if deepest or not options:
+            return options[0] if options else None
+        return max(options, key=lambda option: nodes_saved({operand.value: option[0]}))
+
+    def _staged(self, operands: Operands, layout: Layout, deepest: bool) -> Iterator[Mapping[Value, Value]]:
+        build, (_, heads, _, size) = self._build, self._result_shape
+        assert isinstance(heads, int) and isinstance(size, int)
+        unscaled = Operand(operands.value.value, [h for h in operands.value.heads if h.view.scale == 1])
+        groups = min({h.number for h in operands.key.heads} & {h.number for h in unscaled.heads}, default=0)
+        query = self._choose(operands.query, heads, layout, deepest)
+        key, value = (self._choose(part, groups, layout, deepest) for part in (operands.key, unscaled))
+        if query is None or key is None or value is None:
+            return
+        scale = self._scores.scale * operands.scale * query[1] * key[1]
+        if not (math.isfinite(scale) and 1e-30 < scale < 1e30):
+            return
+        is_packed, past = layout is as_packed, [node.inputs[0] for node in operands.cache]
+        y, *present = build.ops(
+            "Attention",
+            *(query[0], key[0], value[0], self._full_mask(query[0], key[0], past), *past),
+            outputs=1 + len(past),
+            q_num_heads=heads if is_packed else None,
+            kv_num_heads=groups if is_packed else None,
+            scale=scale,
+            softcap=self._scores.softcap or None,
+            is_causal=self._is_causal or None,
+            softmax_precision=self._precision and dtypes.FLOAT,
+        )
+        updated = {node.output: new for node, new in zip(operands.cache, present, strict=True)}
+        if is_packed:
+            for old, new in packed_readers(build, self._result, self._result_shape, y, self._sizes):
+                yield {old: new, **updated}
+            y = unpacked(build, y, heads, size)
+        if self._result.rank == 3:
+            y = build.reshape(y, build.concat([build.const([-1]), build.op("Shape", y, start=2)], 0))
+        yield {self._result: y, **updated}
+
+    def _full_mask(self, query: Value, key: Value, past: Sequence[Value]) -> Value | None:
+        build = self._build
+
+        def length(value: Value) -> Value:
+            return build.op("Shape", value, start=-2, end=-1)
+
+        def total() -> Value:
+            return build.op("Add", length(past[0]), length(key)) if past else length(key)
+
+        lengths = (lambda: length(query), total)
+        return self._mask and masks.at_full_size(build, self._mask, self._scores_shape[2:], lengths, self._sizes)
+
+
+def _is_appended(heads: Heads) -> bool:
+    concat = heads.base.made_by("Concat")
+    if concat is None or len(concat.inputs) != 2 or concat.attr("axis") not in (2, -2):
+        return False
+    return heads.view.offset == 0 and heads.view.axes == whole(heads.base_shape).axes

@@ -1,0 +1,126 @@
+"""Fuse rotary position embeddings."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Node, Shape, Value
+from onnxfold.ir.dim_math import broadcasts_into
+from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.fuse.attention import PASS
+from onnxfold.passes.fuse.heads import SWAP_HEADS, as_packed, readings, unpacked
+from onnxfold.passes.fuse.pairs import Pairing, columns, half_table, joined, pairing_of
+from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved
+from onnxfold.passes.fuse.sizes import Sizes, assumes_regular_inputs
+from onnxfold.rewrite import Builder, Outcome
+
+
+class Rotation(NamedTuple):
+    """Each pair `(a, b)` of x becomes `(a cos - b sin, b cos + a sin)`. The tables have a column a pair."""
+
+    x: Value
+    cos: Value
+    sin: Value
+    interleaved: bool
+
+
+def _factors(value: Value) -> list[tuple[Value, Value]]:
+    node = value.sole_producer("Mul")
+    return list(operand_orders(node)) if node else []
+
+
+@PASS.rule("Add")
+def fuse_rotary_embedding(add: Node, build: Builder) -> Outcome:
+    """`x * cos + rotate_half(x) * sin`, by halves or interleaved, becomes RotaryEmbedding."""
+    if add.output.rank != 4 or not all(value.made_by("Mul") for value in add.inputs):
+        return None
+    if not build.has("RotaryEmbedding") or add.output.dtype not in FUSED_TYPES:
+        return None
+    sizes = Sizes(assumes_regular_inputs(build.context))
+    for straight, turned in operand_orders(add):
+        for x, cos in _factors(straight):
+            for swapped, sin in _factors(turned):
+                pairing = pairing_of(swapped, x, sizes)
+                if pairing is None:
+                    continue
+                # The first of each pair needs `-sin` and the second `sin`, whichever factor holds the sign.
+                cos_half = half_table(build, cos, Pairing(pairing.interleaved, 1, 1), x, sizes)
+                sin_half = half_table(build, sin, pairing._replace(first=-pairing.first), x, sizes)
+                if cos_half is not None and sin_half is not None:
+                    return _stage(build, Rotation(x, cos_half, sin_half, pairing.interleaved), sizes)
+    return None
+
+
+@PASS.rule("Concat")
+def fuse_rotated_pairs(concat: Node, build: Builder) -> Outcome:
+    """`a cos - b sin` joined with `b cos + a sin` becomes RotaryEmbedding."""
+    if len(concat.inputs) != 2 or concat.output.dtype not in FUSED_TYPES or not build.has("RotaryEmbedding"):
+        return None
+    sizes = Sizes(assumes_regular_inputs(build.context))
+    flatten = concat.output.sole_user("Reshape") if concat.output.rank == 5 else None
+    result = flatten.output if flatten else concat.output
+    parts = joined(result, sizes) if result.rank == 4 else None
+    real, imaginary = (parts.first.sole_producer("Sub"), parts.second.sole_producer("Add")) if parts else (None, None)
+    if parts is None or real is None or imaginary is None:
+        return None
+    terms = {frozenset(pair) for value in imaginary.inputs for pair in _factors(value)}
+    for a, cos in _factors(real.inputs[0]):
+        for b, sin in _factors(real.inputs[1]):
+            first, second = columns(a), columns(b)
+            if terms != {frozenset((b, cos)), frozenset((a, sin))} or first is None or second is None:
+                continue
+            if first.x is second.x and (first.part, second.part) == ((parts.interleaved, 0), (parts.interleaved, 1)):
+                fused = _stage(build, Rotation(first.x, cos, sin, parts.interleaved), sizes)
+                return fused and {result: fused}
+    return None
+
+
+def _stage(build: Builder, rotation: Rotation, sizes: Sizes) -> Value | None:
+    x, shape = rotation.x, sizes.of(rotation.x)
+    if shape is None or len(shape) != 4 or not isinstance(size := shape[3], int):
+        return None
+    tables = [(1, 1, 1, 1, *(sizes.of(table) or ())) for table in (rotation.cos, rotation.sin)]
+    if not all(len(t) <= 8 and t[-1] == size // 2 and broadcasts_into(t[-4:-1], shape[:3]) for t in tables):
+        return None
+    # The heads are the axis along which the tables do not vary.
+    axis = next((axis for axis in (1, 2) if all(table[axis - 4] == 1 for table in tables)), None)
+    if axis is None or not isinstance(heads := shape[axis], int):
+        return None
+    options = []
+    if axis == 1:
+        found = [h for h in readings(x, shape, sizes) if h.view.scale == 1 and h.number == heads]
+        options = [value for value in (as_packed(build, h) for h in found[1:]) if value is not None]
+    packed = max(options[::-1], key=lambda value: nodes_saved({x: value}), default=None)
+    if axis == 2:
+        packed = build.reshape(x, [0, 0, heads * size])
+    source = packed or x
+    cos, sin = (
+        _at_full_batch(build, table, axis, source, (shape[0], shape[3 - axis]), sizes)
+        for table in (rotation.cos, rotation.sin)
+    )
+    y = build.op(
+        "RotaryEmbedding", source, cos, sin, interleaved=rotation.interleaved or None, num_heads=packed and heads
+    )
+    if packed is None:
+        return y
+    return unpacked(build, y, heads, size) if axis == 1 else build.reshape(y, [0, 0, heads, size])
+
+
+def _at_full_batch(build: Builder, table: Value, axis: int, x: Value, rows: Shape, sizes: Sizes) -> Value:
+    """Stage a table as `[batch, sequence, pairs]`: the operator does not broadcast it."""
+    rank = table.rank or 0
+    if rank + axis >= 4:
+        unsqueeze = table.made_by("Unsqueeze")
+        added = unsqueeze.ints("axes", 1) if unsqueeze else None
+        is_undone = unsqueeze is not None and added in ([axis - 4], [rank + axis - 4])
+        table = unsqueeze.inputs[0] if unsqueeze and is_undone else build.squeeze(table, [rank + axis - 4])
+    own = sizes.of(table) or ()
+    if own[:-1] == rows:
+        return table
+    if all(isinstance(size, int) for size in rows):
+        return build.op("Expand", table, np.array([*rows, 1]))
+    batch, length = build.op("Shape", x, end=1), build.op("Shape", x, start=-2, end=-1)
+    tail = [build.const([1, 1])] if own[-2:-1] == rows[1:] else [length, build.const([1])]
+    return build.op("Expand", table, build.concat([batch, *tail], 0))

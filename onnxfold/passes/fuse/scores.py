@@ -1,0 +1,120 @@
+"""Read what lies between attention's two MatMuls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.fuse.formula import scalar_beside
+from onnxfold.passes.fuse.sizes import Sizes
+from onnxfold.passes.fuse.views import scaled_operand
+
+_BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Tanh", "Cast", *sorted(RESHAPES))
+_MAX_STEPS = 10
+
+
+class Masking(NamedTuple):
+    """A step that hides or biases scores: an Add, a Where, or a factor on what came before."""
+
+    node: Node
+    scores: Value  # The operand that holds the scores.
+    factor: float = 1.0
+
+
+@dataclass
+class Scores:
+    """`softcap(scale * product)`, and then the masking steps."""
+
+    product: Node
+    scale: float = 1.0
+    softcap: float = 0.0
+    gain: float = 1.0  # The factor after the cap's Tanh.
+    masking: list[Masking] = field(default_factory=list)
+    reshaped: list[Value] = field(default_factory=list)  # These may show how the batch splits into heads.
+
+
+class Weighted(NamedTuple):
+    product: Node
+    zeroes_nan: bool
+
+
+def _keeps_rows(node: Node, sizes: Sizes) -> bool:
+    """Tell whether a reshape only merges or splits batch and heads."""
+    before, after = sizes.of(node.inputs[0]), sizes.of(node.output)
+    return before is not None and after is not None and len(after) in (3, 4) and before[-2:] == after[-2:]
+
+
+def read_scores(softmax: Node, sizes: Sizes) -> Scores | None:
+    scores = _read(softmax.inputs[0], softmax, sizes, _MAX_STEPS)
+    if scores is None or not scores.softcap:
+        return scores
+    # The operator computes `cap * tanh(scale * product / cap)`.
+    scores.softcap, scores.scale = scores.gain, scores.scale * scores.gain
+    return scores if scores.softcap > 0 else None
+
+
+def _read(value: Value, softmax: Node, sizes: Sizes, steps: int) -> Scores | None:
+    node = value.sole_producer(*_BEFORE_SOFTMAX)
+    if node is None or node.graph is not softmax.graph or not steps or value.dtype not in dtypes.FLOATS:
+        return None
+    if node.op == "MatMul":
+        return Scores(node)
+    if node.op in ("Add", "Where"):
+        for operand in node.inputs[-2:]:
+            if operand.rank == value.rank and (scores := _read(operand, softmax, sizes, steps - 1)):
+                scores.masking.append(Masking(node, operand))
+                return scores
+        return None
+    operand, factor = node.inputs[0], 1.0
+    if node.op in ("Mul", "Div"):
+        if (scaled := scaled_operand(node)) is None:
+            return None
+        operand, factor = scaled
+    scores = _read(operand, softmax, sizes, steps - 1) if factor > 0 else None
+    if scores is None or (node.op in RESHAPES and not _keeps_rows(node, sizes)):
+        return None
+    if node.op in RESHAPES:
+        scores.reshaped.append(value)
+    elif node.op == "Tanh":
+        if scores.masking or scores.softcap:
+            return None
+        scores.softcap = 1.0
+    elif node.op == "Cast":
+        return scores if value.dtype == dtypes.FLOAT else None
+    elif scores.softcap:
+        scores.gain *= factor
+    else:
+        scores.scale *= factor
+    if scores.masking and factor != 1:
+        scores.masking.append(Masking(node, operand, factor))
+    return scores
+
+
+def read_weighted(softmax: Node, sizes: Sizes) -> Weighted | None:
+    """Find the MatMul that the probabilities weight, if nothing else reads them."""
+    value, zeroes_nan = softmax.output, False
+    for _ in range(_MAX_STEPS):
+        if guard := _nan_guard(value):
+            value, zeroes_nan = guard, True
+        node = value.sole_user("MatMul", "Cast", *RESHAPES)
+        if node is None or node.inputs[0] is not value or node.output.dtype not in dtypes.FLOATS:
+            return None
+        if node.op == "MatMul":
+            return Weighted(node, zeroes_nan)
+        if node.op != "Cast" and not _keeps_rows(node, sizes):
+            return None
+        if node.op == "Cast" and node.output.dtype == dtypes.BFLOAT16:
+            return None
+        value = node.output
+    return None
+
+
+def _nan_guard(value: Value) -> Value | None:
+    """Return `Where(IsNaN(value), 0, value)`, with which PyTorch zeroes a row that is masked throughout."""
+    for test in value.users if len(value.uses) == 2 else ():
+        where = test.output.sole_user("Where") if test.op == "IsNaN" and not test.frozen else None
+        if where and where.graph is value.graph and where.inputs[2] is value:
+            return where.output if scalar_beside(where.inputs[1], value) == 0 else None
+    return None

@@ -1,0 +1,55 @@
+"""Compare sizes as they are on regular inputs, where the user has accepted that limit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnxfold.ir import Dim, Shape, Value
+from onnxfold.ir.dim import Atom, Poly, symbol
+from onnxfold.ir.dim_math import substitute
+from onnxfold.passes.convert.opset import OpsetOptions
+from onnxfold.rewrite import Context
+
+_NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    regular_inputs: bool = field(
+        default=False,
+        metadata={"help": "Assume that batch and sequence are not empty, and that dims of one name agree. "
+                  "--opset implies it."},
+    )  # fmt: skip
+    zero_masked_rows: bool = field(
+        default=False,
+        metadata={"help": "Fuse also where a row that is masked throughout with -inf gives NaN. It then gives 0."},
+    )
+
+
+def assumes_regular_inputs(context: Context) -> bool:
+    return context.options(AttentionOptions).regular_inputs or bool(context.options(OpsetOptions).opset)
+
+
+class Sizes:
+    """Shapes as they are proved; with `assume`, as they are once no dim is 0 and equal names agree."""
+
+    def __init__(self, assume: bool) -> None:
+        self.assume = assume
+        self._symbols: dict[str | Atom, Dim] = {}
+
+    def of(self, value: Value) -> Shape | None:
+        return value.shape if value.shape is None or not self.assume else tuple(map(self.dim, value.shape))
+
+    def dim(self, size: Dim) -> Dim:
+        if not self.assume or not isinstance(size, Poly):
+            return size
+        try:
+            return substitute(size, {atom: self._regular(atom) for atom in sorted(size.symbols)})
+        except ZeroDivisionError:
+            return size
+
+    def _regular(self, atom: Atom) -> Dim:
+        key = atom if atom.name in _NO_NAME else atom.name
+        if key not in self._symbols:
+            self._symbols[key] = symbol(atom.name, atom.low or 1, max(atom.high, 1))
+        return self._symbols[key]
