@@ -20,7 +20,10 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 from onnxfold.rewrite.patch import Patch
 
 PASS = define_pass(
-    "fuse-attention", Phase.FUSE, "Fuse Attention and RotaryEmbedding, from opset 23.", options=AttentionOptions
+    "fuse-attention",
+    Phase.FUSE,
+    "Fuse Attention and RotaryEmbedding, from opset 23.",
+    options=AttentionOptions,
 )
 
 _LIMIT = (
@@ -30,7 +33,9 @@ _LIMIT = (
 _NEEDS_REGULAR_INPUTS = (
     "Attention would refuse or change empty inputs or NaN; --opset or the option regular_inputs accepts that"
 )
-_NEEDS_ZERO_ROWS = "Attention gives 0 and not NaN for a row that is all -inf; the option zero_masked_rows accepts that"
+_NEEDS_ZERO_ROWS = (
+    "Attention gives 0 and not NaN for a row that is all -inf; the option zero_masked_rows accepts that"
+)
 
 Layout = Callable[[Builder, Heads], "Value | None"]
 
@@ -119,7 +124,9 @@ def _merged_heads(query: Value, scores: Scores, sizes: Sizes) -> int:
 class _Fusion:
     """Stages the operator in each form that the operands allow."""
 
-    def __init__(self, build: Builder, sizes: Sizes, scores: Scores, weighted: Weighted, shapes: Sequence[Shape]) -> None:
+    def __init__(
+        self, build: Builder, sizes: Sizes, scores: Scores, weighted: Weighted, shapes: Sequence[Shape]
+    ) -> None:
         self._build, self._sizes, self._scores, self._weighted = build, sizes, scores, weighted
         self._result = weighted.product.output
         self._scores_shape: Shape = (*shapes[0][:3], shapes[1][3])
@@ -154,7 +161,13 @@ class _Fusion:
         """Yield the operands with only the new keys and values, if those are appended to a cache."""
         found = [next(filter(_is_appended, part.heads), None) for part in (operands.key, operands.value)]
         key, value = found
-        if key is None or value is None or self._is_causal or value.view.scale != 1 or key.number != value.number:
+        if (
+            key is None
+            or value is None
+            or self._is_causal
+            or value.view.scale != 1
+            or key.number != value.number
+        ):
             return
         cache = [node for node in (key.base.producer, value.base.producer) if node is not None]
         shapes = [self._sizes.of(node.inputs[1]) or () for node in cache]
@@ -171,9 +184,15 @@ class _Fusion:
         ]  # fmt: skip
         yield Operands(operands.query, new[0], new[1], cache, key.view.scale)
 
-    def _choose(self, operand: Operand, number: Dim, layout: Layout, deepest: bool) -> tuple[Value, float] | None:
+    def _choose(
+        self, operand: Operand, number: Dim, layout: Layout, deepest: bool
+    ) -> tuple[Value, float] | None:
         """Return the operand in this layout and its factor, from the base that frees most nodes."""
-        staged = [(layout(self._build, heads), heads.view.scale) for heads in operand.heads if heads.number == number]
+        staged = [
+            (layout(self._build, heads), heads.view.scale)
+            for heads in operand.heads
+            if heads.number == number
+        ]
         options = [(value, scale) for value, scale in reversed(staged) if value is not None and scale > 0]
         if deepest or not options:
             return options[0] if options else None
@@ -222,7 +241,9 @@ class _Fusion:
             return build.op("Add", length(past[0]), length(key)) if past else length(key)
 
         lengths = (lambda: length(query), total)
-        return self._mask and masks.at_full_size(build, self._mask, self._scores_shape[2:], lengths, self._sizes)
+        return self._mask and masks.at_full_size(
+            build, self._mask, self._scores_shape[2:], lengths, self._sizes
+        )
 
 
 def _is_appended(heads: Heads) -> bool:

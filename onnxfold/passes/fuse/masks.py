@@ -32,7 +32,9 @@ def _limits(dtype: int) -> Any:
     return np.finfo(dtypes.to_numpy(dtype))
 
 
-def additive_mask(build: Builder, steps: Sequence[Masking], shape: Shape, dtype: int, sizes: Sizes) -> Value | None:
+def additive_mask(
+    build: Builder, steps: Sequence[Masking], shape: Shape, dtype: int, sizes: Sizes
+) -> Value | None:
     """Stage what the steps make of scores that are 0, for `[batch, heads, queries, keys]`."""
     mask = None
     for step in steps:
@@ -44,7 +46,10 @@ def additive_mask(build: Builder, steps: Sequence[Masking], shape: Shape, dtype:
             bias = _aligned(build, other, scores, shape, sizes)
             mask = bias if mask is None else build.op("Add", mask, bias)
         elif node.op == "Where":
-            branches = [mask or build.const(0, dtype), build.const(_filling(other, scores, len(steps)), dtype)]
+            branches = [
+                mask or build.const(0, dtype),
+                build.const(_filling(other, scores, len(steps)), dtype),
+            ]
             condition = _aligned(build, node.inputs[0], scores, shape, sizes)
             mask = build.op("Where", condition, *(branches if node.inputs[1] is scores else branches[::-1]))
         else:
@@ -112,17 +117,26 @@ def is_causal(mask: Value, shape: Shape, sizes: Sizes) -> bool:
     own, hidden = sizes.of(mask), max(_ABSORBING, float(_limits(mask.dtype).min))
     if own is None or own[-2:] != shape[-2:] or shape[-1] != shape[-2]:
         return False
-    while (node := mask.made_by("Unsqueeze", "Expand", "Reshape")) and (sizes.of(node.inputs[0]) or ())[-2:] == own[-2:]:
+    while (node := mask.made_by("Unsqueeze", "Expand", "Reshape")) and (sizes.of(node.inputs[0]) or ())[
+        -2:
+    ] == own[-2:]:
         mask = node.inputs[0]
     if (where := mask.made_by("Where")) is not None:
         condition, shown, other = (_inspected(value) for value in where.inputs)
-        entries = None if condition is None or shown is None or other is None else np.where(condition, shown, other)
+        entries = (
+            None if condition is None or shown is None or other is None else np.where(condition, shown, other)
+        )
     else:
         entries = _inspected(mask)
-    if entries is not None:
-        return bool(np.where(np.tri(*entries.shape[-2:], dtype=bool), entries == 0, entries <= hidden).all())
+    if entries is not None and entries.shape[-2:] == own[-2:]:
+        return bool(np.where(np.tri(entries.shape[-1]) > 0, entries == 0, entries <= hidden).all())
     triangle = mask.made_by("Trilu")
-    if triangle is None or not triangle.attr("upper") or len(triangle.inputs) < 2 or triangle.inputs[1].scalar != 1:
+    if (
+        triangle is None
+        or not triangle.attr("upper")
+        or len(triangle.inputs) < 2
+        or triangle.inputs[1].scalar != 1
+    ):
         return False
     fill = triangle.inputs[0].made_by("ConstantOfShape", "Expand")
     tensor = None if fill is None else fill.attr("value") if fill.op != "Expand" else fill.inputs[0].const
@@ -153,7 +167,9 @@ def above_lowest(build: Builder, mask: Value) -> Value:
     return build.op("Mul", mask, build.const(shrink, mask.dtype))
 
 
-def at_full_size(build: Builder, mask: Value, wanted: Sequence[Dim], lengths: Sequence[Callable[[], Value]], sizes: Sizes) -> Value:
+def at_full_size(
+    build: Builder, mask: Value, wanted: Sequence[Dim], lengths: Sequence[Callable[[], Value]], sizes: Sizes
+) -> Value:
     """Stage the mask with an entry for each query and key, since onnxruntime does not broadcast those."""
     own = sizes.of(mask)
     if own is None:

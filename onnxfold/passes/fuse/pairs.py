@@ -9,7 +9,6 @@ import numpy as np
 from onnxfold.infer.registry import UnknownError
 from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
 from onnxfold.ir import Array, Node, Value, dtypes
-from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import REORDERING, Run, origins
 from onnxfold.rewrite import Builder
@@ -39,7 +38,11 @@ class Pairing(NamedTuple):
 
     def members(self, array: Array) -> tuple[Array, Array]:
         half = array.shape[-1] // 2
-        return (array[..., ::2], array[..., 1::2]) if self.interleaved else (array[..., :half], array[..., half:])
+        return (
+            (array[..., ::2], array[..., 1::2])
+            if self.interleaved
+            else (array[..., :half], array[..., half:])
+        )
 
 
 def _on_last_axis(node: Node) -> bool:
@@ -59,7 +62,11 @@ def columns(value: Value) -> Columns | None:
         return None
     x = node.inputs[0]
     if node.op == "Split":
-        return Columns(x, (False, node.outputs.index(value))) if len(node.outputs) == 2 and _on_last_axis(node) else None
+        return (
+            Columns(x, (False, node.outputs.index(value)))
+            if len(node.outputs) == 2 and _on_last_axis(node)
+            else None
+        )
     try:
         (cut,) = slice_cuts(node)
     except (UnknownError, ValueError):
@@ -84,7 +91,9 @@ def joined(value: Value, sizes: Sizes) -> Joined | None:
             return None
         parts = [node.inputs[0] for node in added if node]
     wanted = (*(sizes.of(value) or ())[:-1], width // 2)
-    return Joined(parts[0], parts[1], flatten is not None) if all(sizes.of(p) == wanted for p in parts) else None
+    return (
+        Joined(parts[0], parts[1], flatten is not None) if all(sizes.of(p) == wanted for p in parts) else None
+    )
 
 
 def _signed(value: Value) -> tuple[Value, int]:
@@ -162,7 +171,7 @@ class _Halver:
         if node.op == "Gather":
             return not _on_last_axis(node)
         if node.op == "Transpose":
-            return node.attr("perm", (0,))[-1] == last
+            return bool(node.attr("perm", (0,))[-1] == last)
         if node.op == "Slice":
             axes = node.ints("axes", 3)
             return bool(axes) and not {last, -1} & set(axes or ())
@@ -178,7 +187,9 @@ class _Halver:
             halved = self._build.derive(
                 lambda array: pairing.members(array)[1] * pairing.second, table, shape=second.shape
             )
-            known[table, pairing] = halved if np.array_equal(first * pairing.first, second * pairing.second) else None
+            known[table, pairing] = (
+                halved if np.array_equal(first * pairing.first, second * pairing.second) else None
+            )
         return known[table, pairing]
 
     def _product(self, node: Node, pairing: Pairing, depth: int) -> Value | None:

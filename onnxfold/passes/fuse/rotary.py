@@ -10,7 +10,7 @@ from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.passes.common.matching import operand_orders
 from onnxfold.passes.fuse.attention import PASS
-from onnxfold.passes.fuse.heads import SWAP_HEADS, as_packed, readings, unpacked
+from onnxfold.passes.fuse.heads import as_packed, readings, unpacked
 from onnxfold.passes.fuse.pairs import Pairing, columns, half_table, joined, pairing_of
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved
 from onnxfold.passes.fuse.sizes import Sizes, assumes_regular_inputs
@@ -62,7 +62,9 @@ def fuse_rotated_pairs(concat: Node, build: Builder) -> Outcome:
     flatten = concat.output.sole_user("Reshape") if concat.output.rank == 5 else None
     result = flatten.output if flatten else concat.output
     parts = joined(result, sizes) if result.rank == 4 else None
-    real, imaginary = (parts.first.sole_producer("Sub"), parts.second.sole_producer("Add")) if parts else (None, None)
+    real, imaginary = (
+        (parts.first.sole_producer("Sub"), parts.second.sole_producer("Add")) if parts else (None, None)
+    )
     if parts is None or real is None or imaginary is None:
         return None
     terms = {frozenset(pair) for value in imaginary.inputs for pair in _factors(value)}
@@ -71,7 +73,10 @@ def fuse_rotated_pairs(concat: Node, build: Builder) -> Outcome:
             first, second = columns(a), columns(b)
             if terms != {frozenset((b, cos)), frozenset((a, sin))} or first is None or second is None:
                 continue
-            if first.x is second.x and (first.part, second.part) == ((parts.interleaved, 0), (parts.interleaved, 1)):
+            if first.x is second.x and (first.part, second.part) == (
+                (parts.interleaved, 0),
+                (parts.interleaved, 1),
+            ):
                 fused = _stage(build, Rotation(first.x, cos, sin, parts.interleaved), sizes)
                 return fused and {result: fused}
     return None
@@ -101,7 +106,12 @@ def _stage(build: Builder, rotation: Rotation, sizes: Sizes) -> Value | None:
         for table in (rotation.cos, rotation.sin)
     )
     y = build.op(
-        "RotaryEmbedding", source, cos, sin, interleaved=rotation.interleaved or None, num_heads=packed and heads
+        "RotaryEmbedding",
+        source,
+        cos,
+        sin,
+        interleaved=rotation.interleaved or None,
+        num_heads=packed and heads,
     )
     if packed is None:
         return y

@@ -22,7 +22,9 @@ class AttentionOptions:
     )  # fmt: skip
     zero_masked_rows: bool = field(
         default=False,
-        metadata={"help": "Fuse also where a row that is masked throughout with -inf gives NaN. It then gives 0."},
+        metadata={
+            "help": "Fuse also where a row that is masked throughout with -inf gives NaN. It then gives 0."
+        },
     )
 
 
