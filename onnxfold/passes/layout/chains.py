@@ -10,6 +10,7 @@ from onnxfold.passes.layout.neighbours import (
     holds_sizes,
     producer_beside,
     siblings,
+    sole_producer_beside,
 )
 from onnxfold.passes.layout.passes import MERGE, MOVE
 from onnxfold.passes.layout.routes import Hop, hop_of, shortest_route
