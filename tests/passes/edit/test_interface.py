@@ -1,0 +1,95 @@
+import numpy as np
+import onnx
+import pytest
+
+import onnxfold
+from tests.support import normal, operators, parse, run
+
+NET = parse(
+    """(float[batch,4,length] x, float[batch,1,1] gain, int64 rate) => (float[batch,?] y, float[batch,4,length] s) {
+    s = Sin(x)
+    c = Conv(s, w)
+    fast = Equal(rate, high)
+    g = If(fast) <then_branch = a () => (float[?,?,?] p) { p = Mul(c, gain) },
+                  else_branch = b () => (float[?,?,?] q) { q = Cos(c) }>
+    y = Flatten(g) }""",
+    {"w": normal(2, 4, 3), "high": np.int64(16000)},
+)
+
+
+def interface(model):
+    def dims(info):
+        return [dim.dim_param or dim.dim_value or "?" for dim in info.type.tensor_type.shape.dim]
+
+    return {info.name: dims(info) for info in [*model.graph.input, *model.graph.output]}
+
+
+def edited(model=NET, **options):
+    before = model.SerializeToString()
+    result = onnxfold.optimize(model, strict=True, debug=True, **options)
+    assert model.SerializeToString() == before
+    onnx.checker.check_model(result.model, full_check=True)
+    return result.model
+
+
+def test_fixed_sizes_reach_the_inputs_and_outputs():
+    found = interface(edited(input_shape="x:-1,4,9", dim="batch=3"))
+    assert found == {"x": [3, 4, 9], "gain": [3, 1, 1], "rate": [], "y": [3, 14], "s": [3, 4, 9]}
+
+
+def test_a_pinned_input_goes_and_takes_its_if_along():
+    model = edited(pin="rate=16000")
+    assert "rate" not in interface(model)
+    assert operators(model) == ["Sin", "Conv", "Mul", "Flatten"]
+
+
+def test_cutting_keeps_what_lies_between():
+    model = edited(inputs="s", outputs="c")
+    assert (operators(model), interface(model)) == (["Conv"], {"s": ["?", 4, "?"], "c": ["?", 2, "?"]})
+
+
+def test_cutting_at_inputs_keeps_the_others_that_are_needed():
+    assert list(interface(edited(inputs="c", outputs="y"))) == ["c", "gain", "rate", "y"]
+
+
+def test_frozen_initializers_fold_and_a_default_run_says_how():
+    model = parse("(float[2] x, float[2] k) => (float[2] y) { n = Sin(k) y = Add(x, n) }", {"k": normal(2)})
+    assert "--freeze-initializers" in " ".join(onnxfold.optimize(model, verify=False).report["models"][0]["notes"])
+    frozen = edited(model, freeze_initializers=True)
+    assert (operators(frozen), list(interface(frozen))) == (["Add"], ["x", "y"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("2", [2, 2]), ("1,-2.5", [1, -2.5]), ("[0.5, 1e3]", [0.5, 1000]), ([3, 4], [3, 4])]
+)
+def test_pins_as_people_type_them(text, expected):
+    model = parse("(float[2] x, float[2] k) => (float[2] y) { y = Add(x, k) }")
+    pinned = onnxfold.optimize(model, pin={"k": text}, verify=False).model
+    assert run(pinned, {"x": np.zeros(2, np.float32)})[0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"input_shape": "xx:1,4,9"}, "no input 'xx'. Did you mean 'x'"),
+        ({"input_shape": "x:1,4"}, "has 3 dims, not 2"),
+        ({"input_shape": "x:1,5,9"}, "axis 1 of 'x' is fixed at 4"),
+        ({"input_shape": "x:1,4,2"}, "Conv .* window does not fit"),
+        ({"input_shape": ["x:2,4,9", "gain:3,1,1"], "pin": "rate=16000"}, r"Mul .* \[2, 2, 7\] and \[3, 1, 1\]"),
+        ({"dim": "bach=1"}, "Did you mean 'batch'"),
+        ({"pin": "rate=0.5"}, "int64, which cannot hold"),
+        ({"pin": "rate=fast"}, "expected a number"),
+        ({"pin": "gain=1"}, r"shape \[\?, 1, 1\]"),
+        ({"outputs": "p"}, "inside an If"),
+        ({"outputs": "fats"}, "Did you mean 'fast'"),
+    ],
+)
+def test_what_the_model_cannot_take_is_refused(options, message):
+    with pytest.raises(onnxfold.OptionError, match=message):
+        onnxfold.optimize(NET, verify=False, **options)
+
+
+def test_a_reshape_that_cannot_hold_the_new_size_is_refused():
+    model = parse("(float[N,6] x) => (float[4,3] y) { y = Reshape(x, shape) }", {"shape": [4, 3]})
+    with pytest.raises(onnxfold.OptionError, match="Reshape"):
+        onnxfold.optimize(model, verify=False, dim={"N": 3})

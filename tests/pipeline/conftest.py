@@ -1,0 +1,12 @@
+import pytest
+
+from onnxfold.rewrite import registry
+
+
+@pytest.fixture(autouse=True)
+def _forget_user_rules(monkeypatch):
+    monkeypatch.setattr(registry, "_USER_PASSES", set())
+    builtin = dict(registry.PASSES)
+    yield
+    registry.PASSES.clear()
+    registry.PASSES.update(builtin)
