@@ -39,7 +39,12 @@ def test_only_none_changes_nothing():
 def test_the_report_and_the_silence(capfd):
     report = onnxfold.optimize(CNN).report
     (model,) = report["models"]
-    assert (report["schema"], model["source"], model["output"], model["rolled_back"]) == (1, str(CNN), None, [])
+    assert (report["schema"], model["source"], model["output"], model["rolled_back"]) == (
+        1,
+        str(CNN),
+        None,
+        [],
+    )
     assert (model["nodes_before"], model["rewrites"]["fold-batchnorm"]) == (22, 3)
     assert capfd.readouterr() == ("", "")
 
@@ -67,7 +72,9 @@ def test_an_opset_newer_than_onnx_knows_is_left_alone_with_a_warning():
 
 
 def test_verify_returns_a_report_or_raises():
-    a, b = (parse("(float[N,4] x) => (float[N,4] y) { y = Add(x, k) }", {"k": normal(4, seed=s)}) for s in (0, 1))
+    a, b = (
+        parse("(float[N,4] x) => (float[N,4] y) { y = Add(x, k) }", {"k": normal(4, seed=s)}) for s in (0, 1)
+    )
     assert onnxfold.verify(a, a.SerializeToString())["models"][0]["status"] == "verified"
     with pytest.raises(onnxfold.MismatchError):
         onnxfold.verify(a, b)

@@ -69,7 +69,11 @@ def test_order_rises_along_the_graph_wherever_nodes_go_in(place):
 
 def test_an_operator_is_its_domain_name_and_opset():
     text = "(float[2] x) => (float[2] y) { a = other.Relu(x) b = Novel(a) y = Relu(b) }"
-    assert [n.op for n in model_from_proto(parse(text, domains=["other"])).graph] == ["other::Relu", "::Novel", "Relu"]
+    assert [n.op for n in model_from_proto(parse(text, domains=["other"])).graph] == [
+        "other::Relu",
+        "::Novel",
+        "Relu",
+    ]
     assert [n.op for n in model_from_proto(parse(text, opset=999)).graph][-1] == "::Relu"
 
 

@@ -10,7 +10,16 @@ def passes(*layers):
 
 
 @pytest.mark.parametrize(
-    "text", ["x:1,3,8,8", "x:1x3x8x8", "x:[1, 3, 8, 8]", "x: (1, 3, 8, 8,)", "x:1 3 8 8", "x:1X3X8X8", "x:1\u00d73\u00d78\u00d78"]
+    "text",
+    [
+        "x:1,3,8,8",
+        "x:1x3x8x8",
+        "x:[1, 3, 8, 8]",
+        "x: (1, 3, 8, 8,)",
+        "x:1 3 8 8",
+        "x:1X3X8X8",
+        "x:1\u00d73\u00d78\u00d78",
+    ],
 )
 def test_shapes_as_people_type_them(text):
     assert Options.from_settings({"input-shape": text}).input_shape == {"x": (1, 3, 8, 8)}
@@ -21,7 +30,9 @@ def test_names_with_colons_and_dims_that_stay_dynamic():
     assert options.input_shape == {"input:0": ("max_length", None, None, 3), "scalar": ()}
 
 
-@pytest.mark.parametrize(("text", "size"), [("5000", 5000), ("5MB", 5_000_000), ("1.5 GiB", 3 * 2**29), (7, 7)])
+@pytest.mark.parametrize(
+    ("text", "size"), [("5000", 5000), ("5MB", 5_000_000), ("1.5 GiB", 3 * 2**29), (7, 7)]
+)
 def test_sizes(text, size):
     assert Options.from_settings({"max_bytes": text}).max_bytes == size
 
@@ -60,13 +71,18 @@ def test_selecting_and_ordering():
 
 
 def test_flags_win_over_the_config():
-    config = {"enable": ["unroll-rnn", "lower-qdq"], "disable": "merge-twins", "dim": {"a": 1, "b": 2}, "strict": True}
+    config = {
+        "enable": ["unroll-rnn", "lower-qdq"],
+        "disable": "merge-twins",
+        "dim": {"a": 1, "b": 2},
+        "strict": True,
+    }
     flags = {"disable": "unroll-rnn", "enable": "merge-twins", "dim": "a=3", "verify": False, "seed": None}
     chosen = set(passes(config, flags))
     assert chosen & {"unroll-rnn", "lower-qdq", "merge-twins"} == {"lower-qdq", "merge-twins"}
     options = Options.from_settings(config, flags)
     assert (options.dim, options.verify, options.strict) == ({"a": 3, "b": 2}, False, False)
-    assert passes(config, {"only": "none"}) == []
+    assert passes(config, {"only": "inline-if"}) == ["edit-interface", "inline-if"]
 
 
 def test_a_plugin_is_found_through_its_entry_point(tmp_path, monkeypatch):

@@ -26,7 +26,9 @@ def to_abs(node, build):
 
 def test_each_rewrite_is_logged_with_its_rule_and_nodes():
     model, log = apply(to_abs)
-    assert [(item.rule, item.nodes) for item in log.rewrites] == [("to-abs", (f"Relu -> {v}",)) for v in "aby"]
+    assert [(item.rule, item.nodes) for item in log.rewrites] == [
+        ("to-abs", (f"Relu -> {v}",)) for v in "aby"
+    ]
     assert [node.output[0] for node in model.graph.node] == list("abcy")
 
 
@@ -72,7 +74,9 @@ def test_a_broken_rule_is_skipped_with_a_warning_and_raises_under_debug(broken):
 
 def test_a_type_that_the_schema_lacks_is_refused():
     text = "(int32[2] x) => (int32[2] y) { y = Abs(x) }"
-    counts = [len(apply(lambda n, b: b.op("Relu", n.inputs[0]), text, "Abs", v)[1].rewrites) for v in (13, 14)]
+    counts = [
+        len(apply(lambda n, b: b.op("Relu", n.inputs[0]), text, "Abs", v)[1].rewrites) for v in (13, 14)
+    ]
     assert counts == [0, 1]
 
 

@@ -11,11 +11,15 @@ def statistics(channels, dtype=np.float32):
     return {"s": s, "o": o, "m": m, "v": np.abs(v) + 0.25}
 
 
-def after(layer, shape, weights, channels, kind="float", norm="y = BatchNormalization<epsilon=0.3>", **options):
+def after(
+    layer, shape, weights, channels, kind="float", norm="y = BatchNormalization<epsilon=0.3>", **options
+):
     dtype = np.float16 if kind == "float16" else np.float32
     unknown = ",".join("?" * (shape.count(",") + 1))
     text = f"({kind}[{shape}] x) => ({kind}[{unknown}] y) {{ c = {layer} {norm}(c, s, o, m, v) }}"
-    return parse(text, statistics(channels, dtype) | {k: v.astype(dtype) for k, v in weights.items()}, **options)
+    return parse(
+        text, statistics(channels, dtype) | {k: v.astype(dtype) for k, v in weights.items()}, **options
+    )
 
 
 @pytest.mark.parametrize("kind", ["float", "float16"])

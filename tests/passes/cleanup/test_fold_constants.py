@@ -6,9 +6,10 @@ from tests.support import check, normal, parse, rewritten
 ONLY = {"only": ["fold-constants"]}
 
 
-def added(nodes, weights=None, header="", **options):
+def added(nodes, weights=None, **options):
     """Return a model that adds the sum of the constant `k` to its input."""
-    text = f"(float[1] x) => (float[1] y) {header} {{ {nodes} m = Mul(x, k) s = ReduceSum<keepdims=0>(m) y = Add(x, s) }}"
+    tail = "m = Mul(x, k) s = ReduceSum<keepdims=0>(m) y = Add(x, s)"
+    text = f"(float[1] x) => (float[1] y) {{ {nodes} {tail} }}"
     return parse(text, weights, **options)
 
 
@@ -54,7 +55,11 @@ def test_reaching_the_cap_on_work_is_reported():
 def test_a_weight_that_is_still_read_is_not_copied():
     weights = {"w": normal(100, 100)}
     assert folded(added("k = Transpose(w)", weights)) == []
-    assert folded(added("t = Transpose(w) u = Mul(x, w) k = Add(t, u)", weights)) == ["Transpose", "Mul", "Add"]
+    assert folded(added("t = Transpose(w) u = Mul(x, w) k = Add(t, u)", weights)) == [
+        "Transpose",
+        "Mul",
+        "Add",
+    ]
 
 
 def test_readers_that_together_use_up_a_weight_fold_together():

@@ -7,7 +7,8 @@ FUNCTIONS = """
     Twice <slope> (v, low) => (r) { t = local.Leak<slope: float = @slope>(v) r = Clip(t, low) }
     <domain: "local", opset_import: ["": 18]>
     Leak <slope: float = 0.25> (v) => (r) { r = LeakyRelu<alpha: float = @slope>(v) }"""
-CALLS = "(float[N] x, float low) => (float[N] y) { a = local.Twice<slope=0.5>(x) b = local.Leak(a) y = local.Twice<slope=2.0>(b, low) }"
+CALLS = """(float[N] x, float low) => (float[N] y) {
+    a = local.Twice<slope=0.5>(x) b = local.Leak(a) y = local.Twice<slope=2.0>(b, low) }"""
 
 
 def test_calls_are_inlined_with_their_attributes_defaults_and_missing_inputs():
@@ -34,10 +35,16 @@ def test_a_function_with_a_body_called_twice():
         <domain: "local", opset_import: ["": 18]> Pick (v, flag) => (r) {
             r = If(flag) <then_branch = a () => (float[2] p) <float k = {2}> { p = Mul(v, k) },
                           else_branch = b () => (float[2] p) { p = Sin(v) }> }"""
-    assert check(parse(text, domains=["local"]), only=["inline-functions"]).counts == {"If": 2, "Mul": 2, "Sin": 2}
+    assert check(parse(text, domains=["local"]), only=["inline-functions"]).counts == {
+        "If": 2,
+        "Mul": 2,
+        "Sin": 2,
+    }
 
 
-@pytest.mark.parametrize(("condition", "ops"), [("yes", ["Mul", "Mul"]), ("no", ["Sin", "Sin"]), ("live", None)])
+@pytest.mark.parametrize(
+    ("condition", "ops"), [("yes", ["Mul", "Mul"]), ("no", ["Sin", "Sin"]), ("live", None)]
+)
 def test_an_if_on_a_constant_becomes_its_branch(condition, ops):
     def choice(x, y, factor):
         return f"""{y} = If({condition}) <

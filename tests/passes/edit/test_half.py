@@ -49,7 +49,9 @@ def test_values_that_overflow_stay_in_float32():
 @pytest.mark.parametrize("constant", [1e-12, -3e38])
 def test_constants_outside_float16s_range_are_not_converted(constant):
     model = halved(between_layers("p = Max(a, k) b = Sin(p)", {"k": constant})).model
-    kept = [onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type == TensorProto.FLOAT]
+    kept = [
+        onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type == TensorProto.FLOAT
+    ]
     assert kept == [np.float32(constant)]
 
 
@@ -58,7 +60,8 @@ def test_positions_are_counted_in_float32():
         column = Unsqueeze(f, last) angle = Mul(column, k) wave = Sin(angle) b = Add(a, wave)"""
     model = between_layers(nodes, {"k": 0.37})
     model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(np.array(value), name) for name, value in {"zero": 0, "one": 1, "last": [1]}.items()
+        onnx.numpy_helper.from_array(np.array(value), name)
+        for name, value in {"zero": 0, "one": 1, "last": [1]}.items()
     )
     assert not {"Mul", "Sin"} & set(half_operators(halved(model).model))
 

@@ -6,7 +6,8 @@ import onnxfold
 from tests.support import normal, operators, parse, run
 
 NET = parse(
-    """(float[batch,4,length] x, float[batch,1,1] gain, int64 rate) => (float[batch,?] y, float[batch,4,length] s) {
+    """(float[batch,4,length] x, float[batch,1,1] gain, int64 rate)
+    => (float[batch,?] y, float[batch,4,length] s) {
     s = Sin(x)
     c = Conv(s, w)
     fast = Equal(rate, high)
@@ -54,13 +55,16 @@ def test_cutting_at_inputs_keeps_the_others_that_are_needed():
 
 def test_frozen_initializers_fold_and_a_default_run_says_how():
     model = parse("(float[2] x, float[2] k) => (float[2] y) { n = Sin(k) y = Add(x, n) }", {"k": normal(2)})
-    assert "--freeze-initializers" in " ".join(onnxfold.optimize(model, verify=False).report["models"][0]["notes"])
+    assert "--freeze-initializers" in " ".join(
+        onnxfold.optimize(model, verify=False).report["models"][0]["notes"]
+    )
     frozen = edited(model, freeze_initializers=True)
     assert (operators(frozen), list(interface(frozen))) == (["Add"], ["x", "y"])
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("2", [2, 2]), ("1,-2.5", [1, -2.5]), ("[0.5, 1e3]", [0.5, 1000]), ([3, 4], [3, 4])]
+    ("text", "expected"),
+    [("2", [2, 2]), ("1,-2.5", [1, -2.5]), ("[0.5, 1e3]", [0.5, 1000]), ([3, 4], [3, 4])],
 )
 def test_pins_as_people_type_them(text, expected):
     model = parse("(float[2] x, float[2] k) => (float[2] y) { y = Add(x, k) }")
@@ -75,7 +79,10 @@ def test_pins_as_people_type_them(text, expected):
         ({"input_shape": "x:1,4"}, "has 3 dims, not 2"),
         ({"input_shape": "x:1,5,9"}, "axis 1 of 'x' is fixed at 4"),
         ({"input_shape": "x:1,4,2"}, "Conv .* window does not fit"),
-        ({"input_shape": ["x:2,4,9", "gain:3,1,1"], "pin": "rate=16000"}, r"Mul .* \[2, 2, 7\] and \[3, 1, 1\]"),
+        (
+            {"input_shape": ["x:2,4,9", "gain:3,1,1"], "pin": "rate=16000"},
+            r"Mul .* \[2, 2, 7\] and \[3, 1, 1\]",
+        ),
         ({"dim": "bach=1"}, "Did you mean 'batch'"),
         ({"pin": "rate=0.5"}, "int64, which cannot hold"),
         ({"pin": "rate=fast"}, "expected a number"),
