@@ -56,7 +56,9 @@ def section(definition: Pass) -> list[str]:
     lines += ["", row("Rule", "Tried on", "What it does"), "|---|---|---|"]
     lines += [row(f"`{name_of(s)}`", "the whole graph", summary_of(s)) for s in definition.steps if s.__doc__]
     lines += [row(f"`{r.name}`", operators_cell(r.operators), r.summary) for r in definition.rules]
-    options = [item for item in fields(definition.options) if "help" in item.metadata] if definition.options else []
+    options = (
+        [item for item in fields(definition.options) if "help" in item.metadata] if definition.options else []
+    )
     if options:
         lines += ["", row("Option", "Default", "Meaning"), "|---|---|---|"]
         lines += [
