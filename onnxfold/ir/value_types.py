@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 
 from onnx import GraphProto, TypeProto, ValueInfoProto
 
-from onnxfold.ir.dim import Dim, Shape
+from onnxfold.ir.dim import Dim, Shape, symbol
 from onnxfold.ir.graph import Graph
 from onnxfold.ir.node import Node
 from onnxfold.ir.value import Value
@@ -92,10 +92,10 @@ class _Describer:
                 elif value.container is not None:
                     add(name=value.name, type=value.container)
                 elif value.dtype:
-                    add(
-                        name=value.name,
-                        type=self._type(value.dtype, value.shape if self._with_shapes else None),
-                    )
+                    shape = value.shape if self._with_shapes else None
+                    if shape is not None and len(shape) == 3 and _is_added_before_a_norm(value):
+                        shape = tuple(dim if isinstance(dim, int) else symbol() for dim in shape)
+                    add(name=value.name, type=self._type(value.dtype, shape))
 
     def _type(self, dtype: int, shape: Shape | None) -> TypeProto:
         proto = self._types.get((dtype, shape))
@@ -112,6 +112,19 @@ class _Describer:
                     self._names[dim] = next(self._unused_names)
                 proto.tensor_type.shape.dim.add(dim_param=self._names[dim])
         return proto
+
+
+def _is_added_before_a_norm(value: Value) -> bool:
+    """Such a value gets dim names of its own.
+
+    Given equal names on both sides of the Add, onnxruntime makes a SkipLayerNormalization, which on a CPU
+    takes about four times as long as the two nodes.
+    """
+    add = value.sole_user("Add")
+    if add is None or any(other.const is not None for other in add.inputs):
+        return False
+    readers = islice(add.output.uses, 8)
+    return any(reader.operator.name in ("LayerNormalization", "ReduceMean") for reader, _ in readers)
 
 
 def _keeps_declaration(value: Value) -> bool:
