@@ -40,10 +40,6 @@ def rewrite(model: Model, plan: Plan) -> Log:
     return context.log
 
 
-def _phase_of(selected: Selected) -> Phase:
-    return selected.definition.phase
-
-
 class _RuleTable(dict[str, list[ActiveRule]]):
     """The rules to try on each operator, in the order of the passes."""
 
@@ -71,8 +67,8 @@ class _Driver:
     def run(self) -> None:
         active: list[Selected] = []
         self._mark_all_stale()
-        stages = [(phase, list(group)) for phase, group in groupby(self._plan.passes, key=_phase_of)]
-        for phase, starting in stages:
+        for phase, group in groupby(self._plan.passes, key=lambda selected: selected.definition.phase):
+            starting = list(group)
             active = [selected for selected in active if selected.definition.lasting] + starting
             self._rules = _RuleTable(active)
             changed = [self._run_steps(selected) for selected in starting]
@@ -81,10 +77,7 @@ class _Driver:
             if phase is not Phase.SIMPLIFY and self._stale:  # Later rules also look at what follows a node.
                 self._context.inference.infer_all()
             fresh = _RuleTable(active if any(changed) or self._stale else starting)
-            nodes = [node for node in self._everything() if fresh[node.op] or node in self._stale]
-            # A rule may look further than the neighbours that a change requeues, so look once more.
-            while self._drain(nodes) and starting is not stages[-1][1]:
-                nodes = self._graph.all_nodes()
+            self._drain([node for node in self._everything() if fresh[node.op] or node in self._stale])
         self._confirm()
         self._log.skips = [skip for node, skip in self._skips.items() if node.attached]
 
@@ -114,7 +107,10 @@ class _Driver:
         return len(self._log.rewrites) > before
 
     def _confirm(self) -> None:
-        """Look at the result as a second run would, with all facts inferred anew, until nothing changes."""
+        """Look at the result as a second run would, with all facts inferred anew, until nothing changes.
+
+        This also serves the rules that look further than the neighbours which a change requeues.
+        """
         changed = bool(self._log.rewrites or self._stale)
         for _ in range(MAX_CONFIRMATIONS):
             if not changed:
@@ -126,9 +122,13 @@ class _Driver:
     def _drain(self, nodes: list[Node]) -> bool:
         """Visit these nodes and all that their rewrites affect; tell whether anything was rewritten."""
         before = len(self._log.rewrites)
-        self._worklist.push_all(nodes)
-        while (node := self._worklist.pop()) is not None:
-            self._visit(node)
+        while nodes:
+            self._worklist.push_all(nodes)
+            while (node := self._worklist.pop()) is not None:
+                self._visit(node)
+            # Going back for each thing that a late node teaches about early ones would be quadratic.
+            nodes = [reader for value in self._context.inference.take_revised() for reader, _ in value.uses]
+            self._stale.update(nodes)
         return len(self._log.rewrites) > before
 
     def _visit(self, node: Node) -> None:
@@ -176,10 +176,8 @@ class _Driver:
 
     def _infer(self, node: Node) -> None:
         self._stale.discard(node)
-        inference = self._context.inference
-        changed = node.outputs if inference.infer(node) else []
-        for value in [*changed, *inference.take_revised()]:
-            self._requeue([reader for reader, _ in value.uses], stale=True)
+        if self._context.inference.infer(node):
+            self._requeue([reader for value in node.outputs for reader, _ in value.uses], stale=True)
 
     def _checked(
         self, node: Node, outcome: Value | Mapping[Value, Value] | str, selected: Selected
