@@ -60,7 +60,7 @@ class Check:
         except WorkerLostError as lost:
             if lost.by_candidate:
                 return Verdict("mismatch", f"{lost} on the second model, where the first one ran")
-            return Verdict("unverified", str(lost), cut_short=True)
+            return Verdict("unverified", str(lost), cut_short=not lost.crashed)
 
     def source_ranges(self) -> Mapping[str, float]:
         """Return the largest finite magnitude of each float tensor that the source computes.
@@ -87,6 +87,10 @@ class Check:
         self._worker = self._worker or WorkerProcess(self._job)
         try:
             return self._worker.ask(request)
-        except (WorkerLostError, KeyboardInterrupt):
+        except (WorkerLostError, KeyboardInterrupt) as error:
             self.close()  # A late answer must not pass for the answer to the next question.
-            raise
+            source_crashed = isinstance(error, WorkerLostError) and error.crashed and not error.by_candidate
+            if self._job.cautious or not source_crashed:
+                raise
+        self._job = self._job._replace(cautious=True)
+        return self._ask(request)

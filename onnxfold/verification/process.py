@@ -23,9 +23,9 @@ _CLOSED = object()
 class WorkerLostError(Exception):
     """The worker died or was stopped. `by_candidate`: it crashed on a candidate where the source ran."""
 
-    def __init__(self, reason: str, by_candidate: bool = False) -> None:
+    def __init__(self, reason: str, crashed: bool = False, by_candidate: bool = False) -> None:
         super().__init__(reason)
-        self.by_candidate = by_candidate
+        self.crashed, self.by_candidate = crashed, by_candidate
 
 
 class WorkerProcess:
@@ -103,4 +103,4 @@ class WorkerProcess:
         name = next((known.name for known in signal.Signals if -known == status), f"exit status {status}")
         if name in ("SIGKILL", "SIGTERM"):
             return WorkerLostError(f"the worker process was killed ({name}), perhaps for lack of memory")
-        return WorkerLostError(f"onnxruntime crashed ({name})", candidate_running)
+        return WorkerLostError(f"onnxruntime crashed ({name})", crashed=True, by_candidate=candidate_running)

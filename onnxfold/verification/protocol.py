@@ -18,6 +18,7 @@ class Job(NamedTuple):
     options: CheckOptions
     edits: InterfaceEdits
     foreign: bool
+    cautious: bool = False  # Leave out the unusual inputs, since one may have crashed onnxruntime.
 
 
 class Compare(NamedTuple):

@@ -145,9 +145,10 @@ class Reference:
         model = self.subject.model
         maker = FeedMaker(Signature(model, shapes, edits.dim_sizes), options.seed, pins)
 
-        self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), self._is_light)
+        is_light = self._is_light and not self._job.cautious
+        self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
         search.find_basics()
-        search.find_branches(self.branches)
+        search.find_branches([] if self._job.cautious else self.branches)
         trusts_names = self._job.foreign or edits.trust_dim_names
         search.find_extremes(wide_values=not edits.half, split_names=not trusts_names)
         self.cases = list(search.cases)

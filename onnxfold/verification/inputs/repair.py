@@ -141,6 +141,10 @@ def _aligned(signature: Signature, recipe: Recipe) -> dict[str, int]:
 def _numbers(cause: str, node: Node | None) -> list[int]:
     """Return the sizes in a message, then those in the failed node's constants and attributes."""
     found = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,9}(?!\w)", cause)]
+    found += [
+        math.prod(map(int, shape.split(",")))
+        for shape in re.findall(r"\{(\d{1,9}(?:,\d{1,9})+)\}", cause)[-1:]
+    ]
     for value in node.inputs if node else ():
         constant = small_constant(value)
         if constant is not None and constant.dtype.kind == "i" and constant.size <= 8:

@@ -45,7 +45,8 @@ def role_of(value: Value, dtype: int, rank: int | None) -> Role:
     is_whole = dtype in dtypes.INTEGERS or dtype == dtypes.BOOL
     for node, index in _readers(value, is_whole):
         _note_use(role, node, index, is_whole)
-    for node, index in value.uses:
+    copies = [node.output for node in value.users if node.op in ("Identity", "Cast")]
+    for node, index in [use for same in (value, *copies) for use in same.uses]:
         _note_shape(role, node, index, dtype, rank)
     # Exporters keep the names of the arguments, which tell apart what uses leave open.
     name = value.name.lower()

@@ -1,0 +1,36 @@
+"""Checks of models in ONNX text, run in this process so that no test waits for a worker to start."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from onnxfold.verification import CheckOptions, InterfaceEdits
+from onnxfold.verification.judge import Judge
+from onnxfold.verification.protocol import Job
+from onnxfold.verification.reference import Reference
+from onnxfold.verification.runtime import Runtime
+
+
+def saved(model, folder, name="a.onnx"):
+    path = Path(folder) / name
+    onnx.save(model, path)
+    return path
+
+
+def verdict(source, candidate=None, *, edits=None, foreign=True, **options):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, np.errstate():
+        job = Job(saved(source, folder), CheckOptions(**options), edits or InterfaceEdits(), foreign)
+        return Judge(job, lambda _: None).compare(saved(candidate or source, folder, "b.onnx"))
+
+
+def status(*models, **options):
+    return verdict(*models, **options).status
+
+
+def feeds(model, *, edits=None, **options):
+    """Return the feeds that a check of this model uses."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        job = Job(saved(model, folder), CheckOptions(**options), edits or InterfaceEdits(), True)
+        return [case.feed for case in Reference(job, Runtime(job.options)).cases]

@@ -1,0 +1,100 @@
+"""The check through its real worker process."""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from onnxfold.errors import ModelError, OptionError
+from onnxfold.verification import Check, CheckOptions
+from tests.support import parse
+from tests.verification.helpers import saved
+
+MODEL = "(float[N] x) => (float[N] y) <float k = {1000}> { big = Mul(x, k)  y = OP(big) }"
+ENDLESS = """(float[2] x) => (float[2] y) <bool yes = {1}> {
+    y = Loop(, yes, x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
+        on = Identity(go)  w = Sin(v) }> }""".replace("(, yes", '("", yes')
+
+
+@pytest.fixture
+def source(tmp_path):
+    return saved(parse(MODEL.replace("OP", "Neg")), tmp_path)
+
+
+def test_one_worker_answers_many_questions_from_any_thread(source, tmp_path, capfd):
+    wrong = saved(parse(MODEL.replace("OP", "Abs")), tmp_path, "b.onnx")
+    broken = saved(parse(MODEL.replace("OP", "Teleport")), tmp_path, "c.onnx")
+    (tmp_path / "d.onnx").write_bytes(source.read_bytes()[:-20])
+    with Check(source) as check, ThreadPoolExecutor(1) as pool:
+        paths = [source, wrong, broken, tmp_path / "d.onnx", source]
+        verdicts = list(pool.map(check.compare, paths))
+        ranges, feed = check.source_ranges(), check.source_feed()
+    assert [v.status for v in verdicts] == ["verified", "mismatch", "mismatch", "mismatch", "verified"]
+    assert json.loads(json.dumps(verdicts[1].to_json(), allow_nan=False))["first_difference"] == "y"
+    assert ranges["big"] == pytest.approx(1000 * ranges["x"]) and ranges["x"] >= np.abs(feed["x"]).max()
+    assert capfd.readouterr() == ("", "")
+
+
+def test_errors_cross_over_with_their_types(source, tmp_path):
+    with Check(source, CheckOptions(provider="Abacus")) as check, pytest.raises(OptionError):
+        check.compare(source)
+    with Check(source, foreign=True) as check, pytest.raises(ModelError):
+        check.compare(tmp_path / "missing.onnx")
+
+
+def test_an_endless_loop_is_unverified(tmp_path):
+    path = saved(parse(ENDLESS), tmp_path)
+    with Check(path, CheckOptions(timeout=5)) as check:
+        result = check.compare(path)
+    assert (result.status, result.cut_short) == ("unverified", True) and "did not finish" in result.reason
+
+
+def test_a_model_that_outgrows_the_memory_limit_is_unverified(tmp_path):
+    text = """(float[1] x) => (float y) <int64[1] n = {150000000}> {
+        big = Expand(x, n)  more = Sin(big)  y = ReduceMax<keepdims = 0>(more) }"""
+    path = saved(parse(text), tmp_path)
+    with Check(path, CheckOptions(memory_limit=300 << 20)) as check:
+        result = check.compare(path)
+    assert (result.status, result.cut_short) == ("unverified", True) and "memory limit" in result.reason
+
+
+def test_a_lost_worker_is_unverified_and_the_next_question_starts_another(source):
+    before = set(psutil.Process().children())
+    with Check(source) as check:
+        (worker,) = set(psutil.Process().children()) - before
+        worker.kill()
+        assert [check.compare(source).status for _ in range(2)] == ["unverified", "verified"]
+    assert set(psutil.Process().children()) <= before
+
+
+def script(text, *arguments):
+    prelude = f"import sys; sys.path[:0] = {sys.path!r}\nfrom onnxfold.verification import Check\n"
+    return [sys.executable, "-c", prelude + text, *map(str, arguments)]
+
+
+def test_a_daemonic_process_can_check_and_loads_nothing_heavy(source):
+    text = """import multiprocessing
+multiprocessing.current_process().daemon = True
+with Check(sys.argv[1]) as check:
+    print(check.compare(sys.argv[1]).status, {"numpy", "onnx", "onnxruntime"} & set(sys.modules))"""
+    assert subprocess.check_output(script(text, source), text=True).strip() == "verified set()"
+
+
+def test_no_worker_outlives_a_killed_parent(tmp_path):
+    text = "with Check(sys.argv[1]) as check:\n    print(flush=True)\n    check.compare(sys.argv[1])"
+    with subprocess.Popen(script(text, saved(parse(ENDLESS), tmp_path)), stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        worker = psutil.Process(parent.pid).children(recursive=True)[-1]
+        parent.kill()
+    deadline = time.monotonic() + 60
+    try:
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+    except psutil.NoSuchProcess:
+        pass
