@@ -32,6 +32,7 @@ class Product:
     node: Node
     data: Value
     weights: Value
+    addend: Value | None
     flip_data: bool
     flip_weights: bool
     swapped: bool
@@ -49,17 +50,23 @@ class Product:
     def features_last(self, build: Builder) -> Value:
         return _flipped(build, self.data) if self.flip_data else self.data
 
+    def suits(self, layout: Layout) -> bool:
+        """Tell whether the addend can be added in the layout."""
+        return self.addend is None or layout.takes(self.addend)
+
+    def scaled_addend(self, build: Builder) -> Value | None:
+        beta = self.node.attr("beta", 1.0)
+        return self.addend if self.addend is None or beta == 1 else _times(build, self.addend, beta)
+
     def convolve(self, build: Builder, view: Value, layout: Layout) -> Value:
         """Stage the Conv on the data, which is in the layout, and whatever Gemm adds to a product."""
         node = self.node
-        alpha, beta = node.attr("alpha", 1.0), node.attr("beta", 1.0)
+        alpha = node.attr("alpha", 1.0)
         filters = self._filters(build)
         if alpha != 1 and filters.const is not None:
             scaled = scaled_weight(filters, np.array(alpha), build, max_copy=filters.const.nbytes)
             filters, alpha = (filters, alpha) if scaled is None else (scaled, 1)
-        addend = node.input(2) if beta else None
-        if addend is not None and beta != 1:
-            addend = _times(build, addend, beta)
+        addend = self.scaled_addend(build)
         if addend is not None and self.swapped:
             addend = arranged(build, addend, _TRANSPOSED[addend.rank or 0], addend.rank or 0)
         bias = _as_bias(build, addend, filters) if addend is not None and alpha == 1 else None
@@ -94,11 +101,13 @@ def read_product(node: Node, build: Builder) -> Product | str:
     a, b = node.inputs[:2]
     if reason := why_no_conv(build, a.dtype or b.dtype):
         return reason
-    flip_a, flip_b = bool(node.attr("transA", 0)), bool(node.attr("transB", 0))
-    if _is_weight(a) and not _is_weight(b) and _is_one_matrix(a) and b.rank:
-        product = Product(node, b, a, not flip_b and b.rank > 1, not flip_a, swapped=True)
+    flip_a, flip_b = bool(node.attr("transA", 0)) and a.rank != 1, bool(node.attr("transB", 0))
+    addend = node.input(2) if node.attr("beta", 1.0) else None
+    can_swap = _is_one_matrix(a) and b.rank and (node.op == "MatMul" or a.rank == 2)
+    if can_swap and _is_weight(a) and not _is_weight(b):
+        product = Product(node, b, a, addend, not flip_b and b.rank > 1, not flip_a, swapped=True)
     elif _is_one_matrix(b):
-        product = Product(node, a, b, flip_a, flip_b, swapped=False)
+        product = Product(node, a, b, addend, flip_a, flip_b, swapped=False)
     elif not b.shape:
         return "the rank of its second operand is not known"
     elif all(size == 1 for size in b.shape[:-2] if isinstance(size, int)) and (
@@ -107,10 +116,10 @@ def read_product(node: Node, build: Builder) -> Product | str:
         return f"its second operand may hold several matrices; {flag} would help, if that leaves one"
     else:
         return "its second operand holds several matrices, and a Conv has one set of filters"
-    data, weights, addend = product.data, product.weights, node.input(2)
+    data, weights = product.data, product.weights
     if data.rank is None and (node.op == "Gemm" or weights.rank != 2 or build.opset < 11):
         return "the rank of its first operand is not known"
-    if data.rank == 0 or (addend is not None and addend.rank not in (0, 1, 2)):
+    if data.rank == 0 or (addend is not None and addend.rank not in range((data.rank or 0) + 1)):
         return "the ranks of its operands do not suit it, or are not known"
     return "its weights are empty" if 0 in (weights.shape or ()) else product
 

@@ -89,7 +89,7 @@ class Region:
         product = read_product(node, self._build) if self._build.context.is_unwanted(node) else None
         if not isinstance(product, Product) or not product.keeps_rank or product.flip_data:
             return False
-        if any(value in inside for value in node.inputs[1:]):
+        if any(value in inside for value in node.inputs[1:]) or not product.suits(self._layout):
             return False
         self._products[node] = product
         return product.data in inside or product.data is self._data

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnxfold.ir import Node
 from onnxfold.passes.lower.conv_layout import Layout
@@ -39,6 +39,9 @@ def product_to_conv(node: Node, build: Builder) -> Outcome:
         return product
     data = product.features_last(build)
     layout = Layout.of(data, build.context.options(ConvOptions).nonempty)
+    if not product.suits(layout):
+        view = replace(product, addend=None).convolve(build, layout.enter(build, data), layout)
+        return build.op("Add", layout.leave(build, view), product.scaled_addend(build))
     if product.keeps_rank:
         return Region(build, product, data, layout).rewrite()
     view = product.convolve(build, layout.enter(build, data), layout)
