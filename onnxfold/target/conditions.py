@@ -99,7 +99,7 @@ class OperatorLimits:
 
 def data_complaint(node: Node, limits: TensorLimits) -> str | None:
     """Check the inputs and outputs that carry data, as opposed to shapes, indices and conditions."""
-    is_input_data, is_output_data = _data_flags(node.operator)
+    is_input_data, is_output_data = data_flags(node.operator)
     for role, values, flags in (
         ("input", node.inputs, is_input_data),
         ("output", node.outputs, is_output_data),
@@ -112,7 +112,7 @@ def data_complaint(node: Node, limits: TensorLimits) -> str | None:
 
 
 @cache
-def _data_flags(op: Operator) -> tuple[list[bool], list[bool]]:
+def data_flags(op: Operator) -> tuple[list[bool], list[bool]]:
     """A parameter holds data where the schema gives a choice of types other than index types."""
 
     def flags(formals: Sequence[Any]) -> list[bool]:

@@ -78,6 +78,7 @@ def axis_size(build: Builder, value: Value, axis: int) -> Value:
 
 @dataclass
 class _Growth:
+    outlives_facts = True
     totals: dict[str, int] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
 

@@ -143,6 +143,8 @@ def _is_weight(value: Value) -> bool:
 class _Copied(set[Value]):
     """The weights whose copy has been counted."""
 
+    outlives_facts = True
+
 
 def _count_copy(build: Builder, weights: Value) -> None:
     stored, counted = _stored(weights), build.context.state(_Copied)

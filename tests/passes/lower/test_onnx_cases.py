@@ -38,7 +38,9 @@ def collected():
             importlib.import_module(f"{node_cases.__name__}.{module.name}")
     # The public `collect_testcases` returns this list too, but imports every module first, which is slow.
     for case in node_cases._NodeTestCases:
-        for name in LOWERINGS.get(case.model.graph.node[0].op_type, ()) if "_expanded" not in case.name else ():
+        for name in (
+            LOWERINGS.get(case.model.graph.node[0].op_type, ()) if "_expanded" not in case.name else ()
+        ):
             yield pytest.param(case, name, id=f"{case.name}-{name}")
 
 
@@ -48,7 +50,13 @@ def as_array(value):
 
 def evaluate(model, feed):
     """Use onnxruntime, and ONNX's reference where that lacks the opset or a type."""
-    arrays = [*feed.values(), *[np.zeros(0, onnx.helper.tensor_dtype_to_np_dtype(o.type.tensor_type.elem_type)) for o in model.graph.output]]
+    arrays = [
+        *feed.values(),
+        *[
+            np.zeros(0, onnx.helper.tensor_dtype_to_np_dtype(o.type.tensor_type.elem_type))
+            for o in model.graph.output
+        ],
+    ]
     if all(array.dtype.isbuiltin == 1 for array in arrays):
         try:
             return session(model).run(None, feed)
@@ -75,7 +83,9 @@ def test_expected_output(case, name, constant_weights):
         model.graph.initializer.append(numpy_helper.from_array(feed.pop(weight), weight))
     result = rewritten(model, enable=[name])
     onnx.checker.check_model(result.model, full_check=True)
-    reason = next((reason for form, reason in LEFT_ALONE.items() if re.search(form, f"{case.name}-{name}")), None)
+    reason = next(
+        (reason for form, reason in LEFT_ALONE.items() if re.search(form, f"{case.name}-{name}")), None
+    )
     if reason is not None:
         assert reason in result.log.skips[0].reason
         return
