@@ -15,7 +15,7 @@ from onnxfold.target.target import Target, qualified_name
 
 FORMAT_VERSION = 1
 # The lowerings among which a target can choose.
-PREFERENCES = ("lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d")
+PREFERENCES = ("lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d", "matmul-to-conv")
 
 _KEYS = (
     "version", "name", "description", "max_opset", "static_shapes", "types", "max_rank", "allow", "deny",

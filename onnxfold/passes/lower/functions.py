@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
+from onnx import defs
 
 from onnxfold.errors import OptionError, did_you_mean
-from onnxfold.ir import Node, Value
-from onnxfold.ir.to_proto import GraphWriter
+from onnxfold.ir import Node, dtypes
+from onnxfold.passes.lower.function_bodies import body_for
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
 
@@ -17,8 +16,8 @@ _COMPOSITES = (
     "Attention", "Celu", "Gelu", "GroupNormalization", "HardSwish", "LayerNormalization",
     "MeanVarianceNormalization", "Mish", "RMSNormalization", "RotaryEmbedding", "Swish",
 )  # fmt: skip
-# lower-qdq keeps the bits that onnxruntime gives, and the body does not.
-_LEFT_TO_OTHERS = frozenset({"DynamicQuantizeLinear"})
+# These have rules of their own, which serve every opset.
+_LEFT_TO_OTHERS = frozenset({"DynamicQuantizeLinear", "Gemm"})
 
 
 @dataclass(frozen=True)
@@ -52,15 +51,33 @@ def choose_functions(context: Context) -> bool:
     return False
 
 
+@PASS.rule("Gemm")
+def gemm_to_matmul(node: Node, build: Builder) -> Outcome:
+    """An unwanted Gemm becomes MatMul, with Transpose, Mul and Add as its attributes need."""
+    if not _is_chosen(node, build.context):
+        return None
+    a, b = node.inputs[:2]
+    rank = a.rank if node.version >= 29 else 2
+    factors = node.attr("alpha"), node.attr("beta")
+    if rank is None or (a.dtype not in dtypes.FLOATS and not set(factors) <= {0, 1}):
+        return "its rank is not known, or it scales integers"
+    if node.attr("transA") and rank > 1:
+        a = build.transpose(a, [*range(rank - 2), rank - 1, rank - 2])
+    terms = [build.op("MatMul", a, build.transpose(b, [1, 0]) if node.attr("transB") else b), node.input(2)]
+    product, *addend = [
+        term if factor == 1 else build.op("Mul", term, build.const(factor, a.dtype))
+        for index, (term, factor) in enumerate(zip(terms, factors, strict=True))
+        if term is not None and (factor or index == 0)
+    ]
+    return build.op("Add", product, *addend) if addend else product
+
+
 @PASS.rule(ANY_OPERATOR)
 def expand_schema_function(node: Node, build: Builder) -> Outcome:
     """An unwanted operator becomes the function body of its schema, for the node's attributes and types."""
-    context = build.context
-    if node.operator.schema is None or node.op in _LEFT_TO_OTHERS or not context.is_unwanted(node):
+    if node.op in _LEFT_TO_OTHERS or not _is_chosen(node, build.context):
         return None
-    if node.op in context.lowered and node.op not in context.options(FunctionOptions).operators:
-        return None
-    function = _body_of(node, build.opset)
+    function = body_for(node, build.model)
     if function is None or isinstance(function, str):
         return function
     outcome = expand_call(node, function, build)
@@ -69,30 +86,7 @@ def expand_schema_function(node: Node, build: Builder) -> Outcome:
     return outcome
 
 
-def _body_of(node: Node, opset: int) -> FunctionProto | str | None:
-    """Return the newest body that the opset allows, or why there is none; None if no opset has one."""
-    schema: Any = node.operator.schema  # Its stubs lack the calls that are needed here.
-    plain, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
-    if not plain and not dependent:
-        return None
-    version = max((number for number in (*plain, *dependent) if number <= opset), default=None)
-    if version is None:
-        # Written for a later opset, a body often uses only operators that the earlier one has too.
-        version = min((*plain, *dependent))
-    if version in plain:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    if not all(value.dtype or value.container for value in node.inputs if value.name):
-        return "its function body depends on the types of its inputs, which are not known"
-    proto = NodeProto()
-    GraphWriter().node(node, proto)
-    types = [_type_of(value).SerializeToString() for value in node.inputs]
-    body = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
-    function = FunctionProto.FromString(body)
-    return function if function.node else "ONNX defines no function body for these attributes and inputs"
-
-
-def _type_of(value: Value) -> TypeProto:
-    if value.container is not None or not value.name:
-        return value.container or TypeProto()
-    sizes = None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
-    return helper.make_tensor_type_proto(value.dtype, sizes)
+def _is_chosen(node: Node, context: Context) -> bool:
+    if node.op in context.lowered:  # Perhaps by another pass, which has then left it alone on purpose.
+        return node.op in context.options(FunctionOptions).operators
+    return context.target is not None and node.operator.schema is not None and context.is_unwanted(node)

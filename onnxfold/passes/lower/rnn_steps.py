@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from onnx import helper
+
 from onnxfold.ir import Value, dtypes
 from onnxfold.passes.lower.common import axis_size
 from onnxfold.passes.lower.rnn_frame import Direction, Frame
@@ -60,9 +62,9 @@ def scan(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
         start = _last_step(frame, _step_count(frame)) if backwards else build.const(0)
         counters.append(build.cast(start, dtypes.INT32))
     with build.body() as body:
-        steps = [build.body_input(dtypes.INT32, ()) for _ in counters]
-        states = [build.body_input(frame.dtype, None) for _ in firsts]
-        projected = [build.body_input(frame.dtype, None) for _ in pieces]
+        steps = [_body_input(frame, dtypes.INT32) for _ in counters]
+        states = [_body_input(frame, frame.dtype, [None, frame.hidden]) for _ in firsts]
+        projected = [_body_input(frame, frame.dtype, [None, None]) for _ in pieces]
         running = frame.is_running(steps[0]) if steps else None
         states, output = frame.advance(direction.cell, projected, states, running)
         steps = [build.op("Add", step, build.const(-1 if backwards else 1, dtypes.INT32)) for step in steps]
@@ -82,8 +84,8 @@ def loop(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
     firsts, count = frame.first_states(direction, full_batch=True), _step_count(frame)
     last = _last_step(frame, count)
     with build.body() as body:
-        step, goes_on = build.body_input(dtypes.INT64, ()), build.body_input(dtypes.BOOL, ())
-        states = [build.body_input(frame.dtype, None) for _ in firsts]
+        step, goes_on = _body_input(frame, dtypes.INT64), _body_input(frame, dtypes.BOOL)
+        states = [_body_input(frame, frame.dtype, [None, frame.hidden]) for _ in firsts]
         step = build.op("Sub", last, step) if backwards else step
         projected = [build.op("Gather", piece, step) for piece in pieces]
         running = None if frame.lengths is None else frame.is_running(build.cast(step, dtypes.INT32))
@@ -96,6 +98,13 @@ def loop(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
     results = build.ops("Loop", count, always, *firsts, outputs=len(body.outputs) - 1, body=body)
     stack = build.op("Gather", *results[-2:]) if order else results[-1]
     return results[: len(firsts)], stack if stacked else None
+
+
+def _body_input(frame: Frame, dtype: int, shape: Sequence[int | None] = ()) -> Value:
+    """Add a declared input: runtimes need the rank of a Loop's counter, which no inference can give."""
+    value = frame.build.body_input(dtype, None if shape else ())
+    value.declared = helper.make_tensor_value_info(value.name, dtype, shape)
+    return value
 
 
 def _stacked(frame: Frame, output: Value) -> list[Value]:

@@ -8,14 +8,16 @@ from onnxfold.target import Target
 def lowerings_for(target: Target) -> list[str]:
     """Return one lowering for each operator. Selected `by_target`, each touches only what is lacking."""
     names = ["unroll-rnn", "lower-qdq", _batchnorm_lowering(target), "lower-functions"]
-    if target.has("Conv"):
+    # Where only Gemm is lacking, lower-functions makes it a MatMul, which is the smaller change.
+    limits_matmul = not target.has("MatMul") or "MatMul" in target.limits
+    if target.has("Conv") and (limits_matmul or "matmul-to-conv" in target.prefer):
         names.insert(-1, "matmul-to-conv")
     return names
 
 
 def _batchnorm_lowering(target: Target) -> str:
-    if target.prefer:
-        return target.prefer[0]
+    if preferred := [name for name in target.prefer if "batchnorm" in name]:
+        return preferred[0]
     limits = target.limits.get("BatchNormalization")
     if limits is not None and limits.rank is not None and limits.rank.admits(4):
         return "batchnorm-4d"

@@ -1,0 +1,111 @@
+"""Get an operator's function body from ONNX's schemas, and fit it to the model's opset.
+
+ONNX writes each body for one opset, often a later one than the operator's own. Most of the
+operators in it have only gained element types since, and serve as they are.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from onnx import FunctionProto, NodeProto, TypeProto, helper
+
+from onnxfold.ir import Model, Node, Value
+from onnxfold.ir.operators import NEWEST_OPSET, Operator, operator
+from onnxfold.ir.to_proto import GraphWriter
+
+# Their meaning changed at this opset, though their inputs and attributes did not.
+_REDEFINED = {"GroupNormalization": 21, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
+
+
+def body_for(node: Node, model: Model) -> FunctionProto | str | None:
+    """Return the body, or why it cannot be used; None if the operator has none at any opset."""
+    owner = _first_with_body(node.operator)
+    if owner is None:
+        return None
+    schema: Any = owner.schema  # Its stubs lack the calls that are needed here.
+    versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
+    version = max((number for number in versions if number <= model.opset), default=min(versions))
+    advice = f"; --opset {version} would allow it" if version > model.opset else ""
+    if not _is_alike(node.operator, owner, list(node.attributes), len(node.inputs)):
+        return f"ONNX defines no function body for it at opset {model.opset}{advice}"
+    if not all(value.dtype or value.container for value in node.inputs if value.name):
+        return "the types of its inputs are not known"
+    if version in schema.function_opset_versions:
+        function = FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    else:
+        proto = NodeProto()
+        GraphWriter().node(node, proto)
+        types = [_type_of(value).SerializeToString() for value in node.inputs]
+        make = schema.get_context_dependent_function_with_opset_version
+        function = FunctionProto.FromString(make(version, proto.SerializeToString(), types))
+    if not function.node:
+        return "ONNX defines no function body for these attributes and inputs"
+    misfit = _fit(function, node, model)
+    return (
+        f"its function body needs a {misfit} that opset {model.opset} lacks{advice}" if misfit else function
+    )
+
+
+@cache
+def _first_with_body(op: Operator) -> Operator | None:
+    """Return the operator, or else its first later version, that has a body."""
+    for opset in [op.opset] if "::" in op.key else range(op.opset, NEWEST_OPSET + 1):
+        later = operator(op.domain, op.name, opset)
+        schema: Any = later.schema
+        if schema is not None and (schema.has_function or schema.has_context_dependent_function):
+            return later
+    return None
+
+
+def _is_alike(ours: Operator, theirs: Operator, attributes: list[str], inputs: int) -> bool:
+    """Tell whether a node with these attributes and this many inputs means the same in both versions."""
+    if ours.schema is None or theirs.schema is None:
+        return False
+    if ours.version == theirs.version:
+        return True
+    if min(ours.version, theirs.version) < _REDEFINED.get(ours.name, 0) <= max(ours.version, theirs.version):
+        return False
+    schemas = (ours.schema, theirs.schema)
+    shared = ours.schema.attributes.keys() & theirs.schema.attributes.keys()
+    # An attribute that became an input, as `axes` did, leaves the older version with one that is not shared.
+    older = min(schemas, key=lambda schema: schema.since_version)
+    return (
+        {*attributes, *older.attributes} <= shared
+        and all(ours.defaults.get(name) == theirs.defaults.get(name) for name in shared)
+        and all(schema.min_input <= inputs <= schema.max_input for schema in schemas)
+    )
+
+
+def _fit(function: FunctionProto, call: Node, model: Model) -> str | None:
+    """Edit the body to suit the call and the model's opset; return an operator that cannot be made to."""
+    # A body leaves out the optional outputs that the call does.
+    for index in reversed(range(len(function.output))):
+        if index >= len(call.outputs):
+            del function.output[index]
+        elif not call.outputs[index].name:
+            function.output[index] = function.input[0]
+    written_for = next((entry.version for entry in function.opset_import if not entry.domain), model.opset)
+    types = {name: value.dtype for name, value in zip(function.input, call.inputs, strict=False)}
+    for node in function.node:
+        ours = model.operator(node.op_type)
+        if node.domain or node.op_type == "Constant":  # Constants become initializers.
+            continue
+        if node.op_type == "CastLike" and types.get(node.input[1]):
+            cast = helper.make_node("Cast", node.input[:1], node.output, to=types[node.input[1]])
+            node.CopyFrom(cast)
+        elif not _is_alike(
+            ours, operator("", node.op_type, written_for), [a.name for a in node.attribute], len(node.input)
+        ):
+            return node.op_type
+    for entry in function.opset_import:
+        entry.version = entry.version if entry.domain else model.opset
+    return None
+
+
+def _type_of(value: Value) -> TypeProto:
+    if value.container is not None or not value.name:
+        return value.container or TypeProto()
+    sizes = None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
+    return helper.make_tensor_type_proto(value.dtype, sizes)
