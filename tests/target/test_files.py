@@ -1,8 +1,8 @@
 import pytest
 
 from onnxfold.errors import OptionError
-from onnxfold.rewrite.registry import PASSES
 from onnxfold.passes.lower import lowerings_for
+from onnxfold.rewrite.registry import PASSES
 from onnxfold.target import builtin_targets, load_target
 
 CLEAN = 'version = 1\nmax_opset = 17\ndeny = ["GRU"]\n\n[operators.Conv]\nrank = [4]\ntypes = ["float"]\n'
