@@ -25,7 +25,13 @@ def schema_body(node: Node) -> FunctionProto | None:
     body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
         min(versions), proto.SerializeToString(), types
     )
-    return FunctionProto.FromString(body) if body else None
+    if not body:
+        return None
+    function = FunctionProto.FromString(body)
+    # It lists every output of the schema, and defines only those that this node has.
+    defined = {name for inner in function.node for name in inner.output}
+    function.output[:] = [name if name in defined else function.input[0] for name in function.output]
+    return function
 
 
 def _type_of(value: Value) -> TypeProto:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Node, dtypes
+from onnxfold.ir.dim_bounds import differ
 from onnxfold.passes.common.affine import is_training
 from onnxfold.passes.convert.adapter import (
     Converted,
@@ -108,7 +109,14 @@ def keep_hamming_coefficients(node: Node, build: Builder) -> Converted:
 
 
 @adapts("Max", "Min", "Sum", "Mean")
-def refuse_variadic_broadcast(node: Node, build: Builder) -> Converted:
+def restate_variadic(node: Node, build: Builder) -> Converted:
+    result, *others = node.inputs
+    if node.op in ("Max", "Min") and 9 <= build.opset < 12 and result.dtype in dtypes.INTEGERS:
+        for other in others:
+            result = build.op(
+                "Where", build.op("Greater" if node.op == "Max" else "Less", other, result), other, result
+            )
+        return result
     shapes = {value.shape for value in node.inputs}
     if build.opset < 8 and len(node.inputs) > 1 and (len(shapes) > 1 or None in shapes):
         raise UnconvertibleError("that opset does not broadcast its inputs")
@@ -134,4 +142,40 @@ def refuse_floored_float_remainder(node: Node, build: Builder) -> Converted:
 def refuse_batched_scan(node: Node, build: Builder) -> Converted:
     if crosses(node, build, 9):
         raise UnconvertibleError("it has a batch axis at opset 8, and none later")
+    return None
+
+
+@adapts("MaxPool", "AveragePool")
+def refuse_window_in_padding(node: Node, build: Builder) -> Converted:
+    """Only since opset 22 does `ceil_mode` leave out a last window that starts in the padding."""
+    if not (
+        node.version >= 22 > build.opset and node.attr("ceil_mode") and node.attr("auto_pad") == "NOTSET"
+    ):
+        return None
+    kernel = node.attr("kernel_shape")
+    rank = len(kernel)
+    strides, dilations = (node.attr(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = node.attr("pads", [0] * 2 * rank)
+    for axis, size in enumerate((node.inputs[0].shape or ())[2:]):
+        if isinstance(size, int):
+            room = size + pads[axis] + pads[axis + rank] - (kernel[axis] - 1) * dilations[axis] - 1
+            if -(-room // strides[axis]) * strides[axis] >= size + pads[axis]:
+                raise UnconvertibleError("that opset would add a window that lies in the padding")
+    return None
+
+
+@adapts("MeanVarianceNormalization")
+def spell_out_default_axes(node: Node, build: Builder) -> Converted:
+    """The checker cannot expand the later definitions without them."""
+    return rebuild(node, build, node.inputs[0], axes=node.attr("axes"))
+
+
+@adapts("Attention")
+def refuse_short_mask(node: Node, build: Builder) -> Converted:
+    """Since opset 24, a mask may have fewer columns than there are keys."""
+    mask, key, past = node.input(3), node.inputs[1], node.input(4)
+    if build.opset < 24 <= node.version and mask and mask.shape and key.shape:
+        total = key.shape[-2] + (past.shape[-2] if past and past.shape else 0)
+        if (past is None or past.shape) and differ(mask.shape[-1], total):
+            raise UnconvertibleError("that opset does not pad its mask")
     return None

@@ -102,7 +102,9 @@ def move_clip_bounds(node: Node, build: Builder) -> Converted:
         return build.clip(x, given("min"), given("max"))
     low, high = node.input(1), node.input(2)
     if x.dtype != dtypes.DOUBLE and all(bound is None or bound.scalar is not None for bound in (low, high)):
-        return build.clip(x, low.scalar if low else None, high.scalar if high else None)
+        bounds = [bound.scalar for bound in (low, high) if bound is not None]
+        # The upper bound wins where they cross, which the old operator does not allow.
+        return build.clip(x, min(bounds) if low else None, bounds[-1] if high else None)
     if build.opset < 8:
         raise UnconvertibleError("its bounds are not float32 constants")
     x = x if low is None else build.op("Max", x, low)

@@ -86,12 +86,13 @@ class _Converter:
             return []
         self._build.start(node)
         adapter = (ADAPTERS if target.schema else EXPANSIONS).get(node.op)
-        if adapter and (staged := adapter(node, self._build)) is not None:
-            outputs = [staged] if isinstance(staged, Value) else staged
-            self._commit(node, dict(zip(node.outputs, outputs, strict=False)))
-            return []
         try:
-            self._relabel(node, target)
+            staged = adapter(node, self._build) if adapter else None
+            if staged is None:
+                self._relabel(node, target)
+            else:
+                outputs = [staged] if isinstance(staged, Value) else staged
+                self._commit(node, dict(zip(node.outputs, outputs, strict=False)))
         except UnconvertibleError:
             if (body := schema_body(node)) is None:
                 raise

@@ -19,7 +19,11 @@ _VALUE_SINCE: dict[tuple[str, str, Any], int] = {
     ("Pad", "mode", "wrap"): 19,
     ("Resize", "mode", "cubic"): 11,
     ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
-    **{(op, "reduction", kind): 18 for op in ("ScatterElements", "ScatterND") for kind in ("max", "min")},
+    **{
+        (op, "reduction", kind): since
+        for op in ("ScatterElements", "ScatterND")
+        for kind, since in (("max", 18), ("min", 18), ("mean", 29))
+    },
 }
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
 

@@ -3,6 +3,9 @@
 from onnxfold.passes.fuse import (
     activations,
     attention,
+    blocks,
+    group_norm,
+    hint,
     normalization,
     rectifiers,
     reductions,
@@ -10,4 +13,7 @@ from onnxfold.passes.fuse import (
     softmax,
 )
 
-__all__ = ["activations", "attention", "normalization", "rectifiers", "reductions", "rotary", "softmax"]
+__all__ = [
+    "activations", "attention", "blocks", "group_norm", "hint", "normalization", "rectifiers", "reductions",
+    "rotary", "softmax",
+]  # fmt: skip

@@ -11,6 +11,7 @@ from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.passes.fuse import masks
+from onnxfold.passes.fuse.formula import is_close
 from onnxfold.passes.fuse.heads import Heads, as_packed, as_separate, packed_readers, readings, unpacked
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
 from onnxfold.passes.fuse.scores import Scores, Weighted, read_scores, read_weighted
@@ -131,6 +132,7 @@ class _Fusion:
         self._result = weighted.product.output
         self._scores_shape: Shape = (*shapes[0][:3], shapes[1][3])
         self._result_shape: Shape = (*shapes[0][:3], shapes[2][3])
+        self._usual_scale = math.prod(size**-0.5 for size in shapes[0][3:] if isinstance(size, int))
         self._mask: Value | None = None
         self._is_causal = False
         self._precision: int | None = None
@@ -217,7 +219,7 @@ class _Fusion:
             outputs=1 + len(past),
             q_num_heads=heads if is_packed else None,
             kv_num_heads=groups if is_packed else None,
-            scale=scale,
+            scale=None if is_close(scale, self._usual_scale, 3e-7) else scale,
             softcap=self._scores.softcap or None,
             is_causal=self._is_causal or None,
             softmax_precision=self._precision and dtypes.FLOAT,

@@ -15,7 +15,7 @@ from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.scores import Masking
 from onnxfold.passes.fuse.sizes import Sizes
-from onnxfold.passes.fuse.views import REORDERING
+from onnxfold.passes.fuse.views import REORDERING, advance, whole
 from onnxfold.rewrite import Builder
 
 _ABSORBING = -1e30  # Adding a float32 score to this or less changes nothing.
@@ -65,8 +65,19 @@ def _filling(value: Value, scores: Value, steps: int) -> float:
     return min(number, _ABSORBING)
 
 
+def _unsliced(build: Builder, mask: Value, sizes: Sizes) -> Value:
+    """Decoders cut the mask to each layer's keys, which on regular inputs takes all of it."""
+    where = mask.made_by("Where")
+    cut = (where.inputs[0] if where else mask).made_by("Slice")
+    shape = None if cut is None else sizes.of(cut.inputs[0])
+    if cut is None or shape is None or advance(whole(shape), cut.output, sizes) != whole(shape):
+        return mask
+    return build.like(where, cut.inputs[0], *where.inputs[1:]) if where else cut.inputs[0]
+
+
 def _aligned(build: Builder, operand: Value, scores: Value, shape: Shape, sizes: Sizes) -> Value:
     """Return an operand of the scores so that it broadcasts into the 4-D shape, without enlarging it."""
+    operand = _unsliced(build, operand, sizes)
     own, theirs = sizes.of(operand), sizes.of(scores)
     if own is None or theirs is None:
         raise UnfitMaskError

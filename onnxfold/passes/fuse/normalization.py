@@ -92,7 +92,13 @@ def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> V
         x = build.unsqueeze(x, [1])
         scale, bias = (build.derive(np.ravel, part, shape=[1]) for part in (scale, bias))
     y = build.op("InstanceNormalization", x, scale, bias, epsilon=found.epsilon)
-    return _apply(build, build.transpose(build.squeeze(y, [1] if kept == 1 else []), back), rest)
+    # Applied before the Transpose back, which can then meet the next one.
+    moved = Affine(*[_permuted(part, perm) for part in rest])
+    return build.transpose(_apply(build, build.squeeze(y, [1] if kept == 1 else []), moved), back)
+
+
+def _permuted(parameter: Any, perm: list[int]) -> Any:
+    return parameter if isinstance(parameter, float) else np.array(parameter, ndmin=len(perm)).transpose(perm)
 
 
 @PASS.rule("Sqrt", "Pow")

@@ -14,6 +14,7 @@ from onnxfold.passes.fuse.heads import as_packed, readings, unpacked
 from onnxfold.passes.fuse.pairs import Pairing, columns, half_table, joined, pairing_of
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved
 from onnxfold.passes.fuse.sizes import Sizes, assumes_regular_inputs
+from onnxfold.passes.fuse.views import origins, whole
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -134,3 +135,39 @@ def _at_full_batch(build: Builder, table: Value, axis: int, x: Value, rows: Shap
     batch, length = build.op("Shape", x, end=1), build.op("Shape", x, start=-2, end=-1)
     tail = [build.const([1, 1])] if own[-2:-1] == rows[1:] else [length, build.const([1])]
     return build.op("Expand", table, build.concat([batch, *tail], 0))
+
+
+@PASS.rule("Concat")
+def fuse_partial_rotation(concat: Node, build: Builder) -> Outcome:
+    """The leading columns, rotated and joined with the rest again, become one RotaryEmbedding."""
+    if len(concat.inputs) != 2 or concat.output.rank != 4 or concat.attr("axis") not in (3, -1):
+        return None
+    turned, rest = concat.inputs
+    restore = turned.sole_producer("Reshape")
+    rotary = (restore.inputs[0] if restore else turned).sole_producer("RotaryEmbedding")
+    if rotary is None or rotary.attr("rotary_embedding_dim") or rotary.graph is not concat.graph:
+        return None
+    flatten = rotary.inputs[0].made_by("Reshape") if restore else None
+    leading = flatten.inputs[0] if flatten else rotary.inputs[0]
+    cut, sizes = leading.made_by("Slice", "Split"), Sizes(assume=False)
+    shape, part = concat.output.shape or (), turned.shape or ()
+    if cut is None or cut.inputs[0].shape != shape or leading.shape != part or len(part) != 4:
+        return None
+    x, (heads, size), width = cut.inputs[0], shape[2:], part[3]
+    if not (isinstance(size, int) and isinstance(width, int)):
+        return None
+    for value, start, count in ((leading, 0, width), (rest, width, size - width)):
+        if dict(origins(value, sizes)).get(x, ()) != whole(shape).narrowed(3, start, count):
+            return None
+    if restore is None:
+        return build.like(rotary, x, *rotary.inputs[1:], rotary_embedding_dim=width)
+    if (
+        not isinstance(heads, int)
+        or rotary.output.shape != (*shape[:2], heads * width)
+        or heads != rotary.attr("num_heads")
+    ):
+        return None
+    y = build.like(
+        rotary, build.reshape(x, [0, 0, heads * size]), *rotary.inputs[1:], rotary_embedding_dim=width
+    )
+    return build.reshape(y, [0, 0, heads, size])

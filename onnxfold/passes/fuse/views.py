@@ -148,8 +148,9 @@ def _sliced(view: View, node: Node, sizes: Sizes) -> View | None:
     except (UnknownError, ValueError):
         return None
     for cut in cuts:
-        span = cut_span(cut, (node.inputs[0].shape or ())[cut.axis]) if cut.step == 1 else None
-        narrowed = span and view.narrowed(cut.axis, sizes.dim(span[0]), sizes.dim(span[1]))
+        regular = cut._replace(start=sizes.dim(cut.start), end=sizes.dim(cut.end))
+        span = cut_span(regular, view.shape[cut.axis]) if cut.step == 1 else None
+        narrowed = span and view.narrowed(cut.axis, *span)
         if narrowed is None:
             return None
         view = narrowed

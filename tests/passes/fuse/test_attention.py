@@ -165,11 +165,13 @@ def test_a_cache_is_appended_by_the_operator(past):
 
 def test_heads_that_share_an_axis_with_the_batch():
     model = parse(
-        f"""(float[B,5,8] q, float[B,5,8] k, float[B,5,8] v, float[B,1,5,5] m) => (float[B,5,8] y) {{ {HEADS}
+        f"""(float[B,5,8] q, float[B,5,8] k, float[B,5,8] v, float[B,1,5,5] m) => (float[B,5,8] y) {{
+        {HEADS}
         q3 = Reshape(qh, rows) k3 = Reshape(kh, rows) v3 = Reshape(vh, rows)
         kt = Transpose<perm=[0,2,1]>(k3)
         p = MatMul(q3, kt) p4 = Reshape(p, square) s4 = Add(p4, m) s = Reshape(s4, flat) w = Softmax(s)
-        o = MatMul(w, v3) o4 = Reshape(o, unflat) t = Transpose<perm=[0,2,1,3]>(o4) y = Reshape(t, packed) }}""",
+        o = MatMul(w, v3) o4 = Reshape(o, unflat)
+        t = Transpose<perm=[0,2,1,3]>(o4) y = Reshape(t, packed) }}""",
         WEIGHTS,
         opset=23,
     )

@@ -88,3 +88,26 @@ def test_before_opset_17_only_what_onnxruntime_does_not_fuse_changes():
 )
 def test_near_misses_are_no_layer_normalization(body):
     assert not {"LayerNormalization", "InstanceNormalization"} & set(fused(body))
+
+
+@pytest.mark.parametrize(("enable", "count"), [([], 5), (["fuse-group-norm"], 1)])
+def test_group_normalization_is_fused_on_request(enable, count):
+    model = parse(
+        """(float[2,8,3,3] x) => (float[2,8,3,3] y) <int64[3] groups = {0,2,-1}, int64[4] back = {2,8,3,3}> {
+        r = Reshape(x, groups) n = InstanceNormalization<epsilon=0.1>(r, gain, shift) t = Reshape(n, back)
+        s = Mul(t, channels) y = Add(channels, s) }""",
+        WEIGHTS | {"gain": normal(2), "shift": normal(2, seed=1)},
+        opset=21,
+    )
+    assert len(check(model, only=["remove-no-ops", *enable]).ops) == count
+
+
+@pytest.mark.parametrize(("layers", "hinted"), [(1, False), (4, True)])
+def test_a_higher_opset_is_suggested_where_it_saves_much(layers, hinted):
+    layer = """m# = ReduceMean<axes=[-1]>(x#) d# = Sub(x#, m#) p# = Pow(d#, two)
+        v# = ReduceMean<axes=[-1]>(p#) e# = Add(v#, eps) r# = Sqrt(e#) x@ = Div(d#, r#) """
+    body = "".join(layer.replace("#", str(i)).replace("@", str(i + 1)) for i in range(layers))
+    notes = check(
+        parse(f"(float[N,8] x0) => (float[N,8] x{layers}) {{ {body} }}", WEIGHTS, opset=13)
+    ).log.notes
+    assert any("--opset 17" in note for note in notes) == hinted

@@ -65,3 +65,15 @@ def test_spellings(body):
 )
 def test_near_misses_stay(body, angles):
     assert "RotaryEmbedding" not in fused(body, angles)
+
+
+@pytest.mark.parametrize(("rest", "fuses"), [("four, end", True), ("zero, two", False)])
+def test_columns_that_are_not_rotated_join_the_operator(rest, fuses):
+    body = DOUBLED + HALVES + TURNED + SUM.replace("y =", "r =")
+    model = parse(
+        f"""(float[B,2,3,6] p, float[1,3,2] angles) => (float[B,2,3,6] y) {{ x = Slice(p, zero, four, last)
+        {body} k = Slice(p, {rest}, last) y = Concat<axis=3>(r, k) }}""",
+        WEIGHTS,
+        opset=23,
+    )
+    assert (check(model, only=["remove-no-ops", "fuse-attention"]).ops[-1] == "RotaryEmbedding") == fuses

@@ -1,0 +1,129 @@
+import numpy as np
+import onnx
+import pytest
+
+from onnxfold.errors import GateError
+from tests.support import check, make_feed, normal, parse, rewritten, run
+
+WEIGHTS = {
+    "a1": np.array([1]), "last": np.array([-1]), "two": np.array([2]), "g": normal(4), "g2": normal(2),
+    "up": np.float32([1, 1, 2, 3]), "mixed": np.float32([1, 1, 0.6, 1.5]), "positive": np.abs(normal(4, 4, 4)),
+    "rows": np.array([[[[1, 0, 2, 3]]]]), "w": normal(4, 4),
+}  # fmt: skip
+
+
+def to(opset):
+    return {"only": ["convert-opset"], "options": {"convert-opset": {"opset": opset}}}
+
+
+def model_of(body, opset, shape="N,4,4,4", result="?,?,?,?", **details):
+    return parse(f"(float[{shape}] x) => (float[{result}] y) {{ {body} }}", WEIGHTS, opset=opset, **details)
+
+
+@pytest.mark.parametrize("target", [11, 13, 18, 23])
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("y = Softmax(x)", 9),
+        ("y = LogSoftmax<axis=2>(x)", 12),
+        ("y = Softmax<axis=1>(x)", 13),
+        ('y = Upsample<scales=[1.0,1.0,2.0,2.5], mode="linear">(x)', 7),
+        ("y = Upsample(x, up)", 9),
+        ("y = Resize(x, mixed)", 10),
+        ('y = Resize<mode="linear">(x, mixed)', 10),
+        ("y = Clip<min=-0.5>(x)", 9),
+        ("y = Pad<pads=[0,0,1,0,0,0,0,2], value=3.0>(x)", 10),
+        ("y = Slice<starts=[1], ends=[3], axes=[2]>(x)", 9),
+        ("z, y = Split<axis=1>(x)", 9),
+        ("z, y = Split<axis=1, split=[1,3]>(x)", 9),
+        ("u = Unsqueeze<axes=[1]>(x) r = ReduceL2<axes=[3]>(u) y = Squeeze<axes=[1]>(r)", 9),
+        ("y, i = TopK<k=2>(x)", 9),
+        ("y, m = Dropout<ratio=0.3>(x)", 9),
+        ("s = Slice<starts=[0,0,0], ends=[1,1,1]>(x) y = Scatter<axis=3>(x, rows, s)", 9),
+        ("y = BatchNormalization<spatial=0>(x, positive, positive, positive, positive)", 7),
+        ("y = LayerNormalization<axis=3, epsilon=0.1>(x, g, g)", 17),
+        ("y = RMSNormalization(x, g)", 23),
+        ("y = GroupNormalization<num_groups=2>(x, g, g)", 21),
+        ('h = HardSwish(x) m = Mish(h) y = Gelu<approximate="tanh">(m)', 20),
+        ("y = Trilu<upper=0>(x, last)", 14),
+        ("y = Attention<is_causal=1>(x, x, x)", 23),
+    ],
+)
+def test_meaning_is_kept(body, opset, target):
+    result = check(model_of(body, opset), **to(target))
+    assert result.model.opset_import[0].version == target
+
+
+def test_roi_align_keeps_its_old_offset():
+    model = parse(
+        """(float[1,2,8,8] x) => (float[1,2,2,2] y) <float[1,4] box = {1,1,5,6}, int64[1] at = {0}> {
+        y = RoiAlign<output_height=2, output_width=2>(x, box, at) }""",
+        opset=11,
+    )
+    assert check(model, **to(18)).ops == ["RoiAlign"]
+
+
+def test_negative_axes_and_a_missing_bias_are_spelt_out_for_old_opsets():
+    model = model_of("f = Gemm(x, w) c = Concat<axis=-1>(f, x) y = ReduceMax(c, last)", 18, "N,4", "N,1")
+    nodes = check(model, **to(7)).model.graph.node
+    assert (len(nodes[0].input), nodes[1].attribute[0].i) == (3, 1)
+
+
+def test_bodies_functions_and_unknown_operators():
+    model = parse(
+        """(float[N,4,2] x, bool c) => (float[N,4,2] y) {
+        q = com.microsoft.QuickGelu(x)
+        y = If(c) <
+          then_branch = a () => (float[N,4,2] p) { p = Softmax<axis=1>(x) },
+          else_branch = b () => (float[N,4,2] p) { p = local.Bounded(q) }> }
+        <domain: "local", opset_import: ["": 10]>
+        Bounded (v) => (r) { r = Clip<max=0.5>(v) }""",
+        opset=10,
+        domains=["local", "com.microsoft"],
+    )
+    result = check(model, **to(21))
+    assert {"QuickGelu", "Clip", "Softmax"} <= set(result.ops)
+    assert not result.model.functions
+
+
+@pytest.mark.parametrize(("ir", "target", "wanted"), [(4, 13, 7), (10, 13, 10), (4, 23, 11), (8, 7, 8)])
+def test_the_ir_version_rises_only_as_far_as_needed(ir, target, wanted):
+    assert check(model_of("y = Relu(x)", 9, ir=ir), **to(target)).model.ir_version == wanted
+
+
+def test_a_kept_node_is_converted_too():
+    result = check(model_of("y = Clip<min=0.0>(x)", 9), keep_operators=frozenset({"Clip"}), **to(13))
+    assert len(result.model.graph.node[0].input) == 2
+
+
+def test_dropping_allowzero_warns_where_a_size_may_be_zero():
+    model = model_of("s = Shape(x) y = Reshape<allowzero=1>(x, s)", 14)
+    assert "empty tensors" in next(iter(check(model, feeds=[make_feed(model)], **to(13)).log.warnings))
+
+
+@pytest.mark.parametrize(
+    ("body", "target", "words"),
+    [
+        ("[mine] y = Round(x)", 10, "the Round node 'mine' to opset 10: that opset has no Round"),
+        ("y = Gelu(x)", 7, "through Erf"),
+        ('y = Resize<mode="cubic">(x, "", up)', 10, "no cubic sampling"),
+        ("y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", 9, "no attribute 'dilations'"),
+        ("n = ArgMax(x) s = Reshape(n, last) y = ReduceSum(x, s)", 11, "'axes' is not constant"),
+        ("c = Cast<to=3>(x) a = Add(c, c) y = Cast<to=1>(a)", 13, "no int8 input"),
+    ],
+)
+def test_what_cannot_be_converted_is_named(body, target, words):
+    with pytest.raises(GateError, match=words):
+        rewritten(model_of(body, 20), **to(target))
+
+
+def test_group_parameters_of_opset_18_are_spread_over_channels():
+    model = model_of("y = GroupNormalization<num_groups=2>(x, g2, g2)", 18)
+    feed = make_feed(model)
+    groups = feed["x"].reshape(len(feed["x"]), 2, -1)
+    standard = (groups - groups.mean(2, keepdims=True)) / groups.std(2, keepdims=True)
+    wanted = ((standard + 1) * WEIGHTS["g2"][:, None]).reshape(feed["x"].shape)
+    for target in (13, 21):
+        converted = rewritten(model, **to(target)).model
+        onnx.checker.check_model(converted)
+        np.testing.assert_allclose(run(converted, feed)[0], wanted, atol=1e-4)
