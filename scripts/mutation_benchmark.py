@@ -1,6 +1,6 @@
 """Damage models one change at a time, and count how often the check notices.
 
-    python scripts/mutation_benchmark.py FOLDER --results mutants.jsonl --peers peers/bin/python
+    python -m scripts.mutation_benchmark FOLDER --results mutants.jsonl --peers peers/bin/python
 
 FOLDER holds NAME/model.onnx, with the model's own inputs beside it as NAME/feed_*.npz. Those only
 decide which mutants matter: the check never sees them. A second run goes on where the first stopped.
@@ -23,13 +23,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from mutants import MUTATIONS, Mutator, NoSiteError
 
 from onnxfold.verification import Check, CheckOptions
 from onnxfold.verification.probes.protos import copy_of
 from onnxfold.verification.probes.randomness import seed_like
 from onnxfold.verification.runtime import RunError, Runtime, Values
 from onnxfold.verification.subject import Subject, read_proto
+from scripts.mutants import MUTATIONS, Mutator, NoSiteError
 
 Row = dict[str, Any]
 MATTERS = 0.01  # The relative L2 distance of an output.

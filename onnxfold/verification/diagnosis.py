@@ -17,7 +17,7 @@ from onnxfold.verification.regions import Regions
 from onnxfold.verification.runtime import RunError, Values
 from onnxfold.verification.verdict import Status
 
-_LOWERED_ACCUMULATION = 3  # Tolerances that the rounding of a whole model to float16 may add up to.
+_LOWERED_ACCUMULATION = 2.5  # Tolerances that the rounding of a whole model to float16 may add up to.
 
 
 @dataclass(frozen=True)

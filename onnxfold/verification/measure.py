@@ -37,7 +37,7 @@ class Yardstick:
     squashed: bool = False
     rtol: float | None = None
     atol: float | None = None
-    retyped: bool = False  # Floats may differ in type.
+    lowered: bool = False  # The other model computes in half precision by design.
 
     def rounding_for(self, value: Any) -> float:
         own = float(np.finfo(value.dtype).eps) if is_float(value) else 0.0
@@ -50,7 +50,8 @@ class Yardstick:
 
     def _rtol(self, want: Any) -> float:
         rounding = self.rounding_for(want)
-        return next(t for limit, t in _TOLERANCES if rounding <= limit) if self.rtol is None else self.rtol
+        automatic = next(tolerance for limit, tolerance in _TOLERANCES if rounding <= limit)
+        return automatic * (2 if self.lowered else 1) if self.rtol is None else self.rtol
 
     def gap(self, want: Any, got: Any) -> Gap:
         if isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
@@ -71,7 +72,7 @@ class Yardstick:
         return max((self.gap(a, b) for a, b in zip(want, got, strict=True)), default=Gap())
 
     def _between_arrays(self, want: Array, got: Array) -> Gap:
-        same_type = want.dtype == got.dtype or (self.retyped and is_float(want) and is_float(got))
+        same_type = want.dtype == got.dtype or (self.lowered and is_float(want) and is_float(got))
         if want.shape != got.shape or not same_type:
             return _unlike(f"{_describe(want)} against {_describe(got)}")
         unequal = want != got
@@ -98,7 +99,10 @@ class Yardstick:
         if self.atol is None:
             floor = 4 * self.rounding_for(want) / (rtol or 1) if self.squashed else 0.0
             smallest = float(np.finfo(want.dtype).tiny)
-            errors /= magnitudes + max(_typical(magnitudes), floor, smallest)
+            scale = max(_typical(magnitudes), floor, smallest)
+            if self.lowered and self.rtol is None:
+                return _overall(errors, magnitudes, scale)
+            errors /= magnitudes + scale
         elif rtol:  # The same as numpy's allclose.
             errors = np.where(errors > 0, errors / (magnitudes + self.atol / rtol), 0)
         errors[np.isnan(errors)] = np.inf
@@ -134,6 +138,15 @@ def is_float(value: Any) -> bool:
 
 def _is_discrete(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not is_float(value)
+
+
+def _overall(errors: Array, magnitudes: Array, scale: float) -> Gap:
+    """Judge by the relative L2 distance: with every weight rounded, single elements stray much further."""
+    relative = errors / (magnitudes + scale)
+    ordinary = magnitudes <= _SENTINEL * scale
+    size = max(float(np.linalg.norm(magnitudes[ordinary].astype(float))), scale)
+    distance = float(np.linalg.norm(errors[ordinary].astype(float))) / size
+    return Gap(max(distance, float(relative.max()) / 10), float(relative.mean(dtype=float)))
 
 
 def _typical(magnitudes: Array) -> float:

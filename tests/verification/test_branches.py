@@ -37,7 +37,8 @@ def test_a_branch_that_nothing_reaches_is_reported():
 def nested(op):
     return parse(f"""(float[3] x, int64 k, int64 m) => (float[3] y) <int64 a = {{7}}, int64 b = {{9}}> {{
         outer = Equal(k, a)
-        y = If(outer) <then_branch = t () => (float[3] u) {{ u = Sin(x) }}, else_branch = e () => (float[3] v) {{
+        y = If(outer) <then_branch = t () => (float[3] u) {{ u = Sin(x) }},
+                       else_branch = e () => (float[3] v) {{
             inner = Equal(m, b)
             v = If(inner) <then_branch = t2 () => (float[3] p) {{ p = Cos(x) }},
                            else_branch = e2 () => (float[3] q) {{ deep = {op}(x)  q = Tan(deep) }}> }}> }}""")
