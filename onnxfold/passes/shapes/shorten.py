@@ -14,8 +14,9 @@ from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, Recipe, doomed_w
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 SHARE = define_pass("share-shapes", Phase.SIMPLIFY, "Compute equal dims once, however they are spelt.")
+# Most shape arithmetic dies while simplifying, so what is left is worth the search only after that.
 SHORTEN = define_pass(
-    "shorten-shapes", Phase.SIMPLIFY, "Compute the dims that must stay dynamic in the fewest nodes."
+    "shorten-shapes", Phase.FUSE, "Compute the dims that must stay dynamic in the fewest nodes."
 )
 
 _MAX_GROUP = 16
