@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,6 +72,9 @@ class Formula:
         if self.terms.keys() != other.terms.keys() or not all(other.terms.values()):
             return None
         first, *rest = [self.terms[monomial] / factor for monomial, factor in other.terms.items()]
+        if all(isinstance(k, float) for k in (first, *rest)):
+            is_usable = first != 0 and math.isfinite(first)
+            return first if is_usable and all(is_close(k, first, tolerance) for k in rest) else None
         agree = all(np.shape(k) == np.shape(first) and is_close(k, first, tolerance) for k in rest)
         return first if agree and np.any(first) and np.isfinite(first).all() else None
 
@@ -91,8 +94,9 @@ def _terms(operand: Formula | float) -> Mapping[Monomial, Any]:
 def _times(left: Monomial, right: Monomial) -> Monomial:
     if not (left and right):
         return left or right
-    powers = Counter(dict(left))
-    powers.update(dict(right))
+    powers = dict(left)
+    for name, power in right:
+        powers[name] = powers.get(name, 0) + power
     return tuple(sorted(powers.items()))
 
 

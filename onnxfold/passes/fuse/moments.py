@@ -41,7 +41,6 @@ class Normalization(NamedTuple):
     axes: list[int]
     epsilon: float
     is_centered: bool
-    is_one_pass: bool  # The variance is spelt `mean(x * x) - mean(x) ** 2`.
     results: list[tuple[Value, Affine]]  # Each is computed from the one before.
 
 
@@ -98,13 +97,18 @@ def root_power(node: Node) -> float | None:
     return power if power in (0.5, -0.5) else None
 
 
-def find_normalization(root: Node) -> Normalization | None:
+def find_normalization(root: Node, opset: int) -> Normalization | None:
     """Match around a square root. A centered reading wins over the RMS of a value that is centered."""
     path = list(sources(root.inputs[0], _TOWARDS_INPUT, limit=14))
     start = next((index for index, value in enumerate(path[:9]) if value.made_by(*_SUMS)), None)
-    if start is None:
+    if start is None or start + 1 == len(path):
         return None
     axes = reduced_axes(path[start].made_by(*_SUMS) or root)
+    differences = [index for index, value in enumerate(path[: start + 5]) if value.made_by("Sub")]
+    if opset < 23 and not differences:
+        return None  # An RMS, which has no operator yet.
+    if opset < 17 and differences[0] > start and axes == [(path[start + 1].rank or 0) - 1]:
+        return None  # onnxruntime fuses this two-pass form by itself, scale and bias included.
     uncentered = None
     for x in path[start + 1 : start + 6]:
         found = _match(root, x, axes) if axes and len(x.uses) > 1 else None
@@ -130,9 +134,7 @@ def _match(root: Node, x: Value, axes: list[int]) -> Normalization | None:
         if factor is not None and factor > 0:
             factor = 1.0 if is_close(factor, 1.0, _TOLERANCE) else factor
             results = _results(reader, root.output, centered * _OVER_GATE * math.sqrt(factor))
-            found = Normalization(
-                x, axes, radicand.constant / factor, centered is not X, spread is one_pass, results
-            )
+            found = Normalization(x, axes, radicand.constant / factor, centered is not X, results)
             return found if results else None
     return None
 

@@ -79,9 +79,7 @@ def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Valu
 def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
     perm, back = _moved_last(found)
     kept = len(perm) - len(found.axes)
-    # onnxruntime fuses the two-pass form over the last axes by itself, scale and bias included.
-    fuses_itself = not found.is_one_pass and found.axes == [len(perm) - 1]
-    if not found.is_centered or kept not in (1, 2) or fuses_itself:
+    if not found.is_centered or kept not in (1, 2):
         return None
     parameters = _parameters(build, found.x, affine, perm[1:kept], True)
     if parameters is None:
@@ -106,13 +104,13 @@ def fuse_normalization(root: Node, build: Builder) -> Outcome:
     """Division by a standard deviation or an RMS, with its scale and shift, becomes one operator."""
     if root.output.dtype not in FUSED_TYPES or root_power(root) is None:
         return None
-    found = find_normalization(root)
+    found = find_normalization(root, build.opset)
     if found is None or found.x.graph is not root.graph:
         return None
     staged = (
         (result, stage(build, found, affine))
         for stage in (_as_layer_norm, _as_instance_norm)
-        for result, affine in found.results
+        for result, affine in reversed(found.results)
     )
     return smallest({old: new} for old, new in staged if new is not None)
 

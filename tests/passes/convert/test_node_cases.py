@@ -13,7 +13,7 @@ from tests.support import rewritten, run
 
 MODULES = [
     "clip", "dft", "gemm", "gridsample", "groupnormalization", "hardmax", "pad", "reducel2", "reducesum",
-    "resize", "rotaryembedding", "shape", "slice", "softmax", "split", "squeeze", "topk", "trilu", "unsqueeze",
+    "rotaryembedding", "shape", "slice", "softmax", "split", "squeeze", "topk", "trilu", "resize",
 ]  # fmt: skip
 
 

@@ -7,8 +7,8 @@ from tests.support import check, make_feed, normal, parse, rewritten, run
 
 WEIGHTS = {
     "a1": np.array([1]), "last": np.array([-1]), "two": np.array([2]), "g": normal(4), "g2": normal(2),
-    "up": np.float32([1, 1, 2, 3]), "mixed": np.float32([1, 1, 0.6, 1.5]), "positive": np.abs(normal(4, 4, 4)),
-    "rows": np.array([[[[1, 0, 2, 3]]]]), "w": normal(4, 4),
+    "up": np.float32([1, 1, 2, 3]), "mixed": np.float32([1, 1, 0.6, 1.5]),
+    "positive": np.abs(normal(4, 4, 4)), "rows": np.array([[[[1, 0, 2, 3]]]]), "w": normal(4, 4),
 }  # fmt: skip
 
 
