@@ -20,8 +20,6 @@ _MAX_SESSIONS = 64
 class Runtime:
     """Keeps a session for each form of node, so that a thousand alike cost one load."""
 
-    outlives_facts = True
-
     def __init__(self) -> None:
         self._sessions: dict[bytes, Any] = {}
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from onnxfold.evaluate import Runtime, numpy_kernel
-from onnxfold.ir import ArrayTensor, Node, Tensor, Value, derive
+from onnxfold.ir import Node, Tensor, Value
 from onnxfold.passes.cleanup.fold_cost import is_bounded, is_quantization, output_bytes, work_of
+from onnxfold.passes.cleanup.fold_values import Folder
 from onnxfold.passes.common.operators import is_pure
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Outcome, Phase, define_pass
 
@@ -33,7 +32,6 @@ class _Spent:
     outlives_facts = True
     growth: int = 0
     work: int = 0
-    refused: set[tuple[Node, tuple[Value, ...]]] = field(default_factory=set)  # By onnxruntime.
 
 
 @PASS.rule(ANY_OPERATOR, keeps_bits=True)
@@ -56,7 +54,7 @@ def fold_constant_node(node: Node, build: Builder) -> Outcome:
     spent.work += work
     results: dict[Value, Tensor] = {}
     for member in group:
-        if (tensors := _evaluate(member, build, spent)) is None:
+        if (tensors := build.context.state(Folder).outputs_of(member, build.model)) is None:
             return None
         results.update(tensors)
     growth = sum(tensor.nbytes for tensor in results.values()) - _freed(group)
@@ -94,32 +92,3 @@ def _growth(group: list[Node]) -> int:
 def _freed(group: list[Node]) -> int:
     reads = Counter(value for node in group for value in node.inputs)
     return sum(v.const.nbytes for v, count in reads.items() if v.const is not None and count == len(v.uses))
-
-
-def _evaluate(node: Node, build: Builder, spent: _Spent) -> dict[Value, Tensor] | None:
-    sources = [value.const for value in node.inputs if value.const is not None]
-    first = node.output
-    if first.dtype and (kernel := numpy_kernel(node)) is not None:
-        return {first: derive(first.dtype, first.static_shape or (), kernel, *sources)}
-    if node.op == "Split" and (pieces := _split(node, sources[0])) is not None:
-        return pieces
-    attempt = (node, tuple(node.inputs))
-    arrays = None if attempt in spent.refused else build.context.state(Runtime).run(node, build.model)
-    if arrays is None:
-        spent.refused.add(attempt)
-        return None
-    pairs = zip(node.outputs, arrays, strict=True)
-    return {value: ArrayTensor(array) for value, array in pairs if array is not None and value.uses}
-
-
-def _split(node: Node, whole: Tensor) -> dict[Value, Tensor] | None:
-    shapes = [shape for value in node.outputs if (shape := value.static_shape) is not None]
-    if len(shapes) < len(node.outputs) or sum(map(math.prod, shapes)) != whole.size:
-        return None
-    axis, start, pieces = node.attr("axis") % len(whole.shape), 0, {}
-    for value, shape in zip(node.outputs, shapes, strict=True):
-        index = (*[slice(None)] * axis, slice(start, start + shape[axis]))
-        start += shape[axis]
-        if value.uses:
-            pieces[value] = derive(whole.dtype, shape, lambda x, index=index: x[index], whole)
-    return pieces

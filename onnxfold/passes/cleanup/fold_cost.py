@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
+
+from onnx.shape_inference import InferenceError
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.passes.common.onnx_inference import shapes_by_onnx
 
 # The size of their outputs depends on the data, but stays within a small multiple of the inputs.
 _SHRINKING = frozenset({
@@ -34,7 +38,7 @@ def is_bounded(node: Node) -> bool:
     """Tell whether the memory and the time that the node needs have a known bound."""
     if node.subgraphs:
         return _is_small_loop(node)
-    if all(value.static_shape is not None and value.dtype for value in node.outputs if value.name):
+    if all(_shape(value) is not None and value.dtype for value in node.outputs if value.name):
         return True
     return node.op in _SHRINKING and sum(map(_bytes, node.inputs)) <= 4 * SMALL_BYTES
 
@@ -80,8 +84,17 @@ def _trips(node: Node) -> int:
     return -1
 
 
-def _elements(value: Value) -> int:
+def _shape(value: Value) -> tuple[int, ...] | None:
+    """Return the proved shape, or else ONNX's estimate, which is good enough for a cost."""
     shape = value.static_shape
+    if shape is None and value.producer is not None:
+        with suppress(InferenceError):
+            return shapes_by_onnx(value.producer).get(value)
+    return shape
+
+
+def _elements(value: Value) -> int:
+    shape = _shape(value)
     return 0 if shape is None else math.prod(shape)
 
 

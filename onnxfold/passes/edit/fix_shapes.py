@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from onnx import NodeProto, TensorProto, TensorShapeProto, ValueInfoProto, checker, helper, shape_inference
+from onnx import TensorShapeProto, ValueInfoProto
+from onnx.shape_inference import InferenceError
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Model, Node, Tensor, Value
-from onnxfold.ir.to_proto import GraphWriter, write_inline
-from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
-from onnxfold.ir.value_types import inferred_type
+from onnxfold.passes.common.onnx_inference import shapes_by_onnx
 from onnxfold.passes.edit.pin import find_input
 
 
@@ -103,38 +102,22 @@ def refuse_contradictions(model: Model) -> None:
     for node in model.graph:
         given = [value for value in node.inputs if value.name]
         if (
-            node.subgraphs
-            or node.operator.schema is None
-            or not all(v.dtype and v.static_shape is not None for v in given)
+            all(v.static_shape is not None for v in given)
+            and node.outputs
+            and (reason := _contradiction(node))
         ):
-            continue
-        if reason := _contradiction(node, given, model):
             shapes = " and ".join(str(list(value.shape or ())) for value in given[:3])
             raise OptionError(
                 f"the model cannot take these shapes: {node.op} {node.label!r} would get {shapes}, {reason}."
             )
 
 
-def _contradiction(node: Node, given: list[Value], model: Model) -> str | None:
-    data: dict[str, TensorProto] = {}
-    for value in given:
-        if value.const is not None and value.const.size <= MAX_SYMBOLIC_SIZE:
-            write_inline(value.const, data.setdefault(value.name, TensorProto()))
-    proto = NodeProto()
-    GraphWriter().node(node, proto)
-    types = {value.name: found for value in given if (found := inferred_type(value)) is not None}
-    opsets = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
-    assert node.operator.schema is not None
+def _contradiction(node: Node) -> str | None:
     try:
-        results = shape_inference.infer_node_outputs(node.operator.schema, proto, types, data, None, opsets)
-    except checker.ValidationError:
-        return None  # Not a matter of shapes.
-    except shape_inference.InferenceError as error:
+        result = shapes_by_onnx(node).get(node.output)
+    except InferenceError as error:
         return f"which fails ({str(error).rpartition('] ')[2].strip()})"
-    result = results.get(node.output.name)
-    if result is None or not all(dim.HasField("dim_value") for dim in result.tensor_type.shape.dim):
-        return None
-    return _size_conflict(node, [dim.dim_value for dim in result.tensor_type.shape.dim])
+    return None if result is None else _size_conflict(node, list(result))
 
 
 def _size_conflict(node: Node, result: list[int]) -> str | None:

@@ -93,3 +93,16 @@ def test_an_endless_loop_is_not_run():
 def test_an_overridable_initializer_is_no_constant():
     model = parse("(float[2] k) => (float[2] y) { y = Neg(k) }", {"k": normal(2)})
     assert check(model, feeds=[{}, {"k": normal(2, seed=1)}]).ops == ["Neg"]
+
+
+def test_float16_arithmetic_is_rounded_once_at_its_end():
+    text = """(float16[1] x) => (float16[1] y) {
+        e = Exp(w) s = ReduceSum(e) k = Log(s) y = Concat<axis=0>(k) }"""
+    result = check(parse(text, {"w": np.float16([0, -9.3])}), **ONLY)
+    assert result.weight("y") == pytest.approx(np.exp(-9.3), rel=1e-2)  # Rounding the sum would give 0.
+
+
+def test_a_shape_that_only_onnx_infers_bounds_the_fold():
+    bounds = {"a": np.float32(0), "step": np.float32(0.5)}
+    assert folded(added("k = Range(a, b, step)", bounds | {"b": np.float32(4)})) == []
+    assert rewritten(added("k = Range(a, b, step)", bounds | {"b": np.float32(1e11)}), **ONLY).rules == {}
