@@ -79,3 +79,16 @@ def index_without_cast(node: Node, build: Builder) -> Outcome:
     if cast is None or (cast.inputs[0].dtype, cast.output.dtype) != (dtypes.INT32, dtypes.INT64):
         return None
     return build.like(node, node.inputs[0], cast.inputs[0])
+
+
+@CASTS.rule("OneHot")
+def one_hot_without_cast(node: Node, build: Builder) -> Outcome:
+    """OneHot into floats takes int32 indices as they are."""
+    indices, depth, values = node.inputs
+    cast = indices.sole_producer("Cast")
+    if cast is None or (cast.inputs[0].dtype, indices.dtype) != (dtypes.INT32, dtypes.INT64):
+        return None
+    if values.dtype != dtypes.FLOAT or depth.const is None or not is_lossless(depth, dtypes.INT32):
+        return None
+    # onnxruntime has no kernel for int32 indices with an int64 depth.
+    return build.like(node, cast.inputs[0], build.const(depth.array, dtypes.INT32), values)

@@ -15,10 +15,19 @@ from onnxfold.passes.common.matching import permutation
 from onnxfold.passes.common.operators import RESHAPES
 
 # These only move elements, so they are as safe in float16 as in any type.
-MOVES = RESHAPES | {"Transpose", "Slice", "Gather", "Expand", "Tile", "DepthToSpace", "SpaceToDepth"}
+MOVES = RESHAPES | {
+    "Transpose",
+    "Slice",
+    "Gather",
+    "GatherElements",
+    "Expand",
+    "Tile",
+    "DepthToSpace",
+    "SpaceToDepth",
+}
 _POOLS = frozenset({"AveragePool", "GlobalAveragePool", "MaxPool", "GlobalMaxPool"})
 _RECTIFIERS = frozenset({"Relu", "LeakyRelu", "PRelu"})
-_REDUCTIONS = frozenset({"ReduceSum", "ReduceMean"})
+_REDUCTIONS = frozenset({"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"})
 COMMUTING = MOVES | _POOLS | _RECTIFIERS | _REDUCTIONS | {"Resize", "Upsample"}
 
 _MAX_CHANNELS = 1 << 18
@@ -47,7 +56,7 @@ def _commutes(node: Node, affine: Affine) -> bool:
     op = node.op
     if op in MOVES:
         return True
-    if op in _RECTIFIERS or op.endswith("MaxPool"):
+    if op in _RECTIFIERS or op in ("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"):
         return bool((affine.scale > 0).all()) and not (op in _RECTIFIERS and shifts(affine))
     if op == "AveragePool":
         return not (shifts(affine) and node.attr("count_include_pad") and is_padded(node))

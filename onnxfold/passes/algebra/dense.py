@@ -1,4 +1,4 @@
-"""One view of a MatMul or Gemm with constant weights, and MatMul + Add as Gemm."""
+"""One view of a MatMul or Gemm with constant weights."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
-from onnxfold.passes.algebra.definitions import LAYERS
-from onnxfold.passes.algebra.identities import is_filled_with, keeps_shape
+from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.algebra.readers import is_quantized
-from onnxfold.passes.common.matching import operand_orders, with_constant
+from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.common.weights import can_rewrite
-from onnxfold.rewrite import Builder, Outcome
+from onnxfold.rewrite import Builder
 
-_GEMM_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
+GEMM_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
 
 
 class Dense(NamedTuple):
@@ -31,7 +30,7 @@ class Dense(NamedTuple):
 def read_dense(node: Node) -> Dense | None:
     """Read a MatMul or a plain Gemm of floats, whose weights may be changed."""
     x, weight, bias = node.inputs[0], node.inputs[1], node.input(2)
-    if weight.const is None or weight.rank != 2 or weight.dtype not in _GEMM_TYPES or not weight.const.size:
+    if weight.const is None or weight.rank != 2 or weight.dtype not in GEMM_TYPES or not weight.const.size:
         return None
     if node.attr("transA") or node.attr("alpha", 1) != 1 or not can_rewrite(weight) or is_quantized(node):
         return None
@@ -82,18 +81,3 @@ def stage_dense(x: Value, weight: Value, bias: Array | None, build: Builder) -> 
         if x.rank == 2
         else build.op("Add", build.op("MatMul", x, weight), row)
     )
-
-
-@LAYERS.rule("Add")
-def matmul_add_to_gemm(node: Node, build: Builder) -> Outcome:
-    """A product of two matrices and an Add that does not enlarge it become a Gemm."""
-    for result, addend in operand_orders(node):
-        product = result.sole_producer("MatMul", "Gemm")
-        if product is None or product.graph is not node.graph or result.dtype not in _GEMM_TYPES:
-            continue
-        bias = product.input(2)
-        if (bias is not None and not is_filled_with(bias, 0)) or is_quantized(product) or is_quantized(node):
-            continue
-        if all(value.rank == 2 for value in product.inputs[:2]) and keeps_shape(addend, result):
-            return build.op("Gemm", *product.inputs[:2], addend, **(product.attributes | {"beta": None}))
-    return None

@@ -25,7 +25,7 @@ def precompute_mask_values(node: Node, build: Builder) -> Outcome:
         return None
     mask, x = source.inputs[0], variables[0]
     numbers = [value for value in (*source.inputs[1:], *node.inputs) if value is not x]
-    if x.dtype not in NUMBERS or not all(_is_number(value, mask) for value in numbers):
+    if x.dtype not in NUMBERS or not all(value.scalar is not None for value in numbers):
         return None
     # A mask that others read too stays, and a Where is slower than the node that it would replace.
     if node.output.dtype != dtypes.BOOL and (len(x.uses) > 1 or source.graph is not node.graph):
@@ -35,13 +35,13 @@ def precompute_mask_values(node: Node, build: Builder) -> Outcome:
     return None if yes is None or no is None else _choose(mask, yes, no, build)
 
 
-def _is_number(value: Value, mask: Value) -> bool:
-    return value.scalar is not None and (value.rank or 0) <= (mask.rank or 0)
-
-
 def _choose(mask: Value, yes: Value, no: Value, build: Builder) -> Value | None:
-    if (yes.scalar, no.scalar) == (1, 0) and not np.signbit(no.scalar):
+    cases, keeps_rank = (yes.scalar, no.scalar), max(yes.rank or 0, no.rank or 0) <= (mask.rank or 0)
+    if cases == (1, 0) and not np.signbit(no.scalar) and keeps_rank:
         return build.cast(mask, yes.dtype)
-    if yes.dtype == dtypes.BOOL:
-        return build.op("Not", mask) if (yes.scalar, no.scalar) == (False, True) else None
-    return build.op("Where", mask, yes, no) if build.has("Where") and yes.dtype in _CHOSEN_TYPES else None
+    if yes.dtype != dtypes.BOOL:
+        return build.op("Where", mask, yes, no) if build.has("Where") and yes.dtype in _CHOSEN_TYPES else None
+    if yes.scalar == no.scalar:
+        return None
+    true = np.ones(max(yes.static_shape or (), no.static_shape or ()), bool)
+    return build.op("And" if yes.scalar else "Xor", mask, true)

@@ -88,6 +88,8 @@ def _from_producer(node: Node, depth: int) -> Range | None:
         inner = range_of(clamp.x, depth)
         low, high = (min(max(end, clamp.low), clamp.high) for end in inner[:2])
         return Range(low, high, inner.whole and low % 1 == 0 and high % 1 == 0)
+    if op == "Mul" and node.inputs[0] is node.inputs[1] and node.output.dtype in dtypes.FLOATS:
+        return Range(0, math.inf)
     if op in ("Add", "Sub", "Mul"):
         return _from_arithmetic(node, depth)
     if op in ("ArgMax", "ArgMin") and (shape := node.inputs[0].shape):

@@ -6,16 +6,16 @@ import math
 
 import numpy as np
 
-from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.algebra.definitions import ARITHMETIC, FORMULAS
 from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.algebra.readers import feeds_a_step
+from onnxfold.passes.algebra.scaling import FULL_FLOATS
 from onnxfold.passes.common.matching import from_front, with_constant
 from onnxfold.rewrite import Builder, Outcome
 
 _NESTING = ("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean")
-_FULL_FLOATS = (dtypes.FLOAT, dtypes.DOUBLE)
 
 
 def reduced_axes(node: Node) -> list[int] | None:
@@ -36,7 +36,7 @@ def merge_reductions(node: Node, build: Builder) -> Outcome:
     x, inner, outer = first.inputs[0], reduced_axes(first), reduced_axes(node)
     if not inner or not outer or x.shape is None:
         return None
-    if node.op in ("ReduceSum", "ReduceMean") and (x.dtype not in _FULL_FLOATS or feeds_a_step(node.output)):
+    if node.op in ("ReduceSum", "ReduceMean") and (x.dtype not in FULL_FLOATS or feeds_a_step(node.output)):
         return None
     if not node.attr("keepdims"):
         remaining = [axis for axis in range(len(x.shape)) if axis not in inner]
@@ -55,7 +55,7 @@ def sum_over_count_to_mean(node: Node, build: Builder) -> Outcome:
     if operands is None or total is None or total.graph is not node.graph:
         return None
     x, axes, number = total.inputs[0], reduced_axes(total), operands[1].scalar
-    if not axes or x.shape is None or x.dtype not in _FULL_FLOATS or not keeps_shape(*operands[::-1]):
+    if not axes or x.shape is None or x.dtype not in FULL_FLOATS or not keeps_shape(*operands[::-1]):
         return None
     count = math.prod(x.shape[axis] for axis in axes)
     if not isinstance(count, int) or not is_nonzero(count) or feeds_a_step(node.output):
@@ -63,33 +63,3 @@ def sum_over_count_to_mean(node: Node, build: Builder) -> Outcome:
     if number != np.asarray(count if node.op == "Div" else 1 / count, dtypes.to_numpy(x.dtype)).item():
         return None
     return build.reduce("ReduceMean", x, axes, bool(total.attr("keepdims")))
-
-
-@FORMULAS.rule("Sqrt")
-def hypotenuse_of_halves(node: Node, build: Builder) -> Outcome:
-    """`sqrt(a * a + b * b)` of a tensor's two halves, as in a spectrum's magnitude, becomes ReduceL2."""
-    total = node.inputs[0].sole_producer("Add")
-    if total is None or total.graph is not node.graph or node.output.dtype not in _FULL_FLOATS:
-        return None
-    halves = [_squared(value) for value in total.inputs]
-    split = None if halves[0] is None else halves[0].made_by("Split")
-    if split is None or split.graph is not node.graph or set(split.outputs) != set(halves):
-        return None
-    whole, shape = split.inputs[0], split.output.shape
-    if shape is None or shape != split.outputs[-1].shape or len(split.outputs) != 2:
-        return None
-    axis = split.attr("axis") % len(shape)
-    trailing = [size for size in shape[axis:] if isinstance(size, int) and size]
-    if len(trailing) != len(shape) - axis:
-        return None
-    return build.reduce("ReduceL2", build.reshape(whole, [*[0] * axis, 2, *trailing]), [axis], keepdims=False)
-
-
-def _squared(value: Value) -> Value | None:
-    """Return `x`, if the value is its square and nothing else reads either."""
-    node = value.sole_producer("Mul", "Pow")
-    if node is None:
-        return None
-    x, other = node.inputs
-    is_square = other is x if node.op == "Mul" else other.scalar == 2 and keeps_shape(other, x)
-    return x if is_square and len(x.users) == 1 else None

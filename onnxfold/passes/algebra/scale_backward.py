@@ -117,6 +117,8 @@ class _Search:
             return absorbing.into_norm_output(node, affine, build)
         if op == "Split":
             return self._through_split(node, value, affine)
+        if op == "Gather" and node.inputs[0].const is None and len(node.inputs[0].uses) > 1:
+            return self._through_unbind(node, affine)
         if op == "Concat":
             return self._through_concat(node, affine)
         if (step := read_affine(node, build)) is not None:
@@ -224,6 +226,37 @@ class _Search:
                 (old, new) for old, new in zip(node.outputs, pieces, strict=True) if old is not value
             )
         return pieces[position]
+
+    def _through_unbind(self, node: Node, affine: Affine) -> Value | None:
+        """Change one index of a value that Gathers take apart, as they do packed queries, keys and values."""
+        x = node.inputs[0]
+        if not x.shape or not is_scalar(affine) or len(x.uses) > _MAX_READERS:
+            return None
+        axis = node.attr("axis") % len(x.shape) - len(x.shape)
+        size, readers = x.shape[axis], x.users
+        if size != len(readers) or not all(_picks_one(reader, node) for reader in readers):
+            return None
+        places = [reader.inputs[1].scalar % len(readers) for reader in readers]
+        if len(set(places)) < len(places):
+            return None
+        parts = [affine if place == places[readers.index(node)] else IDENTITY for place in range(len(places))]
+        self._forks += 1
+        inner = self.into(node, 0, on_axis(side_by_side(parts, [1] * len(parts)), axis))
+        self._forks -= 1
+        if inner is None:
+            return None
+        for reader in readers:
+            self._edges[reader, 0] = None
+            if reader is not node:
+                self.siblings[reader.output] = self._build.like(reader, inner, reader.inputs[1])
+        return self._build.like(node, inner, node.inputs[1])
+
+
+def _picks_one(reader: Node, like: Node) -> bool:
+    is_alike = (
+        reader.op == "Gather" and reader.attr("axis") == like.attr("axis") and reader.graph is like.graph
+    )
+    return is_alike and not reader.frozen and reader.inputs[1].scalar is not None
 
 
 def _are_equal(first: Affine, second: Affine) -> bool:

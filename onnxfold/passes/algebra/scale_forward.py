@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from onnxfold.ir import Node, Value
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra import absorbing
 from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, pieces_of, side_by_side
 from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
@@ -15,6 +17,7 @@ from onnxfold.passes.algebra.scaling import (
     affine_of,
     along,
     as_one_node,
+    fits_shape,
     is_half,
     is_scalar,
     is_tame,
@@ -35,9 +38,9 @@ _MAX_READERS = 8
 Owed = tuple[Value, Affine]
 
 
-def absorb_forward(old: Value, x: Value, affine: Affine, build: Builder) -> dict[Value, Value] | None:
-    """Stage what follows `old`, which is `affine` of `x`, so that it reads `x` with no node added."""
-    return _Flow(build).run(old, (x, affine))
+def absorb_forward(owed: Mapping[Value, Owed], build: Builder) -> dict[Value, Value] | None:
+    """Stage what follows each old value so that it reads the new one instead, with no node added."""
+    return _Flow(build).run(owed)
 
 
 class _Flow:
@@ -49,12 +52,12 @@ class _Flow:
         self._settled: dict[Value, Value] = {}
         self._waiting: dict[Node, None] = {}
 
-    def run(self, old: Value, start: Owed) -> dict[Value, Value] | None:
-        if not self._record(old, start):
+    def run(self, owed: Mapping[Value, Owed]) -> dict[Value, Value] | None:
+        if not all(map(self._record, owed, owed.values())):
             return None
         for _ in range(_MAX_VISITS):
             if not self._waiting:
-                return self._settled
+                return self._settled if self._frees_old_nodes() else None
             node = min(self._waiting, key=lambda waiting: waiting.order)
             del self._waiting[node]
             results = self._visit(node)
@@ -62,11 +65,18 @@ class _Flow:
                 return None
         return None
 
+    def _frees_old_nodes(self) -> bool:
+        return not any(
+            v in self._owed or v in self._settled for node in self._build.staged for v in node.inputs
+        )
+
     def _record(self, old: Value, result: Owed) -> bool:
         new, affine = result
+        if old in self._owed:
+            return False
         if not (scales(affine) or shifts(affine)):
             self._settled[old] = new
-            return not feeds_a_step(old)
+            return old.dtype not in dtypes.FLOATS or not feeds_a_step(old)
         if len(old.uses) > _MAX_READERS or not is_tame(affine, old.dtype):
             return False
         self._owed[old] = result
@@ -85,6 +95,10 @@ class _Flow:
     def _single_result(self, node: Node, operands: list[Owed]) -> Owed | None:
         op, build, (x, affine) = node.op, self._build, operands[0]
         is_first_only = not any(value in self._owed or value in self._settled for value in node.inputs[1:])
+        if op in ("Shape", "Size"):
+            return build.like(node, x), IDENTITY
+        if op == "Add" and (biased := self._biased(node, operands)) is not None:
+            return biased, IDENTITY
         if op == "Concat":
             return self._concat(node, operands)
         if (step := read_affine(node, build)) is not None:
@@ -102,6 +116,17 @@ class _Flow:
             moved = carried(node, affine, forward=True) if is_first_only else None
             return None if moved is None else (build.like(node, x, *node.inputs[1:]), moved)
         return self._arithmetic(node, operands) if op in ("Add", "Sub", "Mul", "MatMul") else None
+
+    def _biased(self, add: Node, operands: list[Owed]) -> Value | None:
+        """A MatMul's bias takes a shift of any size beside its own, since it is no epsilon."""
+        index = add.inputs[0].const is not None
+        (x, affine), bias = operands[index], add.inputs[not index]
+        if add.inputs[index].made_by("MatMul") is None or bias.const is None or bias.const.size == 1:
+            return None
+        if scales(affine) or not fits_shape(affine, bias):
+            return None
+        shifted = absorbing.into_constant(bias, affine, self._build)
+        return None if shifted is None else self._build.like(add, x, shifted)
 
     def _step(self, node: Node, x: Value, affine: Affine, own: Affine) -> Owed | None:
         """A constant Mul keeps the scale and passes on the shift, and an Add the other way round."""
@@ -130,13 +155,21 @@ class _Flow:
                 shift = np.einsum(
                     "k,kn->n", np.broadcast_to(vectors.shift, len(matrix)), matrix.astype(float)
                 )
-        scaled = scaled_weight(weight, on_axis(vectors, -2).scale, self._build) if scales(affine) else weight
+        factor = on_axis(vectors, -2).scale
+        if weight.dtype == dtypes.FLOAT:
+            factor = factor.astype(np.float32)  # Several times faster over a large model.
+        scaled = scaled_weight(weight, factor, self._build) if scales(affine) else weight
         return None if scaled is None else (self._build.like(node, x, scaled), affine_of(ONE, shift))
 
     def _arithmetic(self, node: Node, operands: list[Owed]) -> Owed | None:
         (a, left), (b, right) = operands
         if shifts(left) or shifts(right):
-            return None
+            cancels = node.op == "Add" and np.array_equal(left.shift, -right.shift)
+            return (
+                (self._build.like(node, a, b), IDENTITY)
+                if cancels and not (scales(left) or scales(right))
+                else None
+            )
         if node.op in ("Add", "Sub"):
             return (self._build.like(node, a, b), left) if np.array_equal(left.scale, right.scale) else None
         if not (is_scalar(left) or is_scalar(right)):

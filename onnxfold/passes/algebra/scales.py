@@ -9,7 +9,7 @@ from onnxfold.passes.algebra.scale_backward import absorb_backward
 from onnxfold.passes.algebra.scale_forward import absorb_forward
 from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, ONE, is_half, read_affine
 from onnxfold.passes.common.affine import Affine
-from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -31,7 +31,7 @@ def fold_scale_forward(node: Node, build: Builder) -> Outcome:
     step = read_affine(node, build)
     if step is None or is_quantized(node) or _ends_gelu(node) or _ends_layer_norm(node):
         return None
-    return absorb_forward(node.output, node.inputs[step[0]], step[1], build)
+    return absorb_forward({node.output: (node.inputs[step[0]], step[1])}, build)
 
 
 @SCALES.rule("Add")
@@ -47,6 +47,22 @@ def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
         if found is not None and not found[1] and not feeds_a_step(node.output):
             return build.like(product, x, found[0])
     return None
+
+
+@SCALES.rule("Add", "Sub")
+def factor_out_scale(node: Node, build: Builder) -> Outcome:
+    """`a * s + b * s` is `(a + b) * s`."""
+    left, right = (value.sole_producer("Mul", "Div") for value in node.inputs)
+    if left is None or right is None or left.op != right.op or not left.graph is right.graph is node.graph:
+        return None
+    first, second = with_constant(left), with_constant(right)
+    if first is None or second is None or first[1] is not second[1] or is_half(node.output.dtype):
+        return None
+    if read_affine(left, build) is None or is_quantized(left) or is_quantized(right):
+        return None
+    if _ends_gelu(left) or _ends_gelu(right) or feeds_a_step(node.output):
+        return None
+    return build.like(left, build.like(node, first[0], second[0]), first[1])
 
 
 # Runtimes fuse a spelt-out Gelu or LayerNormalization only while it has all its parts.

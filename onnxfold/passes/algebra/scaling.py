@@ -18,6 +18,7 @@ from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder
 
 AFFINE_OPERATORS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
+FULL_FLOATS = (dtypes.FLOAT, dtypes.DOUBLE)
 ONE, ZERO = np.ones(()), np.zeros(())
 IDENTITY = Affine(ONE, ZERO)
 

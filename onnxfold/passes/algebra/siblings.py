@@ -11,10 +11,12 @@ from onnxfold.passes.algebra.definitions import SIBLINGS
 from onnxfold.passes.algebra.dense import as_row, matrix, read_dense, stage_dense
 from onnxfold.passes.algebra.lanes import Lanes
 from onnxfold.passes.algebra.layer_chains import bias_of, is_plain_conv
+from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder, Outcome
 
 _MAX_READERS = 128
+_MAX_BRANCH_NODES = 4
 # The merged weights are in memory at once while they are written.
 _MAX_BYTES = 256 * 2**20
 _NBITS = "com.microsoft::MatMulNBits"
@@ -45,10 +47,31 @@ def _biases(biases: Sequence[Array | None], widths: Sequence[int]) -> Array | No
     return np.concatenate([np.zeros(n) if b is None else b for b, n in zip(biases, widths, strict=True)])
 
 
+def _dense_kind(node: Node) -> Hashable | None:
+    dense = read_dense(node)
+    return None if dense is None or _merges_otherwise(node) else dense.inputs
+
+
+def _merges_otherwise(layer: Node) -> bool:
+    """Tell whether the layer may still merge with the next one or with a parallel one, which saves more."""
+    result = layer.output
+    while (step := result.sole_user("Add", "Mul")) is not None and with_constant(step) is not None:
+        result = step.output
+    reader = result.sole_user("MatMul", "Gemm", "Conv", "Add")
+    if reader is None or reader.op != "Add":
+        return reader is not None and reader.inputs[1].const is not None
+    other = reader.inputs[reader.inputs[0] is result]
+    for _ in range(_MAX_BRANCH_NODES):
+        if (node := other.sole_producer("MatMul", "Gemm", "Conv", "Add", "Mul")) is None:
+            break
+        other = node.inputs[node.inputs[0].const is not None]
+    return other is layer.inputs[0]
+
+
 @SIBLINGS.rule("MatMul", "Gemm")
 def merge_sibling_matmuls(node: Node, build: Builder) -> Outcome:
     """MatMuls and Gemms of one input with constant weights become one and a Split."""
-    group = _siblings(node, lambda other: (dense := read_dense(other)) and dense.inputs, ("MatMul", "Gemm"))
+    group = _siblings(node, _dense_kind, ("MatMul", "Gemm"))
     layers = [dense for other in group if (dense := read_dense(other)) is not None]
     if not layers:
         return None
@@ -68,7 +91,7 @@ def merge_sibling_matmuls(node: Node, build: Builder) -> Outcome:
 
 
 def _conv_kind(conv: Node) -> Hashable | None:
-    if conv.attr("group") != 1 or not is_plain_conv(conv):
+    if conv.attr("group") != 1 or not is_plain_conv(conv) or _merges_otherwise(conv):
         return None
     return conv.attribute_key(), (conv.inputs[1].shape or ())[1:]
 
