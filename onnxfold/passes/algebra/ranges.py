@@ -93,7 +93,7 @@ def _from_producer(node: Node, depth: int) -> Range | None:
     if op in ("Add", "Sub", "Mul"):
         return _from_arithmetic(node, depth)
     if op in ("ArgMax", "ArgMin") and (shape := node.inputs[0].shape):
-        return Range(0, upper_bound(shape[node.attr("axis")]), True)
+        return Range(0, max(upper_bound(shape[node.attr("axis")]) - 1, 0), True)
     if op == "HardSigmoid":
         return Range(0, 1)
     return Range(0, math.inf) if op in _NONNEGATIVE else None

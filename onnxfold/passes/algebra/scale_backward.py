@@ -18,6 +18,7 @@ from onnxfold.passes.algebra.scaling import (
     along,
     as_one_node,
     fits_shape,
+    has_extreme_factor,
     is_half,
     is_scalar,
     joined,
@@ -168,7 +169,7 @@ class _Search:
         return self._copy(node, changed)
 
     def _through_product(self, node: Node, affine: Affine, candidates: Sequence[int]) -> Value | None:
-        if shifts(affine):
+        if shifts(affine) or has_extreme_factor(node):
             return None
         for index in candidates:
             if node.op == "MatMul" and not is_scalar(affine):

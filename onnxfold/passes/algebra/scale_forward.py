@@ -18,6 +18,7 @@ from onnxfold.passes.algebra.scaling import (
     along,
     as_one_node,
     fits_shape,
+    has_extreme_factor,
     is_half,
     is_scalar,
     is_tame,
@@ -172,7 +173,7 @@ class _Flow:
             )
         if node.op in ("Add", "Sub"):
             return (self._build.like(node, a, b), left) if np.array_equal(left.scale, right.scale) else None
-        if not (is_scalar(left) or is_scalar(right)):
+        if not (is_scalar(left) or is_scalar(right)) or has_extreme_factor(node):
             return None
         both = affine_of(left.scale * right.scale, ZERO)
         if node.op == "MatMul" and not is_scalar(both):

@@ -28,6 +28,8 @@ def fold_scale_backward(node: Node, build: Builder) -> Outcome:
 @SCALES.rule(*AFFINE_OPERATORS)
 def fold_scale_forward(node: Node, build: Builder) -> Outcome:
     """A constant Mul, Div, Add, Sub or BatchNormalization goes into the weights or constants after it."""
+    if node.op == "BatchNormalization" and node.output.sole_user(*AFFINE_OPERATORS) is not None:
+        return None  # It can absorb that node instead.
     step = read_affine(node, build)
     if step is None or is_quantized(node) or _ends_gelu(node) or _ends_layer_norm(node):
         return None

@@ -99,6 +99,13 @@ def is_tame(affine: Affine, dtype: int) -> bool:
     return 1 / limit <= largest(affine.scale) <= limit and largest(affine.shift) <= limit
 
 
+def has_extreme_factor(node: Node) -> bool:
+    """Tell whether an elementwise product has a constant that is there to overflow, mask or underflow."""
+    limit = limits_of(node.output.dtype).magnitude
+    constants = [value.const for value in node.inputs if value.const is not None]
+    return node.op != "MatMul" and not all(1 / limit <= const.max_abs <= limit for const in constants)
+
+
 def read_affine(node: Node, build: Builder) -> tuple[int, Affine] | None:
     """Return which input a node scales and shifts, and how; None if that is not all that it does."""
     dtype = node.output.dtype
@@ -107,7 +114,9 @@ def read_affine(node: Node, build: Builder) -> tuple[int, Affine] | None:
     if node.op == "Neg":
         return 0, Affine(-ONE, ZERO)
     found = _read_batchnorm(node, build) if node.op == "BatchNormalization" else _read_arithmetic(node)
-    return found if found is not None and is_tame(found[1], dtype) else None
+    if found is None or not (scales(found[1]) or shifts(found[1])):
+        return None
+    return found if is_tame(found[1], dtype) else None
 
 
 def _read_arithmetic(node: Node) -> tuple[int, Affine] | None:

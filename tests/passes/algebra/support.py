@@ -1,0 +1,26 @@
+"""Run this topic's passes with the clean-up ones alone, so that no other rule hides theirs."""
+
+import numpy as np
+
+from onnxfold.passes.algebra import definitions
+from onnxfold.rewrite import Pass
+from tests.support import check, operators, parse
+
+ONLY = [
+    *[item.name for item in vars(definitions).values() if isinstance(item, Pass)],
+    *["remove-no-ops", "merge-twins", "fold-constants", "fold-batchnorm"],
+]
+AWKWARD = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2.5, 7, -300, 1e-30, 3e38], np.float32)
+
+
+def becomes(expected, text, weights=None, *, opset=18, domains=(), only=ONLY, **options):
+    """Assert equal outputs and these operators in any order; None expects those of the source."""
+    model = parse(text, weights, opset=opset, domains=domains)
+    result = check(model, only=only, **options)
+    assert sorted(result.ops) == sorted(operators(model) if expected is None else expected.split())
+    return result
+
+
+def statistics(channels):
+    rows = np.random.default_rng(channels).uniform(0.5, 2, (4, channels)).astype(np.float32)
+    return dict(zip(["gamma", "beta", "mean", "var"], rows, strict=True))
