@@ -31,6 +31,8 @@ def enter(context: Context) -> None:
             elif node.name in plan.keep_nodes or node.operator.name in plan.keep_operators:
                 node.frozen = True
                 context.kept.add(node)
+    for name in sorted(plan.keep_nodes.difference(node.name for node in context.kept)):
+        context.warn(f"--keep-nodes: no node that a rule could change is named {name!r}.")
     context.log.dead_nodes += sweep(main)
 
 

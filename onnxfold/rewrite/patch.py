@@ -41,7 +41,7 @@ class Patch:
             return False
         for old, new in self.replacements.items():
             _check_same_type(old, new)
-            if old.producer in self._context.kept:
+            if old.producer in self._context.kept or self._lacks_identity(old, new):
                 return False
         nodes = [inner for node in self.nodes for inner in node.walk() if inner.op]
         copied = {template.operator for template in self._stage.templates}
@@ -51,6 +51,16 @@ class Patch:
             if node.operator.schema is not None and not _accepts_inputs(node):
                 return False
         return (lowering or not self._adds_unwanted(nodes)) and self._find_places()
+
+    def _lacks_identity(self, old: Value, new: Value) -> bool:
+        """Tell whether an output would need an Identity, which takes sequences and optionals only lately."""
+        if old.container is None or all(
+            reader.op or _can_return(reader.graph, new) for reader, _ in old.uses
+        ):
+            return False
+        if old.container.sequence_type.elem_type.HasField("tensor_type"):
+            return self._stage.opset < 14
+        return self._stage.opset < 16 or not old.container.HasField("optional_type")
 
     def _adds_unwanted(self, nodes: list[Node]) -> bool:
         is_unwanted = self._context.is_unwanted

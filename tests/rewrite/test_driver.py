@@ -134,3 +134,9 @@ def test_a_graph_deeper_than_the_recursion_limit():
     nodes = " ".join(f"v{i + 1} = Identity(v{i}) dead{i + 1} = Sin(dead{i})" for i in range(3000))
     text = f"(float[2] v0, float[2] dead0) => (float[2] y) {{ {nodes} y = Sin(v3000) }}"
     assert rewritten(parse(text)).ops == ["Sin"]
+
+
+@pytest.mark.parametrize(("opset", "second"), [(13, "SplitToSequence"), (14, "Identity")])
+def test_twin_sequence_outputs_merge_only_where_identity_takes_sequences(opset, second):
+    text = "(float[N,2] x) => (seq(float[1,2]) a, seq(float[1,2]) b) { a = SplitToSequence(x) b = SplitToSequence(x) }"
+    assert check(parse(text, opset=opset)).ops == ["SplitToSequence", second]

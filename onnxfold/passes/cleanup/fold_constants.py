@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from onnxfold.ir import Node, Tensor, Value
-from onnxfold.passes.cleanup.fold_cost import is_bounded, is_quantization, output_bytes, work_of
+from onnxfold.passes.cleanup.fold_cost import bytes_of, is_bounded, is_quantization, output_bytes, work_of
 from onnxfold.passes.cleanup.fold_values import Folder
 from onnxfold.passes.common.operators import is_pure
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Outcome, Phase, define_pass
@@ -42,13 +42,13 @@ def fold_constant_node(node: Node, build: Builder) -> Outcome:
     options, spent = build.context.options(FoldOptions), build.context.state(_Spent)
     allowance = max(options.max_growth, 0)
     group = [node]
-    if _growth(group) > allowance:
+    if (expected := _growth(group)) > allowance:
         group = _all_readers(node, build)
-        if _growth(group) > allowance:
+        if (expected := _growth(group)) > allowance:
             return None
     work = sum(map(work_of, group))
     total_allowance = max(options.max_total_growth, allowance)
-    if spent.work + work > options.max_work or spent.growth + _growth(group) > total_allowance:
+    if spent.work + work > options.max_work or spent.growth + expected > total_allowance:
         build.context.note("Folding reached its cap on total growth or work; see [passes.fold-constants].")
         return None
     spent.work += work
@@ -91,4 +91,4 @@ def _growth(group: list[Node]) -> int:
 
 def _freed(group: list[Node]) -> int:
     reads = Counter(value for node in group for value in node.inputs)
-    return sum(v.const.nbytes for v, count in reads.items() if v.const is not None and count == len(v.uses))
+    return sum(bytes_of(value) for value, count in reads.items() if count == len(value.uses))

@@ -20,6 +20,7 @@ _PRODUCTS = frozenset({
     "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul", "RNN",
 })  # fmt: skip
 _MAX_TRIPS = 1024
+_STRING_OVERHEAD = 2
 # An integer tensor this short is a table of indices or flags, not a layer's weights.
 _MAX_PLAIN_INTEGERS = 256
 
@@ -40,15 +41,15 @@ def is_bounded(node: Node) -> bool:
         return _is_small_loop(node)
     if all(_shape(value) is not None and value.dtype for value in node.outputs if value.name):
         return True
-    return node.op in _SHRINKING and sum(map(_bytes, node.inputs)) <= 4 * SMALL_BYTES
+    return node.op in _SHRINKING and sum(map(bytes_of, node.inputs)) <= 4 * SMALL_BYTES
 
 
 def output_bytes(node: Node) -> int:
     """Return the bytes of the outputs whose size is known. Those not read must be computed all the same."""
-    used = sum(_bytes(value) for value in node.outputs if value.uses)
-    inputs = sum(map(_bytes, node.inputs))
+    used = sum(bytes_of(value) for value in node.outputs if value.uses)
+    inputs = sum(map(bytes_of, node.inputs))
     return used + sum(
-        size for v in node.outputs if not v.uses and (size := _bytes(v)) > 8 * inputs + SMALL_BYTES
+        size for v in node.outputs if not v.uses and (size := bytes_of(v)) > 8 * inputs + SMALL_BYTES
     )
 
 
@@ -70,7 +71,7 @@ def _is_small_loop(node: Node) -> bool:
     return (
         0 <= _trips(node) <= _MAX_TRIPS
         and not any(other.subgraphs for other in inner)
-        and all(value.static_shape is not None and _bytes(value) <= SMALL_BYTES for value in values)
+        and all(value.static_shape is not None and bytes_of(value) <= SMALL_BYTES for value in values)
     )
 
 
@@ -98,5 +99,13 @@ def _elements(value: Value) -> int:
     return 0 if shape is None else math.prod(shape)
 
 
-def _bytes(value: Value) -> int:
-    return dtypes.byte_count(value.dtype, _elements(value)) if dtypes.is_known(value.dtype) else 0
+def bytes_of(value: Value) -> int:
+    if value.dtype != dtypes.STRING:
+        return dtypes.byte_count(value.dtype, _elements(value)) if dtypes.is_known(value.dtype) else 0
+    if (texts := value.array) is not None:
+        return sum(len(text) + _STRING_OVERHEAD for text in texts.flat)
+    sources = [source.array for source in value.producer.inputs] if value.producer else []
+    lengths = [
+        len(text) for texts in sources if texts is not None and texts.dtype == object for text in texts.flat
+    ]
+    return _elements(value) * (max(lengths, default=0) + _STRING_OVERHEAD)

@@ -15,6 +15,17 @@ FUNCTIONS = define_pass(
 BRANCHES = define_pass("inline-if", Phase.SIMPLIFY, "Replace an If whose condition is known with its branch.")
 
 
+@FUNCTIONS.step
+def import_function_domains(context: Context) -> bool:
+    """The model imports the domains that only its functions did, so that their bodies can move into it."""
+    model = context.model
+    before = len(model.opsets)
+    for function in model.functions.values():
+        for entry in function.opset_import:
+            model.opsets.setdefault(canonical_domain(entry.domain), entry.version)
+    return len(model.opsets) > before
+
+
 @FUNCTIONS.rule(ANY_OPERATOR, keeps_bits=True)
 def inline_function(call: Node, build: Builder) -> Outcome:
     """A call becomes the function's body, with the call's attributes or the function's defaults."""
@@ -28,7 +39,8 @@ def drop_uncalled_functions(context: Context) -> None:
     if not model.functions:
         return
     called = _called_functions(model)
-    gone = {key[0] for key in model.functions.keys() - called}
+    imported = {canonical_domain(entry.domain) for entry in model.proto.opset_import}
+    gone = {key[0] for key in model.functions.keys() - called} | (model.opsets.keys() - imported)
     model.functions = {key: function for key, function in model.functions.items() if key in called}
     in_use = {canonical_domain(node.operator.domain) for node in model.graph.all_nodes()}
     in_use.update(entry.domain for function in model.functions.values() for entry in function.opset_import)

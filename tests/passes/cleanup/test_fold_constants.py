@@ -106,3 +106,9 @@ def test_a_shape_that_only_onnx_infers_bounds_the_fold():
     bounds = {"a": np.float32(0), "step": np.float32(0.5)}
     assert folded(added("k = Range(a, b, step)", bounds | {"b": np.float32(4)})) == []
     assert rewritten(added("k = Range(a, b, step)", bounds | {"b": np.float32(1e11)}), **ONLY).rules == {}
+
+
+@pytest.mark.parametrize(("length", "ops"), [(3, []), (5000, ["Tile"])])
+def test_strings_count_with_their_length(length, ops):
+    weights = {"text": np.array(["a" * length], object), "repeats": [100]}
+    assert check(parse("() => (string[100] y) { y = Tile(text, repeats) }", weights), **ONLY).ops == ops
