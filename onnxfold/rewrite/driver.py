@@ -197,14 +197,19 @@ class _Driver:
         label = node.label
         done = patch.commit()
         node.generation += 1
+        # A chain of rewrites that keeps consuming source nodes is progress, however long it is.
+        generation = min(other.generation for other in (node, *done.removed)) + 1
+        added = [inner for outer in done.added for inner in outer.walk()]
+        for inner in added:
+            inner.generation = generation
         nodes = (label, *[other.label for other in done.removed if other is not node])
         name = selected.definition.name
         self._log.rewrites.append(Rewrite(name, rule.name, node.origin, selected.requested, nodes, values))
         if rule.name not in self._log.samples:
             drawing = sample(done.removed, done.added, patch.replacements, values)
             self._log.samples[rule.name] = {"pass": name, "rule": rule.name, **drawing}
-        self._requeue([inner for added in done.added for inner in added.walk()], stale=True)
-        self._requeue([v.producer for added in done.added for v in added.inputs if v.producer is not None])
+        self._requeue(added, stale=True)
+        self._requeue([v.producer for new in done.added for v in new.inputs if v.producer is not None])
         self._requeue(done.stale, stale=True)
         self._requeue([node, *done.redirected])
         self._requeue_released(done.released)

@@ -150,7 +150,7 @@ class Patch:
         if _is_identity(old):
             return old
         node = Node(self._stage.model.operator("Identity"), sink.graph, [new])
-        node.origin, node.generation = self._stage.root.origin, self._stage.root.generation
+        node.origin = self._stage.root.origin
         self._context.inference.inherit(node.add_output(self._context.names.fresh("Identity")), old)
         sink.graph.append(node)
         done.added.append(node)

@@ -195,7 +195,7 @@ class Stage:
             if any(body.owner is not None for body in bodies):
                 raise ValueError("a body belongs to one node: copy it with `body` and `inline`")
             node.adopt(bodies)
-        node.origin, node.generation = self.root.origin, self.root.generation + 1
+        node.origin = self.root.origin
         node.frozen = self.freezing
         return node
 

@@ -138,5 +138,6 @@ def test_a_graph_deeper_than_the_recursion_limit():
 
 @pytest.mark.parametrize(("opset", "second"), [(13, "SplitToSequence"), (14, "Identity")])
 def test_twin_sequence_outputs_merge_only_where_identity_takes_sequences(opset, second):
-    text = "(float[N,2] x) => (seq(float[1,2]) a, seq(float[1,2]) b) { a = SplitToSequence(x) b = SplitToSequence(x) }"
+    text = """(float[N,2] x) => (seq(float[1,2]) a, seq(float[1,2]) b) {
+        a = SplitToSequence(x) b = SplitToSequence(x) }"""
     assert check(parse(text, opset=opset)).ops == ["SplitToSequence", second]

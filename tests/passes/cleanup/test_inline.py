@@ -58,7 +58,8 @@ def test_an_if_on_a_constant_becomes_its_branch(condition, ops):
 
 def test_a_domain_that_only_the_function_imports_moves_to_the_model():
     text = """(float[2] x) => (float[2] y) { y = local.Quick(x) }
-        <domain: "local", opset_import: ["com.microsoft": 1]> Quick (v) => (r) { r = com.microsoft.QuickGelu(v) }"""
+        <domain: "local", opset_import: ["com.microsoft": 1]>
+        Quick (v) => (r) { r = com.microsoft.QuickGelu(v) }"""
     result = check(parse(text, domains=["local"]))
     assert (result.ops, [e.domain for e in result.model.opset_import]) == (
         ["QuickGelu"],
