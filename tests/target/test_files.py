@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from onnxfold.errors import OptionError
@@ -65,6 +68,12 @@ def test_other_spellings_mean_the_same(tmp_path, text):
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(OptionError, match=f"device.toml: .*{message}"):
         loaded(tmp_path, text)
+
+
+def test_the_example_in_the_docs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "targets.md").read_text(encoding="utf-8")
+    target = loaded(tmp_path, re.search(r"```toml\n(.*?)```", page, re.S)[1])
+    assert [target.has(op) for op in ("Conv", "Add", "MatMul")] == [True, True, False]
 
 
 def test_an_unknown_name_gets_a_suggestion():

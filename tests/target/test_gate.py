@@ -40,21 +40,33 @@ CONV = parse(
         ('allow = ["Reshape"]\n[operators.Conv]', None),
         ('allow = ["Conv"]', "dev lacks Reshape"),
         ('types = ["float"]', None),
-        ('[operators.Conv]\ntypes = ["float16"]', "dev lacks Conv with an input of type float (allowed: float16)"),
-        ('types = ["int8"]\n[operators.Conv]\ntypes = "float"', "dev lacks Reshape with an input of type float (allowed: int8)"),
+        (
+            '[operators.Conv]\ntypes = ["float16"]',
+            "dev lacks Conv with an input of type float (allowed: float16)",
+        ),
+        (
+            'types = ["int8"]\n[operators.Conv]\ntypes = "float"',
+            "dev lacks Reshape with an input of type float (allowed: int8)",
+        ),
         ("max_rank = 4", None),
         ("[operators.Conv]\nrank = [3, 5]", "dev lacks Conv with an input of rank 4 (allowed: 3 or 5)"),
         ("[operators.Conv.attributes]\nstrides = [1, 2]\nkernel_shape = [[1, 1], [3, 3]]\npads = []", None),
-        ("[operators.Conv.attributes]\nstrides = {max = 1}", "dev lacks Conv with strides = [2, 2] (allowed: at most 1)"),
+        (
+            "[operators.Conv.attributes]\nstrides = {max = 1}",
+            "dev lacks Conv with strides = [2, 2] (allowed: at most 1)",
+        ),
         ("[operators.Conv.attributes]\nstrides = []", "dev lacks Conv with strides = [2, 2] (allowed: none)"),
-        ("[operators.Conv.attributes]\ngroup = {min = 2}", "dev lacks Conv with group = 1 (allowed: at least 2)"),
+        (
+            "[operators.Conv.attributes]\ngroup = {min = 2}",
+            "dev lacks Conv with group = 1 (allowed: at least 2)",
+        ),
         ("[operators.Conv.inputs]\nW.constant = true\nB = {constant = true, rank = 1}", None),
         ("[operators.Conv.inputs]\n0.constant = true", "dev lacks Conv with input 0 not constant"),
         ("[operators.Conv.inputs]\nB.given = true", "dev lacks Conv with input B left out"),
         ("max_opset = 18\nstatic_shapes = true", None),
         ("max_opset = 17", "the model has opset 18, and dev takes at most 17"),
     ],
-)  # fmt: skip
+)
 def test_conditions(target, text, reason):
     assert reasons(CONV, target(text)) == ([reason] if reason else [])
 

@@ -21,7 +21,8 @@ def is_right_in_tract(model, path, feed, want):
 
 def gru(attributes, steps=5, lengths=False):
     return parse(
-        f"""(float[{steps},2,3] x {", int32[2] lengths" * lengths}) => (float[{steps},1,2,4] y, float[1,2,4] h)
+        f"""(float[{steps},2,3] x {", int32[2] lengths" * lengths})
+        => (float[{steps},1,2,4] y, float[1,2,4] h)
         {{ y, h = GRU<hidden_size=4 {attributes}>(x, w, r, b {", lengths" * lengths}) }}""",
         {"w": normal(1, 12, 3), "r": normal(1, 12, 4), "b": normal(1, 24)},
         opset=17,

@@ -103,9 +103,9 @@ def read_product(node: Node, build: Builder) -> Product | str:
         return reason
     flip_a, flip_b = bool(node.attr("transA", 0)) and a.rank != 1, bool(node.attr("transB", 0))
     addend = node.input(2) if node.attr("beta", 1.0) else None
-    can_swap = _is_one_matrix(a) and b.rank and (node.op == "MatMul" or a.rank == 2)
+    can_swap = _is_one_matrix(a) and bool(b.rank) and (node.op == "MatMul" or a.rank == 2)
     if can_swap and _is_weight(a) and not _is_weight(b):
-        product = Product(node, b, a, addend, not flip_b and b.rank > 1, not flip_a, swapped=True)
+        product = Product(node, b, a, addend, not flip_b and b.rank != 1, not flip_a, swapped=True)
     elif _is_one_matrix(b):
         product = Product(node, a, b, addend, flip_a, flip_b, swapped=False)
     elif not b.shape:

@@ -44,7 +44,7 @@ def unroll_recurrence(node: Node, build: Builder) -> Outcome:
         return "its hidden size or its type is not known"
     if node.attr("direction") not in _DIRECTIONS:
         return f"ONNX defines no direction {node.attr('direction')!r}"
-    activations = activations_of(node, _DIRECTIONS[node.attr("direction")])
+    activations = activations_of(node, _DIRECTIONS[node.attr("direction")], build.context)
     if isinstance(activations, str):
         return activations
     lengths = node.input(4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Value
-from onnxfold.rewrite import Builder
+from onnxfold.rewrite import Builder, Context
 
 # The defaults of alpha and beta, for as many of them as a function takes. None: it has no default.
 _PARAMETERS: dict[str, tuple[float | None, ...]] = {
@@ -34,7 +34,7 @@ class Activation(NamedTuple):
         return build.op("Mul", build.clip(x, min(self.parameters[0], 0), float("inf")), passes)
 
 
-def activations_of(node: Node, directions: int) -> list[list[Activation]] | str:
+def activations_of(node: Node, directions: int, context: Context) -> list[list[Activation]] | str:
     """Return each direction's activations, or why they are not defined."""
     count = len(_DEFAULTS[node.op])
     names = node.attributes.get("activations") or _DEFAULTS[node.op] * directions
@@ -51,4 +51,10 @@ def activations_of(node: Node, directions: int) -> list[list[Activation]] | str:
         if len(parameters) < len(given):
             return f"{name} has no default for its alpha and beta, and the node gives too few"
         found.append(Activation(name, parameters))
+        alphas = sum(bool(activation.parameters) for activation in found)
+        if name in ("Affine", "ThresholdedRelu") and alphas > len(node.attr("activation_alpha", ())):
+            context.warn(
+                f"{node.label!r} gives {name} no alpha. unroll-rnn uses ONNX's default of 1, and onnxruntime "
+                "uses 0, so the outputs will differ. Set activation_alpha in the model to settle it."
+            )
     return [found[start : start + count] for start in range(0, len(found), count)]

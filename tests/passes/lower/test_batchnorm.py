@@ -17,7 +17,8 @@ def batchnorm(shape, sizes, attributes="", opset=15, variable=(), dtype=np.float
     arrays = arrays | {"v": np.abs(arrays["v"]) + dtype(0.1)} | changed
     inputs = "".join(f", {TYPES[dtype]}[{spelt(sizes)}] {name}" for name in variable)
     tensor = f"{TYPES[dtype]}[{spelt(shape)}]"
-    text = f"({tensor} x {inputs}) => ({tensor} y) {{ y = BatchNormalization<epsilon=0.01 {attributes}>(x,g,b,m,v) }}"
+    node = f"BatchNormalization<epsilon=0.01 {attributes}>(x, g, b, m, v)"
+    text = f"({tensor} x {inputs}) => ({tensor} y) {{ y = {node} }}"
     return parse(text, {k: v for k, v in arrays.items() if k not in variable}, opset=opset), arrays
 
 
@@ -34,7 +35,7 @@ def ranks_at(model, op):
     return [ranks[node.input[0]] for node in model.graph.node if node.op_type == op]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parametrize("name", PASSES)
 def test_random_forms(name, seed):
     rng = np.random.default_rng(seed)

@@ -8,8 +8,9 @@ ON = {"enable": ["lower-functions"]}
 WEIGHTS = {"g": normal(6), "b": normal(6, seed=1)}
 COMPOSITES = [
     ("HardSwish(x)", 14), ("HardSwish(x)", 22), ("Mish(x)", 18), ("Celu<alpha=0.7>(x)", 12), ("Gelu(x)", 20),
-    ('Gelu<approximate="tanh">(x)', 20), ("LayerNormalization(x, g, b)", 17), ("LayerNormalization(x, g)", 21),
-    ("RMSNormalization(x, g)", 23), ("GroupNormalization<num_groups=2>(x, g, b)", 21),
+    ('Gelu<approximate="tanh">(x)', 20), ("LayerNormalization(x, g, b)", 17),
+    ("LayerNormalization(x, g)", 21), ("RMSNormalization(x, g)", 23),
+    ("GroupNormalization<num_groups=2>(x, g, b)", 21),
     ("MeanVarianceNormalization<axes=[1,2]>(x)", 13), ("MeanVarianceNormalization<axes=[1,2]>(x)", 18),
     ("Attention<q_num_heads=2, kv_num_heads=2>(x, x, x)", 23),
 ]  # fmt: skip

@@ -1,29 +1,27 @@
 """ONNX's own node tests, read from the installed package, give their expected outputs after lowering."""
 
-import importlib
-import pkgutil
 import re
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.case import node as node_cases
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
+from tests.node_cases import node_cases
 from tests.support import rewritten, session
 
 LOWERINGS = {
     "GRU": ["unroll-rnn"], "LSTM": ["unroll-rnn"], "RNN": ["unroll-rnn"],
-    "QuantizeLinear": ["lower-qdq"], "DequantizeLinear": ["lower-qdq"], "DynamicQuantizeLinear": ["lower-qdq"],
+    "QuantizeLinear": ["lower-qdq"], "DequantizeLinear": ["lower-qdq"],
+    "DynamicQuantizeLinear": ["lower-qdq"],
     "BatchNormalization": ["lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d"],
     "MatMul": ["matmul-to-conv"], "Gemm": ["matmul-to-conv"],
     "Gelu": ["lower-functions"], "HardSwish": ["lower-functions"], "LayerNormalization": ["lower-functions"],
     "GroupNormalization": ["lower-functions"], "Mish": ["lower-functions"],
 }  # fmt: skip
-MODULES = {op.lower() for op in LOWERINGS} | {"batchnorm"}
-# Patterns of a case's name with its pass, and words of the reason for which it is left alone. The docs list the same forms.
+# A pattern of the case's name and pass, and words of the reason. The docs list the same forms.
 LEFT_ALONE = {
     "e4m3|e5m2|float4|float6": "no integer type",
     "training_mode-(?!batchnorm-4d)": "training mode",
@@ -32,16 +30,13 @@ LEFT_ALONE = {
 }
 
 
-def collected():
-    for module in pkgutil.iter_modules(node_cases.__path__):
-        if module.name.replace("_", "") in MODULES:
-            importlib.import_module(f"{node_cases.__name__}.{module.name}")
-    # The public `collect_testcases` returns this list too, but imports every module first, which is slow.
-    for case in node_cases._NodeTestCases:
-        for name in (
-            LOWERINGS.get(case.model.graph.node[0].op_type, ()) if "_expanded" not in case.name else ()
-        ):
-            yield pytest.param(case, name, id=f"{case.name}-{name}")
+CASES = [
+    pytest.param(case, name, id=f"{case.name}-{name}")
+    for op, names in LOWERINGS.items()
+    for case in node_cases(op.lower())
+    for name in names
+    if "_expanded" not in case.name and case.model.graph.node[0].op_type == op
+]
 
 
 def as_array(value):
@@ -63,9 +58,6 @@ def evaluate(model, feed):
         except (runtime_errors.Fail, runtime_errors.NotImplemented):
             pass
     return ReferenceEvaluator(model).run(None, feed)
-
-
-CASES = list(collected())
 
 
 def test_every_operator_has_cases():

@@ -126,11 +126,21 @@ def test_undefined_activations_are_left_alone(names, reason):
     assert reason in skip.reason
 
 
+def test_a_default_that_onnxruntime_lacks_follows_the_spec_with_a_warning():
+    given, missing = (
+        rewritten(gru(attributes=f', activations=["Tanh", "ThresholdedRelu"] {alpha}', hidden=3), **ON)
+        for alpha in (", activation_alpha=[1.0]", "")
+    )
+    assert given.model.graph.node == missing.model.graph.node
+    assert (len(given.log.warnings), len(missing.log.warnings)) == (0, 1)
+
+
 def test_inside_a_branch():
     model = parse(
         """(float[3,n,4] x, bool go) => (float[1,n,2] y) { y = If(go) <
             then_branch = a () => (float[1,n,2] h) { all, h = LSTM<hidden_size=2>(x, w, r) },
-            else_branch = b () => (float[1,n,2] g) { rest, g = LSTM<hidden_size=2, direction="reverse">(x, w, r) }> }""",
+            else_branch = b () => (float[1,n,2] g) {
+                rest, g = LSTM<hidden_size=2, direction="reverse">(x, w, r) }> }""",
         {"w": normal(1, 8, 4), "r": normal(1, 8, 2)},
     )
     assert "LSTM" not in check(model, **ON).ops
