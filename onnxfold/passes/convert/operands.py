@@ -182,9 +182,10 @@ def drop_allow_zero(node: Node, build: Builder) -> Converted:
     sizes = known_elements(node.inputs[1])
     if sizes is not None and 0 in sizes:
         raise UnconvertibleError("that opset cannot reshape to a size of 0")
-    if sizes is None or not all(map(is_nonzero, sizes)):
+    copied = node.inputs[0].shape or ()  # What a 0 will stand for.
+    if sizes is None or not all(is_nonzero(s) or copied[at : at + 1] == (s,) for at, s in enumerate(sizes)):
         build.context.warn(
-            f"Opset {build.opset} has no allowzero, so a Reshape may now fail on empty tensors."
+            f"Opset {build.opset} has no allowzero, so a Reshape may now go wrong on empty tensors."
         )
     return rebuild(node, build, *node.inputs, allowzero=None)
 

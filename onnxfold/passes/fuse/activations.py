@@ -136,8 +136,8 @@ def fuse_hard_swish(gate: Node, build: Builder) -> Outcome:
 
 @PASS.rule("Sigmoid")
 def fuse_swish(gate: Node, build: Builder) -> Outcome:
-    """`x * Sigmoid(alpha * x)` becomes Swish."""
-    if not (build.has("Swish") and feeds_arithmetic(gate)):
+    """`x * Sigmoid(alpha * x)` becomes Swish, at opset 24: onnxruntime runs it at no other."""
+    if build.opset != 24 or not (build.has("Swish") and feeds_arithmetic(gate)):
         return None
     x = next((value for value in sources(gate.inputs[0], limit=3) if len(value.uses) > 1), None)
     formula = None if x is None else Reader(x).read(gate.inputs[0])
@@ -181,18 +181,3 @@ def fuse_softsign(div: Node, build: Builder) -> Outcome:
     """`x / (1 + Abs(x))` becomes Softsign."""
     x, divisor = div.inputs
     return build.op("Softsign", x) if x.dtype in FUSED_TYPES and one_plus(divisor, "Abs") is x else None
-
-
-@PASS.rule("Exp")
-def fuse_sigmoid(exp: Node, build: Builder) -> Outcome:
-    """`1 / (1 + Exp(-x))` becomes Sigmoid."""
-    add, neg = exp.output.sole_user("Add"), exp.inputs[0].made_by("Neg")
-    if not (add and neg and exp.output.dtype in FUSED_TYPES and one_plus(add.output, "Exp")):
-        return None
-    quotient = add.output.sole_user("Reciprocal", "Div")
-    if quotient is None or quotient.inputs[-1] is not add.output:
-        return None
-    # onnxruntime's Sigmoid is exact only to 1e-7 absolute, which a large numerator would magnify.
-    if quotient.op == "Div" and scalar_beside(quotient.inputs[0], add.output) != 1:
-        return None
-    return {quotient.output: build.op("Sigmoid", neg.inputs[0])}

@@ -15,7 +15,7 @@ from onnxfold.passes.fuse.formula import is_close
 from onnxfold.passes.fuse.heads import Heads, as_packed, as_separate, packed_readers, readings, unpacked
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
 from onnxfold.passes.fuse.scores import Scores, Weighted, read_scores, read_weighted
-from onnxfold.passes.fuse.sizes import AttentionOptions, Sizes, assumes_regular_inputs
+from onnxfold.passes.fuse.sizes import AttentionOptions, Sizes, accepts_float16, assumes_regular_inputs
 from onnxfold.passes.fuse.views import origins, whole
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 from onnxfold.rewrite.patch import Patch
@@ -37,6 +37,7 @@ _NEEDS_REGULAR_INPUTS = (
 _NEEDS_ZERO_ROWS = (
     "Attention gives 0 and not NaN for a row that is all -inf; the option zero_masked_rows accepts that"
 )
+_NEEDS_FLOAT16 = "Attention is less exact in float16; --opset or the option float16 accepts that"
 
 Layout = Callable[[Builder, Heads], "Value | None"]
 
@@ -66,8 +67,11 @@ def fuse_attention(softmax: Node, build: Builder) -> Outcome:
     outcome = _fuse(softmax, build, Sizes(assumed))
     if outcome is None and not assumed and _fuse(softmax, build, Sizes(assume=True)) is not None:
         return _NEEDS_REGULAR_INPUTS
-    shape = softmax.output.static_shape
-    if isinstance(outcome, Mapping) and assumed and shape is None:
+    if not isinstance(outcome, Mapping):
+        return outcome
+    if next(iter(outcome)).dtype == dtypes.FLOAT16 and not accepts_float16(build.context):
+        return _NEEDS_FLOAT16
+    if assumed and softmax.output.static_shape is None:
         build.context.note(_LIMIT)
     return outcome
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.fuse.formula import is_close, tolerance_of
@@ -35,7 +35,16 @@ def nodes_saved(replacements: Mapping[Value, Value]) -> int:
             dead.add(node)
             lost.update(node.inputs)
             pending.extend(node.inputs)
-    return len(dead) - len(added)
+    return len(dead) - len({_identity(node) for node in added})
+
+
+def _identity(node: Node) -> Hashable:
+    """Later rules merge equal nodes, and make one Split of the Slices of a value."""
+    if node.op not in ("Slice", "Reshape"):
+        return node
+    x = node.inputs[0]
+    source = _identity(x.producer) if x.producer and not x.producer.attached else x
+    return (node.op, source, node.inputs[1] if node.op == "Reshape" else None)
 
 
 def smallest(candidates: Iterable[Mapping[Value, Value]]) -> Mapping[Value, Value] | None:

@@ -11,7 +11,7 @@ from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import scaled_operand
 
-_BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Tanh", "Cast", *sorted(RESHAPES))
+_BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Tanh", "Cast", "Expand", *sorted(RESHAPES))
 _MAX_STEPS = 10
 
 
@@ -75,6 +75,8 @@ def _read(value: Value, softmax: Node, sizes: Sizes, steps: int) -> Scores | Non
     scores = _read(operand, softmax, sizes, steps - 1) if factor > 0 else None
     if scores is None or (node.op in RESHAPES and not _keeps_rows(node, sizes)):
         return None
+    if node.op == "Expand":
+        return scores if sizes.of(value) == sizes.of(operand) else None
     if node.op in RESHAPES:
         scores.reshaped.append(value)
     elif node.op == "Tanh":

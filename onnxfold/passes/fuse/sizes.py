@@ -20,6 +20,12 @@ class AttentionOptions:
         metadata={"help": "Assume that batch and sequence are not empty, and that dims of one name agree. "
                   "--opset implies it."},
     )  # fmt: skip
+    float16: bool = field(
+        default=False,
+        metadata={
+            "help": "Fuse float16 too, which onnxruntime then computes less exactly. --opset implies it."
+        },
+    )
     zero_masked_rows: bool = field(
         default=False,
         metadata={
@@ -29,7 +35,16 @@ class AttentionOptions:
 
 
 def assumes_regular_inputs(context: Context) -> bool:
-    return context.options(AttentionOptions).regular_inputs or bool(context.options(OpsetOptions).opset)
+    return context.options(AttentionOptions).regular_inputs or _asks_for_opset(context)
+
+
+def accepts_float16(context: Context) -> bool:
+    return context.options(AttentionOptions).float16 or _asks_for_opset(context)
+
+
+def _asks_for_opset(context: Context) -> bool:
+    """A target's highest opset also converts, but is no request for the operators of that opset."""
+    return context.options(OpsetOptions).opset not in (0, context.target and context.target.max_opset)
 
 
 class Sizes:

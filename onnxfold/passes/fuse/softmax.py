@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnxfold.ir import Node, Value
 from onnxfold.passes.common.matching import operand_orders
 from onnxfold.passes.common.operators import RESHAPES
-from onnxfold.passes.fuse.activations import softplus_input
+from onnxfold.passes.fuse.activations import one_plus, softplus_input
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.reductions import PASS, REDUCED_TYPES, reduced_axes
 from onnxfold.passes.fuse.savings import FUSED_TYPES, if_smaller
@@ -17,7 +17,7 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 UNGUARDED = define_pass(
     "fuse-unguarded",
     Phase.FUSE,
-    "Also fuse formulas that give Inf or NaN where the operator gives a number, such as Log(Softmax(x)).",
+    "Also fuse formulas that differ from their operator on extreme inputs, such as Log(Softmax(x)).",
     default=False,
 )
 
@@ -149,3 +149,17 @@ def fuse_lp_normalization(div: Node, build: Builder) -> Outcome:
         if found and found.x is x and len(found.axes) == 1 and x.dtype in REDUCED_TYPES:
             return if_smaller(div.output, build.op("LpNormalization", x, axis=found.axes[0], p=p))
     return None
+
+
+@UNGUARDED.rule("Exp")
+def fuse_sigmoid(exp: Node, build: Builder) -> Outcome:
+    """`1 / (1 + Exp(-x))` becomes Sigmoid, which onnxruntime rounds to 0 far sooner."""
+    add, neg = exp.output.sole_user("Add"), exp.inputs[0].made_by("Neg")
+    if not (add and neg and exp.output.dtype in FUSED_TYPES and one_plus(add.output, "Exp")):
+        return None
+    quotient = add.output.sole_user("Reciprocal", "Div")
+    if quotient is None or quotient.inputs[-1] is not add.output:
+        return None
+    if quotient.op == "Div" and scalar_beside(quotient.inputs[0], add.output) != 1:
+        return None
+    return {quotient.output: build.op("Sigmoid", neg.inputs[0])}

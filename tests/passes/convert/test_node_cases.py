@@ -1,27 +1,18 @@
 """The ONNX project's own node tests, converted down and up again, must give their expected outputs."""
 
-from importlib import import_module
-
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.case import node as node_cases
 
 from onnxfold.errors import GateError
+from tests.node_cases import node_cases
 from tests.support import rewritten, run
 
 MODULES = [
     "clip", "dft", "gemm", "gridsample", "groupnormalization", "hardmax", "pad", "reducel2", "reducesum",
     "rotaryembedding", "shape", "slice", "softmax", "split", "squeeze", "topk", "trilu", "resize",
 ]  # fmt: skip
-
-
-def cases_of(module):
-    """Importing a module registers its cases."""
-    before = len(node_cases._NodeTestCases)
-    import_module(f"{node_cases.__name__}.{module}")
-    return [case for case in node_cases._NodeTestCases[before:] if "expanded" not in case.name]
 
 
 def with_constant_operands(case):
@@ -46,18 +37,27 @@ def gives(model, feed, outputs):
     )
 
 
+def runs_as_expected(model, feed, outputs):
+    """onnxruntime refuses some cases, and disagrees with others."""
+    model.ir_version = 10
+    try:
+        return gives(model, feed, outputs)
+    except Exception:
+        return False
+
+
 @pytest.mark.parametrize("module", MODULES)
 def test_down_and_up_again(module):
     compared = 0
-    for case in cases_of(module):
+    for case in node_cases(module):
         outputs = case.data_sets[0][1]
+        if "expanded" in case.name:
+            continue
         if getattr(case.data_sets[0][0][0], "dtype", None) not in (np.float32, np.int64):
             continue
         model, feed = with_constant_operands(case)
-        if model.opset_import[0].version <= 23 and not gives(
-            converted(model, model.opset_import[0].version), feed, outputs
-        ):
-            continue  # onnxruntime disagrees with the case itself.
+        if model.opset_import[0].version <= 23 and not runs_as_expected(model, feed, outputs):
+            continue
         for opset in (9, 11, 17):
             try:
                 older = converted(model, opset)

@@ -97,7 +97,7 @@ def test_a_kept_node_is_converted_too():
 
 
 def test_dropping_allowzero_warns_where_a_size_may_be_zero():
-    model = model_of("s = Shape(x) y = Reshape<allowzero=1>(x, s)", 14)
+    model = model_of("t = Transpose(x) s = Shape(t) y = Reshape<allowzero=1>(x, s)", 14)
     assert "empty tensors" in next(iter(check(model, feeds=[make_feed(model)], **to(13)).log.warnings))
 
 

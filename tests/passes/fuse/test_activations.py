@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from tests.support import check, normal, parse
@@ -18,7 +19,9 @@ def fused(body, opset=20, dtype="float"):
     weights |= {"deep": np.full((1, 1, 1), 0.5, kind)}
     shape = "?,?,8" if "wide" in body or "deep" in body else "N,8"
     model = parse(f"({dtype}[N,8] x) => ({dtype}[{shape}] y) {{ {body} }}", weights, opset=opset)
-    feeds = [{"x": normal(5, 8, dtype=kind) * 3}, {"x": np.array([SPECIAL], kind)}]
+    # The PRelu of older onnxruntime releases makes NaN of Inf.
+    special = np.nan_to_num(SPECIAL, nan=np.nan, posinf=9) if "slopes" in body else SPECIAL
+    feeds = [{"x": normal(5, 8, dtype=kind) * 3}, {"x": np.array([special], kind)}]
     return check(model, feeds=feeds, only=["remove-no-ops", "fuse-activations"]).ops
 
 
@@ -45,7 +48,6 @@ RAMP = "a = Add(x, three) c = Clip(a, zero, six) "
         ("s = Softplus(x) t = Tanh(s) y = Mul(t, x)", "Mish"),
         ("e = Exp(x) a = Add(e, one) s = Log(a) t = Tanh(s) y = Mul(t, x)", "Mish"),
         ("a = Abs(x) b = Add(one, a) y = Div(x, b)", "Softsign"),
-        ("n = Neg(x) e = Exp(n) a = Add(e, one) y = Reciprocal(a)", "Sigmoid"),
         ("c = Greater(x, zero) m = Mul(x, fifth) y = Where(c, x, m)", "LeakyRelu"),
         ("c = Greater(zero, x) m = Mul(slopes, x) y = Where(c, m, x)", "PRelu"),
         ("c = Greater(x, zero) e = Exp(x) s = Sub(e, one) m = Mul(s, two) y = Where(c, x, m)", "Elu"),
@@ -61,6 +63,12 @@ def test_spellings_become_one_operator(body, op, dtype):
 
 def test_hard_swish_before_opset_14_uses_hard_sigmoid():
     assert fused(RAMP + "m = Mul(x, c) y = Div(m, six)", opset=11) == ["HardSigmoid", "Mul"]
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 25, reason="needs a newer onnx")
+@pytest.mark.parametrize(("opset", "fuses"), [(23, False), (24, True), (25, False)])
+def test_swish_is_fused_where_onnxruntime_runs_it(opset, fuses):
+    assert (fused("m = Mul(x, two) s = Sigmoid(m) y = Mul(s, x)", opset=opset) == ["Swish"]) == fuses
 
 
 def test_a_factor_that_is_left_over_stays():

@@ -202,3 +202,14 @@ def test_one_head_in_three_axes():
 )
 def test_near_misses_stay(model):
     assert "Attention" not in fused(model).ops
+
+
+@pytest.mark.parametrize(("options", "fuses"), [({}, False), ({"float16": True}, True)])
+def test_float16_needs_consent(options, fuses):
+    model = parse(
+        """(float16[2,4,5,8] q) => (float16[2,4,5,8] y) { k = Transpose<perm=[0,1,3,2]>(q) p = MatMul(q, k)
+        c = Cast<to=1>(p) s = Softmax(c) w = Cast<to=10>(s) y = MatMul(w, q) }""",
+        opset=23,
+    )
+    feeds = [{"q": normal(2, 4, 5, 8, dtype=np.float16) / 2}]
+    assert (fused(model, {"fuse-attention": options}, feeds=feeds, rtol=0.01).ops == ["Attention"]) == fuses

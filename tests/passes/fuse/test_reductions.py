@@ -57,6 +57,7 @@ def test_near_misses_stay(body):
         ("e = Exp(x) t = ReduceSum(e, a1) y = Div(e, t)", "Softmax"),
         ("s = Softmax<axis=1>(x) y = Log(s)", "LogSoftmax"),
         ("e = Exp(x) a = Add(e, one) y = Log(a)", "Softplus"),
+        ("n = Neg(x) e = Exp(n) a = Add(e, one) y = Reciprocal(a)", "Sigmoid"),
         ("e = Exp(x) t = ReduceSum(e, a1) y = Log(t)", "ReduceLogSumExp"),
         ("n = ReduceL2(x, a1) y = Div(x, n)", "LpNormalization"),
     ],
