@@ -11,7 +11,7 @@ from typing import Any, cast
 from onnxfold.errors import UnverifiedError
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
 from onnxfold.verification.process import WorkerLostError, WorkerProcess
-from onnxfold.verification.protocol import Compare, FirstFeed, Job, MeasureRanges
+from onnxfold.verification.protocol import Compare, FirstFeed, IfLost, Job, MeasureRanges
 from onnxfold.verification.verdict import Verdict
 
 
@@ -58,7 +58,9 @@ class Check:
         try:
             return cast(Verdict, self._ask(Compare(Path(candidate).absolute())))
         except WorkerLostError as lost:
-            if lost.by_candidate:
+            if (verdict := lost.note.verdict) is not None:
+                return replace(verdict, reason=f"{verdict.reason}, and before that was explained {lost}")
+            if lost.crashed and lost.note.blames_candidate:
                 return Verdict("mismatch", f"{lost} on the second model, where the first one ran")
             return Verdict("unverified", str(lost), cut_short=not lost.crashed)
 
@@ -89,7 +91,7 @@ class Check:
             return self._worker.ask(request)
         except (WorkerLostError, KeyboardInterrupt) as error:
             self.close()  # A late answer must not pass for the answer to the next question.
-            source_crashed = isinstance(error, WorkerLostError) and error.crashed and not error.by_candidate
+            source_crashed = isinstance(error, WorkerLostError) and error.crashed and error.note == IfLost()
             if self._job.cautious or not source_crashed:
                 raise
         self._job = self._job._replace(cautious=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from onnx import ModelProto
@@ -12,79 +11,30 @@ from onnx import ModelProto
 from onnxfold.io import load_model
 from onnxfold.ir import dtypes
 from onnxfold.verification import coverage, half, tables
+from onnxfold.verification.baseline import Baseline
 from onnxfold.verification.diagnosis import Finding, diagnose
 from onnxfold.verification.flow import rounding_of
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.interface import interface_faults
 from onnxfold.verification.measure import Gap
-from onnxfold.verification.pairing import Pairing, Standard, Trace
+from onnxfold.verification.pairing import Pairing, Standard
 from onnxfold.verification.probes.stand_ins import NotComparableError
-from onnxfold.verification.protocol import Job
-from onnxfold.verification.reference import Reference
-from onnxfold.verification.runtime import RunError, Runtime, Values
+from onnxfold.verification.protocol import IfLost
+from onnxfold.verification.runtime import RunError, Values
 from onnxfold.verification.subject import Subject
 from onnxfold.verification.verdict import OutputDifference, Status, Verdict
 
-_QUICK_SECONDS = 0.03  # A run this short cannot have made more tensors than memory holds.
 _SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
-
-
-class Shared:
-    """What all comparisons with one source have in common."""
-
-    def __init__(self, job: Job, reference: Reference, runtime: Runtime) -> None:
-        self.job, self.reference, self.runtime = job, reference, runtime
-        self._trace: tuple[Case, Trace] | None = None
-
-    def look_ahead(self) -> None:
-        """Use the wait for the first candidate."""
-        if self.blind:
-            self.trace(self.blind[0])
-        if self.job.edits.half:
-            _ = self.ranges
-
-    @cached_property
-    def blind(self) -> list[Case]:
-        """Runs whose insides must be compared: one for each path on which an output never shows much."""
-        flow, standard = self.reference.subject.flow, Standard(self.job.options)
-        computed = [name for name in self.reference.outputs if name in flow.parents]
-        if not self.reference.branches:  # Else one node may hold much.
-            computed = [name for name in computed if not flow.parents.keys().isdisjoint(flow.parents[name])]
-        paths: dict[object, list[Case]] = {}
-        for case in self.reference.cases:
-            paths.setdefault(case.taken, []).append(case)
-        return [
-            cases[min(1, len(cases) - 1)]  # The second has the larger batch.
-            for cases in paths.values()
-            if any(
-                all(standard.yardstick(flow, n).is_blind(c.outputs[n]) for c in cases[:2]) for n in computed
-            )
-        ]
-
-    @cached_property
-    def ranges(self) -> dict[str, float]:
-        ranges: dict[str, float] = {}
-        for case in self.reference.cases:
-            for name, largest in half.ranges_on(self.reference.subject, case.feed).items():
-                ranges[name] = max(largest, ranges.get(name, 0.0))
-        return ranges
-
-    def trace(self, case: Case) -> Trace:
-        """Only the latest is kept, as one can be large."""
-        if self._trace is None or self._trace[0] is not case:
-            self._trace = None
-            reference = self.reference
-            is_small = case.seconds < _QUICK_SECONDS
-            self._trace = case, Trace(reference.subject, case.feed, reference.outputs, is_small)
-        return self._trace[1]
 
 
 class Comparison:
     """`label` is what lines call the candidate."""
 
-    def __init__(self, shared: Shared, path: Path, label: str, announce: Callable[[bool], None]) -> None:
-        self._shared, self._path, self._label, self._announce = shared, path, label, announce
-        self._job, self._reference = shared.job, shared.reference
+    def __init__(
+        self, baseline: Baseline, path: Path, label: str, announce: Callable[[IfLost], None]
+    ) -> None:
+        self._baseline, self._path, self._label, self._announce = baseline, path, label, announce
+        self._job, self._reference = baseline.job, baseline.reference
         self._cases = list(self._reference.cases)
         self._standard = Standard(self._job.options, self._job.foreign)
         self._worst: dict[str, tuple[Gap, float]] = {}
@@ -113,7 +63,7 @@ class Comparison:
         except RunError as error:
             slowest = max(case.seconds for case in self._cases)
             is_stuck = "finish" in error.cause and _SLOWDOWN * slowest < reference.run_seconds
-            is_too_new = self._shared.runtime.opset_ran_as is not None and error.node is None
+            is_too_new = self._baseline.runtime.opset_ran_as is not None and error.node is None
             status: Status = "mismatch" if is_stuck or not (error.exhausted or is_too_new) else "unverified"
             verdict = self._concluded(status, f"{self._label} does not run where the other does: {error}")
             return replace(verdict, cut_short=status == "unverified" and error.exhausted)
@@ -132,11 +82,11 @@ class Comparison:
 
     def _compare_outputs(self, candidate: Subject) -> list[Case]:
         """Run the candidate as it is, and return the cases in which outputs differ."""
-        self._announce(True)
+        self._announce(IfLost(blames_candidate=True))
         session = candidate.session()
         seconds = self._reference.run_seconds
         results = [session.run(case.feed, self._outputs, seconds) for case in self._cases]
-        self._announce(False)
+        self._announce(IfLost())
         for case in self._cases_for_changed_tables():
             session.rewind()
             self._cases.append(case)
@@ -146,6 +96,8 @@ class Comparison:
     def _cases_for_changed_tables(self) -> list[Case]:
         search = self._reference.search
         if search is None or not any(spec.role.table_size for spec in search.signature.inputs):
+            return []
+        if not (self._job.foreign or search.is_light):  # Our rules treat all rows of a table alike.
             return []
         candidate = load_model(self._path, allow_outside_weights=self._job.options.allow_outside_weights)
         recipes = tables.recipes_for_changed_rows(
@@ -175,11 +127,13 @@ class Comparison:
                 "mismatch", f"{self._label} loses {overflow[0]!r}: {overflow[1]}", overflow[0]
             )
         differing = {id(case) for case in suspects}
-        blind = [case for case in self._shared.blind if id(case) not in differing]
+        if suspects:
+            self._announce(IfLost(verdict=self._concluded("mismatch", self._output_difference())))
+        blind = [case for case in self._baseline.blind if id(case) not in differing]
         for case in [*suspects, *blind]:
             try:
                 finding = diagnose(
-                    Pairing(self._shared.trace(case), candidate, self._outputs, self._standard)
+                    Pairing(self._baseline.trace(case), candidate, self._outputs, self._standard)
                 )
             except RunError as error:
                 if id(case) in differing:
@@ -189,8 +143,13 @@ class Comparison:
             self._findings.append(finding)
             if finding.status == "mismatch":
                 return self._mismatch(finding, id(case) in differing)
-        is_strict = self._job.options.rtol is not None or self._job.options.atol is not None
-        if suspects and is_strict:
+            if (
+                id(case) in differing
+                and finding == Finding("verified", compared=finding.compared)
+                and self._is_repeatable(case)
+            ):
+                return self._concluded("mismatch", self._output_difference())
+        if suspects and self._standard.is_strict:
             return self._concluded("mismatch", self._output_difference())
         for finding in self._findings:
             if finding.status == "unverified":
@@ -198,8 +157,16 @@ class Comparison:
                 return self._concluded("unverified", reason, finding.tensor)
         return self._agreement(bool(suspects), bool(blind))
 
+    def _is_repeatable(self, case: Case) -> bool:
+        """Tell whether probes leave a run as it was: they restart draws, and make float16 round."""
+        flow = self._reference.subject.flow
+        rounding = max(
+            self._standard.yardstick(flow, name).rounding_for(case.outputs[name]) for name in self._outputs
+        )
+        return not self._reference.subject.random_nodes and rounding < rounding_of(dtypes.FLOAT16)
+
     def _overflow(self, candidate: Subject) -> tuple[str, str] | None:
-        found = (half.first_overflow(candidate, case.feed, self._shared.ranges) for case in self._cases[:2])
+        found = (half.first_overflow(candidate, case.feed, self._baseline.ranges) for case in self._cases[:2])
         return next(filter(None, found), None)
 
     def _mismatch(self, finding: Finding, outputs_differ: bool) -> Verdict:
@@ -231,7 +198,7 @@ class Comparison:
             return self._concluded("verified", "the outputs agree, and so do the inner tensors")
         if blind:
             self._gaps_in_cover.append(
-                "an output is discrete, constant or saturated, and no inner tensor is shared"
+                "an output is discrete, constant or saturated, and the models share no inner tensor"
             )
         return self._concluded("verified", "the outputs agree")
 
@@ -244,7 +211,7 @@ class Comparison:
                 "unverified",
                 f"onnxruntime cannot run {lacking} here, and the graph around it changed",
             )
-        covered = list(coverage.covered(reference, self._cases, self._shared.runtime.provider))
+        covered = list(coverage.covered(reference, self._cases, self._baseline.runtime.provider))
         if inner := max((finding.compared for finding in self._findings), default=0):
             covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
         if regions := max((finding.regions for finding in self._findings), default=0):
@@ -252,7 +219,7 @@ class Comparison:
         if self._standard.lowered:
             covered.append("half precision: judged at its tolerance, with inner tensors checked for overflow")
         outputs = tuple(OutputDifference(name, gap.peak, limit) for name, (gap, limit) in self._worst.items())
-        if opset := self._shared.runtime.opset_ran_as:
+        if opset := self._baseline.runtime.opset_ran_as:
             self._gaps_in_cover.append(
                 f"what is new after opset {opset}, the newest that this onnxruntime knows"
             )

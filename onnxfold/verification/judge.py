@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from onnxfold.errors import ModelError
-from onnxfold.verification.comparison import Comparison, Shared
-from onnxfold.verification.protocol import Compare, FirstFeed, Job, MeasureRanges
+from onnxfold.verification.baseline import Baseline
+from onnxfold.verification.comparison import Comparison
+from onnxfold.verification.protocol import Compare, FirstFeed, IfLost, Job, MeasureRanges
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import RunError, Runtime
 from onnxfold.verification.subject import read_proto
@@ -18,28 +19,32 @@ from onnxfold.verification.verdict import Verdict
 
 
 class Judge:
-    """Making one does all that needs no candidate. `announce` says when a crash is the candidate's fault."""
+    """Making one does all that needs no candidate. `announce` tells the parent what a crash would mean."""
 
-    def __init__(self, job: Job, announce: Callable[[bool], None]) -> None:
+    def __init__(self, job: Job, announce: Callable[[IfLost], None]) -> None:
         np.seterr(all="ignore")
         self._job, self._announce = job, announce
-        self._shared: Shared | None = None
+        self._baseline: Baseline | None = None
         runtime = Runtime(job.options)
         try:
-            self._shared = Shared(job, Reference(job, runtime), runtime)
+            self._baseline = Baseline(job, Reference(job, runtime), runtime)
         except RunError as error:
             self._failure = error
             return
         with suppress(RunError):  # A comparison meets it again, and reports it.
-            self._shared.look_ahead()
+            self._baseline.look_ahead()
 
     def answer(self, request: Compare | FirstFeed | MeasureRanges) -> object:
         """Return what was asked for, or a verdict that says why there is none."""
         if isinstance(request, Compare):
             return self.compare(request.candidate)
-        if self._shared is None:
+        if self._baseline is None:
             return self._why_not("the model")
-        return self._shared.reference.cases[0].feed if isinstance(request, FirstFeed) else self._shared.ranges
+        return (
+            self._baseline.reference.cases[0].feed
+            if isinstance(request, FirstFeed)
+            else self._baseline.ranges
+        )
 
     def compare(self, path: Path) -> Verdict:
         job = self._job
@@ -52,9 +57,9 @@ class Judge:
             if job.foreign:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
-        if self._shared is None:
+        if self._baseline is None:
             return self._why_not(first)
-        return Comparison(self._shared, path, second, self._announce).verdict(proto, config)
+        return Comparison(self._baseline, path, second, self._announce).verdict(proto, config)
 
     def _why_not(self, source: str) -> Verdict:
         error = self._failure

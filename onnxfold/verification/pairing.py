@@ -24,6 +24,11 @@ class Standard:
     foreign: bool = False
     lowered: float = 0.0  # The rounding of the candidate's floats, where they are narrower by design.
 
+    @property
+    def is_strict(self) -> bool:
+        """The user's own tolerance is never stretched."""
+        return self.options.rtol is not None or self.options.atol is not None
+
     def yardstick(self, flow: Flow, name: str) -> Yardstick:
         rounding = max(flow.rounding.get(name, 0.0), self.lowered)
         return Yardstick(
@@ -65,8 +70,7 @@ class Pairing:
         self.candidate = candidate.along_path_of(self.feed)
         self.outputs, self._standard = outputs, standard
         self.foreign, self.is_lowered = standard.foreign, bool(standard.lowered)
-        # The user's own tolerance is never stretched.
-        self.is_strict = standard.options.rtol is not None or standard.options.atol is not None
+        self.is_strict = standard.is_strict
         self._blind: dict[str, bool] = {}
         self._fetch(self._squashed_inputs())
         if self.foreign and (moved := self._moved_names()):

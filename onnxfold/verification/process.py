@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CandidateRunning, Job, send
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, IfLost, Job, send
 
 # Not multiprocessing: that imports the caller's script again, and refuses daemonic parents.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.verification.worker import main; main()"
@@ -21,11 +21,11 @@ _CLOSED = object()
 
 
 class WorkerLostError(Exception):
-    """The worker died or was stopped. `by_candidate`: it crashed on a candidate where the source ran."""
+    """The worker died or was stopped. `note` is its last word on what that means."""
 
-    def __init__(self, reason: str, crashed: bool = False, by_candidate: bool = False) -> None:
+    def __init__(self, reason: str, note: IfLost | None = None, crashed: bool = False) -> None:
         super().__init__(reason)
-        self.crashed, self.by_candidate = crashed, by_candidate
+        self.note, self.crashed = note or IfLost(), crashed
 
 
 class WorkerProcess:
@@ -55,21 +55,21 @@ class WorkerProcess:
         """Return the worker's answer, or raise the error that it met."""
         self._send(request)
         deadline = time.monotonic() + self._timeout
-        candidate_running = False
+        note = IfLost()
         while time.monotonic() < deadline:
             try:
                 reply = self._replies.get(timeout=0.2)  # Short waits let Ctrl-C through on Windows.
             except Empty:
                 continue
-            if isinstance(reply, CandidateRunning):
-                candidate_running = reply.running
+            if isinstance(reply, IfLost):
+                note = reply
             elif reply is _CLOSED:
-                raise self._cause_of_death(candidate_running)
+                raise self._cause_of_death(note)
             elif isinstance(reply, Exception):
                 raise reply
             else:
                 return reply
-        raise WorkerLostError(f"the check did not finish within its time limit of {self._timeout:g} s")
+        raise WorkerLostError(f"the check did not finish within its time limit of {self._timeout:g} s", note)
 
     def close(self) -> None:
         """End the worker, and wait until it has let go of the files that it mapped."""
@@ -94,13 +94,15 @@ class WorkerProcess:
                 self._replies.put(pickle.load(stream))
         self._replies.put(_CLOSED)
 
-    def _cause_of_death(self, candidate_running: bool) -> WorkerLostError:
+    def _cause_of_death(self, note: IfLost) -> WorkerLostError:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         status = self._process.returncode
         if status == OUT_OF_MEMORY_STATUS:
-            return WorkerLostError("the check went over its memory limit")
+            return WorkerLostError("the check went over its memory limit", note)
         name = next((known.name for known in signal.Signals if -known == status), f"exit status {status}")
         if name in ("SIGKILL", "SIGTERM"):
-            return WorkerLostError(f"the worker process was killed ({name}), perhaps for lack of memory")
-        return WorkerLostError(f"onnxruntime crashed ({name})", crashed=True, by_candidate=candidate_running)
+            return WorkerLostError(
+                f"the worker process was killed ({name}), perhaps for lack of memory", note
+            )
+        return WorkerLostError(f"onnxruntime crashed ({name})", note, crashed=True)

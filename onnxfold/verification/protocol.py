@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
+from onnxfold.verification.verdict import Verdict
 
 OUT_OF_MEMORY_STATUS = 86
 
@@ -33,10 +34,11 @@ class FirstFeed(NamedTuple):
     """Asks for inputs on which the source runs."""
 
 
-class CandidateRunning(NamedTuple):
-    """Says whether the worker is now doing with the candidate just what it has done with the source."""
+class IfLost(NamedTuple):
+    """What it means if the worker dies or is stopped from now on."""
 
-    running: bool
+    blames_candidate: bool = False  # For a crash: it is doing only what it has done with the source.
+    verdict: Verdict | None = None  # The outputs differ, and no excuse has been found yet.
 
 
 def send(stream: IO[bytes], message: object) -> None:

@@ -19,6 +19,8 @@ Values = dict[str, Any]  # Arrays, lists of arrays, maps and None, by name.
 CPU = "CPUExecutionProvider"
 # An input named `x` plus this suffix is fed with the value of `x`.
 FED = " (fed)"
+# A key of a session's config. Size nodes then run at once, and do not keep their inputs alive.
+SIZES_FIRST = "onnxfold.sizes_first"
 _NUMPY_TYPES = re.compile(r"bool|string|double|float(16)?|u?int(8|16|32|64)")
 _FAILED_NODE = re.compile(
     r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:"
@@ -69,6 +71,8 @@ class Runtime:
 
     def _load(self, model: bytes, config: Mapping[str, str]) -> Any:
         options = self._session_options(config)
+        if SIZES_FIRST in config:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         try:
             session = ort.InferenceSession(model, options, providers=[self.provider], enable_fallback=0)
         except Exception as error:  # onnxruntime's errors share no base class.

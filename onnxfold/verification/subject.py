@@ -17,7 +17,7 @@ from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.branches import Branch, BranchCounter, with_branches_inlined
 from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, rename_inside
 from onnxfold.verification.probes.randomness import is_random
-from onnxfold.verification.runtime import RunError, Runtime, Session, Values
+from onnxfold.verification.runtime import SIZES_FIRST, RunError, Runtime, Session, Values
 
 
 def read_proto(path: Path, allow_outside_weights: bool) -> tuple[ModelProto, Mapping[str, str]]:
@@ -96,11 +96,12 @@ class Subject:
 
     def sizes(self, feed: Values, names: Sequence[str]) -> dict[str, int]:
         """Count the elements of these tensors, without holding them all at once."""
+        config = {**self._config, SIZES_FIRST: "1"}
         try:
-            session = self.session(taps.measuring(self.proto, names))
+            session = Session(self._runtime, taps.measuring(self.proto, names), config, random=False)
         except RunError:  # Size has no kernel for the rarer types.
             names = list(filter(self.session(taps.exposing(self.proto, names)).can_fetch, names))
-            session = self.session(taps.measuring(self.proto, names))
+            session = Session(self._runtime, taps.measuring(self.proto, names), config, random=False)
         counts = session.run(feed, [name + taps.SIZE for name in names])
         return {name: int(counts[name + taps.SIZE]) for name in names}
 

@@ -59,7 +59,7 @@ def recipes_for_changed_rows(
 
 def _changed_rows(ours: Tensor, theirs: Tensor) -> list[int]:
     """Return evenly spread rows among those whose bytes differ."""
-    if ours.digest == theirs.digest:
+    if all(bytes(a) == bytes(b) for a, b in zip(ours.chunks(), theirs.chunks(), strict=False)):
         return []
     a, b = (
         np.ascontiguousarray(t.numpy()).reshape(t.shape[0], math.prod(t.shape[1:])) for t in (ours, theirs)

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from onnxfold.errors import OnnxfoldError
 from onnxfold.verification import memory
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CandidateRunning, Job, send
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, Job, send
 from onnxfold.verification.verdict import Verdict
 
 _WATCH_SECONDS = 0.025
@@ -32,7 +32,7 @@ def main() -> None:
     try:
         from onnxfold.verification.judge import Judge
 
-        judge = Judge(job, lambda running: send(replies, CandidateRunning(running)))
+        judge = Judge(job, lambda note: send(replies, note))
     except Exception as error:
         failure = _answer_for(error)
     while True:

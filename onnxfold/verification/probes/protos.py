@@ -68,6 +68,24 @@ def set_outputs(graph: GraphProto, names: Iterable[str]) -> None:
         graph.output.add(name=name)
 
 
+def prune(graph: GraphProto) -> None:
+    """Remove the nodes that no output needs, which onnxruntime would run all the same."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needed: set[int] = set()
+    pending = [info.name for info in graph.output]
+    while pending:
+        index = makers.get(pending.pop())
+        if index is not None and index not in needed:
+            needed.add(index)
+            pending += graph.node[index].input
+            for inner in (graph for body in bodies(graph.node[index]) for graph in all_graphs(body)):
+                pending += [name for node in inner.node for name in node.input]
+                pending += [info.name for info in inner.output]
+    kept = [graph.node[index] for index in sorted(needed)]
+    del graph.node[:]
+    graph.node.extend(kept)
+
+
 def pair_nodes(ours: Sequence[NodeProto], theirs: Sequence[NodeProto]) -> dict[int, int]:
     """Map positions in `ours` to positions in `theirs`: by output, else by name, else in order."""
     keys: list[Callable[[NodeProto], object]] = [

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper
 
 from onnxfold.ir import dtypes
-from onnxfold.verification.probes.protos import add_node, copy_of, rename_results, set_outputs
+from onnxfold.verification.probes.protos import add_node, copy_of, prune, rename_results, set_outputs
 from onnxfold.verification.runtime import FED
 
 # What a node computes, where its readers get something else under the plain name.
@@ -36,6 +36,7 @@ def cut_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) 
     probe = exposing(proto, outputs)
     rename_results(probe.graph, {name: name + OWN for name in types})
     probe.graph.input.extend(helper.make_tensor_value_info(name, kind, None) for name, kind in types.items())
+    prune(probe.graph)
     return probe
 
 
@@ -46,6 +47,7 @@ def nudged_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str
     for name, kind in types.items():
         probe.graph.input.append(helper.make_tensor_value_info(name + STEP, kind, None))
         add_node(probe.graph, "Add", [name + OWN, name + STEP], name)
+    prune(probe.graph)
     return probe
 
 

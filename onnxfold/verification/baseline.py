@@ -1,0 +1,62 @@
+"""What all comparisons with one source have in common, worked out once."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from onnxfold.verification import half
+from onnxfold.verification.inputs.search import Case
+from onnxfold.verification.pairing import Standard, Trace
+from onnxfold.verification.protocol import Job
+from onnxfold.verification.reference import Reference
+from onnxfold.verification.runtime import Runtime
+
+_QUICK_SECONDS = 0.03  # A run this short cannot have made more tensors than memory holds.
+
+
+class Baseline:
+    def __init__(self, job: Job, reference: Reference, runtime: Runtime) -> None:
+        self.job, self.reference, self.runtime = job, reference, runtime
+        self._trace: tuple[Case, Trace] | None = None
+
+    def look_ahead(self) -> None:
+        """Use the wait for the first candidate."""
+        if self.blind:
+            self.trace(self.blind[0])
+        if self.job.edits.half:
+            _ = self.ranges
+
+    @cached_property
+    def blind(self) -> list[Case]:
+        """Runs whose insides must be compared: one for each path on which an output never shows much."""
+        flow, standard = self.reference.subject.flow, Standard(self.job.options)
+        computed = [name for name in self.reference.outputs if name in flow.parents]
+        if not self.reference.branches:  # Else one node may hold much.
+            computed = [name for name in computed if not flow.parents.keys().isdisjoint(flow.parents[name])]
+        paths: dict[object, list[Case]] = {}
+        for case in self.reference.cases:
+            paths.setdefault(case.taken, []).append(case)
+        return [
+            cases[min(1, len(cases) - 1)]  # The second has the larger batch.
+            for cases in paths.values()
+            if any(
+                all(standard.yardstick(flow, n).is_blind(c.outputs[n]) for c in cases[:2]) for n in computed
+            )
+        ]
+
+    @cached_property
+    def ranges(self) -> dict[str, float]:
+        ranges: dict[str, float] = {}
+        for case in self.reference.cases:
+            for name, largest in half.ranges_on(self.reference.subject, case.feed).items():
+                ranges[name] = max(largest, ranges.get(name, 0.0))
+        return ranges
+
+    def trace(self, case: Case) -> Trace:
+        """Only the latest is kept, as one can be large."""
+        if self._trace is None or self._trace[0] is not case:
+            self._trace = None
+            reference = self.reference
+            is_small = case.seconds < _QUICK_SECONDS
+            self._trace = case, Trace(reference.subject, case.feed, reference.outputs, is_small)
+        return self._trace[1]
