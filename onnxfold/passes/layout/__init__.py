@@ -2,6 +2,7 @@
 
 from onnxfold.passes.layout import (
     attention,
+    branch_ends,
     branches,
     chains,
     concats,
@@ -17,6 +18,7 @@ from onnxfold.passes.layout import (
 )
 
 __all__ = [
-    "attention", "branches", "chains", "concats", "loops", "parallel_work", "reductions", "reshapes",
+    "attention", "branch_ends",
+    "branches", "chains", "concats", "loops", "parallel_work", "reductions", "reshapes",
     "sequences", "slices", "splits", "stream", "transposes",
 ]  # fmt: skip

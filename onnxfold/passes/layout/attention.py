@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
-from onnxfold.passes.common.matching import operand_orders, permutation
+from onnxfold.passes.common.matching import operand_orders, permutation, with_constant
 from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import (
@@ -84,8 +86,7 @@ def move_signs_into_sines(node: Node, build: Builder) -> Outcome:
         if maker is None or not sines.shape or not rotated.shape or sines.shape[-1] != rotated.shape[-1]:
             continue
         found = _unsigned_halves(maker, build) if maker.op == "Concat" else _unsigned_pairs(maker, build)
-        # The signs cost one Mul, which all the layers that read this table then share.
-        is_free = can_rewrite(sines) or (sines.const is None and len(sines.uses) > 1 and _only_scales(sines))
+        is_free = _is_shared_table(sines)
         if found is None or not (is_free or maker.op == "Reshape") or is_quantized(node):
             continue
         unsigned, signs = found
@@ -94,6 +95,49 @@ def move_signs_into_sines(node: Node, build: Builder) -> Outcome:
             return build.like(node, unsigned, build.op("Mul", sines, factor))
         return build.like(node, build.op("Mul", unsigned, factor), sines)
     return None
+
+
+@ATTENTION.rule("Mul")
+def move_score_scale_into_rotation(node: Node, build: Builder) -> Outcome:
+    """The scale of attention scores goes into the shared tables that rotate queries and keys together."""
+    found = with_constant(node)
+    product = None if found is None else sole_producer_beside(found[0], node, "MatMul")
+    if found is None or product is None or node.output.dtype not in (dtypes.FLOAT, dtypes.DOUBLE):
+        return None
+    scale, split = found[1].scalar, product.inputs[0].made_by("Split")
+    if scale is None or not 2**-10 < scale < 1 or split is None or node.output.rank != product.output.rank:
+        return None
+    # The keys are the other piece, repeated or transposed on their way.
+    path, keys = [product], product.inputs[1]
+    while len(path) < 3 and (move := sole_producer_beside(keys, node, "Gather", "Transpose")):
+        path, keys = [move, *path], move.inputs[0]
+    rotation = sole_producer_beside(split.inputs[0], node, "Add")
+    if rotation is None or set(split.outputs) != {product.inputs[0], keys} or len(split.outputs) != 2:
+        return None
+    terms = [term for value in rotation.inputs if (term := sole_producer_beside(value, node, "Mul"))]
+    if len(terms) != 2 or any(len(value.uses) > 1 for value in split.outputs) or any(map(is_quantized, path)):
+        return None
+    root, scaled = build.const(math.sqrt(scale), node.output.dtype), []
+    for term in terms:
+        x, table = sorted(term.inputs, key=_is_shared_table)
+        if not _is_shared_table(table) or _is_shared_table(x):
+            return None
+        scaled.append(build.like(term, x, build.op("Mul", table, root)))
+    new = dict(
+        zip(
+            split.outputs,
+            build.like_all(split, build.like(rotation, *scaled), *split.inputs[1:]),
+            strict=True,
+        )
+    )
+    for step in path:
+        new[step.output] = build.like(step, *[new.get(value, value) for value in step.inputs])
+    return new[product.output]
+
+
+def _is_shared_table(value: Value) -> bool:
+    """Tell whether one more Mul of a value costs nothing: it folds, or several layers will share it."""
+    return can_rewrite(value) or (value.const is None and len(value.uses) > 1 and _only_scales(value))
 
 
 def _only_scales(table: Value) -> bool:

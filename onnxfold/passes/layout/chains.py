@@ -44,6 +44,9 @@ def merge_reshapes(node: Node, build: Builder) -> Outcome:
         return None
     x = first.inputs[0]
     route = reshape_route(x.shape, node.output.shape, node)
+    if route is None and node.op == "Squeeze" and len(node.inputs) == 1 and not node.attributes:
+        # A Squeeze without axes drops every axis of size 1, wherever it came from.
+        return build.like(node, x) if first.op in ("Squeeze", "Unsqueeze") else None
     if route is None:
         return _merge_by_axes(first, node, build)
     if route and holds_sizes(node.output) and len(first.output.uses) > 1:
@@ -58,7 +61,7 @@ def merge_computed_reshapes(node: Node, build: Builder) -> Outcome:
     if first is None or holds_sizes(node.output):
         return None
     x, wanted = first.inputs[0], node.output.shape
-    route = None if x.shape is None or wanted is None else measured_route(x.shape, wanted, first, build)
+    route = None if x.shape is None or wanted is None else measured_route(x.shape, wanted, first, 1, build)
     return None if route is None else follow(route, x, build)
 
 

@@ -14,7 +14,7 @@ MAX_READERS = 64
 MOVABLE = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"})
-_ACTIVATIONS = frozenset({"Add", "Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
+_ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 
 
 def producer_beside(value: Value, reader: Node, *ops: str) -> Node | None:
@@ -59,11 +59,12 @@ def is_quantized(node: Node) -> bool:
 
 def is_fused_at_load(node: Node) -> bool:
     """Tell whether runtimes would run this node as part of the layer before it."""
-    if node.op not in _ACTIVATIONS:
-        return False
     makers = [value.producer for value in node.inputs if value.producer is not None]
-    makers += [v.producer for maker in makers if maker.op == "Add" for v in maker.inputs if v.producer]
-    return any(maker.op in _LAYERS for maker in makers)
+    if node.op == "Add":
+        return any(maker.op in ("Conv", "MatMul") for maker in makers)
+    return node.op in _ACTIVATIONS and any(
+        maker.op in _LAYERS or (maker.op == "Add" and is_fused_at_load(maker)) for maker in makers
+    )
 
 
 def holds_sizes(value: Value) -> bool:

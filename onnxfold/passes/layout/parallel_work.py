@@ -5,30 +5,39 @@ The rotary embedding of queries and keys that come from one projection is the ma
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import groupby
 
+import numpy as np
+
 from onnxfold.ir import Node, Value
-from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
 from onnxfold.passes.layout.neighbours import (
     MOVABLE,
     axis_of,
     holds_sizes,
     is_quantized,
+    is_single,
     readers_among,
     same_work,
+    siblings,
 )
 from onnxfold.passes.layout.passes import SPLITS
 from onnxfold.passes.layout.pieces import cuts_of, static_sizes
+from onnxfold.passes.layout.reductions import reduced_axes
 from onnxfold.rewrite import Builder, Outcome
 
-_MAX_STEPS = 16
-_PER_PIECE = UNARY | BROADCASTING | {"Concat", "Gather", "Slice", "Split"}
+_MAX_STEPS = 24
+_NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
+_PER_PIECE = UNARY | BROADCASTING | REDUCTIONS | _NORMS | {"Concat", "Gather", "Slice", "Split"}
 
 
 class _Lanes:
     """Equal work on several pieces, followed in lockstep. The first piece's values stand for all."""
 
-    def __init__(self, pieces: list[Value], axis: int) -> None:
+    def __init__(self, pieces: list[Value], axis: int, length: int) -> None:
+        self._length = length
         self._axis = axis
         self._rank = pieces[0].rank or 0
         self.across: dict[Value, list[Value]] = {pieces[0]: pieces}
@@ -72,6 +81,12 @@ class _Lanes:
             return all(own) and axis_of(node) not in (None, self._axis)
         if any(own[1:]):
             return False
+        if node.op in REDUCTIONS:
+            return self._axis not in (reduced_axes(node) or [self._axis])
+        if node.op in _NORMS:
+            return (axis_of(node) or 0) > self._axis and all(
+                (value.rank or 0) < self._rank - self._axis for value in shared
+            )
         if node.op == "Slice":
             cuts = cuts_of(node)
             return cuts is not None and all(cut.axis != self._axis for cut in cuts)
@@ -84,13 +99,35 @@ class _Lanes:
             inputs = [self.across[value][lane] if value in self.across else value for value in node.inputs]
             for other in readers_among(lanes[lane], (node.op,)):
                 if same_work(other, node) and all(
-                    a is b or not (a.name or b.name) for a, b in zip(other.inputs, inputs, strict=True)
+                    map(partial(_correspond, node, self._length), other.inputs, inputs)
                 ):
                     twins.append(other)
                     break
             else:
                 return None
         return None if any(twin in self._nodes or is_quantized(twin) for twin in twins) else twins
+
+
+def _correspond(node: Node, length: int, first: Value, second: Value) -> bool:
+    """Tell whether two lanes' operands are the same, or small weights that can be laid side by side."""
+    if first is second or not (first.name or second.name):
+        return True
+    if node.op not in ("Add", "Mul") or first.const is None or second.const is None:
+        return False
+    # A scalar is better left to fold into a layer.
+    return (
+        first.shape == second.shape
+        and first.const.size > 1
+        and first.const.nbytes * length <= 2 * SMALL_BYTES
+    )
+
+
+def _side_by_side(weights: list[Value], sizes: list[int], back: int, build: Builder) -> Value:
+    """Join each lane's constant along the axis that is `back` from the end."""
+    arrays = [array for value in weights if (array := value.array) is not None]
+    padded = [array.reshape((1,) * (back - array.ndim) + array.shape) for array in arrays]
+    parts = [array.repeat(size, -back) for array, size in zip(padded, sizes, strict=True)]
+    return build.const(np.concatenate(parts, -back), stem=weights[0].name)
 
 
 @SPLITS.rule("Split")
@@ -114,7 +151,7 @@ def _share(
     split: Node, axis: int, sizes: list[int], group: slice, build: Builder
 ) -> dict[Value, Value] | None:
     pieces = split.outputs[group]
-    lanes = _Lanes(pieces, axis)
+    lanes = _Lanes(pieces, axis, sum(sizes[group]))
     best_steps, best_gain, exits = 0, 0, []
     while len(lanes.steps) < _MAX_STEPS and lanes.advance():
         found = lanes.exits()
@@ -129,8 +166,17 @@ def _share(
     joint = {pieces[0]: outer[group.start]}
     outer = outer[: group.start] + outer[group.start + 1 :]
     replacements = dict(zip(split.outputs[: group.start] + split.outputs[group.stop :], outer, strict=True))
-    for node, *_ in lanes.steps[:best_steps]:
-        outputs = build.like_all(node, *[joint.get(value, value) for value in node.inputs])
+    back = (pieces[0].rank or 0) - axis
+    for twins in lanes.steps[:best_steps]:
+        node, inputs = twins[0], []
+        for first, *others in zip(*[twin.inputs for twin in twins], strict=True):
+            differs = first.const is not None and any(other is not first for other in others)
+            inputs.append(
+                _side_by_side([first, *others], sizes[group], back, build)
+                if differs
+                else joint.get(first, first)
+            )
+        outputs = build.like_all(node, *inputs)
         joint.update(zip(node.outputs, outputs, strict=True))
     for value in exits:
         replacements.update(
@@ -139,3 +185,35 @@ def _share(
     if any(value in replacements for node in build.staged for value in node.inputs):
         return None  # The old Split would stay beside the new.
     return replacements
+
+
+@SPLITS.rule("Slice")
+def work_before_slices(node: Node, build: Builder) -> Outcome:
+    """What is done to each trimmed copy of a tensor, as to a mask in every layer, is done once to all of it."""
+    x = node.inputs[0]
+    work = node.output.sole_user(*UNARY, "Where") if len(x.uses) > 1 and not holds_sizes(x) else None
+    if work is None or work.inputs[0] is not node.output or not all(map(is_single, work.inputs[1:])):
+        return None
+    if work.output.rank != x.rank or work.output.dtype not in MOVABLE or x.rank is None:
+        return None
+
+    def is_alike(other: Node | None) -> bool:
+        return (
+            other is not None
+            and same_work(other, work)
+            and other.inputs[1:] == work.inputs[1:]
+            and not is_quantized(other)
+        )
+
+    # Fixed bounds may keep little of the tensor. Computed ones that start at 0 trim it to a length.
+    cuts = [cut for cut in siblings(node, "Slice") if is_alike(cut.output.sole_user(work.op))]
+    is_done = any(map(is_alike, siblings(node, work.op)))
+    cuts = [
+        cut
+        for cut in cuts
+        if is_done or (cut.version >= 10 and cut.inputs[2].const is None and cut.inputs[1].scalar == 0)
+    ]
+    if len(cuts) + is_done < 2:
+        return None
+    whole = build.like(work, x, *work.inputs[1:])
+    return {cut.output.users[0].output: build.like(cut, whole, *cut.inputs[1:]) for cut in cuts}

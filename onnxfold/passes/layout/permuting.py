@@ -10,10 +10,9 @@ from onnxfold.passes.common.matching import from_front
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, is_single
-from onnxfold.passes.layout.reductions import ARG_REDUCTIONS, reduced_axes
-from onnxfold.passes.layout.regions import Change
+from onnxfold.passes.layout.reductions import ARG_REDUCTIONS, reduced_axes, with_axes
+from onnxfold.passes.layout.regions import Bypass, Change
 from onnxfold.passes.layout.routes import Hop, inverse, permuted, transpose_hop
-from onnxfold.passes.layout.spelling import Route
 from onnxfold.rewrite import Builder
 
 _SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
@@ -61,8 +60,9 @@ class Permutation(Change):
             value = node.inputs[index]
             if value.shape is None or value.dtype not in MOVABLE or (value.const and not can_rewrite(value)):
                 return None
-        # The rank must come from a tensor that is converted, and PRelu's from its first.
-        return carried if carried and (node.op != "PRelu" or carried[0] == 0) else None
+        # The rank must come from a variable that is converted, and PRelu's from its first input.
+        varies = any(node.inputs[index].const is None for index in carried)
+        return carried if varies and (node.op != "PRelu" or carried[0] == 0) else None
 
     def _knows_axes(self, node: Node) -> bool:
         op = node.op
@@ -94,7 +94,7 @@ class Permutation(Change):
         op = node.op
         for index in self.carried(node) or ():
             if node.inputs[index].const is not None:
-                inputs[index] = self._transposed_constant(inputs[index], build)
+                inputs[index] = self._transposed_constant(inputs[index], op in _ELEMENTWISE, build)
         if op in REDUCTIONS:
             return [self._reduce(node, inputs[0], build)]
         if op in UNARY or op in _ELEMENTWISE or op in _NORMS or (op in _SOFTMAXES and node.version < 13):
@@ -109,27 +109,34 @@ class Permutation(Change):
         index = 3 if op == "Slice" or node.input(3) is not None else 1
         return build.like_all(node, *inputs[:index], numbers, *inputs[index + 1 :])
 
-    def _transposed_constant(self, value: Value, build: Builder) -> Value:
+    def _transposed_constant(self, value: Value, broadcasts: bool, build: Builder) -> Value:
         sizes, perm = value.static_shape or (), self._perm
         padded = (1,) * (self._rank - len(sizes)) + sizes
         shape = [padded[axis] for axis in perm]
-        return build.derive(lambda array: array.reshape(padded).transpose(perm), value, shape=shape)
+        # Runtimes fuse a bias or a norm's weights only where they are vectors.
+        while broadcasts and len(shape) > 1 and shape[0] == 1:
+            del shape[0]
+        return build.derive(
+            lambda array: array.reshape(padded).transpose(perm).reshape(shape), value, shape=shape
+        )
 
     def _reduce(self, node: Node, x: Value, build: Builder) -> Value:
         axes = sorted(self._place[axis] for axis in reduced_axes(node) or ())
         if node.op in ARG_REDUCTIONS:
             return build.like(node, x, axis=axes[0])
-        return build.reduce(node.op, x, axes, keepdims=bool(node.attr("keepdims")))
+        # Runtimes recognise a spelt-out norm by its axis, -1.
+        return with_axes(node, x, [-1] if axes == [self._rank - 1] and build.opset >= 11 else axes, build)
 
-    def absorbing(self, reader: Node) -> Route | None:
+    def absorbing(self, reader: Node) -> Bypass | None:
         """A node that drops axes can read any layout that has the remaining ones in their order."""
         if reader.op == "Gather" and reader.inputs[1].rank == 0:
             axis = axis_of(reader)
             if axis is None or not self._keeps_order([axis]):
                 return None
-            return [lambda x, build: build.like(reader, x, reader.inputs[1], axis=self._place[axis])]
+            indices, moved = reader.inputs[1], self._place[axis]
+            return Bypass([lambda x, build: build.like(reader, x, indices, axis=moved)], reader.output, 1)
         if reader.op in _REDUCING and not reader.attr("keepdims") and self._keeps_order(reduced_axes(reader)):
-            return [lambda x, build: self._reduce(reader, x, build)]
+            return Bypass([lambda x, build: self._reduce(reader, x, build)], reader.output, 1)
         return None
 
     def _keeps_order(self, dropped: Sequence[int] | None) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfold.ir import Node
+from onnxfold.ir import Node, Value
 from onnxfold.passes.common.matching import from_front
 from onnxfold.passes.common.operators import REDUCTIONS, RESHAPES
 from onnxfold.passes.layout.neighbours import holds_sizes, is_quantized, sole_producer_beside
@@ -20,6 +20,13 @@ def reduced_axes(node: Node) -> list[int] | None:
     if rank is None or axes is None or (not axes and node.attr("noop_with_empty_axes")):
         return None
     return sorted(axes) or list(range(rank))
+
+
+def with_axes(reduction: Node, x: Value, axes: list[int], build: Builder) -> Value:
+    """Stage a reduction again, over other axes of another tensor."""
+    if "axes" in (reduction.operator.schema.attributes if reduction.operator.schema else ()):
+        return build.like(reduction, x, axes=axes)
+    return build.like(reduction, x, axes)
 
 
 @MOVE.rule(*_KEEP_ONE_ELEMENT)

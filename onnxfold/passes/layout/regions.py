@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Shape, Value
@@ -18,12 +18,21 @@ from onnxfold.passes.layout.spelling import Route, follow
 from onnxfold.rewrite import Builder
 
 _IMPOSSIBLE = 10**6
+_LONGEST_BYPASS = 3
+
+
+class Bypass(NamedTuple):
+    """A route that takes the place of `replaced` nodes at a border, and the value at their far end."""
+
+    route: Route
+    end: Value
+    replaced: int
 
 
 class Change(ABC):
     """Another layout for tensors, and how operators work on it."""
 
-    max_nodes = 48
+    patience = 48  # The search ends once this many nodes have joined without a new best.
 
     @abstractmethod
     def carried(self, node: Node) -> Sequence[int] | None:
@@ -44,8 +53,8 @@ class Change(ABC):
     def route(self, hops: Sequence[Hop]) -> Route | None:
         return shortest_route(hops)
 
-    def absorbing(self, reader: Node) -> Route | None:
-        """Plan the node that gives a reader's result straight from the new layout."""
+    def absorbing(self, reader: Node) -> Bypass | None:
+        """Plan how a reader that is no layout node gets its result straight from the new layout."""
         return None
 
     def saving(self, node: Node, members: Container[Node]) -> int:
@@ -56,19 +65,18 @@ class Change(ABC):
         """Return what one conversion of a value costs at run time."""
         return 0
 
-    def overhead(self) -> int:
-        """Return the nodes that the routes planned so far need besides their own."""
+    def overhead(self, routes: Iterable[Route]) -> int:
+        """Return the nodes that these routes need besides their own."""
         return 0
-
-
-class _Entry(NamedTuple):
-    source: Value  # The value itself, or the input of a layout node that makes it.
-    route: Route | None
 
 
 def _weighed(conversions: int) -> int:
     """Fewer nodes may move up to twice the data of those that they replace."""
     return conversions if conversions > 0 else 2 * conversions
+
+
+def _best(options: Sequence[Bypass]) -> Bypass | None:
+    return min(options, key=lambda option: len(option.route) - option.replaced, default=None)
 
 
 class _Region:
@@ -79,9 +87,10 @@ class _Region:
         self.traffic_added = 0.0
         self._reads: Counter[Value] = Counter()
         self._prices: dict[Value, int] = {}
-        self._entries: dict[Value, _Entry] = {}
+        self._entries: dict[Value, Bypass | None] = {}
         self._exits: dict[Value, Route | None] = {}
-        self._shortcuts: dict[Node, Route | None] = {}
+        self._shortcuts: dict[Node, Bypass | None] = {}
+        self.ways_out: dict[Value, list[Route]] = {}
 
     def add(self, node: Node, carried: Sequence[int]) -> list[Value]:
         """Let a node join, and return the values through which the region may grow."""
@@ -98,29 +107,37 @@ class _Region:
         return values
 
     def _entry_price(self, value: Value) -> int:
-        source, route = self._entry(value)
-        if route is None:
+        entry = self._entry(value)
+        if entry is None:
             return _IMPOSSIBLE
-        return len(route) - (source is not value and self._reads[value] == len(value.uses))
+        return len(entry.route) - entry.replaced * (self._reads[value] == len(value.uses))
 
     def _exit_price(self, value: Value) -> int:
         shortcuts, is_needed = self._outside_readers(value)
-        price = sum(len(route) - 1 for route in shortcuts.values())
+        routes = [shortcut.route for shortcut in shortcuts]
         if is_needed:
-            route = self._exit(value)
-            price += _IMPOSSIBLE if route is None else len(route)
-        return price
+            if (route := self._exit(value)) is None:
+                return _IMPOSSIBLE
+            routes.append(route)
+        self.ways_out.pop(value, None)
+        if any(routes):
+            self.ways_out[value] = routes
+        return sum(map(len, routes)) - sum(shortcut.replaced for shortcut in shortcuts)
 
-    def _entry(self, value: Value) -> _Entry:
+    def _entry(self, value: Value) -> Bypass | None:
+        """Plan the way in: from the value, or from before the layout nodes that make it."""
         if value not in self._entries:
-            hops = self.change.hops_in(value.shape or ())
-            maker = producer_beside(value, next(iter(self.members)), *LAYOUT)
-            hop = None if maker is None or is_quantized(maker) else hop_of(maker)
-            route = None if hop is None else self.change.route([hop, *hops])
-            if maker is not None and route is not None and len(route) <= 1:
-                self._entries[value] = _Entry(maker.inputs[0], route)
-            else:
-                self._entries[value] = _Entry(value, self.change.route(hops))
+            hops, end, replaced = self.change.hops_in(value.shape or ()), value, 0
+            route = self.change.route(hops)
+            options = [] if route is None else [Bypass(route, value, 0)]
+            while replaced < _LONGEST_BYPASS and (end is value or len(end.uses) == 1):
+                maker = producer_beside(end, next(iter(self.members)), *LAYOUT)
+                if maker is None or is_quantized(maker) or (hop := hop_of(maker)) is None:
+                    break
+                hops, end, replaced = [hop, *hops], maker.inputs[0], replaced + 1
+                if (route := self.change.route(hops)) is not None and len(route) <= 1:
+                    options.append(Bypass(route, end, replaced))
+            self._entries[value] = _best(options)
         return self._entries[value]
 
     def _exit(self, value: Value) -> Route | None:
@@ -128,28 +145,35 @@ class _Region:
             self._exits[value] = self.change.route([self.change.hop_out(value.shape or ())])
         return self._exits[value]
 
-    def _outside_readers(self, value: Value) -> tuple[dict[Node, Route], bool]:
-        """Return the readers that can read the new layout, and whether others need the old."""
-        shortcuts, is_needed = {}, False
-        for reader, index in value.uses:
+    def _outside_readers(self, value: Value) -> tuple[list[Bypass], bool]:
+        """Return the ways to the readers that can use the new layout, and whether others need the old."""
+        shortcuts, is_needed = [], False
+        for reader, index in sorted(value.uses, key=lambda use: use[0].order):
             if index in self.members.get(reader, ()):
                 continue
             usable = index == 0 and reader.graph is value.graph and not reader.frozen
-            route = self._shortcut(reader) if usable and reader not in self.members else None
-            if route is None:
+            shortcut = self._shortcut(reader) if usable and reader not in self.members else None
+            if shortcut is None:
                 is_needed = True
             else:
-                shortcuts[reader] = route
+                shortcuts.append(shortcut)
         return shortcuts, is_needed
 
-    def _shortcut(self, reader: Node) -> Route | None:
+    def _shortcut(self, reader: Node) -> Bypass | None:
         if reader not in self._shortcuts:
-            route = None
-            if reader.op in LAYOUT and (hop := hop_of(reader)) is not None:
-                route = self.change.route([self.change.hop_out(reader.inputs[0].shape or ()), hop])
-            if route is None or len(route) > 1:
-                route = self.change.absorbing(reader)
-            self._shortcuts[reader] = None if route is None or is_quantized(reader) else route
+            absorbed = self.change.absorbing(reader)
+            options = [] if absorbed is None or is_quantized(reader) else [absorbed]
+            link = reader if reader.op in LAYOUT else None
+            hops = [] if link is None else [self.change.hop_out(reader.inputs[0].shape or ())]
+            while link is not None and len(hops) <= _LONGEST_BYPASS and not is_quantized(link):
+                if (hop := hop_of(link)) is None:
+                    break
+                hops.append(hop)
+                if (route := self.change.route(hops)) is not None and len(route) < len(hops):
+                    options.append(Bypass(route, link.output, len(hops) - 1))
+                following = link.output.sole_user(*LAYOUT)
+                link = following if following is not None and following.inputs[0] is link.output else None
+            self._shortcuts[reader] = _best(options)
         return self._shortcuts[reader]
 
     def stage(self, build: Builder) -> dict[Value, Value] | None:
@@ -160,21 +184,31 @@ class _Region:
             for index in self.members[node]:
                 value = inputs[index]
                 if value.const is None and value not in converted:
-                    source, route = self._entry(value)
-                    converted[value] = follow(route or [], source, build)
+                    entry = self._entry(value)
+                    assert entry is not None
+                    converted[value] = follow(entry.route, entry.end, build)
                 inputs[index] = converted.get(value, value)
             for old, new in zip(node.outputs, self.change.rebuild(node, inputs, build), strict=True):
                 converted[old] = new
                 shortcuts, is_needed = self._outside_readers(old)
-                for reader in sorted(shortcuts, key=lambda reader: reader.order):
-                    replacements[reader.output] = follow(shortcuts[reader], new, build)
+                for shortcut in shortcuts:
+                    replacements[shortcut.end] = follow(shortcut.route, new, build)
                 if is_needed:
                     replacements[old] = follow(self._exit(old) or [], new, build)
         # Reading a value that is to go would keep the old region alive beside the new.
         read = [value for node in build.staged for value in node.inputs] + list(replacements.values())
-        if any(value in replacements or value.producer in self.members for value in read):
+        if any(value in replacements or self._comes_from_members(value) for value in read):
             return None
         return replacements
+
+    def _comes_from_members(self, value: Value) -> bool:
+        """Tell whether a member makes the value, perhaps through layout nodes that a shortcut replaces."""
+        maker = value.producer
+        for _ in range(_LONGEST_BYPASS):
+            if maker is None or maker in self.members or maker.op not in LAYOUT or len(maker.output.uses) > 1:
+                break
+            maker = maker.inputs[0].producer
+        return maker in self.members
 
 
 def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dict[Value, Value] | None:
@@ -182,7 +216,7 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
     region = _Region(change)
     waiting, seen = deque(seeds), set(seeds)
     best_size = best_price = 0
-    while waiting and len(region.members) < change.max_nodes:
+    while waiting and len(region.members) < best_size + change.patience:
         node = waiting.popleft()
         if node.frozen or node.graph is not build.graph or (carried := change.carried(node)) is None:
             continue
@@ -195,9 +229,10 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
                 if neighbour not in seen:
                     seen.add(neighbour)
                     waiting.append(neighbour)
-        price = region.nodes_added + change.overhead()
-        if price < best_price and region.traffic_added <= 0:
-            best_size, best_price = len(region.members), price
+        if region.nodes_added < best_price and region.traffic_added <= 0:
+            routes = (route for ways in region.ways_out.values() for route in ways)
+            if (price := region.nodes_added + change.overhead(routes)) < best_price:
+                best_size, best_price = len(region.members), price
     if not best_size:
         return None
     region.members = dict(list(region.members.items())[:best_size])

@@ -16,10 +16,12 @@ from onnxfold.passes.layout.neighbours import (
     is_quantized,
     is_single,
     readers_among,
+    sole_producer_beside,
 )
 from onnxfold.passes.layout.passes import MOVE
-from onnxfold.passes.layout.regions import Change, convert_region
+from onnxfold.passes.layout.regions import Bypass, Change, convert_region
 from onnxfold.passes.layout.routes import Hop
+from onnxfold.passes.layout.spelling import extra_ones, reshape_route
 from onnxfold.rewrite import Builder, Outcome
 
 _ELEMENTWISE = UNARY | BROADCASTING
@@ -28,7 +30,7 @@ _ELEMENTWISE = UNARY | BROADCASTING
 class _View(Change):
     """Tensors of the shape `old` take the shape `new`."""
 
-    max_nodes = 24
+    patience = 24
 
     def __init__(self, old: Shape, new: Shape) -> None:
         self._old, self._new = old, new
@@ -61,6 +63,20 @@ class _View(Change):
                     inputs[index], self._constant_shape(inputs[index]) or [], build
                 )
         return build.like_all(node, *inputs)
+
+    def absorbing(self, reader: Node) -> Bypass | None:
+        """A global pool needs only the batch and the channels in place, if its result is reshaped anyway."""
+        if reader.op not in ("GlobalAveragePool", "GlobalMaxPool") or len(self._new) < 3:
+            return None
+        reshape = reader.output.sole_user(*RESHAPES)
+        if reshape is None or self._new[:2] != self._old[:2]:
+            return None
+        route = reshape_route((*self._new[:2], *[1] * (len(self._new) - 2)), reshape.output.shape, reshape)
+        return (
+            None
+            if route is None
+            else Bypass([lambda x, build: build.like(reader, x), *route], reshape.output, 2)
+        )
 
     def _constant_shape(self, value: Value) -> list[int] | None:
         """Return the shape in which a constant meets the same elements of the new view."""
@@ -139,3 +155,25 @@ def drop_leading_ones(node: Node, build: Builder) -> Outcome:
                 reader, *[x if v is padded else v for v in reader.inputs]
             )
     return replacements
+
+
+@MOVE.rule("Unsqueeze", "Reshape")
+def unsqueeze_before_pad(node: Node, build: Builder) -> Outcome:
+    """Axes of size 1 are added before a Pad, where they meet another Reshape or let the Pad reach a Conv."""
+    pad = sole_producer_beside(node.inputs[0], node, "Pad")
+    if pad is None or pad.input(3) is not None or pad.output.shape is None or node.output.shape is None:
+        return None
+    added, pads, x = extra_ones(node.output.shape, pad.output.shape), pad.ints("pads", 1), pad.inputs[0]
+    if not added or pads is None or len(pads) != 2 * len(pad.output.shape) or is_quantized(pad):
+        return None
+    reaches_conv = pad.attr("mode") == "constant" and node.output.sole_user("Conv") is not None
+    if not (reaches_conv or x.made_by(*RESHAPES)) or holds_sizes(x):
+        return None
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    for axis in added:
+        before.insert(axis, 0)
+        after.insert(axis, 0)
+    spread = build.unsqueeze(x, added)
+    if pad.version < 11:
+        return build.like(pad, spread, pads=before + after)
+    return build.like(pad, spread, before + after, *pad.inputs[2:])

@@ -59,13 +59,13 @@ def computed_target(source: Shape, wanted: Shape, opset: int) -> tuple[Shape, in
     return tuple(-1 if axis in unsafe else size for axis, size in enumerate(wanted)), None
 
 
-def measured_route(source: Shape, wanted: Shape, place: Node, build: Builder) -> Route | None:
-    """Plan a Reshape to a target that takes at most one new node, which equal layers will share."""
+def measured_route(source: Shape, wanted: Shape, place: Node, budget: int, build: Builder) -> Route | None:
+    """Plan a Reshape to a target that takes at most `budget` new nodes, which equal layers will share."""
     if (spelt := computed_target(source, wanted, build.opset)) is None:
         return None
     staged = len(build.staged)
     target = stage_dims(build, spelt[0], place)
-    if target is None or len(build.staged) > staged + 1:
+    if target is None or len(build.staged) > staged + budget:
         return None
     return [lambda x, build: build.op("Reshape", x, target, allowzero=spelt[1])]
 

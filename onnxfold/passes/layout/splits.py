@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
+from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Shape, Value
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
 from onnxfold.passes.layout.concats import joining_axis
-from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, is_quantized, siblings
+from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, is_quantized, same_work, siblings
 from onnxfold.passes.layout.passes import MERGE, SPLITS
-from onnxfold.passes.layout.pieces import drops_axis, piece_of, pieces_of_split, stage_piece, static_sizes
+from onnxfold.passes.layout.pieces import (
+    cuts_of,
+    drops_axis,
+    piece_of,
+    pieces_of_split,
+    stage_piece,
+    static_sizes,
+)
 from onnxfold.passes.layout.spelling import follow, measured_route, reshape_route
 from onnxfold.rewrite import Builder, Outcome
 
@@ -78,6 +88,49 @@ def _stretches(node: Node, axis: int) -> list[tuple[int, int, Node]]:
     return found
 
 
+@SPLITS.rule("Slice", keeps_bits=True)
+def split_after_common_cut(node: Node, build: Builder) -> Outcome:
+    """Slices that tile one axis and agree on the others become one Slice and a Split."""
+    x, slices = node.inputs[0], siblings(node, "Slice")
+    if len(slices) < 2 or x.const is not None or holds_sizes(x) or any(map(is_quantized, slices)):
+        return None
+    cuts = [set(cuts_of(other) or ()) for other in slices]
+    common = sorted(set.intersection(*cuts), key=lambda cut: cut.axis)
+    own = [cut for found in cuts for cut in found.difference(common)]
+    if (
+        not common
+        or any(len(found) != len(common) + 1 for found in cuts)
+        or len({cut.axis for cut in own}) > 1
+    ):
+        return None
+    # Two Slices become two nodes, which pays only if what follows them is then shared.
+    if len(slices) == 2 and not _are_read_alike(*slices):
+        return None
+    axis, numbers = own[0].axis, [n for cut in common for n in cut[1:] if isinstance(n, int)]
+    size = (x.shape or ())[axis]
+    spans = [cut_span(cut, size) if cut.step == 1 else None for cut in own]
+    pieces = sorted(
+        (span, other.order, other.output)
+        for span, other in zip(spans, slices, strict=True)
+        if span and type(span[0]) is type(span[1]) is int
+    )
+    values = [value for *_, value in pieces]
+    sizes = static_sizes(values, axis)
+    if len(pieces) < len(slices) or len(numbers) < 3 * len(common) or sizes is None or sum(sizes) != size:
+        return None
+    if [span[0] for span, *_ in pieces] != [0, *accumulate(sizes[:-1])]:
+        return None
+    trimmed = build.slice(x, numbers[::3], numbers[1::3], [cut.axis for cut in common], numbers[2::3])
+    return dict(zip(values, build.split(trimmed, sizes, axis), strict=True))
+
+
+def _are_read_alike(first: Node, second: Node) -> bool:
+    one, other = first.output.sole_user(*UNARY, *BROADCASTING), second.output.sole_user(*UNARY, *BROADCASTING)
+    return bool(
+        one and other and one is not other and same_work(one, other) and one.inputs[1:] == other.inputs[1:]
+    )
+
+
 @SPLITS.rule("Split", keeps_bits=True)
 def slice_instead_of_split(node: Node, build: Builder) -> Outcome:
     """A Split of which one piece is read becomes a Slice, which copies no other."""
@@ -114,7 +167,8 @@ def reshape_before_split(node: Node, build: Builder) -> Outcome:
     wanted = (*shapes[0][:along], sum(sizes), *shapes[0][along + 1 :])
     route = reshape_route(x.shape, wanted)
     if route is None:
-        route = measured_route(x.shape, wanted, min(readers, key=lambda reader: reader.order), build)
+        first = min(readers, key=lambda reader: reader.order)
+        route = measured_route(x.shape, wanted, first, len(readers) - 1, build)
     if route is None:
         return None
     return dict(zip(results, build.split(follow(route, x, build), sizes, along), strict=True))

@@ -5,7 +5,7 @@ Gemm takes matrices only. At rank 2 the Reshapes around each Gemm go, and so doe
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import Poly, product
@@ -14,11 +14,11 @@ from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, readers_among
 from onnxfold.passes.layout.passes import STREAM
 from onnxfold.passes.layout.pieces import cuts_of
-from onnxfold.passes.layout.reductions import reduced_axes
+from onnxfold.passes.layout.reductions import reduced_axes, with_axes
 from onnxfold.passes.layout.regions import Change, convert_region
 from onnxfold.passes.layout.reshapes import reshaped_constant
 from onnxfold.passes.layout.routes import Hop, shortest_route
-from onnxfold.passes.layout.spelling import Route, computed_target
+from onnxfold.passes.layout.spelling import Route, Step, computed_target
 from onnxfold.passes.layout.transposes import GEMM_TYPES
 from onnxfold.passes.shapes.recipes import stage_dims
 from onnxfold.rewrite import Builder, Outcome
@@ -26,20 +26,18 @@ from onnxfold.rewrite import Builder, Outcome
 _NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
 _ALONG_ROWS = _NORMS | {"Concat", "LogSoftmax", "LpNormalization", "Softmax", "Split"}
 _ROW_WISE = UNARY | BROADCASTING | REDUCTIONS | _ALONG_ROWS | {"MatMul", "Slice"}
-# The nodes that it takes to compute the batch axes again: a Shape and a Concat or two.
-_TARGET_NODES = 3
 
 
 class _Rows(Change):
     """Tensors of the shape `(*batch, n)` become matrices."""
 
-    max_nodes = 200
+    patience = 100
 
     def __init__(self, batch: Shape, build: Builder) -> None:
         self._batch = batch
         self._rows = product(batch)
         self._build = build
-        self._computes = False
+        self._computed: dict[Step, Shape] = {}
         self._first: Node | None = None  # The earliest node staged so far, and a tensor that it reads.
         self._sample: Value | None = None
         self._products: dict[Node, list[Value]] = {}
@@ -61,11 +59,20 @@ class _Rows(Change):
             return None
         if (spelt := computed_target(hops[0].before, wanted, self._build.opset)) is None:
             return None
-        self._computes = True
-        return [lambda x, build: build.op("Reshape", x, self._measure(spelt[0]), allowzero=spelt[1])]
 
-    def overhead(self) -> int:
-        return _TARGET_NODES * self._computes
+        def reshape(x: Value, build: Builder) -> Value:
+            return build.op("Reshape", x, self._measure(spelt[0]), allowzero=spelt[1])
+
+        self._computed[reshape] = wanted
+        return [reshape]
+
+    def overhead(self, routes: Iterable[Route]) -> int:
+        """Each new target takes a Concat, and the first takes up to two nodes for the batch axes."""
+        shapes = {self._computed[step] for route in routes for step in route if step in self._computed}
+        root = self._build.root
+        if root.op == "Reshape" and root.inputs[1].const is None:
+            return len(shapes - {root.output.shape})
+        return len(shapes) + 2 if shapes else 0
 
     def _measure(self, dims: Shape) -> Value:
         """Stage a list that starts with the batch axes, from what exists before the region."""
@@ -118,10 +125,7 @@ class _Rows(Change):
         # Runtimes recognise a spelt-out norm by its axis, -1.
         op, axis = node.op, -1 if build.opset >= 11 else 1
         if op in REDUCTIONS:
-            by_input = node.input(1) is not None
-            return [
-                build.like(node, inputs[0], [axis]) if by_input else build.like(node, inputs[0], axes=[axis])
-            ]
+            return [with_axes(node, inputs[0], [axis], build)]
         if op == "Slice":
             return [build.like(node, *inputs[:3], build.const([1], inputs[3].dtype), *inputs[4:])]
         for index, value in enumerate(inputs):

@@ -25,10 +25,9 @@ def move_transposes(node: Node, build: Builder) -> Outcome:
         return None
     undone = Permutation(inverse(perm))
     if len(node.output.uses) == len(readers) and node.inputs[0].rank == len(perm):
-        routes = [undone.absorbing(r) for r in readers if r.inputs[0] is node.output and not is_quantized(r)]
-        if len(routes) == len(readers) and all(routes):
-            pairs = zip(readers, routes, strict=True)
-            return {reader.output: follow(route or [], node.inputs[0], build) for reader, route in pairs}
+        found = [undone.absorbing(r) for r in readers if r.inputs[0] is node.output and not is_quantized(r)]
+        if len(bypasses := [bypass for bypass in found if bypass]) == len(readers):
+            return {bypass.end: follow(bypass.route, node.inputs[0], build) for bypass in bypasses}
     if readers and (moved := convert_region(readers, undone, build)):
         return moved
     return None if maker is None else convert_region([maker], Permutation(perm), build)
