@@ -13,7 +13,7 @@ from onnxfold.passes.layout.neighbours import (
     sole_producer_beside,
 )
 from onnxfold.passes.layout.passes import MERGE, MOVE
-from onnxfold.passes.layout.routes import Hop, hop_of, shortest_route
+from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, follow, measured_route, reshape_route
 from onnxfold.rewrite import Builder, Outcome
 
@@ -103,6 +103,15 @@ def _shorten(node: Node, build: Builder, longest: int) -> Value | None:
         chain.append(maker)
     if len({link.op == "Transpose" for link in chain}) < 2:
         return None
+    if (
+        len(chain) == 2
+        and not any(1 in (link.inputs[0].shape or ()) for link in chain)
+        and 1 not in (node.output.shape or ())
+    ):
+        return (
+            None  # One Transpose and one Reshape need each other, unless axes of size 1 are all that moves.
+        )
+    routes = build.context.state(KnownRoutes)
     hops: list[Hop] = []
     best: tuple[Route, Value] | None = None
     dying = best_gain = 0
@@ -111,7 +120,7 @@ def _shorten(node: Node, build: Builder, longest: int) -> Value | None:
             break
         dying += dying == len(hops) and (link is node or len(link.output.uses) == 1)
         hops.insert(0, hop)
-        route = shortest_route(hops) if len(hops) > 1 else None
+        route = routes.shortest(hops) if len(hops) > 1 else None
         if route is not None and len(route) <= longest and dying - len(route) > best_gain:
             best, best_gain = (route, link.inputs[0]), dying - len(route)
     return None if best is None else follow(*best, build)

@@ -189,7 +189,7 @@ def _share(
 
 @SPLITS.rule("Slice")
 def work_before_slices(node: Node, build: Builder) -> Outcome:
-    """What is done to each trimmed copy of a tensor, as to a mask in every layer, is done once to all of it."""
+    """What is done to each trimmed copy of a tensor, such as a mask, is done once to all of it."""
     x = node.inputs[0]
     work = node.output.sole_user(*UNARY, "Where") if len(x.uses) > 1 and not holds_sizes(x) else None
     if work is None or work.inputs[0] is not node.output or not all(map(is_single, work.inputs[1:])):

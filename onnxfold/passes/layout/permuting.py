@@ -28,7 +28,8 @@ _TYPICAL_SIZE = 16
 class Permutation(Change):
     """Every tensor is transposed by `perm`."""
 
-    def __init__(self, perm: Sequence[int]) -> None:
+    def __init__(self, perm: Sequence[int], build: Builder) -> None:
+        super().__init__(tuple(perm), build)
         self._perm = list(perm)
         self._place = inverse(perm)  # Where each axis goes.
         self._rank = len(perm)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.passes.layout.neighbours import LAYOUT, MAX_READERS, is_quantized, producer_beside
-from onnxfold.passes.layout.routes import Hop, hop_of, shortest_route
-from onnxfold.passes.layout.spelling import Route, follow
+from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
+from onnxfold.passes.layout.spelling import Route, Step, follow
 from onnxfold.rewrite import Builder
 
 _IMPOSSIBLE = 10**6
@@ -32,7 +32,11 @@ class Bypass(NamedTuple):
 class Change(ABC):
     """Another layout for tensors, and how operators work on it."""
 
-    patience = 48  # The search ends once this many nodes have joined without a new best.
+    patience = 32  # The search ends once this many nodes have joined without a new low in the price.
+
+    def __init__(self, key: Hashable, build: Builder) -> None:
+        self.key = key  # Equal for changes that do the same.
+        self._routes = build.context.state(KnownRoutes)
 
     @abstractmethod
     def carried(self, node: Node) -> Sequence[int] | None:
@@ -51,7 +55,7 @@ class Change(ABC):
         """Return the way back to a shape in the old layout."""
 
     def route(self, hops: Sequence[Hop]) -> Route | None:
-        return shortest_route(hops)
+        return self._routes.shortest(hops)
 
     def absorbing(self, reader: Node) -> Bypass | None:
         """Plan how a reader that is no layout node gets its result straight from the new layout."""
@@ -65,8 +69,8 @@ class Change(ABC):
         """Return what one conversion of a value costs at run time."""
         return 0
 
-    def overhead(self, routes: Iterable[Route]) -> int:
-        """Return the nodes that these routes need besides their own."""
+    def overhead(self, steps: Iterable[Step]) -> int:
+        """Return the nodes that these distinct steps need besides their own."""
         return 0
 
 
@@ -90,7 +94,8 @@ class _Region:
         self._entries: dict[Value, Bypass | None] = {}
         self._exits: dict[Value, Route | None] = {}
         self._shortcuts: dict[Node, Bypass | None] = {}
-        self.ways_out: dict[Value, list[Route]] = {}
+        self._steps_out: dict[Value, list[Step]] = {}
+        self.step_counts: Counter[Step] = Counter()
 
     def add(self, node: Node, carried: Sequence[int]) -> list[Value]:
         """Let a node join, and return the values through which the region may grow."""
@@ -119,10 +124,13 @@ class _Region:
             if (route := self._exit(value)) is None:
                 return _IMPOSSIBLE
             routes.append(route)
-        self.ways_out.pop(value, None)
-        if any(routes):
-            self.ways_out[value] = routes
-        return sum(map(len, routes)) - sum(shortcut.replaced for shortcut in shortcuts)
+        steps = [step for route in routes for step in route]
+        for step in steps:
+            self.step_counts[step] += 1
+        for step in self._steps_out.get(value, ()):
+            self.step_counts[step] -= 1
+        self._steps_out[value] = steps
+        return len(steps) - sum(shortcut.replaced for shortcut in shortcuts)
 
     def _entry(self, value: Value) -> Bypass | None:
         """Plan the way in: from the value, or from before the layout nodes that make it."""
@@ -211,12 +219,20 @@ class _Region:
         return maker in self.members
 
 
+class _Hopeless(set[tuple[Node, Hashable]]):
+    """Nodes deep inside a region that gained nothing. Searching again from each would be quadratic."""
+
+
 def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dict[Value, Value] | None:
     """Stage the best region around the seeds in the new layout, if that saves nodes and no time is lost."""
+    hopeless = build.context.state(_Hopeless)
+    if all((seed, change.key) in hopeless for seed in seeds):
+        return None
     region = _Region(change)
     waiting, seen = deque(seeds), set(seeds)
     best_size = best_price = 0
-    while waiting and len(region.members) < best_size + change.patience:
+    lowest, limit = _IMPOSSIBLE, change.patience
+    while waiting and len(region.members) < limit:
         node = waiting.popleft()
         if node.frozen or node.graph is not build.graph or (carried := change.carried(node)) is None:
             continue
@@ -229,11 +245,15 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
                 if neighbour not in seen:
                     seen.add(neighbour)
                     waiting.append(neighbour)
-        if region.nodes_added < best_price and region.traffic_added <= 0:
-            routes = (route for ways in region.ways_out.values() for route in ways)
-            if (price := region.nodes_added + change.overhead(routes)) < best_price:
-                best_size, best_price = len(region.members), price
-    if not best_size:
-        return None
-    region.members = dict(list(region.members.items())[:best_size])
-    return region.stage(build)
+        if region.nodes_added < lowest:
+            lowest, limit = region.nodes_added, len(region.members) + change.patience
+        if region.nodes_added >= best_price or region.traffic_added > 0:
+            continue
+        if (price := region.nodes_added + change.overhead(+region.step_counts)) < best_price:
+            best_size, best_price = len(region.members), price
+    joined = list(region.members.items())
+    region.members = dict(joined[:best_size])
+    replacements = region.stage(build) if best_size else None
+    if replacements is None and waiting:
+        hopeless.update((node, change.key) for node, _ in joined[: len(joined) - change.patience // 2])
+    return replacements

@@ -32,7 +32,8 @@ class _View(Change):
 
     patience = 24
 
-    def __init__(self, old: Shape, new: Shape) -> None:
+    def __init__(self, old: Shape, new: Shape, build: Builder) -> None:
+        super().__init__((old, new), build)
         self._old, self._new = old, new
 
     def hops_in(self, shape: Shape) -> list[Hop]:
@@ -120,10 +121,10 @@ def move_reshapes(node: Node, build: Builder) -> Outcome:
     if before is None or after is None or before == after or holds_sizes(node.output):
         return None
     readers = readers_among(node.output, _ELEMENTWISE)
-    if readers and (moved := convert_region(readers, _View(after, before), build)):
+    if readers and (moved := convert_region(readers, _View(after, before, build), build)):
         return moved
     maker = node.inputs[0].made_by(*_ELEMENTWISE)
-    return None if maker is None else convert_region([maker], _View(before, after), build)
+    return None if maker is None else convert_region([maker], _View(before, after, build), build)
 
 
 @MOVE.rule("Unsqueeze", "Reshape")

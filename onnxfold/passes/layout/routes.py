@@ -6,7 +6,7 @@ that order alone, so the chain needs one Transpose at most, with a Reshape on ei
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from onnxfold.ir import Dim, Node, Shape
@@ -20,8 +20,11 @@ class Hop(NamedTuple):
 
     before: Shape
     after: Shape
-    perm: Sequence[int] | None = None
+    perm: tuple[int, ...] | None = None
     node: Node | None = None
+
+
+_Transposition = tuple[Shape, tuple[int, ...]]  # A shape, and how its axes are permuted.
 
 
 class _Block(NamedTuple):
@@ -38,7 +41,7 @@ def inverse(perm: Sequence[int]) -> list[int]:
 
 
 def transpose_hop(shape: Shape, perm: Sequence[int]) -> Hop:
-    return Hop(shape, permuted(shape, perm), perm)
+    return Hop(shape, permuted(shape, perm), tuple(perm))
 
 
 def hop_of(node: Node) -> Hop | None:
@@ -51,43 +54,62 @@ def hop_of(node: Node) -> Hop | None:
     perm = permutation(node)
     if perm is None or len(perm) != len(after):
         return None
-    return Hop(permuted(after, inverse(perm)), after, perm, node)
+    return Hop(permuted(after, inverse(perm)), after, tuple(perm), node)
 
 
-def shortest_route(hops: Sequence[Hop]) -> Route | None:
+class KnownRoutes(dict[Hashable, Route | None]):
+    """The routes planned in this run. Every layer of a model asks for the same ones."""
+
+    def shortest(self, hops: Sequence[Hop]) -> Route | None:
+        last = hops[-1].node
+        given = (
+            (last.inputs[1], last.attr("allowzero")) if last is not None and last.op == "Reshape" else None
+        )
+        key = given, hops[-1].after, *[(hop.before, hop.perm) for hop in hops]
+        if key not in self:
+            self[key] = _shortest_route(hops)
+        return self[key]
+
+
+def _shortest_route(hops: Sequence[Hop]) -> Route | None:
     """Plan the fewest nodes for these hops; None if their shapes cannot be spelt without computing."""
     source, last = hops[0].before, hops[-1]
-    perms = [hop.perm for hop in hops if hop.perm is not None]
-    if not perms:
+    transposes = tuple([(hop.before, hop.perm) for hop in hops if hop.perm is not None])
+    if not transposes:
         return reshape_route(source, last.after, last.node)
-    if len(perms) == len(hops):
-        perm = list(range(len(source)))
-        for following in perms:
-            perm = [perm[axis] for axis in following]
+    if len(transposes) == len(hops):
+        perm = transposes[0][1]
+        for _, following in transposes[1:]:
+            perm = tuple([perm[axis] for axis in following])
         moved = [axis for axis in perm if source[axis] != 1]
-        return [] if source == last.after and moved == sorted(moved) else _transpose(perm)
-    blocks = _trace(hops)
-    if blocks is None:
-        return None
-    if len(blocks) == 1:
-        return reshape_route(source, last.after, last.node)
-    plans = (plan(source, blocks, last) for plan in (_transpose_first, _transpose_last, _transpose_between))
-    return min((route for route in plans if route is not None), key=len, default=None)
+        return [] if moved == sorted(moved) and source == last.after else _transpose(perm)
+    best = None
+    for shape, perm in _candidates(source, transposes, last.after):
+        before = reshape_route(source, shape)
+        after = None if before is None else reshape_route(permuted(shape, perm), last.after, last.node)
+        if before is not None and after is not None:
+            route = before + (_transpose(perm) if list(perm) != sorted(perm) else []) + after
+            best = route if best is None or len(route) < len(best) else best
+    return best
 
 
 def _transpose(perm: Sequence[int]) -> Route:
     return [lambda x, build: build.transpose(x, perm)]
 
 
-def _trace(hops: Sequence[Hop]) -> list[_Block] | None:
-    """Return the blocks in their final order, each as large as it can be."""
-    blocks = _joined([_Block((axis,), size) for axis, size in enumerate(hops[0].before)])
-    for hop in hops:
-        if hop.perm is not None:
-            if (axes := _cut(blocks, hop.before)) is None:
-                return None
-            blocks = _joined([block for axis in hop.perm for block in axes[axis]])
-    return blocks
+def _candidates(source: Shape, transposes: tuple[_Transposition, ...], wanted: Shape) -> list[_Transposition]:
+    """Return the single Transposes, each of some view of the source, that do the work of these."""
+    blocks = _joined([_Block((axis,), size) for axis, size in enumerate(source)])
+    for shape, perm in transposes:
+        if (axes := _cut(blocks, shape)) is None:
+            return []
+        blocks = _joined([block for axis in perm for block in axes[axis]])
+    if len(blocks) == 1:
+        return [(source, tuple(range(len(source))))]
+    order = sorted(range(len(blocks)), key=lambda index: blocks[index].place)
+    of_blocks = tuple([blocks[index].size for index in order]), tuple(inverse(order))
+    found = _of_source(source, blocks, wanted), _into_result(blocks, wanted), of_blocks
+    return [candidate for candidate in found if candidate is not None]
 
 
 def _joined(blocks: Sequence[_Block]) -> list[_Block]:
@@ -124,7 +146,7 @@ def _cut(blocks: Sequence[_Block], shape: Shape) -> list[list[_Block]] | None:
     return None if waiting else axes
 
 
-def _transpose_first(source: Shape, blocks: list[_Block], last: Hop) -> Route | None:
+def _of_source(source: Shape, blocks: list[_Block], wanted: Shape) -> _Transposition | None:
     """Transpose the source as it is, which needs each block to be made of whole axes."""
     in_source = sorted(blocks, key=lambda block: block.place)
     axes = [_Block((axis,), size) for axis, size in enumerate(source)]
@@ -133,33 +155,23 @@ def _transpose_first(source: Shape, blocks: list[_Block], last: Hop) -> Route | 
         return None
     order = [axis.place[0] for block in blocks for axis in parts[in_source.index(block)]]
     ones = [axis for axis, size in enumerate(source) if size == 1]
-    if len(source) == len(last.after) and last.after.count(1) == len(ones):
+    if len(source) == len(wanted) and wanted.count(1) == len(ones):
         pending = iter(ones), iter(order)
-        perm = [next(pending[size != 1]) for size in last.after]
+        perm = [next(pending[size != 1]) for size in wanted]
     else:
         perm = order
         for axis in ones:
             perm.insert(axis, axis)
-    after = reshape_route(permuted(source, perm), last.after, last.node)
-    return None if after is None else _transpose(perm) + after
+    return source, tuple(perm)
 
 
-def _transpose_last(source: Shape, blocks: list[_Block], last: Hop) -> Route | None:
+def _into_result(blocks: list[_Block], wanted: Shape) -> _Transposition | None:
     """Transpose into the final shape, which needs each of its axes to lie within one block."""
-    axes = _cut(blocks, last.after)
+    axes = _cut(blocks, wanted)
     if axes is None or any(len(axis) > 1 for axis in axes):
         return None
     order = sorted((axis for axis, parts in enumerate(axes) if parts), key=lambda axis: axes[axis][0].place)
     for axis, parts in enumerate(axes):
         if not parts:
             order.insert(axis, axis)
-    before = reshape_route(source, permuted(last.after, order))
-    return None if before is None else before + _transpose(inverse(order))
-
-
-def _transpose_between(source: Shape, blocks: list[_Block], last: Hop) -> Route | None:
-    order = sorted(range(len(blocks)), key=lambda index: blocks[index].place)
-    sizes = tuple(block.size for block in blocks)
-    before = reshape_route(source, permuted(sizes, order))
-    after = reshape_route(sizes, last.after, last.node)
-    return None if before is None or after is None else before + _transpose(inverse(order)) + after
+    return permuted(wanted, order), tuple(inverse(order))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeAlias
 
 from onnxfold.infer import known_elements
@@ -35,12 +36,11 @@ def reshape_route(source: Shape | None, wanted: Shape | None, like: Node | None 
             return [lambda x, build: build.squeeze(x, dropped)]
     if (target := constant_target(source, wanted)) is not None:
         return [lambda x, build: build.reshape(x, target)]
-    if source is not None and wanted is not None and len(wanted) == 2:
-        for axis in range(len(source) + 1):
-            if (product(source[:axis]), product(source[axis:])) == wanted:
-                return [_flatten(axis)]
+    if source is not None and wanted is not None and (axis := _flatten_axis(source, wanted)) is not None:
+        return [lambda x, build: build.op("Flatten", x, axis=axis)]
     if like is not None and like.op == "Reshape" and _target_suits(like, source):
-        return [lambda x, build: build.like(like, x, like.inputs[1])]
+        given, allowzero = like.inputs[1], like.attributes.get("allowzero") or None
+        return [lambda x, build: build.op("Reshape", x, given, allowzero=allowzero)]
     return None
 
 
@@ -82,8 +82,10 @@ def extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
     return axes if len(longer) - len(axes) == len(shorter) else None
 
 
-def _flatten(axis: int) -> Step:
-    return lambda x, build: build.op("Flatten", x, axis=axis)
+@lru_cache(maxsize=256)
+def _flatten_axis(source: Shape, wanted: Shape) -> int | None:
+    axes = range(len(source) + 1) if len(wanted) == 2 else ()
+    return next((axis for axis in axes if (product(source[:axis]), product(source[axis:])) == wanted), None)
 
 
 def _target_suits(reshape: Node, source: Shape | None) -> bool:

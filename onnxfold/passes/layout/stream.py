@@ -17,7 +17,7 @@ from onnxfold.passes.layout.pieces import cuts_of
 from onnxfold.passes.layout.reductions import reduced_axes, with_axes
 from onnxfold.passes.layout.regions import Change, convert_region
 from onnxfold.passes.layout.reshapes import reshaped_constant
-from onnxfold.passes.layout.routes import Hop, shortest_route
+from onnxfold.passes.layout.routes import Hop
 from onnxfold.passes.layout.spelling import Route, Step, computed_target
 from onnxfold.passes.layout.transposes import GEMM_TYPES
 from onnxfold.passes.shapes.recipes import stage_dims
@@ -34,10 +34,12 @@ class _Rows(Change):
     patience = 100
 
     def __init__(self, batch: Shape, build: Builder) -> None:
+        super().__init__("rows", build)
         self._batch = batch
         self._rows = product(batch)
         self._build = build
         self._computed: dict[Step, Shape] = {}
+        self._computed_routes: dict[tuple[Shape, Shape], Route | None] = {}
         self._first: Node | None = None  # The earliest node staged so far, and a tensor that it reads.
         self._sample: Value | None = None
         self._products: dict[Node, list[Value]] = {}
@@ -50,14 +52,19 @@ class _Rows(Change):
         return Hop((self._rows, shape[-1]), shape)
 
     def route(self, hops: Sequence[Hop]) -> Route | None:
-        route, wanted = shortest_route(hops), hops[-1].after
+        route = super().route(hops)
         if route is not None or any(hop.perm is not None for hop in hops):
             return route
-        if wanted[: len(self._batch)] != self._batch or any(
-            isinstance(size, Poly) for size in wanted[len(self._batch) :]
-        ):
+        ends = hops[0].before, hops[-1].after
+        if ends not in self._computed_routes:
+            self._computed_routes[ends] = self._computed_route(*ends)
+        return self._computed_routes[ends]
+
+    def _computed_route(self, source: Shape, wanted: Shape) -> Route | None:
+        count = len(self._batch)
+        if wanted[:count] != self._batch or any(isinstance(size, Poly) for size in wanted[count:]):
             return None
-        if (spelt := computed_target(hops[0].before, wanted, self._build.opset)) is None:
+        if (spelt := computed_target(source, wanted, self._build.opset)) is None:
             return None
 
         def reshape(x: Value, build: Builder) -> Value:
@@ -66,13 +73,13 @@ class _Rows(Change):
         self._computed[reshape] = wanted
         return [reshape]
 
-    def overhead(self, routes: Iterable[Route]) -> int:
-        """Each new target takes a Concat, and the first takes up to two nodes for the batch axes."""
-        shapes = {self._computed[step] for route in routes for step in route if step in self._computed}
+    def overhead(self, steps: Iterable[Step]) -> int:
+        """Each new target takes a Concat, and the first a Shape too."""
+        shapes = {self._computed[step] for step in steps if step in self._computed}
         root = self._build.root
-        if root.op == "Reshape" and root.inputs[1].const is None:
+        if root.op == "Reshape" and root.inputs[1].const is None and root.output.rank != 2:
             return len(shapes - {root.output.shape})
-        return len(shapes) + 2 if shapes else 0
+        return len(shapes) + 1 if shapes else 0
 
     def _measure(self, dims: Shape) -> Value:
         """Stage a list that starts with the batch axes, from what exists before the region."""
@@ -167,17 +174,21 @@ def _layer_before(add: Node) -> Node | None:
 @STREAM.rule("MatMul", *sorted(RESHAPES))
 def flatten_batch_axes(node: Node, build: Builder) -> Outcome:
     """Linear layers, norms and activations work on one matrix of rows, where that saves nodes."""
-    shape = node.output.shape
+    is_way_in = node.op != "MatMul" and node.output.rank == 2
+    stream, matrix = (node.inputs[0], node.output) if is_way_in else (node.output, node.inputs[0])
+    shape = stream.shape
     if shape is None or len(shape) < 3 or not isinstance(shape[-1], int):
         return None
-    rows = _Rows(shape[:-1], build)
     if node.op == "MatMul":
-        add = node.output.sole_user("Add")
-        if add is None or _layer_before(add) is not node or rows.route([rows.hop_out(shape)]) is None:
-            return None
-        seeds = [node]
-    elif node.inputs[0].shape == rows.hop_out(shape).before:
-        seeds = readers_among(node.output, _ROW_WISE)
+        add = stream.sole_user("Add")
+        seeds = [node] if add is not None and _layer_before(add) is node else []
+    elif is_way_in:
+        seeds = [maker] if (maker := stream.made_by(*_ROW_WISE)) else []
     else:
+        seeds = readers_among(stream, _ROW_WISE) if matrix.rank == 2 else []
+    if not seeds or (node.op != "MatMul" and matrix.shape != (product(shape[:-1]), shape[-1])):
+        return None
+    rows = _Rows(shape[:-1], build)
+    if node.op == "MatMul" and rows.route([rows.hop_out(shape)]) is None:
         return None
     return convert_region(seeds, rows, build)

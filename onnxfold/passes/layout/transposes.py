@@ -23,14 +23,14 @@ def move_transposes(node: Node, build: Builder) -> Outcome:
     readers, maker = readers_among(node.output, PERMUTABLE), node.inputs[0].made_by(*PERMUTABLE)
     if not (readers or maker) or (perm := permutation(node)) is None or node.inputs[0].const is not None:
         return None
-    undone = Permutation(inverse(perm))
+    undone = Permutation(inverse(perm), build)
     if len(node.output.uses) == len(readers) and node.inputs[0].rank == len(perm):
         found = [undone.absorbing(r) for r in readers if r.inputs[0] is node.output and not is_quantized(r)]
         if len(bypasses := [bypass for bypass in found if bypass]) == len(readers):
             return {bypass.end: follow(bypass.route, node.inputs[0], build) for bypass in bypasses}
     if readers and (moved := convert_region(readers, undone, build)):
         return moved
-    return None if maker is None else convert_region([maker], Permutation(perm), build)
+    return None if maker is None else convert_region([maker], Permutation(perm, build), build)
 
 
 def _swapped_matrix(value: Value) -> Value | None:
