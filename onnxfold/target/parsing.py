@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -25,6 +26,9 @@ _KINDS = {int: "a whole number", bool: "true or false", str: "a string", dict: "
 _TYPES = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
 _TYPES |= {"float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE}
 _TEXT_KINDS = (defs.OpSchema.AttrType.STRING, defs.OpSchema.AttrType.STRINGS)
+
+# Text attributes whose values are keywords, which their descriptions in the schemas list.
+_KEYWORD_ATTRIBUTES = re.compile("activations|approximate|auto_pad|direction|reduction|.*mode|.*policy")
 
 T = TypeVar("T")
 
@@ -164,6 +168,9 @@ def _limits(tables: _Table, name: str) -> OperatorLimits:
         specs = {key: spec for schema in schemas for key, spec in schema.attributes.items()}
         attributes.only(specs, f"attribute of {name}")
         kinds = {key: (str,) if specs[key].type in _TEXT_KINDS else (int, float, bool) for key in kinds}
+        for key in filter(_KEYWORD_ATTRIBUTES.fullmatch, attributes.items):
+            if kinds[key] == (str,):
+                _check_keywords(attributes, key, schemas)
         input_names = [formal.name for schema in schemas for formal in schema.inputs]
     inputs.only({*input_names, *positions}, f"input of {name}, by name or by position")
     return OperatorLimits(
@@ -172,6 +179,22 @@ def _limits(tables: _Table, name: str) -> OperatorLimits:
         attributes={key: attributes.choice(key, kinds[key]) or Choice() for key in attributes.items},
         inputs={key: _tensor_limits(inputs.table(key)) for key in inputs.items},
     )
+
+
+def _check_keywords(attributes: _Table, key: str, schemas: list[defs.OpSchema]) -> None:
+    """A misspelt keyword would match no node, and so have every one lowered or refused."""
+    texts = [
+        s.doc if key == "activations" else s.attributes[key].description
+        for s in schemas
+        if key in s.attributes
+    ]
+    words = set(re.findall(r"\w+", " ".join(text or "" for text in texts)))
+    choice = attributes.choice(key, (str,))
+    for item in (choice and choice.values) or ():
+        for word in item if isinstance(item, tuple) else (item,):
+            if words and word not in words:
+                hint = did_you_mean(word, sorted(words))
+                raise attributes.bad(key, f"names {word!r}, which ONNX does not define for it.{hint}")
 
 
 def _tensor_limits(table: _Table) -> TensorLimits:

@@ -59,6 +59,8 @@ def test_other_spellings_mean_the_same(tmp_path, text):
             "'operators.Conv.attributes.stride' is no attribute of Conv.*'strides'",
         ),
         (CLEAN + 'attributes.group = "1"', "takes numbers"),
+        (CLEAN + 'attributes.auto_pad = "SAME_UPER"', "Did you mean 'SAME_UPPER'"),
+        ('version = 1\noperators.GRU.attributes.direction = "Forward"', "Did you mean 'forward'"),
         (CLEAN + "attributes.auto_pad = 0", "takes strings"),
         (CLEAN + "attributes.group = { most = 1 }", "no setting"),
         (CLEAN + "inputs.weights.constant = true", "no input of Conv"),
