@@ -13,6 +13,7 @@ from onnxfold.ir.operators import DEFAULT_DOMAINS, NEWEST_OPSET, OLDEST_OPSET, O
 from onnxfold.passes.cleanup.inline import drop_uncalled_functions
 from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
 from onnxfold.passes.convert.bodies import schema_body
+from onnxfold.passes.convert.kernels import first_without_kernel
 from onnxfold.passes.convert.signature import UnconvertibleError, carried_attributes, check_signature
 from onnxfold.rewrite import Builder, Context, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
@@ -22,6 +23,10 @@ from onnxfold.rewrite.patch import Patch
 @dataclass(frozen=True)
 class OpsetOptions:
     opset: int = field(default=0, metadata={"help": "The opset to convert to; 0 keeps the model's."})
+    force: bool = field(
+        default=False,
+        metadata={"help": "Go up to that opset even where onnxruntime lacks an operator's version."},
+    )
 
 
 PASS = define_pass(
@@ -40,6 +45,8 @@ def convert_opset(context: Context) -> bool:
         raise OptionError(f"The opset to convert to must be from {known}.")
     if "" in model.opsets and not OLDEST_OPSET <= model.opset <= NEWEST_OPSET:
         raise GateError(f"Cannot convert from opset {model.opset}: only opsets {known} are understood.")
+    if (opset := _loadable(context, opset)) == model.opset:
+        return False
     if opset > model.opset:
         needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
         model.ir_version = max(model.ir_version, needed)
@@ -47,6 +54,19 @@ def convert_opset(context: Context) -> bool:
     _Converter(context, opset).run()
     drop_uncalled_functions(context)
     return True
+
+
+def _loadable(context: Context, opset: int) -> int:
+    """A model that ran must still run, so stop below a version that onnxruntime has no kernel for."""
+    found = None if context.options(OpsetOptions).force else first_without_kernel(context.model, opset)
+    if found is None:
+        return opset
+    node, missing = found
+    context.warn(
+        f"The model is at opset {missing - 1}, not {opset}: from opset {missing}, onnxruntime cannot run "
+        f"its {node.op} node {node.label!r}. The option force of convert-opset converts it anyway."
+    )
+    return missing - 1
 
 
 class _Converter:

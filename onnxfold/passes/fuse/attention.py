@@ -29,7 +29,7 @@ PASS = define_pass(
 
 _LIMIT = (
     "onnxruntime's Attention refuses an empty batch or sequence, and dims of one name that differ. "
-    "--skip fuse-attention keeps such inputs working."
+    "--disable fuse-attention keeps such inputs working."
 )
 _NEEDS_REGULAR_INPUTS = (
     "Attention would refuse or change empty inputs or NaN; --opset or the option regular_inputs accepts that"

@@ -127,3 +127,14 @@ def test_group_parameters_of_opset_18_are_spread_over_channels():
         converted = rewritten(model, **to(target)).model
         onnx.checker.check_model(converted)
         np.testing.assert_allclose(run(converted, feed)[0], wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(("force", "reached"), [(False, 21), (True, 23)])
+def test_conversion_stops_below_a_version_that_onnxruntime_lacks(force, reached):
+    model = model_of("y = RandomNormalLike<seed=1.0>(x)", 15)
+    options = {"convert-opset": {"opset": 23, "force": force}}
+    result = rewritten(model, only=["convert-opset"], options=options)
+    assert result.model.opset_import[0].version == reached
+    assert any("RandomNormalLike" in warning for warning in result.log.warnings) != force
+    if not force:
+        assert run(result.model, make_feed(model))[0].shape == (2, 4, 4, 4)
