@@ -57,15 +57,14 @@ class Context:
         return node.op in self.lowered or (self.target is not None and bool(self.target.objection(node)))
 
     def reset_facts(self) -> None:
-        """Forget and infer again, after a step changed what values hold: their types or the inputs."""
-        self.forget_facts()
-        self.inference.infer_all()
+        """Forget and infer again, as a step must once it has changed types or inputs.
 
-    def forget_facts(self) -> None:
-        """Drop what was inferred, and each `state` whose class does not set `outlives_facts`."""
+        This also drops each `state` whose class does not set `outlives_facts`.
+        """
         for graph in self.model.graph.graphs():
             for value in graph.values():
                 if value.const is None:
                     value.dtype, value.shape, value.symbolic, value.container = 0, None, None, None
         self._state = {kind: kept for kind, kept in self._state.items() if hasattr(kind, "outlives_facts")}
         self.inference = Inference(self.model, self.plan.trust_dim_names)
+        self.inference.infer_all()

@@ -111,13 +111,11 @@ class _Driver:
 
         This also serves the rules that look further than the neighbours which a change requeues.
         """
-        changed = bool(self._log.rewrites or self._stale)
         for _ in range(MAX_CONFIRMATIONS):
-            if not changed:
+            self._context.reset_facts()
+            self._stale.clear()
+            if not self._drain(self._graph.all_nodes()):
                 return
-            self._context.forget_facts()
-            self._mark_all_stale()
-            changed = self._drain(self._everything())
 
     def _drain(self, nodes: list[Node]) -> bool:
         """Visit these nodes and all that their rewrites affect; tell whether anything was rewritten."""
