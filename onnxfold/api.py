@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,8 +61,10 @@ def optimize(
     return Result(job)
 
 
-def _config_layers(path: Path, model: ModelSource) -> list[dict[str, Any]]:
-    return []
+def _config_layers(path: Path, model: ModelSource) -> list[Mapping[str, Any]]:
+    from onnxfold.pipeline.config import load_config
+
+    return load_config(path).layers_for(Path(model) if isinstance(model, str | os.PathLike) else None)
 
 
 def verify(first: ModelSource, second: ModelSource, **options: Any) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Many models in one run."""
+"""Many models: discovery, the cache, and local and Dask executors. Only workers load numpy and onnx."""

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def print_blocks(blocks: Iterable[Block]) -> None:
     from onnxfold.report.terminal import render
 
-    click.echo(render(blocks), color=_has_color(sys.stdout))
+    if text := render(blocks):
+        click.echo(text, color=_has_color(sys.stdout))
 
 
 def print_json(data: Any) -> None:

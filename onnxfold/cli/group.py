@@ -12,7 +12,7 @@ from onnxfold.cli.console import print_error
 from onnxfold.errors import OnnxfoldError, did_you_mean
 from onnxfold.version import __version__
 
-COMMANDS = ("optimize", "passes")
+COMMANDS = ("optimize", "verify", "passes")
 DEBUG = "onnxfold.debug"  # A key of click's `meta`.
 INTERRUPTED = 130
 
@@ -28,8 +28,10 @@ class _LazyGroup(click.Group):
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
         if cmd_name.lower().endswith(".onnx") or os.path.exists(cmd_name):
-            ctx.fail(f"A command comes first, as in: onnxfold optimize {cmd_name} -o OUTPUT")
-        ctx.fail(f"Unknown command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}")
+            raise click.UsageError(
+                f"A command comes first, as in `onnxfold optimize {cmd_name} -o OUTPUT`.", ctx
+            )
+        raise click.UsageError(f"Unknown command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}", ctx)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -44,12 +46,13 @@ class _LazyGroup(click.Group):
                 import traceback
 
                 traceback.print_exc()
-            message, status = _explain(error)
+            message, status = explain(error)
             print_error(message)
             ctx.exit(status)
 
 
-def _explain(error: BaseException) -> tuple[str, int]:
+def explain(error: BaseException) -> tuple[str, int]:
+    """Return the message and the exit status of a failure."""
     if isinstance(error, OnnxfoldError):
         return str(error), error.exit_status
     if isinstance(error, KeyboardInterrupt):

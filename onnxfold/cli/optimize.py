@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import gc
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
+from onnxfold.batch.naming import is_batch, single_output
 from onnxfold.cli import flags
+from onnxfold.cli.console import print_warning
 from onnxfold.cli.flags import PATH, complete_passes, complete_targets, flag, listed, repeatable, switch
-from onnxfold.cli.outcome import finish
+from onnxfold.cli.outcome import Outcome
 from onnxfold.cli.progress import ProgressLine
-from onnxfold.pipeline import Options, optimize_model
+from onnxfold.errors import OptionError
+from onnxfold.pipeline import ModelReport, Options, optimize_model
+from onnxfold.pipeline.config import Config, RunOptions, find_config, load_config, split_run_options
 
 
 @click.command()
@@ -48,13 +54,56 @@ from onnxfold.pipeline import Options, optimize_model
 @switch("--strict/--no-strict", "Fail on an unverified model or a rollback.")
 @flags.checking
 @flag("--save-repro", "DIR", "Save a small model that reproduces each rollback.", type=PATH)
+@flag("--config", "FILE", "Default: onnxfold.toml, else [tool.onnxfold] in pyproject.toml.", type=PATH)
+@switch("--no-config", "Read no config file.")
+@flag("-j --jobs", "N", "Models at a time in a batch. Default: as cores and memory allow.")
+@flag("--scheduler", "ADDRESS", "Run the batch on this Dask cluster.")
+@flag("--timeout", "SECONDS", "Time limit for each model. Default: 1800 in a batch, else none.")
+@switch("--cache/--no-cache", "Whether a batch skips the models that it has finished. Default: on.")
 @flags.reporting
-def optimize(sources: tuple[str, ...], **typed: Any) -> None:
+def optimize(sources: tuple[str, ...], config: str | None, no_config: bool | None, **typed: Any) -> None:
     """Optimize, verify and write models. A source is a file, a folder or a glob."""
-    settings = flags.given(typed)
-    reports, quiet = [Path(name) for name in settings.pop("report", ())], settings.pop("quiet", False)
-    output = Path(settings.pop("output", None) or Path(sources[0]).with_suffix(".opt.onnx"))
-    options = Options.from_settings(settings)
-    with ProgressLine(quiet) as progress:
-        job = optimize_model(sources[0], output, options, progress.show)
-    finish([job.report], reports, quiet)
+    if config is not None and no_config:
+        raise click.UsageError("--config cannot go with --no-config.")
+    run_flags, model_flags = split_run_options(flags.given(typed))
+    with Outcome("optimize", sources) as outcome:
+        outcome.write_to(run_flags.get("report", ()), run_flags.get("output"))
+        found = Config() if no_config else find_config() if config is None else load_config(Path(config))
+        run = RunOptions(**{**found.run, **run_flags})
+        outcome.write_to(run.report, run.output)
+
+        def options_for(source: Path | None) -> Options:
+            return Options.from_settings(*found.layers_for(source), model_flags)
+
+        _mind_the_habit_of_two_files(sources, run)
+        with ProgressLine(run.quiet) as progress:
+            if is_batch(sources):
+                from onnxfold.batch.run import run_batch
+
+                gc.enable()  # This process holds no graph, and may run for hours.
+
+                models = run_batch(sources, run, options_for, progress.show_batch)
+            else:
+                models = [_run_single(sources[0], run, options_for(Path(sources[0])), progress)]
+        outcome.finish(models, run.quiet, is_batch(sources))
+
+
+def _run_single(source: str, run: RunOptions, options: Options, progress: ProgressLine) -> ModelReport:
+    output = single_output(Path(source), run.output)
+    if run.scheduler is None and run.timeout is None:
+        return optimize_model(source, output, options, progress.show).report
+    from onnxfold.batch.run import run_elsewhere
+
+    progress.show(source)
+    return run_elsewhere(Path(source), output, options, run)
+
+
+def _mind_the_habit_of_two_files(sources: tuple[str, ...], run: RunOptions) -> None:
+    """Other optimizers take their output second, and onnxsim a number of checks after it."""
+    if len(sources) != 2 + sources[-1].isdecimal() or is_batch(sources[:1]) or is_batch(sources[1:2]):
+        return
+    command = f"onnxfold optimize {sources[0]} -o {sources[1]}"
+    if os.path.exists(sources[0]) and not os.path.lexists(sources[1]) and run.output is None:
+        raise OptionError(f"{sources[1]}: no such source. To name the output, use -o: {command}")
+    if run.output is None and os.path.exists(sources[0]):
+        print_warning(f"Both files are taken as sources. To name the output, use -o: {command}")

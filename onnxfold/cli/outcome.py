@@ -1,27 +1,57 @@
-"""End a command: print how its models went, write the reports and exit."""
+"""End a command: write its reports, say how its models went, and exit."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from onnxfold.cli.console import print_error, print_warning
-from onnxfold.pipeline import ModelReport, document
+from onnxfold.cli.console import print_blocks, print_error, print_warning
+from onnxfold.cli.group import explain
+from onnxfold.pipeline import ModelReport
+from onnxfold.report.files import check_report_path, write_report
+from onnxfold.report.run import Command, Run, failed_report, warnings_of
 
 
-def finish(models: Sequence[ModelReport], reports: Sequence[Path], quiet: bool) -> NoReturn:
-    for path in reports:
-        path.write_text(json.dumps(document(models), indent=2) + "\n")
-    (model,) = models
-    for warning in model["warnings"]:
-        print_warning(warning)
-    if model["exit_status"]:
-        print_error(model["message"])
-    elif not quiet:
-        click.echo(f"{model['nodes_before']} -> {model['nodes_after']} nodes, {model['rewrites']}")
-        click.echo(f"{model['status']}: {model['message']}; rolled back: {model['rolled_back']}")
-    raise click.exceptions.Exit(model["exit_status"])
+class Outcome:
+    """A context manager. A failure inside it is reported too, so that CI never shows a stale report."""
+
+    def __init__(self, command: Command, sources: Sequence[str]) -> None:
+        self._command = command
+        self._sources = sources
+        self._reports: Sequence[Path] = ()
+
+    def write_to(self, reports: Sequence[Path], other_model: str | None) -> None:
+        """Choose the report files, and refuse now those that could not be written at the end."""
+        for path in reports:
+            check_report_path(path, [*self._sources, *filter(None, [other_model])])
+        self._reports = reports
+
+    def __enter__(self) -> Outcome:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            message, status = explain(error)
+            self._write(Run([failed_report(name, message, status) for name in self._sources], self._command))
+
+    def finish(self, models: Sequence[ModelReport], quiet: bool, is_batch: bool = False) -> NoReturn:
+        run = Run(models, self._command, is_batch)
+        self._write(run)  # First, since a reader of the output may go away.
+        if not quiet:
+            from onnxfold.report.content import terminal_blocks
+
+            print_blocks(terminal_blocks(run))
+        for model in models:
+            for warning in warnings_of(model):
+                print_warning(f"{model['source']}: {warning}")
+        for message in dict.fromkeys(model["message"] for model in models if model["exit_status"]):
+            print_error(message)
+        raise click.exceptions.Exit(run.exit_status)
+
+    def _write(self, run: Run) -> None:
+        reports, self._reports = self._reports, ()
+        for path in reports:
+            write_report(path, run)

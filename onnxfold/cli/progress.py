@@ -7,6 +7,8 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+import click
+
 from onnxfold.cli.console import is_terminal
 from onnxfold.report.text import plain
 
@@ -19,27 +21,33 @@ _BAR_WIDTH = 24
 
 
 class ProgressLine:
-    """A context manager. It shows nothing when quiet or piped, and leaves nothing on the screen."""
+    """A context manager. It leaves nothing on the screen. Piped, only a batch shows: a line a model."""
 
     def __init__(self, quiet: bool) -> None:
-        self.is_live = not quiet and is_terminal(sys.stderr)
+        self._quiet = quiet
+        self._is_live = not quiet and is_terminal(sys.stderr)
         self._state: tuple[str, int, int] = ("starting", 0, 0)
         self._started = time.monotonic()
         self._finished = threading.Event()
         self._painter = threading.Thread(target=self._paint, daemon=True)
 
     def __enter__(self) -> ProgressLine:
-        if self.is_live:
+        if self._is_live:
             self._painter.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._finished.set()
-        if self.is_live:
+        if self._is_live:
             self._painter.join()
 
-    def show(self, activity: str, done: int = 0, total: int = 0) -> None:
-        self._state = (activity, done, total)
+    def show(self, activity: str) -> None:
+        self._state = (activity, 0, 0)
+
+    def show_batch(self, done: int, total: int, news: str) -> None:
+        self._state = (news, done, total)
+        if not (self._quiet or self._is_live):
+            click.echo(f"[{done}/{total}] {plain(news)}", err=True)
 
     def _paint(self) -> None:
         if self._finished.wait(DELAY_SECONDS):

@@ -1,0 +1,125 @@
+"""Remember finished models, in a file for each, so that workers need no lock and a kill loses nothing."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from onnxfold.batch.fingerprints import Fingerprint, confirm, take_fingerprint
+from onnxfold.batch.task import Task
+from onnxfold.pipeline import ModelReport, Options, new_report
+from onnxfold.report.files import replace_text
+from onnxfold.version import __version__
+
+VERSION = 1
+FOLDER = ".onnxfold-cache"
+
+Fingerprints = Mapping[str, Fingerprint]  # By path, from the folder of the model that the files belong to.
+
+
+def entry_path(home: Path, output: Path) -> Path:
+    name = hashlib.sha256(os.fsencode(output.relative_to(home).as_posix())).hexdigest()[:32]
+    return home / FOLDER / f"{name}.json"
+
+
+def key_of(options: Options) -> str:
+    """Sum up the options, the files that they name, and the versions of what does the work."""
+    settings = asdict(options)
+    del settings["debug"]
+    named = [
+        Path(item)
+        for item in (options.target, options.data, *options.custom_ops)
+        if isinstance(item, str | Path)
+    ]
+    contents = [_digest_of(path) for path in named]
+    return hashlib.sha256(
+        json.dumps([_versions(), settings, contents], default=str, sort_keys=True).encode()
+    ).hexdigest()
+
+
+@cache
+def _digest_of(path: Path) -> list[str]:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    try:
+        return [f"{file}: {take_fingerprint(file).digest}" for file in files if file.is_file()]
+    except OSError:  # The run will say what is wrong with it.
+        return []
+
+
+@cache
+def _versions() -> list[str]:
+    """Importing these would take longer than a batch that has nothing to do."""
+    from importlib.metadata import distributions
+
+    found = {
+        f"{package.name} {package.version}"
+        for package in distributions()
+        if package.name in ("onnx", "numpy")
+        or str(package.name).startswith("onnxruntime")
+        or package.entry_points.select(group="onnxfold.passes")
+    }
+    return [__version__, *sorted(found)]
+
+
+def look_up(task: Task) -> ModelReport | None:
+    """Return the report of the same work, if its source is unchanged and its output intact."""
+    if task.entry is None:
+        return None
+    try:
+        entry = json.loads(task.entry.read_bytes())
+        if (entry["version"], entry["key"], entry["source"]) != (VERSION, task.key, task.source.name):
+            return None
+        report: ModelReport = entry["report"]
+        old = [
+            {name: Fingerprint(*item) for name, item in entry[side].items()} for side in ("read", "written")
+        ]
+        read = _confirmed(task.source.parent, old[0])
+        written = read and _confirmed(task.output.parent, old[1])
+        if not (read and written) or new_report("").keys() - report.keys():
+            return None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):  # Whatever is damaged is redone.
+        return None
+    if [read, written] != old:  # Copied or checked out anew: the next run need not read it all again.
+        _store(task, report, read, written)
+    report["source"], report["output"], report["cached"] = str(task.source), str(task.output), True
+    return report
+
+
+def _confirmed(folder: Path, old: Fingerprints) -> Fingerprints | None:
+    new = {}
+    for name, fingerprint in old.items():
+        if (confirmed := confirm(folder / name, fingerprint)) is None:
+            return None
+        new[name] = confirmed
+    return new
+
+
+def fingerprints_of(files: Iterable[Path], model: Path) -> Fingerprints:
+    return {os.path.relpath(file, model.parent): take_fingerprint(file) for file in files}
+
+
+def record(task: Task, report: ModelReport, read: Fingerprints, written: Fingerprints) -> None:
+    """Remember finished work, unless its source changed meanwhile or its check met a passing limit."""
+    unchanged = _confirmed(task.source.parent, read)
+    is_final = unchanged and not (report["check"] or {}).get("cut_short")
+    # An entry without fingerprints never hits, and still marks the output as ours.
+    _store(task, report, read if is_final else {}, written)
+
+
+def _store(task: Task, report: ModelReport, read: Fingerprints, written: Fingerprints) -> None:
+    assert task.entry is not None
+    entry = {
+        "version": VERSION,
+        "key": task.key,
+        "source": task.source.name,
+        "read": read,
+        "written": written,
+    }
+    with suppress(OSError):  # The model is there; it will only be done again.
+        replace_text(task.entry, json.dumps(entry | {"report": report}))

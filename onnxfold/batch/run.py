@@ -1,0 +1,71 @@
+"""Run a batch: find its models, skip those that are done, and hand out the others."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from onnxfold.batch import cache
+from onnxfold.batch.discovery import Placed, discover
+from onnxfold.batch.task import Task
+from onnxfold.pipeline import ModelReport, Options
+from onnxfold.pipeline.config import RunOptions
+from onnxfold.report.run import failed_report
+
+DEFAULT_TIMEOUT = 1800.0
+
+Progress = Callable[[int, int, str], None]  # Models done, models in all, and the latest news.
+
+
+def run_batch(
+    sources: Sequence[str], run: RunOptions, options_for: Callable[[Path], Options], progress: Progress
+) -> list[ModelReport]:
+    """Return a report for each model, in the order of the sources. A model's failure is only reported."""
+    found = discover(sources, run.output)
+    tasks = [_task(model, options_for(model.source), run) for model in found.models]
+    reports: dict[Path, ModelReport] = {}
+    if run.cache:
+        with ThreadPoolExecutor(4) as threads:  # Hashing lets other threads run.
+            hits = zip(tasks, threads.map(cache.look_up, tasks), strict=True)
+            reports = {task.source: report for task, report in hits if report is not None}
+    if pending := [task for task in tasks if task.source not in reports]:
+
+        def say(news: str) -> None:
+            progress(len(reports), len(tasks), news)
+
+        say(f"{len(pending):,} to do")
+        with closing(_execute(pending, run, say)) as finished:
+            for task, report in finished:
+                reports[task.source] = report
+                say(f"{task.source}: {report['status']}")
+    problems = [failed_report(source, message) for source, message in found.problems.items()]
+    return [*(reports[task.source] for task in tasks), *problems]
+
+
+def run_elsewhere(source: Path, output: Path, options: Options, run: RunOptions) -> ModelReport:
+    """Run a single model under a time limit or on a cluster. It is never cached."""
+    task = Task(source, output, options, os.getcwd(), run.timeout or math.inf)
+    ((_, report),) = _execute([task], run, lambda news: None)
+    return report
+
+
+def _task(model: Placed, options: Options, run: RunOptions) -> Task:
+    entry = None if options.check else cache.entry_path(model.home, model.output)
+    timeout = run.timeout or DEFAULT_TIMEOUT
+    return Task(model.source, model.output, options, os.getcwd(), timeout, entry, cache.key_of(options))
+
+
+def _execute(
+    tasks: Sequence[Task], run: RunOptions, say: Callable[[str], None]
+) -> Generator[tuple[Task, ModelReport], None, None]:
+    if run.scheduler is None:
+        from onnxfold.batch.local import run_locally
+
+        return run_locally(tasks, run.jobs)
+    from onnxfold.batch.cluster import run_on_cluster
+
+    return run_on_cluster(tasks, run.scheduler, say)

@@ -1,0 +1,34 @@
+"""`onnxfold verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from onnxfold.cli import flags
+from onnxfold.cli.outcome import Outcome
+from onnxfold.cli.progress import ProgressLine
+from onnxfold.pipeline import Options, verify_models
+from onnxfold.pipeline.config import RunOptions, split_run_options
+
+
+@click.command()
+@click.argument("first", metavar="A", type=flags.PATH)
+@click.argument("second", metavar="B", type=flags.PATH)
+@flags.checking
+@flags.reporting
+def verify(first: str, second: str, **typed: Any) -> None:
+    """Compare two models' outputs, whichever tool made them.
+
+    Exits with 0 if they agree, 1 if they differ, and 5 if they cannot be compared.
+    """
+    run_flags, check_flags = split_run_options(flags.given(typed))
+    run = RunOptions(**run_flags)
+    with Outcome("verify", [first]) as outcome:
+        outcome.write_to(run.report, second)
+        options = Options.from_settings(check_flags)
+        with ProgressLine(run.quiet) as progress:
+            progress.show("comparing")
+            job = verify_models(first, second, options)
+        outcome.finish([job.report], run.quiet)
