@@ -80,14 +80,17 @@ def look_up(task: Task) -> ModelReport | None:
             {name: Fingerprint(*item) for name, item in entry[side].items()} for side in ("read", "written")
         ]
         read = _confirmed(task.source.parent, old[0])
-        written = read and _confirmed(task.output.parent, old[1])
-        if not (read and written) or new_report("").keys() - report.keys():
+        written = _confirmed(task.output.parent, old[1]) if read else None
+        if not read or written is None or new_report("").keys() - report.keys():
             return None
     except (OSError, ValueError, TypeError, KeyError, AttributeError):  # Whatever is damaged is redone.
         return None
     if [read, written] != old:  # Copied or checked out anew: the next run need not read it all again.
         _store(task, report, read, written)
-    report["source"], report["output"], report["cached"] = str(task.source), str(task.output), True
+    if report["exit_status"]:
+        report["message"] = f"{task.source}{report['message'].removeprefix(report['source'])}"
+    report["source"], report["cached"] = str(task.source), True
+    report["output"] = report["output"] and str(task.output)
     return report
 
 
@@ -107,7 +110,8 @@ def fingerprints_of(files: Iterable[Path], model: Path) -> Fingerprints:
 def record(task: Task, report: ModelReport, read: Fingerprints, written: Fingerprints) -> None:
     """Remember finished work, unless its source changed meanwhile or its check met a passing limit."""
     unchanged = _confirmed(task.source.parent, read)
-    is_final = unchanged and not (report["check"] or {}).get("cut_short")
+    is_whole = bool(written) or report["output"] is None
+    is_final = unchanged and is_whole and not (report["check"] or {}).get("cut_short")
     # An entry without fingerprints never hits, and still marks the output as ours.
     _store(task, report, read if is_final else {}, written)
 

@@ -83,7 +83,7 @@ def _expand(source: str, problems: dict[str, str]) -> Iterator[Found]:
 def _walk(
     folder: Path, patterns: Sequence[str], problems: dict[str, str], above: frozenset[str]
 ) -> Iterator[Path]:
-    """Yield the models under a folder that the patterns lead to. Unlike `glob`, it survives a loop of links."""
+    """Yield the models under a folder that the patterns lead to. Unlike `glob`, it survives looped links."""
     real = os.path.realpath(folder)
     if real in above:
         return

@@ -77,7 +77,7 @@ class Worker:
             # An empty entry is the current folder, where a stray numpy.py must not be picked up.
             search_path = [
                 *(os.path.abspath(entry) for entry in sys.path if entry),
-                Path(__file__).parents[2],
+                str(Path(__file__).parents[2]),
             ]
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *search_path],

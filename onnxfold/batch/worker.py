@@ -15,7 +15,7 @@ from typing import IO
 
 from onnxfold.batch import cache
 from onnxfold.batch.task import Task
-from onnxfold.errors import OnnxfoldError
+from onnxfold.errors import ModelError, OnnxfoldError
 from onnxfold.pipeline import ModelReport, Options, optimize_model
 from onnxfold.report.run import failed_report
 from onnxfold.verification.protocol import send
@@ -43,12 +43,11 @@ def main() -> None:
 
 def _listen(incoming: IO[bytes], tasks: SimpleQueue[Task]) -> None:
     """When the parent hangs up or dies, give the task a moment to clear away its staged files."""
-    try:
+    with suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
             tasks.put(pickle.load(incoming))
-    finally:
-        threading.Timer(_GRACE_SECONDS, os._exit, [0]).start()
-        os.kill(os.getpid(), signal.SIGTERM)
+    threading.Timer(_GRACE_SECONDS, os._exit, [0]).start()
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _perform(task: Task) -> ModelReport:
@@ -76,10 +75,24 @@ def _optimize(task: Task) -> ModelReport:
             read = _fingerprints(task.source, task.options)
 
     report = optimize_model(task.source, task.output, task.options, before_loading).report
-    if task.entry is not None and report["output"] is not None:
-        with suppress(OSError):
+    with suppress(OSError):
+        if task.entry is not None and report["output"] is not None:
             cache.record(task, report, read, _fingerprints(task.output, task.options))
+        elif task.entry is not None and report["nodes_before"] is None:
+            _record_if_no_model(task, report)
     return report
+
+
+def _record_if_no_model(task: Task, report: ModelReport) -> None:
+    """Of all failures, only this one depends on nothing but a file's content."""
+    from onnxfold.io.parsing import parse_file
+
+    read = cache.fingerprints_of([task.source], task.source)
+    try:
+        parse_file(task.source)
+    except ModelError as error:
+        if report["message"] == f"{task.source}: {error}":
+            cache.record(task, report, read, {})
 
 
 def _fingerprints(model: Path, options: Options) -> cache.Fingerprints:

@@ -52,7 +52,7 @@ def delivery(model: ModelReport, command: Command) -> str:
         return ""
     if model["output"] is None:
         return "No model was written."
-    if model.get("cached"):
+    if model["cached"]:
         return f"{model['output']} is up to date."
     return f"Wrote {model['output']} in {model['seconds']:.2f} s."
 
@@ -159,7 +159,7 @@ def batch_table(models: Sequence[ModelReport]) -> Table:
             text.size(model["bytes_before"]),
             text.size(model["bytes_after"]),
             text.error(check["largest_error"]) if (check := model["check"]) and check["outputs"] else "-",
-            "cached" if model.get("cached") else f"{model['seconds']:.1f} s",
+            "cached" if model["cached"] else f"{model['seconds']:.1f} s",
         )
         for model in models
     ]
@@ -171,7 +171,7 @@ def batch_table(models: Sequence[ModelReport]) -> Table:
 def batch_verdict(run: Run) -> Line:
     statuses = Counter(model["status"] for model in run.models)
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
-    cached = sum(bool(model.get("cached")) for model in run.models)
+    cached = sum(model["cached"] for model in run.models)
     tones = {tone_of(model) for model in run.models}
     return Line(
         f"{text.counted(len(run.models), 'model')}: {counts}" + (f" ({cached:,} cached)" if cached else ""),

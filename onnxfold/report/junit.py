@@ -38,7 +38,7 @@ def _kind(model: ModelReport) -> str | None:
 
 
 def _seconds(model: ModelReport) -> float:
-    return 0.0 if model.get("cached") else model["seconds"]
+    return 0.0 if model["cached"] else model["seconds"]
 
 
 def _case(model: ModelReport, command: Command) -> ElementTree.Element:
