@@ -125,6 +125,8 @@ class Inference:
             self.infer(node)
 
     def _infer_types(self, node: Node) -> bool:
+        if len(node.outputs) == 1 and not needs_onnx_shapes(node) and assign_types(node):
+            return node.output.container is None  # A container had its type before.
         untyped = [value for value in node.outputs if not value.dtype and value.container is None]
         changed = False
         if not assign_types(node) or needs_onnx_shapes(node):

@@ -48,7 +48,8 @@ class Lessons:
             solved = solve(zero) or solve(cleared) or solve_for_function(cleared) or solve_for_function(zero)
             if solved is not None:
                 atom, value = solved
-                atom.known = value if atom.kind else None
+                if atom.kind:
+                    atom.settle(value)
                 if atom.low >= 1 and isinstance(value, Poly):
                     _raise_bounds(value)
                 self._rewrite(node, atom.symbols, {atom: value})
@@ -96,7 +97,7 @@ def _raise_bounds(size: Poly) -> list[Atom]:
     raised = []
     for atom in next(iter(size.terms)):
         if atom.low == 0:
-            atom.low = 1
+            atom.tighten(1, atom.high)
             raised.append(atom)
             if atom.kind in ("broadcast", "min") and all(lower_bound(dim) >= 0 for dim in atom.operands):
                 raised += [a for dim in atom.operands if isinstance(dim, Poly) for a in _raise_bounds(dim)]
@@ -125,7 +126,15 @@ def _idle_nodes(graph: Graph) -> set[Node]:
     idle: set[Node] = set()
     node = graph.sink.prev
     while node is not graph.sink:
-        if all(reader.within(graph) in idle for value in node.outputs for reader, _ in value.uses):
+        if not _is_needed(node, idle):
             idle.add(node)
         node = node.prev
     return idle
+
+
+def _is_needed(node: Node, idle: set[Node]) -> bool:
+    for value in node.outputs:
+        for reader, _ in value.uses:
+            if not idle or reader.within(node.graph) not in idle:
+                return True
+    return False

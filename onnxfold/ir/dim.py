@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 # The one assumption: no dynamic axis is longer than this. tf2onnx makes it too, to slice "to the end".
 MAX_SIZE = 10**9
@@ -22,18 +22,9 @@ class Atom:
     """
 
     __slots__ = (
-        "derived",
-        "high",
-        "id",
-        "kind",
-        "known",
-        "low",
-        "name",
-        "operands",
-        "presumed",
-        "symbols",
-        "weight",
-    )
+        "derived", "high", "id", "kind", "known", "low", "name", "operands", "presumed", "symbols", "weight",
+    )  # fmt: skip
+    revision: ClassVar[int] = 0  # Rises when any bound tightens, after which a failed proof may succeed.
 
     def __init__(
         self, low: float, high: float, name: str = "", kind: str = "", operands: tuple[Dim, ...] = ()
@@ -45,11 +36,21 @@ class Atom:
         self.operands = operands
         self.symbols: frozenset[Atom] = symbols_of(operands) if kind else frozenset((self,))
         self.weight: int = 1 + sum(map(weight, operands))
-        # The functions whose newest symbol this is. Kept here, they live just as long as the model.
-        self.derived: dict[Any, Atom] | None = None
+        # The functions and polynomials in which this is the newest. Kept here, they go with the model.
+        self.derived: dict[Any, Any] = {}
         # Whether it is 0 only on runs that the specification forbids and onnxruntime lets pass.
         self.presumed = False
         self.known: Dim | None = None  # What a function has been proved to equal on every run.
+
+    def tighten(self, low: float, high: float) -> None:
+        if low > self.low or high < self.high:
+            self.low, self.high = max(self.low, low), min(self.high, high)
+            Atom.revision += 1
+
+    def settle(self, equal: Dim) -> None:
+        """Record what this function equals on every run, so that it is not made again."""
+        self.known = equal
+        Atom.revision += 1
 
     def __lt__(self, other: Atom) -> bool:
         return self.id < other.id
@@ -65,50 +66,40 @@ Terms: TypeAlias = dict[Monomial, int]
 
 
 class Poly:
-    """A dim that is not constant. `a != b` means "not proved equal", never "different"."""
+    """A dim that is not constant. `a != b` means "not proved equal", never "different".
 
-    __slots__ = ("_hash", "atom", "symbols", "terms", "weight")
+    Get one from `from_terms`: equal polynomials are one object, which makes comparing and hashing quick.
+    """
+
+    __slots__ = ("_products", "_sums", "atom", "proofs", "proofs_revision", "symbols", "terms", "weight")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self._hash = hash(frozenset(terms.items()))
         atoms = [atom for monomial in terms for atom in monomial]
-        self.atom = (
-            atoms[0] if len(terms) == 1 and terms.get((atoms[0],)) == 1 else None
-        )  # If it is just one.
+        # The atom that this is, if it is no more than one.
+        self.atom = atoms[0] if len(terms) == 1 and terms.get((atoms[0],)) == 1 else None
         self.symbols: frozenset[Atom] = atoms[0].symbols
         if len(atoms) > 1:
             self.symbols = self.symbols.union(*[atom.symbols for atom in atoms])
         self.weight: int = sum(atom.weight for atom in atoms) + (self.atom is None)
         self.weight += max(map(abs, terms.values())).bit_length() // 64 * MAX_WEIGHT
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            type(other) is Poly and self._hash == other._hash and self.terms == other.terms
-        )
+        # Every layer of a model asks the same few questions again.
+        self._sums: dict[Dim, Dim] = {}
+        self._products: dict[Dim, Dim] = {}
+        self.proofs: dict[Any, Any] = {}
+        self.proofs_revision = Atom.revision
 
     def __add__(self, other: Dim) -> Dim:
-        if other == 0:
-            return self
-        terms = dict(self.terms)
-        for monomial, factor in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return from_terms(terms)
+        found = self._sums.get(other)
+        if found is None:
+            found = self._sums[other] = total((self, other))
+        return found
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, Poly):
-            return self if other == 1 else from_terms({m: f * other for m, f in self.terms.items()})
-        if len(self.terms) * len(other.terms) > MAX_WEIGHT:
-            return _too_heavy()
-        terms: Terms = {}
-        for left, a in self.terms.items():
-            for right, b in other.terms.items():
-                monomial = tuple(sorted(left + right))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return from_terms(terms)
+        found = self._products.get(other)
+        if found is None:
+            found = self._products[other] = _multiply(self.terms, terms_of(other))
+        return found
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -117,10 +108,10 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return 0 if self is other else self + -other
+        return self + other * -1
 
     def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
+        return self * -1 + other
 
     def __repr__(self) -> str:
         return "+".join(
@@ -139,11 +130,31 @@ def terms_of(dim: Dim) -> Terms:
 
 def from_terms(terms: Terms) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Poly(terms) if any(terms) else terms.get((), 0)
+    return _shared(terms) if any(terms) else terms.get((), 0)
 
 
 def from_atom(atom: Atom) -> Poly:
-    return Poly({(atom,): 1})
+    return _shared({(atom,): 1})
+
+
+def _shared(terms: Terms) -> Poly:
+    made = max([monomial[-1] for monomial in terms if monomial]).derived
+    key = frozenset(terms.items())
+    found: Poly | None = made.get(key)
+    if found is None:
+        found = made[key] = Poly(terms)
+    return found
+
+
+def _multiply(first: Terms, second: Terms) -> Dim:
+    if min(len(first), len(second)) > 1 and len(first) * len(second) > MAX_WEIGHT:
+        return _too_heavy()
+    terms: Terms = {}
+    for left, a in first.items():
+        for right, b in second.items():
+            monomial = tuple(sorted(left + right))
+            terms[monomial] = terms.get(monomial, 0) + a * b
+    return from_terms(terms)
 
 
 def symbol(name: str = "", low: float = 0, high: float = MAX_SIZE) -> Poly:
@@ -160,14 +171,19 @@ def _too_heavy() -> Poly:
 def opaque(kind: str, operands: tuple[Dim, ...], low: float, high: float, ordered: bool = True) -> Dim:
     """Return the one atom that stands for a function of these operands, not all of them constant."""
     owner = max(symbols_of(operands))
-    if owner.derived is None:
-        owner.derived = {}
     key = (kind, operands if ordered else frozenset(operands))
-    atom = owner.derived.get(key)
+    atom: Atom | None = owner.derived.get(key)
     if atom is None:
         atom = owner.derived[key] = Atom(low, high, kind=kind, operands=operands)
-    atom.low, atom.high = max(atom.low, low), min(atom.high, high)
+    atom.tighten(low, high)
     return from_atom(atom) if atom.known is None else atom.known
+
+
+def remembered(dim: Poly) -> dict[Any, Any]:
+    """Return the store for what has been worked out about a dim under today's bounds."""
+    if dim.proofs_revision != Atom.revision:
+        dim.proofs, dim.proofs_revision = {}, Atom.revision
+    return dim.proofs
 
 
 def operands_of(dim: Dim, kind: str) -> tuple[Dim, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxfold.ir.dim import Atom, Dim, Monomial, Poly, from_atom, from_terms, product
+from onnxfold.ir.dim import Atom, Dim, Monomial, Poly, from_atom, from_terms, product, remembered
 
 _PROOF_DEPTH = 3
 
@@ -15,12 +15,12 @@ def bounds(dim: Dim) -> tuple[float, float]:
         return dim, dim
     if dim.atom is not None:
         return dim.atom.low, dim.atom.high
-    low: float = 0
-    high: float = 0
-    for monomial, factor in dim.terms.items():
-        term_low, term_high = _term_bounds(monomial, factor)
-        low, high = low + term_low, high + term_high
-    return low, high
+    proofs = remembered(dim)
+    found: tuple[float, float] | None = proofs.get("bounds")
+    if found is None:
+        lows, highs = zip(*[_term_bounds(*term) for term in dim.terms.items()], strict=True)
+        found = proofs["bounds"] = sum(lows), sum(highs)
+    return found
 
 
 def _term_bounds(monomial: Monomial, factor: int) -> tuple[float, float]:
@@ -53,8 +53,13 @@ def is_nonzero(dim: Dim) -> bool:
     """Tell whether a dim is 0 on no run."""
     if not isinstance(dim, Poly):
         return dim != 0
-    divisor = math.gcd(*[factor for monomial, factor in dim.terms.items() if monomial])
-    return dim.terms.get((), 0) % divisor != 0 or at_least(dim, 1) or at_least(-1, dim)
+    proofs = remembered(dim)
+    found: bool | None = proofs.get("nonzero")
+    if found is None:
+        divisor = math.gcd(*[factor for monomial, factor in dim.terms.items() if monomial])
+        found = dim.terms.get((), 0) % divisor != 0 or at_least(dim, 1) or at_least(-1, dim)
+        proofs["nonzero"] = found
+    return found
 
 
 def differ(dim: Dim, other: Dim) -> bool:
@@ -88,6 +93,14 @@ def _is_nonnegative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or not depth or not isinstance(dim, Poly):
         return low >= 0
+    proofs = remembered(dim)
+    found: bool | None = proofs.get(depth)
+    if found is None:
+        found = proofs[depth] = _prove_nonnegative(dim, depth)
+    return found
+
+
+def _prove_nonnegative(dim: Poly, depth: int) -> bool:
     for monomial, factor in dim.terms.items():
         if len(monomial) == 1 and monomial[0].kind:
             rest = from_terms(dim.terms | {monomial: 0})

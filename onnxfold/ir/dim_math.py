@@ -18,6 +18,7 @@ from onnxfold.ir.dim import (
     opaque,
     operands_of,
     product,
+    remembered,
     symbols_of,
     terms_of,
 )
@@ -26,6 +27,19 @@ from onnxfold.ir.dim_bounds import at_least, bounds, differ, lower_bound, upper_
 
 def exact_div(dividend: Dim, divisor: Dim) -> Dim | None:
     """Return the dim `q` with `q * divisor == dividend`, if there is one."""
+    if not isinstance(dividend, Poly):
+        if isinstance(divisor, Poly):
+            return 0 if dividend == 0 else None
+        return dividend // divisor if divisor and dividend % divisor == 0 else None
+    proofs = remembered(dividend)
+    key = ("/", divisor)
+    if key not in proofs:
+        proofs[key] = _divide(dividend, divisor)
+    quotient: Dim | None = proofs[key]
+    return quotient
+
+
+def _divide(dividend: Dim, divisor: Dim) -> Dim | None:
     if not isinstance(divisor, Poly):
         terms = terms_of(dividend)
         if divisor == 0 or any(factor % divisor for factor in terms.values()):
@@ -144,6 +158,14 @@ def broadcast(first: Dim, second: Dim) -> Dim:
         return second
     if not isinstance(first, Poly):
         return first
+    proofs = remembered(first)
+    found: Dim | None = proofs.get(("broadcast", second))
+    if found is None:
+        found = proofs["broadcast", second] = _broadcast_unknowns(first, second)
+    return found
+
+
+def _broadcast_unknowns(first: Poly, second: Poly) -> Dim:
     left = operands_of(first, "broadcast") or (first,)
     right = operands_of(second, "broadcast") or (second,)
     kept = [*left, *(dim for dim in right if dim not in left)]

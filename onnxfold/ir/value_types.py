@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from onnx import GraphProto, TypeProto, ValueInfoProto
 
-from onnxfold.ir.dim import Dim, Shape, symbol
+from onnxfold.ir.dim import Dim, Poly, Shape, symbol
 from onnxfold.ir.graph import Graph
 from onnxfold.ir.node import Node
 from onnxfold.ir.value import Value
@@ -64,20 +64,14 @@ class _Describer:
         self._types: dict[tuple[int, Shape | None], TypeProto] = {}
         # Shapes would let a checker or a runtime find a flaw of the source that it used to overlook.
         self._with_shapes = not any(map(_contradicts_itself, graphs))
-        meanings: dict[str, set[Dim | None]] = {}
-        for graph in graphs:
-            for value, info in _declarations(graph):
-                for axis, dim in enumerate(info.type.tensor_type.shape.dim):
-                    if dim.dim_param:
-                        # The main outputs' names spread no further, so they need only be kept clear of.
-                        meant = meanings.setdefault(dim.dim_param, set())
-                        if graph.owner is not None or not value.is_output or value.producer is None:
-                            meant.add(value.shape[axis] if axis < (value.rank or 0) and value.shape else None)
-        self._names: dict[Dim | None, str] = {}
-        for name, meant in meanings.items():
-            if len(meant) == 1 and name.isidentifier():
-                self._names.setdefault(next(iter(meant)), name)
-        self._unused_names = (name for number in count() if (name := f"d{number}") not in meanings)
+        self._names: dict[Dim, str] = {}
+        self._taken = {
+            dim.dim_param
+            for graph in graphs
+            for _, info in _declarations(graph)
+            for dim in info.type.tensor_type.shape.dim
+        }
+        self._numbers = count()
 
     def describe(self, graph: Graph, into: GraphProto) -> None:
         add, returned = into.value_info.add, graph.returned
@@ -107,11 +101,20 @@ class _Describer:
             for dim in shape or ():
                 if isinstance(dim, int):
                     proto.tensor_type.shape.dim.add(dim_value=dim)
-                    continue
-                if dim not in self._names:
-                    self._names[dim] = next(self._unused_names)
-                proto.tensor_type.shape.dim.add(dim_param=self._names[dim])
+                else:
+                    proto.tensor_type.shape.dim.add(dim_param=self._name(dim))
         return proto
+
+    def _name(self, dim: Poly) -> str:
+        """Use onnx's own prefix for made-up names: tract takes any other for a size that differs from all."""
+        if dim not in self._names:
+            stem = dim.atom.name if dim.atom is not None else ""
+            name = f"unk__{stem if stem.isidentifier() and stem.isascii() else next(self._numbers)}"
+            while name in self._taken:
+                name = f"unk__{next(self._numbers)}"
+            self._taken.add(name)
+            self._names[dim] = name
+        return self._names[dim]
 
 
 def _is_added_before_a_norm(value: Value) -> bool:
