@@ -7,16 +7,21 @@ from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero
 
 
+def with_copies(source: Shape | None, sizes: Shape) -> Shape:
+    """Put 0 for each dynamic size that the input has on the same axis."""
+    copied = source or ()
+    return tuple([
+        0 if isinstance(size, Poly) and copied[axis : axis + 1] == (size,) else size
+        for axis, size in enumerate(sizes)
+    ])  # fmt: skip
+
+
 def shortest_target(source: Shape | None, wanted: Shape) -> list[Dim]:
     """Return `wanted` with 0 for each size that can be copied, and -1 for one that can be worked out.
 
     This is for a Reshape without `allowzero`. The sizes that remain, a literal 0 too, are the caller's care.
     """
-    copied = source or ()
-    target = [
-        0 if isinstance(size, Poly) and copied[axis : axis + 1] == (size,) else size
-        for axis, size in enumerate(wanted)
-    ]
+    target = list(with_copies(source, wanted))
     # A -1 is undecided on a run where another size is 0.
     doubtful = [axis for axis, size in enumerate(wanted) if not is_nonzero(size)]
     open_axes = [axis for axis, size in enumerate(target) if isinstance(size, Poly)]

@@ -48,8 +48,10 @@ def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim | None:
     """Count an index from the front and clamp it; None if its sign is not known."""
     if isinstance(size, Poly) and not isinstance(index, Poly) and abs(index) >= _BEYOND_ANY_AXIS:
         return greatest if index > 0 else least
+    if index == size:
+        return greatest
     if at_least(index, 0):
-        return greatest if index == greatest else 0 if index == 0 and least == 0 else minimum(index, greatest)
+        return 0 if index == 0 and least == 0 else minimum(index, greatest)
     return maximum(index + size, least) if at_least(-1, index) else None
 
 

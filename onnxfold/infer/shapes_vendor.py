@@ -21,7 +21,8 @@ TYPE_SOURCES: dict[str, tuple[int | None, ...]] = {
     f"{MICROSOFT}::{op}": sources
     for ops, sources in {
         _TYPED_BY_FIRST: (0,),
-        "Attention GroupQueryAttention MultiHeadAttention": (0, 0, 0),
+        "Attention MultiHeadAttention": (0, 0, 0),
+        "GroupQueryAttention": (0, 3, 4),
         "SkipLayerNormalization SkipSimplifiedLayerNormalization": (0, None, None, 0),
         "DequantizeLinear": (1,),
         "DynamicQuantizeMatMul": (0,),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.reshape_target import constant_target
+from onnxfold.infer.reshape_target import constant_target, with_copies
 from onnxfold.infer.shapes_indexing import Cut, slice_cuts
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
@@ -27,11 +27,7 @@ def _keeping_minus_one(node: Node) -> list[int] | None:
     x, target = node.inputs
     if target.symbolic is None or node.attributes.get("allowzero"):
         return None
-    copied = x.shape or ()
-    sizes = [
-        0 if isinstance(size, Poly) and copied[axis : axis + 1] == (size,) else size
-        for axis, size in enumerate(target.symbolic)
-    ]
+    sizes = with_copies(x.shape, target.symbolic)
     numbers = [size for size in sizes if not isinstance(size, Poly)]
     return numbers if len(numbers) == len(sizes) else None
 
@@ -67,7 +63,7 @@ def _constant_bounds(cuts: list[Cut], bounds: list[Dim], shape: Shape, given: Va
 def _from_end(bound: Dim, size: Dim) -> int | None:
     if not isinstance(bound, Poly):
         return bound
-    if at_least(bound, size) and (bound == size or at_least(bound, 0)):
+    if at_least(bound, size):
         return END
     gap = bound - size
     # On an axis shorter than the gap the bound is negative, and would count from the end once more.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from onnxfold.infer.registry import ELEMENTS
+from onnxfold.infer.reshape_target import with_copies
 from onnxfold.ir import Node, Shape, Value, dtypes
-from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero, zero_implies_zero
 from onnxfold.passes.shapes.catalog import Catalog, data_readers, key_of
 from onnxfold.passes.shapes.operands import expand_factors
@@ -149,33 +149,29 @@ def _spellings(node: Node) -> Iterator[Shape]:
     source, result = node.inputs[0].shape, node.output.shape
     if source is None or result is None or len(result) > MAX_LENGTH:
         return
-    if node.op == "Expand":
-        factors = expand_factors(source, result)
-        yield from (result, factors)
-        while len(factors) > 1 and factors[0] == 1 and len(source) == len(result):
-            factors = factors[1:]
-            yield factors
+    if node.op == "Reshape":
+        yield from _reshape_spellings(node, source, result)
         return
+    factors = expand_factors(source, result)
+    yield from (result, factors)
+    while len(factors) > 1 and factors[0] == 1 and len(source) == len(result):
+        factors = factors[1:]
+        yield factors
+
+
+def _reshape_spellings(node: Node, source: Shape, result: Shape) -> Iterator[Shape]:
     # Without `allowzero`, a size that comes out as 0 copies the input's.
-    safe = [
-        is_nonzero(size) or (axis < len(source) and zero_implies_zero(size, source[axis]))
+    safe = all(
+        zero_implies_zero(size, source[axis]) if axis < len(source) else is_nonzero(size)
         for axis, size in enumerate(result)
-    ]
-    given = None if node.attributes.get("allowzero") else node.inputs[1].symbolic
-    if all(safe):
-        yield result
-    copying = [
-        0 if isinstance(size, Poly) and source[axis : axis + 1] == (size,) else size
-        for axis, size in enumerate(result)
-    ]
-    if given is not None:
-        yield tuple(
-            0 if short == 0 and isinstance(size, Poly) else size
-            for size, short in zip(given, copying, strict=True)
-        )
+    )
     doubtful = [axis for axis, size in enumerate(result) if not is_nonzero(size)]
-    for sizes in (result, tuple(copying)):
-        if all(safe):
+    if safe:
+        yield result
+    if node.inputs[1].symbolic is not None and not node.attributes.get("allowzero"):
+        yield with_copies(source, node.inputs[1].symbolic)
+    for sizes in (result, with_copies(source, result)):
+        if safe:
             yield sizes
         for axis in range(len(result)):
             if doubtful in ([], [axis]):

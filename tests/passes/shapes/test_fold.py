@@ -80,6 +80,12 @@ def test_a_slice_counts_from_the_end(gap, bound):
     assert result.ops == ["Shape", "Sub", "Slice"] if bound is None else operand(result, 2) == [bound]
 
 
+def test_an_end_beyond_an_axis_that_was_cropped():
+    result = simplified(f"""{X} {{ p = Concat<axis=0>(zero, back, zero, zero, back, zero) c = Pad(x, p)
+        t = Shape<start=1, end=2>(x) e = Sub(t, one) y = Slice(c, one, e, one) }}""")
+    assert operand(result, 2) == [END]
+
+
 def test_an_expand_needs_only_the_new_sizes():
     result = simplified("""(float[N,1,4] x) => (float[?,?,?] y) {
         n = Shape<end=1>(x) s = Concat<axis=0>(n, three, four) y = Expand(x, s) }""")
