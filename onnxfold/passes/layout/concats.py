@@ -9,6 +9,7 @@ from onnxfold.ir.dim import product
 from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
 from onnxfold.passes.common.operators import RESHAPES, UNARY
 from onnxfold.passes.layout.neighbours import (
+    MAX_READERS,
     MOVABLE,
     axis_of,
     holds_sizes,
@@ -62,6 +63,8 @@ def operand_pieces(concat: Node) -> list[Piece | None]:
     known: dict[Value, Piece | None] = {}
     for value in concat.inputs:
         maker = None if value in known else value.made_by("Slice", "Gather", "Split")
+        if maker is not None and len(maker.outputs) > len(concat.inputs) + MAX_READERS:
+            continue  # Too few of its pieces are here to be worth listing them all.
         if maker is not None and maker.op == "Split":
             known.update(dict.fromkeys(maker.outputs))
             known.update(zip(maker.outputs, pieces_of_split(maker) or (), strict=False))

@@ -25,6 +25,10 @@ from onnxfold.passes.layout.pieces import (
 from onnxfold.rewrite import END, Builder, Outcome
 
 
+# Each reader of a Concat looks at each operand.
+_MAX_PAIRS = 10_000
+
+
 class _Range(NamedTuple):
     start: int
     end: int
@@ -101,7 +105,8 @@ def cut_from_concat_operand(node: Node, build: Builder) -> Outcome:
     concat = node.inputs[0].made_by("Concat")
     if concat is None or holds_sizes(concat.output) or (axis := axis_of(concat)) is None:
         return None
-    spans = extents(concat.inputs, axis)
+    is_small = len(concat.inputs) * len(concat.output.uses) <= _MAX_PAIRS
+    spans = extents(concat.inputs, axis) if is_small else None
     if spans is None:
         return None
     if node.op == "Split":
