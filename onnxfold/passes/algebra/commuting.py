@@ -115,6 +115,12 @@ def pieces_of(node: Node, pieces: Sequence[Value]) -> tuple[int, list[int] | Non
     return axis, sizes if len(sizes) == len(pieces) and sum(sizes) <= _MAX_CHANNELS else None
 
 
+def is_same_for_all_pieces(affine: Affine, node: Node) -> bool:
+    """Tell whether it is constant along the axis of a Split or Concat."""
+    rank = node.output.rank
+    return node.attr("axis") % rank - rank not in varying_axes(affine) if rank else is_scalar(affine)
+
+
 def cut(vectors: Affine, sizes: Sequence[int]) -> list[Affine]:
     ends = np.cumsum(sizes).tolist()
     return [_picked(vectors, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]

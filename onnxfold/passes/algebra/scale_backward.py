@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value
 from onnxfold.passes.algebra import absorbing
-from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, pieces_of, side_by_side
+from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, is_same_for_all_pieces, pieces_of, side_by_side
 from onnxfold.passes.algebra.ranges import as_clamp
 from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.algebra.scaling import (
@@ -192,7 +192,7 @@ class _Search:
         return None if inner is None else absorbing.clipped(inner, low, high, affine, self._build)
 
     def _through_concat(self, node: Node, affine: Affine) -> Value | None:
-        if is_scalar(affine):
+        if is_same_for_all_pieces(affine, node):
             return self._fork(node, [affine] * len(node.inputs))
         axis, sizes = pieces_of(node, node.inputs)
         vectors = along(affine, axis)
@@ -210,7 +210,7 @@ class _Search:
         axis, sizes = pieces_of(node, node.outputs)
         vectors = along(affine, axis)
         if is_shared:
-            whole = affine if is_scalar(affine) else None
+            whole = affine if is_same_for_all_pieces(affine, node) else None
         elif vectors is not None and sizes is not None:
             whole = on_axis(
                 side_by_side([vectors if v is value else IDENTITY for v in node.outputs], sizes), axis

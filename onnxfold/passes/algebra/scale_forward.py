@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra import absorbing
-from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, pieces_of, side_by_side
+from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, is_same_for_all_pieces, pieces_of, side_by_side
 from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
 from onnxfold.passes.algebra.scaling import (
     IDENTITY,
@@ -196,7 +196,7 @@ class _Flow:
 
     def _split(self, node: Node, x: Value, affine: Affine) -> list[Owed] | None:
         parts = [affine] * len(node.outputs)
-        if not is_scalar(affine):
+        if not is_same_for_all_pieces(affine, node):
             axis, sizes = pieces_of(node, node.outputs)
             if sizes is None or (vectors := along(affine, axis)) is None:
                 return None
