@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
+from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.algebra.definitions import ARITHMETIC
 from onnxfold.passes.algebra.ranges import exact_integers, range_of
 from onnxfold.passes.algebra.readers import shows_sign_of_zero
@@ -25,7 +26,11 @@ def keeps_shape(operand: Value, x: Value) -> bool:
 
 
 def is_filled_with(value: Value, number: float) -> bool:
-    return value.const is not None and value.const.uniform == number
+    const = value.const
+    if const is None or not const.size:
+        return False
+    # The first element settles most cases, and far sooner than a summary.
+    return (const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number
 
 
 @ARITHMETIC.rule(*_NEUTRAL)

@@ -12,7 +12,7 @@ from onnxfold.passes.algebra.definitions import SCALES
 from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.algebra.reductions import reduced_axes
 from onnxfold.passes.algebra.scale_forward import absorb_forward
-from onnxfold.passes.algebra.scaling import ONE, ZERO, affine_of, fits_shape, read_affine, scales
+from onnxfold.passes.algebra.scaling import ONE, ZERO, affine_of, fits_shape, read_affine
 from onnxfold.passes.algebra.squares import base_of_square
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders, with_constant
@@ -26,6 +26,8 @@ def fold_bias_into_shortcut(node: Node, build: Builder) -> Outcome:
         source = shortcut.made_by("Add", "LayerNormalization")
         last = None if source is None else branch.sole_producer("Add", "Gemm")
         if source is None or last is None or not source.graph is last.graph is node.graph:
+            continue
+        if source.op == "Add" and with_constant(source) is None:
             continue
         found = _without_bias(last, build)
         if found is None or not fits_shape(found[1], shortcut):
@@ -74,8 +76,7 @@ def fold_rms_weight(node: Node, build: Builder) -> Outcome:
         total = build.reduce("ReduceSumSquare", x, [-1])
         length = build.op("Sqrt", build.op("Add", total, build.const(found * count, x.dtype)))
         weight = affine_of(step[1].scale * math.sqrt(count), ZERO)
-        if scales(weight):
-            return absorb_forward({weighting.output: (build.op("Div", x, length), weight)}, build)
+        return absorb_forward({weighting.output: (build.op("Div", x, length), weight)}, build)
     return None
 
 

@@ -79,7 +79,7 @@ def _from_producer(node: Node, depth: int) -> Range | None:
     if op in _SELECTING or (op in ("ReduceMax", "ReduceMin") and _reduces_something(node)):
         return range_of(node.inputs[0], depth)
     if op == "MaxPool":
-        # A window that holds only NaN can give the type's lowest number, which is no result to rely on.
+        # Bounds that are not whole apply to floats alone, and so never to the indices.
         return range_of(node.inputs[0], depth)._replace(whole=False)
     if op == "Cast":
         inner = range_of(node.inputs[0], depth)

@@ -14,8 +14,8 @@ _TRANSPARENT = RESHAPES | {
     "ReduceMax", "ReduceMin", "Relu", "Slice", "Split", "Sqrt", "Sub", "Tile", "Transpose", "Where",
 }  # fmt: skip
 _STEPWISE = frozenset({
-    "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod", "Range", "Round",
-    "Sign",
+    "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod",
+    "QuantizeLinear", "Range", "Round", "Sign",
 })  # fmt: skip
 
 

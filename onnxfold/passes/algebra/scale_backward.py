@@ -8,7 +8,15 @@ import numpy as np
 
 from onnxfold.ir import Node, Value
 from onnxfold.passes.algebra import absorbing
-from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, is_same_for_all_pieces, pieces_of, side_by_side
+from onnxfold.passes.algebra.commuting import (
+    COMMUTING,
+    MOVES,
+    carried,
+    cut,
+    is_same_for_all_pieces,
+    pieces_of,
+    side_by_side,
+)
 from onnxfold.passes.algebra.ranges import as_clamp
 from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.algebra.scaling import (

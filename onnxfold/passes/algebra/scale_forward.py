@@ -8,7 +8,15 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra import absorbing
-from onnxfold.passes.algebra.commuting import COMMUTING, MOVES, carried, cut, is_same_for_all_pieces, pieces_of, side_by_side
+from onnxfold.passes.algebra.commuting import (
+    COMMUTING,
+    MOVES,
+    carried,
+    cut,
+    is_same_for_all_pieces,
+    pieces_of,
+    side_by_side,
+)
 from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
 from onnxfold.passes.algebra.scaling import (
     IDENTITY,

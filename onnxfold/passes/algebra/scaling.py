@@ -55,7 +55,14 @@ def affine_of(scale: Array | float, shift: Array | float) -> Affine:
 
 def _collapsed(part: Array | float) -> Array:
     array = np.asarray(part, np.float64)
-    return np.asarray(array.flat[0]) if array.ndim and (array == array.flat[0]).all() else array
+    if not array.ndim:
+        return array
+    first = array.flat[0]
+    if array.flat[-1] == first and (array == first).all():
+        return np.asarray(first)
+    while array.ndim > 1 and len(array) == 1:
+        array = array[0]
+    return array
 
 
 def mapped(affine: Affine, change: Callable[[Array], Array]) -> Affine:

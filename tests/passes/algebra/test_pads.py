@@ -59,3 +59,10 @@ def test_maxpool_indices_count_the_padding():
     body = f"p = Pad(x, edge, never) y, i = {MAX}>(p)"
     text = f"(float[N,2,6,7] x) => (float[N,2,?,?] y, int64[N,2,?,?] i) {{ {body} }}"
     becomes(None, text, WEIGHTS | {"edge": np.array(PADS["edge"])})
+
+
+def test_a_causal_convolution_over_any_length():
+    body = "c = Conv<pads=[4,4], dilations=[2]>(x, w) y = Slice(c, start, end, last)"
+    weights = {"w": normal(2, 2, 3), "start": np.array([0]), "end": np.array([-4]), "last": np.array([2])}
+    feeds = [{"x": normal(2, 2, length)} for length in (1, 7)]
+    becomes("Conv", f"(float[N,2,T] x) => (float[N,2,T] y) {{ {body} }}", weights, feeds=feeds)

@@ -114,6 +114,13 @@ RMS = "p = Pow(x, two) m = ReduceMean(p, last) a = Add(m, eps) r = Sqrt(a)"
         ("p = MatMul(x, w) q = Add(p, b) r = Mul(q, c) y = Add(r, d)", "MatMul Add"),
         ("p = Mul(x, c) q = Add(p, d) r = MatMul(q, w) y = Add(r, b)", "MatMul Add"),
         ("q = Add(x, d) y = MatMul(q, w)", None),
+        ("p = MatMul(x, w) y = Mul(p, deep)", "MatMul"),
+        (
+            "f = MatMul(x, packed) r = Reshape(f, thirds) l, h = Split<axis=3, num_outputs=2>(r)"
+            " o = Concat<axis=3>(h, l) e = Add(r, o) q, k, u = Split<axis=2, num_outputs=3>(e)"
+            " g = Mul(q, s) z = Max(g, k, u) y = Squeeze(z, middle)",
+            "-Mul",
+        ),
         ("p = MatMul(x, w) r = Reshape(p, heads) y = Mul(r, pair)", "MatMul Reshape"),
         (f"f = MatMul(x, packed) q, k, u = Split<axis=2, num_outputs=3>(f) {SCORES}", "-Mul"),
         (
@@ -150,7 +157,7 @@ def test_tokens(body, expected):
         ops.remove(expected[1:])
         expected = " ".join(ops)
     shape = "N,T,2,4" if "heads" in body else "N,T,8"
-    weights = TOKEN_WEIGHTS | {"pair": normal(2, 1)}
+    weights = TOKEN_WEIGHTS | {"pair": normal(2, 1), "deep": normal(1, 1, 8), "middle": np.array([2])}
     becomes(expected, f"(float[N,T,8] x) => (float[{shape}] y) {{ {body} }}", weights)
 
 
