@@ -31,6 +31,7 @@ _REDUCTIONS = frozenset({"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"})
 COMMUTING = MOVES | _POOLS | _RECTIFIERS | _REDUCTIONS | {"Resize", "Upsample"}
 
 _MAX_CHANNELS = 1 << 18
+_MAX_PIECES = 24
 
 
 def carried(node: Node, affine: Affine, forward: bool) -> Affine | None:
@@ -113,6 +114,11 @@ def pieces_of(node: Node, pieces: Sequence[Value]) -> tuple[int, list[int] | Non
     axis = node.attr("axis") % len(shapes[0]) - len(shapes[0])
     sizes = [size for shape in shapes if isinstance(size := shape[axis], int) and size]
     return axis, sizes if len(sizes) == len(pieces) and sum(sizes) <= _MAX_CHANNELS else None
+
+
+def is_wide(node: Node) -> bool:
+    """Tell whether a Split or Concat has so many pieces that a search from each would take too long."""
+    return len(node.inputs) + len(node.outputs) > _MAX_PIECES
 
 
 def is_same_for_all_pieces(affine: Affine, node: Node) -> bool:

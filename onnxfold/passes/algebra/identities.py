@@ -30,7 +30,7 @@ def is_filled_with(value: Value, number: float) -> bool:
     if const is None or not const.size:
         return False
     # The first element settles most cases, and far sooner than a summary.
-    return (const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number
+    return bool((const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number)
 
 
 @ARITHMETIC.rule(*_NEUTRAL)
@@ -50,7 +50,7 @@ def drop_neutral_operands(node: Node, build: Builder) -> Outcome:
     needed = [value for value in operands if not is_filled_with(value, neutral)]
     if not needed or len(needed) == len(node.inputs) or shows_sign_of_zero(node.output):
         return None
-    if not all(value in needed or keeps_shape(value, needed[0]) for value in operands):
+    if not all(keeps_shape(value, needed[0]) for value in operands if is_filled_with(value, neutral)):
         return None
     return needed[0] if len(needed) == 1 else build.like(node, *needed)
 

@@ -6,13 +6,16 @@ import math
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.algebra.definitions import PADS
 from onnxfold.passes.algebra.ranges import NUMBERS, range_of
 from onnxfold.passes.common.matching import from_front, permutation
+from onnxfold.passes.common.operators import UNARY
 from onnxfold.rewrite import Builder, Outcome
 
 _WINDOWED = ("Conv", "AveragePool", "MaxPool")
 _MAX_READERS = 16
+_MAX_STEPS_BACK = 6
 
 
 class Padding(NamedTuple):
@@ -93,6 +96,9 @@ def _with_padding(node: Node, padding: Padding, build: Builder) -> Value | None:
         return build.like(node, padding.x, *node.inputs[1:], **changes) if padding.fill == 0 else None
     if not _pool_can_pad(node, pads) or padding.x.dtype not in dtypes.FLOATS:
         return None
+    # A pool fails on an empty image, which the Pad would have filled.
+    if not _has_pixels(padding.x):
+        return None
     if node.op == "MaxPool":
         never_wins = padding.fill == -math.inf or padding.fill <= range_of(padding.x).low
         return build.like(node, padding.x, **changes) if never_wins else None
@@ -106,3 +112,15 @@ def _pool_can_pad(pool: Node, pads: list[int]) -> bool:
     if pool.attr("ceil_mode") or pool.used_output(1) or any(d != 1 for d in pool.attr("dilations", ())):
         return False
     return all(amount < size for amount, size in zip(pads, 2 * pool.attr("kernel_shape"), strict=True))
+
+
+def _has_pixels(image: Value) -> bool:
+    """Tell whether no spatial axis can be empty. A Conv or a pool fails rather than give an empty one."""
+    for _ in range(_MAX_STEPS_BACK):
+        if image.made_by(*_WINDOWED) or (image.shape is not None and all(map(is_nonzero, image.shape[2:]))):
+            return True
+        node = image.made_by("BatchNormalization", "Concat", *UNARY)
+        if node is None or (node.op == "Concat" and node.attr("axis") != 1):
+            break
+        image = node.inputs[0]
+    return False

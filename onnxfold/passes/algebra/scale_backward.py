@@ -14,6 +14,7 @@ from onnxfold.passes.algebra.commuting import (
     carried,
     cut,
     is_same_for_all_pieces,
+    is_wide,
     pieces_of,
     side_by_side,
 )
@@ -93,7 +94,9 @@ class _Search:
             return absorbing.into_constant(value, affine, self._build)
         if value not in self._results:
             node = value.producer
-            if node is None or node.frozen or node.graph is not self._graph or is_quantized(node):
+            if node is None or node.frozen or node.graph is not self._graph:
+                return None
+            if is_wide(node) or is_quantized(node):
                 return None
             if len(value.uses) > (_MAX_READERS if self._forks else 1):
                 return None

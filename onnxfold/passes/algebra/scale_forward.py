@@ -14,10 +14,12 @@ from onnxfold.passes.algebra.commuting import (
     carried,
     cut,
     is_same_for_all_pieces,
+    is_wide,
     pieces_of,
     side_by_side,
 )
 from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
+from onnxfold.passes.algebra.scale_backward import absorb_backward
 from onnxfold.passes.algebra.scaling import (
     IDENTITY,
     ONE,
@@ -93,7 +95,7 @@ class _Flow:
         return all(node.op and node.graph is old.graph and not node.frozen for node in old.users)
 
     def _visit(self, node: Node) -> list[Owed] | None:
-        if is_quantized(node):
+        if is_wide(node) or is_quantized(node):
             return None
         operands = [self._owed.get(v) or (self._settled.get(v, v), IDENTITY) for v in node.inputs]
         if node.op == "Split":
@@ -186,10 +188,19 @@ class _Flow:
         both = affine_of(left.scale * right.scale, ZERO)
         if node.op == "MatMul" and not is_scalar(both):
             return None
-        if a.const is not None and is_scalar(both):
-            scaled = scaled_weight(a, both.scale, self._build)
-            return None if scaled is None else (self._build.like(node, scaled, b), IDENTITY)
-        return self._build.like(node, a, b), both
+        crossed = self._into_other_operand(node, a, b, both) if node.op == "MatMul" else None
+        return (self._build.like(node, a, b), both) if crossed is None else (crossed, IDENTITY)
+
+    def _into_other_operand(self, node: Node, a: Value, b: Value, affine: Affine) -> Value | None:
+        """The scale of cached keys, for one, goes back into the weights of the queries."""
+        index = int(node.inputs[0] in self._owed)
+        if node.inputs[index] in self._owed or node.inputs[index] in self._settled:
+            return None
+        found = absorb_backward(node, index, affine, self._build)
+        if found is None:
+            return None
+        self._settled.update(found[1])
+        return self._build.like(node, *((a, found[0]) if index else (found[0], b)))
 
     def _concat(self, node: Node, operands: list[Owed]) -> Owed | None:
         parts = [affine for _, affine in operands]

@@ -47,9 +47,12 @@ def hypotenuse_of_halves(node: Node, build: Builder) -> Outcome:
     if total is None or total.graph is not node.graph or node.output.dtype not in FULL_FLOATS:
         return None
     a, b = (base_of_square(value.sole_producer("Mul", "Pow")) for value in total.inputs)
-    if a is None or b is None or a.shape is None or a.shape != b.shape or len(a.users + b.users) != 2:
+    is_squared_first = a is None or b is None
+    if a is None or b is None:
+        a, b = total.inputs
+    if a.shape is None or a.shape != b.shape or len(a.users + b.users) != 2:
         return None
-    found = _joined_halves(a, b, build)
+    found = _joined_halves(a, b, is_squared_first, build)
     if found is None:
         return None
     whole, axis = found
@@ -59,12 +62,17 @@ def hypotenuse_of_halves(node: Node, build: Builder) -> Outcome:
     return build.reduce("ReduceL2", build.reshape(whole, [*[0] * axis, 2, *trailing]), [axis], keepdims=False)
 
 
-def _joined_halves(a: Value, b: Value, build: Builder) -> tuple[Value, int] | None:
+def _joined_halves(a: Value, b: Value, is_squared_first: bool, build: Builder) -> tuple[Value, int] | None:
     """Return the tensor in which two pieces of one shape are neighbours, and the axis."""
     first, second = a.made_by("Split", "Slice"), b.made_by("Split", "Slice")
     if first is None or second is None or first.inputs[0] is not second.inputs[0]:
         return None
     x = first.inputs[0]
+    if is_squared_first:
+        base = base_of_square(x.made_by("Mul", "Pow")) if set(x.users) == {first, second} else None
+        if base is None:
+            return None
+        x = base
     if first.op == "Split":
         return (x, first.attr("axis") % (a.rank or 1)) if set(first.outputs) == {a, b} else None
     box, other = _box(first), _box(second)

@@ -147,3 +147,9 @@ def test_tanh_gelu_that_no_runtime_fuses(cube, expected):
         float half = {{0.5}}, float three = {{3}}> {{
         {cube} s = Add(x, c) u = Mul(a, s) t = Tanh(u) g = Add(one, t) h = Mul(half, g) y = Mul(x, h) }}""",
     )
+
+
+def test_magnitude_of_halves_that_were_squared_together():
+    body = "p = Mul(x, x) a, b = Split<axis=1>(p) s = Add(a, b) y = Sqrt(s)"
+    becomes("Reshape ReduceL2", f"(float[N,6,5] x) => (float[N,3,5] y) {{ {body} }}", opset=11)
+    becomes(None, f"(float[N,6,5] x) => (float[N,3,5] y) {{ {body.replace('Mul', 'Add')} }}", opset=11)

@@ -61,8 +61,16 @@ def test_maxpool_indices_count_the_padding():
     becomes(None, text, WEIGHTS | {"edge": np.array(PADS["edge"])})
 
 
-def test_a_causal_convolution_over_any_length():
-    body = "c = Conv<pads=[4,4], dilations=[2]>(x, w) y = Slice(c, start, end, last)"
-    weights = {"w": normal(2, 2, 3), "start": np.array([0]), "end": np.array([-4]), "last": np.array([2])}
-    feeds = [{"x": normal(2, 2, length)} for length in (1, 7)]
-    becomes("Conv", f"(float[N,2,T] x) => (float[N,2,T] y) {{ {body} }}", weights, feeds=feeds)
+@pytest.mark.parametrize(
+    ("body", "length", "expected"),
+    [
+        ("c = Conv<pads=[4,4], dilations=[2]>(x, w) y = Slice(c, start, end, last)", 0, None),
+        ("p = Pad(x, both) y = AveragePool<kernel_shape=[3]>(p)", 0, None),
+        ("c = Conv(x, w) p = Pad(c, both) y = AveragePool<kernel_shape=[3]>(p)", 3, "Conv AveragePool"),
+    ],
+)
+def test_padding_stays_where_the_input_may_be_empty(body, length, expected):
+    lists = {"start": [0], "end": [-4], "last": [2], "both": [0, 0, 2] * 2}
+    weights = {"w": normal(2, 2, 3), **{name: np.array(numbers) for name, numbers in lists.items()}}
+    feeds = [{"x": normal(2, 2, length)}]
+    becomes(expected, f"(float[N,2,T] x) => (float[N,2,?] y) {{ {body} }}", weights, feeds=feeds)

@@ -114,6 +114,11 @@ RMS = "p = Pow(x, two) m = ReduceMean(p, last) a = Add(m, eps) r = Sqrt(a)"
         ("p = MatMul(x, w) q = Add(p, b) r = Mul(q, c) y = Add(r, d)", "MatMul Add"),
         ("p = Mul(x, c) q = Add(p, d) r = MatMul(q, w) y = Add(r, b)", "MatMul Add"),
         ("q = Add(x, d) y = MatMul(q, w)", None),
+        (
+            "q = MatMul(x, w) k = Mul(x, s) t = Transpose<perm=[0,2,1]>(k)"
+            " p = MatMul(q, t) e = Sin(p) y = MatMul(e, x)",
+            "-Mul",
+        ),
         ("p = MatMul(x, w) y = Mul(p, deep)", "MatMul"),
         (
             "f = MatMul(x, packed) r = Reshape(f, thirds) l, h = Split<axis=3, num_outputs=2>(r)"
