@@ -172,7 +172,9 @@ def summarize(rows: Sequence[Row]) -> None:
     for kind in [*MUTATIONS, "all"]:
         group = [row for row in counted if kind in (row["kind"], "all")]
         caught = [[row[tool] for row in group if tool in row] for tool in ("onnxfold", *PEERS)]
-        rates = [f"{sum(hits) / len(hits):.1%}" if hits else "" for hits in caught]
+        rates = [
+            f"{sum(hits)} of {len(hits)} ({sum(hits) / len(hits):.1%})" if hits else "" for hits in caught
+        ]
         print(f"| {kind} | {len(group)} | {' | '.join(rates)} |")
     for row in counted:
         if not row["onnxfold"]:
@@ -188,20 +190,20 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=5, help="mutants of each kind for each model")
     parser.add_argument("--results", type=Path, default=Path("mutants.jsonl"), help="one line a mutant")
     parser.add_argument("--peers", metavar="PYTHON", help="an interpreter that has onnxsim and onnxslim")
-    args = parser.parse_args()
-    rows = (
-        [json.loads(line) for line in args.results.read_text().splitlines()] if args.results.exists() else []
-    )
-    done = {(row["model"], row["kind"], row["number"]) for row in rows}
+    args = parser.parse_intermixed_args()
+    lines = args.results.read_text().splitlines() if args.results.exists() else []
+    rows = {(row["model"], row["kind"], row["number"]): row for row in map(json.loads, lines)}
     peers = Peers(args.peers)
+    # A mutant that the peers have not seen is done again once they are given.
+    done = {key for key, row in rows.items() if not peers.is_on or PEERS[0] in row or row["moved"] <= MATTERS}
     for name in args.models or sorted(file.parent.name for file in args.folder.glob("*/model.onnx")):
         wanted = [(kind, n) for n in range(args.count) for kind in MUTATIONS if (name, kind, n) not in done]
         for row in mutant_rows(args.folder / name, wanted, peers) if wanted else ():
-            rows.append(row)
+            rows[name, row["kind"], row["number"]] = row
             with args.results.open("a") as results:
                 print(json.dumps(row), file=results)
         peers.close()
-    summarize(rows)
+    summarize(list(rows.values()))
 
 
 if __name__ == "__main__":

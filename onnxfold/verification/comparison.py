@@ -149,6 +149,10 @@ class Comparison:
                 and self._is_repeatable(case)
             ):
                 return self._concluded("mismatch", self._output_difference())
+            if (
+                finding.regions
+            ):  # The model is known to magnify rounding, so a difference alone proves nothing.
+                self._announce(IfLost())
         if suspects and self._standard.is_strict:
             return self._concluded("mismatch", self._output_difference())
         for finding in self._findings:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfold.ir import dtypes
+from onnxfold.ir import Array, dtypes
 from onnxfold.verification.measure import Gap, is_float
 from onnxfold.verification.nudging import allowance, nudge
 from onnxfold.verification.pairing import Pairing
@@ -93,16 +93,18 @@ def _movement(pairing: Pairing, names: Sequence[str]) -> dict[str, Gap]:
     for draw in range(2):
         feed: Values = {}
         for number, (name, value) in enumerate((pairing.feed | inner).items()):
-            nudged = nudge(value, allowance(pairing.source_rounding(name)).nudge, 2 * number + draw, 1)
-            feed |= (
-                {name + taps.STEP: np.nan_to_num(np.asarray(nudged - value))}
-                if name in inner
-                else {name: nudged}
-            )
+            nudged = nudge(value, allowance(pairing.source_rounding(name)).nudge, 2 * number + draw)
+            feed |= {name + taps.STEP: _step(value, nudged)} if name in inner else {name: nudged}
         session.rewind()
         values = session.run(feed, names)
         moved = {name: max(moved[name], pairing.gap(name, values[name])) for name in names}
     return moved
+
+
+def _step(value: Array, nudged: Array) -> Array:
+    step = np.asarray(np.subtract(nudged, value, dtype=np.result_type(value, np.float32)))
+    step[np.isnan(step)] = 0
+    return step.astype(value.dtype, copy=False)
 
 
 def _shape(value: Any) -> object:

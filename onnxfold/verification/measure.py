@@ -75,10 +75,11 @@ class Yardstick:
         same_type = want.dtype == got.dtype or (self.lowered and is_float(want) and is_float(got))
         if want.shape != got.shape or not same_type:
             return _unlike(f"{_describe(want)} against {_describe(got)}")
-        unequal = want != got
-        if not unequal.any():
+        if is_float(want) and want.dtype == got.dtype and np.array_equal(_bits(want), _bits(got)):
             return Gap()
         if not is_float(want):
+            if not (unequal := want != got).any():
+                return Gap()
             count, share = np.count_nonzero(unequal), float(np.mean(unequal))
             words = f"{count} of {want.size} elements that are not equal"
             if self.atol is None or want.dtype.kind not in "iu":
@@ -89,7 +90,7 @@ class Yardstick:
         finite = np.isfinite(a) & np.isfinite(b)
         if not finite.all():
             if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-                return Gap(math.inf, float(np.mean(unequal & ~(np.isnan(want) & np.isnan(got)))), _NON_FINITE)
+                return Gap(math.inf, float(np.mean((a != b) & ~(np.isnan(a) & np.isnan(b)))), _NON_FINITE)
             a, b = a[finite], b[finite]
         return self._between_finite(a, b, want) if a.size else Gap()
 
@@ -134,6 +135,10 @@ _NON_FINITE = "NaN or Inf in other places"
 
 def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def _bits(value: Array) -> Array:
+    return value.view(f"u{value.itemsize}")
 
 
 def _is_discrete(value: Any) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxfold.ir import Array
 from onnxfold.verification.measure import is_float
 
 
@@ -21,16 +20,19 @@ def allowance(rounding: float) -> Allowance:
     return Allowance(rounding, 2, 1) if rounding > 1e-4 else Allowance(4 * rounding, 16, 10)
 
 
-def _is_rounded(value: Array) -> Array:
-    """Mark the elements that rounding made. Whole numbers, halves and the like are exact."""
-    spare_bits = np.finfo(value.dtype).nmant // 2
-    bits = np.ascontiguousarray(value).reshape(value.shape).view(f"u{value.itemsize}")
-    return np.asarray((bits & ((1 << spare_bits) - 1) != 0) & np.isfinite(value))
-
-
-def nudge(value: Any, share: float, seed: int, sign: int) -> Any:
+def nudge(value: Any, share: float, seed: int, sign: int = 1) -> Any:
+    """Move each element up or down at random, but for whole numbers, halves and the like: those are exact."""
     if not is_float(value):
         return value
-    steps = np.random.default_rng(seed).integers(0, 2, value.shape, np.int8) * 2 - 1
-    moved = value * (1 + np.asarray(steps * sign, value.dtype) * value.dtype.type(share))
-    return np.where(_is_rounded(value) & np.isfinite(moved), moved, value)
+    limits = np.finfo(value.dtype)
+    # On the bits, where neighbouring floats are neighbouring integers: numpy is slow at float16.
+    bits = np.ascontiguousarray(value).reshape(-1).view(f"i{value.itemsize}")
+    step = max(1, round(share / float(limits.eps)))
+    largest = int(np.array(limits.max).view(bits.dtype))
+    magnitudes = bits & np.iinfo(bits.dtype).max
+    is_rounded = (
+        (bits & ((1 << limits.nmant // 2) - 1) != 0) & (magnitudes > step) & (magnitudes < largest - step)
+    )
+    directions = np.random.default_rng(seed).integers(0, 2, bits.size, np.int8) * np.int8(2) - np.int8(1)
+    moved = bits + (directions * is_rounded).astype(bits.dtype) * (sign * step)
+    return moved.view(value.dtype).reshape(value.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from onnxfold.verification.flow import Flow
@@ -13,7 +14,7 @@ from onnxfold.verification.runtime import Values
 from onnxfold.verification.subject import Subject
 
 _MOST_GUESSES = 8
-_MOST_ELEMENTS = 60_000_000  # Held at once from each model.
+_MOST_ELEMENTS = 100_000_000  # Held at once from each model.
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,19 @@ class Trace:
 
 
 def _thinned(sizes: dict[str, int]) -> list[str]:
-    """Keep all small tensors and evenly spaced large ones, the last of them included."""
-    share = _MOST_ELEMENTS / max(sum(sizes.values()), 1)
+    """Spend half of the room on the smallest tensors, and half on evenly spaced others from the last."""
+    by_size = sorted(sizes, key=sizes.__getitem__)
+    totals = accumulate(sizes[name] for name in by_size)
+    kept = {name for name, total in zip(by_size, totals, strict=True) if total <= _MOST_ELEMENTS / 2}
+    large = [name for name in sizes if name not in kept]
+    share = _MOST_ELEMENTS / 2 / max(sum(sizes[name] for name in large), 1)
     credit = _MOST_ELEMENTS / 4
-    kept = []
-    for name, size in reversed(sizes.items()):
-        credit += size * share
-        if size <= credit or size <= 4096:
-            credit -= size
-            kept.append(name)
-    return kept
+    for name in reversed(large):
+        credit += sizes[name] * share
+        if sizes[name] <= credit:
+            credit -= sizes[name]
+            kept.add(name)
+    return [name for name in sizes if name in kept]
 
 
 class Pairing:
