@@ -85,7 +85,7 @@ def _fuse(softmax: Node, build: Builder, sizes: Sizes) -> Outcome:
     if dtype not in FUSED_TYPES or any(v.dtype != dtype or v.made_by("DequantizeLinear") for v in tensors):
         return None
     shapes = _head_shapes(tensors, scores, sizes)
-    if shapes is None:
+    if shapes is None or not _keeps_batch(softmax, scores, weighted, sizes):
         return None
     query, key, value = (
         Operand(tensor, list(readings(tensor, shape, sizes, transposed=index == 1)))
@@ -98,6 +98,15 @@ def _fuse(softmax: Node, build: Builder, sizes: Sizes) -> Outcome:
         return smallest(fusion.candidates(Operands(query, key, value)))
     except masks.UnfitMaskError:
         return None
+
+
+def _keeps_batch(softmax: Node, scores: Scores, weighted: Weighted, sizes: Sizes) -> bool:
+    """Tell whether reshapes between the MatMuls leave batch and heads as the first one had them."""
+    first, middle, last = (
+        (sizes.of(value) or ())[:-2]
+        for value in (scores.product.output, softmax.output, weighted.product.inputs[0])
+    )
+    return last == (first if scores.reshaped else middle)
 
 
 def _head_shapes(tensors: Sequence[Value], scores: Scores, sizes: Sizes) -> list[Shape] | None:

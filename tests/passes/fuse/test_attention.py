@@ -213,3 +213,13 @@ def test_float16_needs_consent(options, fuses):
     )
     feeds = [{"q": normal(2, 4, 5, 8, dtype=np.float16) / 2}]
     assert (fused(model, {"fuse-attention": options}, feeds=feeds, rtol=0.01).ops == ["Attention"]) == fuses
+
+
+def test_weights_that_are_reshaped_to_broadcast_over_the_values_stay():
+    model = parse(
+        """(float[2,1,5,8] q) => (float[2,2,5,8] y) { k = Transpose<perm=[0,1,3,2]>(q) p = MatMul(q, k)
+        s = Softmax(p) w = Reshape(s, flat) y = MatMul(w, q) }""",
+        WEIGHTS,
+        opset=23,
+    )
+    assert "Attention" not in fused(model).ops
