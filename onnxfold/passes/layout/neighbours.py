@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 
-from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ir import Node, Shape, Value, dtypes
+from onnxfold.passes.common.operators import BROADCASTING, RESHAPES
 
 LAYOUT = RESHAPES | {"Transpose"}
 # Siblings are looked for among at most this many readers, which keeps the work linear.
@@ -13,6 +14,8 @@ MAX_READERS = 64
 # Every runtime can move elements of these types with any layout operator.
 MOVABLE = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 
+_TYPICAL_SIZE = 16  # What a size that is not known counts as.
+_MANY_ELEMENTS = 1024
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"})
 _ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 
@@ -65,6 +68,19 @@ def is_fused_at_load(node: Node) -> bool:
     return node.op in _ACTIVATIONS and any(
         maker.op in _LAYERS or (maker.op == "Add" and is_fused_at_load(maker)) for maker in makers
     )
+
+
+def typical_count(shape: Shape) -> float:
+    """Return about how many elements a tensor has, to compare costs."""
+    return math.prod(float(size) if isinstance(size, int) else _TYPICAL_SIZE for size in shape)
+
+
+def would_broadcast_slowly(node: Node, shape: Shape) -> bool:
+    """onnxruntime broadcasts along the last axis, and so one element at a time if that has size 1."""
+    old = node.output.shape or ()
+    if shape[-1:] != (1,) or old[-1:] == (1,) or typical_count(old) < _MANY_ELEMENTS:
+        return False
+    return node.op in BROADCASTING and any(value.shape != old for value in node.inputs)
 
 
 def holds_sizes(value: Value) -> bool:

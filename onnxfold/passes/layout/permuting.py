@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.passes.common.matching import from_front
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
 from onnxfold.passes.common.weights import can_rewrite
-from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, is_single
+from onnxfold.passes.layout.neighbours import (
+    MOVABLE,
+    axis_of,
+    holds_sizes,
+    is_single,
+    readers_among,
+    typical_count,
+    would_broadcast_slowly,
+)
 from onnxfold.passes.layout.reductions import ARG_REDUCTIONS, reduced_axes, with_axes
 from onnxfold.passes.layout.regions import Bypass, Change
 from onnxfold.passes.layout.routes import Hop, inverse, permuted, transpose_hop
@@ -21,8 +28,6 @@ _ELEMENTWISE = BROADCASTING | {"PRelu"}
 _REDUCING = REDUCTIONS | set(ARG_REDUCTIONS)
 _ONE_AXIS = frozenset({"Concat", "Gather", "LpNormalization", "Split", *_SOFTMAXES, *ARG_REDUCTIONS})
 PERMUTABLE = UNARY | _ELEMENTWISE | _REDUCING | _ONE_AXIS | {"CumSum", "Pad", "Slice", "Tile", *_NORMS}
-# What a size that is not known counts as, when the volumes of tensors are compared.
-_TYPICAL_SIZE = 16
 
 
 class Permutation(Change):
@@ -43,7 +48,7 @@ class Permutation(Change):
         return transpose_hop(permuted(shape, self._perm), self._place)
 
     def traffic(self, value: Value) -> float:
-        return float(math.prod(min(d, 2**31) if type(d) is int else _TYPICAL_SIZE for d in value.shape or ()))
+        return typical_count(value.shape or ())
 
     def carried(self, node: Node) -> Sequence[int] | None:
         if node.op not in PERMUTABLE:
@@ -52,6 +57,8 @@ class Permutation(Change):
             if value.rank != self._rank or value.dtype not in MOVABLE or holds_sizes(value):
                 return None
         if node.op in _ELEMENTWISE:
+            if would_broadcast_slowly(node, permuted(node.output.shape or (), self._perm)):
+                return None
             carried = [index for index, value in enumerate(node.inputs) if not is_single(value)]
         else:
             carried = list(range(len(node.inputs) if node.op == "Concat" else 1))
@@ -71,7 +78,10 @@ class Permutation(Change):
             axis = axis_of(node)  # These work on all axes from this one on.
             return axis is not None and self._perm[axis:] == list(range(axis, self._rank))
         if op in _REDUCING:
-            return reduced_axes(node) is not None
+            axes = reduced_axes(node)
+            # Runtimes fuse a spelt-out norm only over the last axis, which is worth two Transposes.
+            leaves_last = axes == [self._rank - 1] and self._perm[-1] != self._rank - 1
+            return axes is not None and not (leaves_last and _is_part_of_norm(node))
         if op in _ONE_AXIS:
             return axis_of(node) is not None
         return op in UNARY or self._listed(node) is not None
@@ -143,3 +153,18 @@ class Permutation(Change):
     def _keeps_order(self, dropped: Sequence[int] | None) -> bool:
         rest = [axis for axis in self._perm if axis not in (dropped or ())]
         return dropped is not None and rest == sorted(rest)
+
+
+def _is_part_of_norm(reduction: Node) -> bool:
+    """Tell whether a reduction takes a mean of squares, or the mean that is subtracted before one."""
+    centred = reduction.output.sole_user("Sub")
+    if centred is not None:
+        return any(map(_is_square, readers_among(centred.output, ("Mul", "Pow"))))
+    square = reduction.inputs[0].producer
+    return reduction.op == "ReduceMean" and square is not None and _is_square(square)
+
+
+def _is_square(node: Node) -> bool:
+    if node.op == "Pow":
+        return bool(node.inputs[1].scalar == 2)
+    return node.op == "Mul" and node.inputs[0] is node.inputs[1]

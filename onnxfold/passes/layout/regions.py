@@ -1,23 +1,19 @@
-"""Change the layout of a whole region of nodes, where that leaves fewer nodes at its borders.
-
-A region grows outwards from a seed. After each node that joins, its borders are priced, and the
-cheapest extent wins. Only a strict gain is applied, so no later change can undo it.
-"""
+"""A region of nodes that could work in another layout, and what its borders would cost."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Shape, Value
-from onnxfold.passes.layout.neighbours import LAYOUT, MAX_READERS, is_quantized, producer_beside
+from onnxfold.passes.layout.neighbours import LAYOUT, is_quantized, producer_beside
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, Step, follow
 from onnxfold.rewrite import Builder
 
-_IMPOSSIBLE = 10**6
+IMPOSSIBLE = 10**6
 _LONGEST_BYPASS = 3
 
 
@@ -83,7 +79,7 @@ def _best(options: Sequence[Bypass]) -> Bypass | None:
     return min(options, key=lambda option: len(option.route) - option.replaced, default=None)
 
 
-class _Region:
+class Region:
     def __init__(self, change: Change) -> None:
         self.change = change
         self.members: dict[Node, Sequence[int]] = {}
@@ -114,7 +110,7 @@ class _Region:
     def _entry_price(self, value: Value) -> int:
         entry = self._entry(value)
         if entry is None:
-            return _IMPOSSIBLE
+            return IMPOSSIBLE
         return len(entry.route) - entry.replaced * (self._reads[value] == len(value.uses))
 
     def _exit_price(self, value: Value) -> int:
@@ -122,7 +118,7 @@ class _Region:
         routes = [shortcut.route for shortcut in shortcuts]
         if is_needed:
             if (route := self._exit(value)) is None:
-                return _IMPOSSIBLE
+                return IMPOSSIBLE
             routes.append(route)
         steps = [step for route in routes for step in route]
         for step in steps:
@@ -184,6 +180,19 @@ class _Region:
             self._shortcuts[reader] = _best(options)
         return self._shortcuts[reader]
 
+    def price(self) -> int:
+        return self.nodes_added + self.change.overhead(+self.step_counts)
+
+    def gains_at(self, node: Node) -> bool:
+        """Tell whether the new layout saves a node at this member or right beside it."""
+        inputs = [node.inputs[index] for index in self.members[node]]
+        entries = [self._entry(v) for v in inputs if v.const is None and v.producer not in self.members]
+        return bool(
+            self.change.saving(node, self.members)
+            or any(entry is not None and entry.replaced for entry in entries)
+            or any(self._outside_readers(value)[0] for value in node.outputs)
+        )
+
     def stage(self, build: Builder) -> dict[Value, Value] | None:
         converted: dict[Value, Value] = {}
         replacements: dict[Value, Value] = {}
@@ -217,43 +226,3 @@ class _Region:
                 break
             maker = maker.inputs[0].producer
         return maker in self.members
-
-
-class _Hopeless(set[tuple[Node, Hashable]]):
-    """Nodes deep inside a region that gained nothing. Searching again from each would be quadratic."""
-
-
-def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dict[Value, Value] | None:
-    """Stage the best region around the seeds in the new layout, if that saves nodes and no time is lost."""
-    hopeless = build.context.state(_Hopeless)
-    if all((seed, change.key) in hopeless for seed in seeds):
-        return None
-    region = _Region(change)
-    waiting, seen = deque(seeds), set(seeds)
-    best_size = best_price = 0
-    lowest, limit = _IMPOSSIBLE, change.patience
-    while waiting and len(region.members) < limit:
-        node = waiting.popleft()
-        if node.frozen or node.graph is not build.graph or (carried := change.carried(node)) is None:
-            continue
-        if any(len(value.uses) > MAX_READERS for value in node.outputs) or is_quantized(node):
-            continue
-        for value in region.add(node, carried):
-            around = [reader for reader, _ in value.uses] if len(value.uses) <= MAX_READERS else []
-            around += [value.producer] if value.producer is not None else []
-            for neighbour in sorted(around, key=lambda other: other.order):
-                if neighbour not in seen:
-                    seen.add(neighbour)
-                    waiting.append(neighbour)
-        if region.nodes_added < lowest:
-            lowest, limit = region.nodes_added, len(region.members) + change.patience
-        if region.nodes_added >= best_price or region.traffic_added > 0:
-            continue
-        if (price := region.nodes_added + change.overhead(+region.step_counts)) < best_price:
-            best_size, best_price = len(region.members), price
-    joined = list(region.members.items())
-    region.members = dict(joined[:best_size])
-    replacements = region.stage(build) if best_size else None
-    if replacements is None and waiting:
-        hopeless.update((node, change.key) for node, _ in joined[: len(joined) - change.patience // 2])
-    return replacements

@@ -17,11 +17,13 @@ from onnxfold.passes.layout.neighbours import (
     is_single,
     readers_among,
     sole_producer_beside,
+    would_broadcast_slowly,
 )
 from onnxfold.passes.layout.passes import MOVE
-from onnxfold.passes.layout.regions import Bypass, Change, convert_region
+from onnxfold.passes.layout.region_search import convert_region
+from onnxfold.passes.layout.regions import Change
 from onnxfold.passes.layout.routes import Hop
-from onnxfold.passes.layout.spelling import extra_ones, reshape_route
+from onnxfold.passes.layout.spelling import extra_ones
 from onnxfold.rewrite import Builder, Outcome
 
 _ELEMENTWISE = UNARY | BROADCASTING
@@ -45,6 +47,8 @@ class _View(Change):
     def carried(self, node: Node) -> Sequence[int] | None:
         if node.op not in _ELEMENTWISE or node.output.shape != self._old or node.output.dtype not in MOVABLE:
             return None
+        if would_broadcast_slowly(node, self._new):
+            return None
         carried = []
         for index, value in enumerate(node.inputs[:1] if node.op in UNARY else node.inputs):
             if is_single(value) and (value.rank or 0) <= len(self._new) and value.shape != self._old:
@@ -64,20 +68,6 @@ class _View(Change):
                     inputs[index], self._constant_shape(inputs[index]) or [], build
                 )
         return build.like_all(node, *inputs)
-
-    def absorbing(self, reader: Node) -> Bypass | None:
-        """A global pool needs only the batch and the channels in place, if its result is reshaped anyway."""
-        if reader.op not in ("GlobalAveragePool", "GlobalMaxPool") or len(self._new) < 3:
-            return None
-        reshape = reader.output.sole_user(*RESHAPES)
-        if reshape is None or self._new[:2] != self._old[:2]:
-            return None
-        route = reshape_route((*self._new[:2], *[1] * (len(self._new) - 2)), reshape.output.shape, reshape)
-        return (
-            None
-            if route is None
-            else Bypass([lambda x, build: build.like(reader, x), *route], reshape.output, 2)
-        )
 
     def _constant_shape(self, value: Value) -> list[int] | None:
         """Return the shape in which a constant meets the same elements of the new view."""

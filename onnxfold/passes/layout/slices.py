@@ -24,7 +24,6 @@ from onnxfold.passes.layout.pieces import (
 )
 from onnxfold.rewrite import END, Builder, Outcome
 
-
 # Each reader of a Concat looks at each operand.
 _MAX_PAIRS = 10_000
 

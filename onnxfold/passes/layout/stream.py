@@ -15,7 +15,8 @@ from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, rea
 from onnxfold.passes.layout.passes import STREAM
 from onnxfold.passes.layout.pieces import cuts_of
 from onnxfold.passes.layout.reductions import reduced_axes, with_axes
-from onnxfold.passes.layout.regions import Change, convert_region
+from onnxfold.passes.layout.region_search import convert_region
+from onnxfold.passes.layout.regions import Change
 from onnxfold.passes.layout.reshapes import reshaped_constant
 from onnxfold.passes.layout.routes import Hop
 from onnxfold.passes.layout.spelling import Route, Step, computed_target

@@ -8,7 +8,7 @@ from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import is_quantized, readers_among, sole_producer_beside
 from onnxfold.passes.layout.passes import MOVE
 from onnxfold.passes.layout.permuting import PERMUTABLE, Permutation
-from onnxfold.passes.layout.regions import convert_region
+from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.routes import inverse
 from onnxfold.passes.layout.spelling import follow
 from onnxfold.rewrite import Builder, Outcome

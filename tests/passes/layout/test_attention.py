@@ -90,3 +90,10 @@ def test_reshapes_around_gemms_go():
         n = LayerNormalization(c, W[8]) d = Reshape(n, {-1,8})
         e = Gemm(d, W[8,4], W[4]) y = Reshape(e, {-1,3,4}) }"""
     assert ops_after(text) == "Reshape Gemm LayerNormalization Gemm Reshape"
+
+
+def test_the_stream_starts_after_a_norm_and_not_inside_it():
+    norm = "m = ReduceMean(x, {-1}) d = Sub(x, m) s = Mul(d, d) v = ReduceMean(s, {-1}) x0 = Div(d, v)"
+    text = layers(8).replace("N,T,4] x0) =>", "N,T,4] x) =>").replace("{ m1", "{ " + norm + " m1")
+    ops = optimized(text).ops
+    assert ops.index("Div") < ops.index("Reshape") < ops.index("Gemm")

@@ -44,11 +44,6 @@ from tests.support import check, make_feed, normal
             "Relu Mul",
         ),
         ("N,3>N,3", "a = Unsqueeze(x, {2}) m = Add(a, W[3,1]) b = Squeeze(m, {2})", "Add"),
-        (
-            "N,3,4,1>N,3",
-            "a = Squeeze(x, {3}) r = Relu(a) p = GlobalMaxPool(r) b = Flatten(p)",
-            "Relu GlobalMaxPool Squeeze",
-        ),
         ("N,1,1,5>N,1,1,8", "a = Squeeze(x, {1}) p = Pad(a, {0,0,1,0,0,2}) b = Unsqueeze(p, {2})", "Pad"),
         ("4>1,4,4", "a = Unsqueeze(x, {0,1}) c = Unsqueeze(x, {0,2}) b = Sub(a, c)", "Unsqueeze Sub"),
     ],
@@ -69,6 +64,7 @@ def test_a_chain_shortens(shapes, body, ops):
         ),
         ("N,3,4>1,N,4", "a = ReduceMax<keepdims=0>(x, {1}) b = Unsqueeze(a, {0})"),
         ("N,3,1>N,3", "b = ReduceL2<keepdims=0>(x, {2})"),
+        ("N,64,64,1>N,64,64,1", "a = Squeeze(x, {3}) m = Mul(a, W[]) b = Unsqueeze(m, {3})"),
         ("N,4>1,N,4", "a = Unsqueeze(x, {0}) b = Add(a, x)"),
     ],
 )

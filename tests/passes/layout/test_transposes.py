@@ -42,6 +42,7 @@ def test_transposes_cancel_across(opset, body):
         (11, "b = Softmax<axis=2>(a)"),
         (18, "b = LayerNormalization(a, W[2])"),
         (18, "b = MatMul(a, W[2,5])"),
+        (18, "m = ReduceMean(a, {3}) d = Sub(a, m) s = Mul(d, d) v = ReduceMean(s, {3}) b = Div(d, v)"),
         (18, "q = QuantizeLinear(a, W[]) d = DequantizeLinear(q, W[]) b = Relu(d)"),
     ],
 )

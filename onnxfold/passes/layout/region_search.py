@@ -1,0 +1,82 @@
+"""Change the layout of a whole region of nodes, where that leaves fewer nodes at its borders.
+
+A region grows outwards from a seed. After each node that joins, its borders are priced, and the
+cheapest extent wins. Only a strict gain is applied, so no later change can undo it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+
+from onnxfold.ir import Node, Value
+from onnxfold.passes.layout.neighbours import MAX_READERS, is_quantized
+from onnxfold.passes.layout.regions import IMPOSSIBLE, Change, Region
+from onnxfold.rewrite import Builder
+
+
+def _region_of(change: Change, members: Mapping[Node, Sequence[int]]) -> Region:
+    region = Region(change)
+    for node, carried in members.items():
+        region.add(node, carried)
+    return region
+
+
+def _trimmed(change: Change, members: Mapping[Node, Sequence[int]]) -> Region:
+    """Drop what lies before the first gain or after the last, if that costs nothing.
+
+    The search stops anywhere, and runtimes cannot fuse a spelt-out norm or Gelu with a border inside it.
+    """
+    region = _region_of(change, members)
+    gaining = {node for node in members if region.gains_at(node)}
+    for forwards in (True, False):
+        kept = set(gaining)
+        for node in sorted(region.members, key=lambda member: member.order, reverse=not forwards):
+            before = [value.producer for value in node.inputs]
+            after = [reader for value in node.outputs for reader, _ in value.uses]
+            if not kept.isdisjoint(before if forwards else after):
+                kept.add(node)
+        if len(kept) < len(region.members):
+            smaller = _region_of(change, {node: members[node] for node in region.members if node in kept})
+            if smaller.price() <= region.price() and smaller.traffic_added <= 0:
+                region = smaller
+    return region
+
+
+class _Hopeless(set[tuple[Node, Hashable]]):
+    """Nodes deep inside a region that gained nothing. Searching again from each would be quadratic."""
+
+
+def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dict[Value, Value] | None:
+    """Stage the best region around the seeds in the new layout, if that saves nodes and no time is lost."""
+    hopeless = build.context.state(_Hopeless)
+    if all((seed, change.key) in hopeless for seed in seeds):
+        return None
+    region = Region(change)
+    waiting, seen = deque(seeds), set(seeds)
+    best_size = best_price = 0
+    lowest, limit = IMPOSSIBLE, change.patience
+    while waiting and len(region.members) < limit:
+        node = waiting.popleft()
+        if node.frozen or node.graph is not build.graph or (carried := change.carried(node)) is None:
+            continue
+        if any(len(value.uses) > MAX_READERS for value in node.outputs) or is_quantized(node):
+            continue
+        for value in region.add(node, carried):
+            around = [reader for reader, _ in value.uses] if len(value.uses) <= MAX_READERS else []
+            around += [value.producer] if value.producer is not None else []
+            for neighbour in sorted(around, key=lambda other: other.order):
+                if neighbour not in seen:
+                    seen.add(neighbour)
+                    waiting.append(neighbour)
+        if region.nodes_added < lowest:
+            lowest, limit = region.nodes_added, len(region.members) + change.patience
+        if region.nodes_added >= best_price or region.traffic_added > 0:
+            continue
+        if (price := region.price()) < best_price:
+            best_size, best_price = len(region.members), price
+    joined = list(region.members.items())
+    replacements = _trimmed(change, dict(joined[:best_size])).stage(build) if best_size else None
+    if replacements is None and waiting:
+        hopeless.update((node, change.key) for node, _ in joined[: len(joined) - change.patience // 2])
+    return replacements
