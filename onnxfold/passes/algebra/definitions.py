@@ -29,5 +29,7 @@ SIBLINGS = define_pass(
     "merge-siblings", Phase.COMPACT, "Compute layers that read one input as one layer and a Split."
 )
 FORMULAS = define_pass(
-    "shorten-formulas", Phase.COMPACT, "Spell quotients, means and lengths with fewer operators."
+    "shorten-formulas",
+    Phase.COMPACT,
+    "Spell quotients, means, lengths and masks in their fastest short form.",
 )

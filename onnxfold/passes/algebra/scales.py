@@ -31,7 +31,7 @@ def fold_scale_forward(node: Node, build: Builder) -> Outcome:
     if node.op == "BatchNormalization" and node.output.sole_user(*AFFINE_OPERATORS) is not None:
         return None  # It can absorb that node instead.
     step = read_affine(node, build)
-    if step is None or is_quantized(node) or _ends_gelu(node) or _ends_layer_norm(node):
+    if step is None or is_quantized(node) or ends_gelu(node) or _ends_layer_norm(node):
         return None
     return absorb_forward({node.output: (node.inputs[step[0]], step[1])}, build)
 
@@ -62,7 +62,7 @@ def factor_out_scale(node: Node, build: Builder) -> Outcome:
         return None
     if read_affine(left, build) is None or is_quantized(left) or is_quantized(right):
         return None
-    if _ends_gelu(left) or _ends_gelu(right) or feeds_a_step(node.output):
+    if ends_gelu(left) or ends_gelu(right) or feeds_a_step(node.output):
         return None
     return build.like(left, build.like(node, first[0], second[0]), first[1])
 
@@ -70,7 +70,7 @@ def factor_out_scale(node: Node, build: Builder) -> Outcome:
 # Runtimes fuse a spelt-out Gelu or LayerNormalization only while it has all its parts.
 
 
-def _ends_gelu(node: Node) -> bool:
+def ends_gelu(node: Node) -> bool:
     """Tell whether this is the factor of one half, wherever it stands in `x * (1 + erf(...)) / 2`."""
     if node.op not in ("Mul", "Div") or not any(value.scalar in (0.5, 2) for value in node.inputs):
         return False

@@ -153,3 +153,13 @@ def test_magnitude_of_halves_that_were_squared_together():
     body = "p = Mul(x, x) a, b = Split<axis=1>(p) s = Add(a, b) y = Sqrt(s)"
     becomes("Reshape ReduceL2", f"(float[N,6,5] x) => (float[N,3,5] y) {{ {body} }}", opset=11)
     becomes(None, f"(float[N,6,5] x) => (float[N,3,5] y) {{ {body.replace('Mul', 'Add')} }}", opset=11)
+
+
+@pytest.mark.parametrize(
+    ("shape", "first", "rank"),
+    [("N,2048,1", "Sin", 3), ("N,H,W,1", "Sin", 4), ("N,T,1", "Sin", 0), ("N,2048,1", "Erf", 0)],
+)
+def test_a_number_beside_a_long_column_gets_its_rank(shape, first, rank):
+    text = f"(float[{shape}] x) => (float[{shape}] y) <float k = {{3}}> {{ t = {first}(x) y = Sub(k, t) }}"
+    (constant,) = becomes(None, text, rtol=0).model.graph.initializer
+    assert len(constant.dims) == rank
