@@ -110,6 +110,8 @@ def _is_ill_conditioned(source: Any, feed: Feed, expected: list[Any], error: flo
 
 def try_seed(seed: int, **options: Any) -> Outcome:
     model, feeds = random_model(seed)
+    if "opset" in options:  # docs/opsets.md: a converted model may refuse empty inputs.
+        feeds = [feed for feed in feeds if feed["x"].size]
     try:
         onnx.checker.check_model(model, full_check=True)
         source = _session(model)
