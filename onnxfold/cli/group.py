@@ -12,7 +12,7 @@ from onnxfold.cli.console import print_error
 from onnxfold.errors import OnnxfoldError, did_you_mean
 from onnxfold.version import __version__
 
-COMMANDS = ("optimize", "verify", "passes")
+COMMANDS = ("optimize", "verify", "inspect", "bench", "passes")
 DEBUG = "onnxfold.debug"  # A key of click's `meta`.
 INTERRUPTED = 130
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 MAX_TEXT = 2000
 
 
@@ -45,3 +47,14 @@ def change(before: int | None, after: int | None) -> str:
 def error(number: float | None) -> str:
     """Write an output's error, which a report holds as None where it is infinite."""
     return "inf" if number is None else f"{number:.2g}"
+
+
+def shape(dims: Sequence[int | str | None] | None) -> str:
+    return "" if dims is None else f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("us", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:,.2f} s"

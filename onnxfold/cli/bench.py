@@ -1,0 +1,50 @@
+"""`onnxfold bench`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxfold.cli import flags
+from onnxfold.cli.console import print_blocks, print_json
+from onnxfold.cli.progress import ProgressLine
+from onnxfold.pipeline import Options, document
+
+_POSITIVE = click.IntRange(min=1)
+_TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level")
+
+
+@click.command()
+@click.argument("first", metavar="A", type=flags.PATH)
+@click.argument("second", metavar="[B]", required=False, type=flags.PATH)
+@flags.flag("--runs", "N", "Timed runs of each model. Default: as many as fit the time.", type=_POSITIVE)
+@flags.flag("--seconds", "X", "Time to spend on runs. Default: 3.", type=click.FloatRange(0, 86400))
+@flags.flag("--loads", "N", "Timed loads of each model. Default: 3.", type=_POSITIVE)
+@flags.flag(
+    "--threads", "N", "Threads of each session. Default: onnxruntime's.", type=click.IntRange(1, 1024)
+)
+@click.option(
+    "--level",
+    type=click.Choice(["none", "basic", "extended", "all"]),
+    help="onnxruntime's own graph optimizations. Default: all.",
+)
+@flags.running
+@flags.as_json
+@flags.debug
+def bench(first: str, second: str | None, as_json: bool, **typed: Any) -> None:
+    """Time loading and running in onnxruntime, with two models taking turns."""
+    from onnxfold.report.timings import timing_blocks
+    from onnxfold.verification.timing import TimingOptions, time_models
+
+    settings = flags.given(typed)
+    timing = TimingOptions(**{name: settings.pop(name) for name in _TIMING_FLAGS if name in settings})
+    options = Options.from_settings(settings).check_options()
+    paths = [Path(name) for name in (first, second) if name is not None]
+    with ProgressLine(quiet=False) as progress:
+        result = time_models(paths, options, timing, progress.show)
+    if as_json:
+        print_json(document([]) | result)
+    else:
+        print_blocks(timing_blocks(result))

@@ -1,0 +1,82 @@
+"""What `inspect` shows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxfold.pipeline.report import Finding
+from onnxfold.report import text
+from onnxfold.report.blocks import Block, Items, Line, Table
+from onnxfold.report.content import capped, grouped
+
+_ROWS = 40
+
+
+def inspection_blocks(model: Mapping[str, Any]) -> list[Block]:
+    flops = model["flops_by_operator"]
+    operators = [
+        (name, f"{count:,}", text.scaled(flops[name], "FLOP") if flops.get(name) else "")
+        for name, count in model["operators"].items()
+    ]
+    metadata = [f"{key}: {text.plain(value, 100)}" for key, value in model["metadata"].items()]
+    return [
+        Table("", ("Model", model["source"]), [row for row in _summary(model) if row[1]]),
+        _ports("Input", model["inputs"]),
+        _ports("Output", model["outputs"]),
+        Table("", ("Operator", "Nodes", "Work"), operators, (1, 2)),
+        Items("Metadata", capped(metadata, _ROWS)),
+        Items("Notes", _notes(model)),
+        *(_target(**model["target"]) if model["target"] else []),
+    ]
+
+
+def _summary(model: Mapping[str, Any]) -> list[tuple[str, str]]:
+    files = len(model["weight_files"])
+    weights = ", ".join(f"{text.size(size)} {dtype}" for dtype, size in model["weight_bytes"].items())
+    return [
+        ("Producer", model["producer"]),
+        ("IR version", str(model["ir_version"])),
+        ("Opsets", ", ".join(f"{domain} {version}" for domain, version in model["opsets"].items())),
+        ("Nodes", text.count(model["nodes"])),
+        ("Functions", text.count(model["functions"]) if model["functions"] else ""),
+        (
+            "Bytes",
+            text.count(model["bytes"]) + (f", with {text.counted(files, 'weight file')}" if files else ""),
+        ),
+        ("Parameters", text.count(model["parameters"]) + (f" ({weights})" if weights else "")),
+        ("FLOPs", ("at least " if model["flops_uncounted"] else "") + text.scaled(model["flops"], "FLOP")),
+    ]
+
+
+def _ports(kind: str, ports: Sequence[Mapping[str, Any]]) -> Table:
+    rows = [(port["name"], port["type"], text.shape(port["shape"])) for port in ports[:_ROWS]]
+    if len(ports) > _ROWS:
+        rows.append((f"({len(ports) - _ROWS:,} others)", "", ""))
+    return Table("", (kind, "Type", "Shape"), rows)
+
+
+def _notes(model: Mapping[str, Any]) -> list[str]:
+    notes = []
+    if names := model["flops_at_size_one"]:
+        notes.append(
+            f"FLOPs are for a size of 1 in {', '.join(capped(names, 5))}. "
+            "--dim and --input-shape give others."
+        )
+    if uncounted := [f"{count:,} {name}" for name, count in model["flops_uncounted"].items()]:
+        notes.append(f"FLOPs leave out what has an unknown shape or cost: {', '.join(capped(uncounted, 5))}.")
+    if defaults := model["inputs_with_defaults"]:
+        notes.append(f"Initializers that are also inputs: {len(defaults):,}.")
+    return notes
+
+
+def _target(name: str, violations: Sequence[Mapping[str, str]]) -> list[Block]:
+    if not violations:
+        return [Line(f"The target {name} is met.", "good")]
+    findings = [
+        Finding(source=name, node=v["node"], operator=v["operator"], reason=v["reason"]) for v in violations
+    ]
+    return [
+        Items(f"What {name} lacks", capped(grouped(findings), _ROWS)),
+        Line(f"The target {name} is not met. `onnxfold optimize --target` lowers what it can.", "bad"),
+    ]

@@ -1,0 +1,196 @@
+"""The HTML report: one file, which loads nothing and runs no script but its own."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from onnxfold.pipeline.report import ModelReport
+from onnxfold.report import content, text
+from onnxfold.report.blocks import Block, Items, Line, Table, is_empty
+from onnxfold.report.drawing import draw_rewrite
+from onnxfold.report.run import Command, Run, finding_of, tone_of
+from onnxfold.version import __version__
+
+ROWS = 200
+MAX_DRAWN_MODELS = 100  # In a larger batch, the drawings would make the page slow to open.
+
+
+def render(run: Run) -> str:
+    script = _asset("page.js")
+    digest = b64encode(sha256(script.encode()).digest()).decode()
+    if run.is_batch:
+        title, body = text.counted(len(run.models), "model"), _batch(run)
+    else:
+        title = ", ".join(content.title_of(model, run.command) for model in run.models)
+        body = "".join(_model(model, run.command, drawn=True) for model in run.models)
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+<title>onnxfold: {_safe(title)}</title>
+<style>{_asset("page.css")}</style>
+</head>
+<body>
+<header><p>onnxfold {__version__} &middot; {run.command}</p><h1>{_safe(title)}</h1></header>
+<main>{body}</main>
+<script>{script}</script>
+</body>
+</html>
+"""
+
+
+def _asset(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def _safe(value: str) -> str:
+    return escape(text.plain(value))
+
+
+def _batch(run: Run) -> str:
+    table = content.batch_table(run.models)
+    header = "".join(
+        f'<th{_number_class(table, index)}><button type="button">{name}</button></th>'
+        for index, name in enumerate(table.header)
+    )
+    rows, details = [], []
+    drawn = len(run.models) <= MAX_DRAWN_MODELS
+    for number, (model, cells) in enumerate(zip(run.models, table.rows, strict=True)):
+        name, status, *figures = map(_safe, cells)
+        badge = f'<span class="badge {tone_of(model)}">{status}</span>'
+        numbers = "".join(
+            f'<td class="number" data-key="{"" if key is None else key}">{cell}</td>'
+            for cell, key in zip(figures, _sort_keys(model), strict=True)
+        )
+        rows.append(f'<tr><td><a href="#model-{number}">{name}</a></td><td>{badge}</td>{numbers}</tr>')
+        details.append(
+            f"<details{' open' if model['exit_status'] else ''}><summary>{name} {badge}</summary>"
+            f'<div id="model-{number}">{_model(model, run.command, drawn)}</div></details>\n'
+        )
+    return (
+        f"{_banner([content.batch_verdict(run)])}"
+        f'<section><table class="sortable"><thead><tr>{header}</tr></thead>'
+        f"<tbody>{''.join(rows)}</tbody></table></section>\n{''.join(details)}"
+    )
+
+
+def _sort_keys(model: ModelReport) -> list[float | str | None]:
+    before, after, check = model["nodes_before"], model["nodes_after"], model["check"]
+    error = check["largest_error"] if check else None
+    return [
+        before,
+        after,
+        after / before if before and after is not None else None,
+        model["bytes_before"],
+        model["bytes_after"],
+        "Infinity" if error is None and check and check["outputs"] else error,
+        0 if model["cached"] else model["seconds"],
+    ]
+
+
+def _model(model: ModelReport, command: Command, drawn: bool) -> str:
+    verdict = [
+        content.verdict(model),
+        Line(finding_of(model) if model["exit_status"] else ""),
+        Line(content.first_difference(model)),
+        Line(content.delivery(model, command)),
+    ]
+    remarks = [Items("Warnings", content.capped(model["warnings"], ROWS)), *content.remarks(model, ROWS)]
+    operators = content.operator_table(model, command, ROWS)
+    left = _section(operators, _operator_bars(model, operators))
+    right = _sections([content.output_table(model, ROWS // 8), *remarks, content.pass_table(model)])
+    columns = f'<div class="columns"><div>{left}</div><div>{right}</div></div>' if left else right
+    return _banner(verdict) + _figures(model) + columns + (_rewrites(model) if drawn else "")
+
+
+def _banner(lines: Sequence[Line]) -> str:
+    rest = "".join(f"<p>{_safe(line.text)}</p>" for line in lines[1:] if line.text)
+    return f'<div class="verdict {lines[0].tone}"><strong>{_safe(lines[0].text)}</strong>{rest}</div>\n'
+
+
+def _figures(model: ModelReport) -> str:
+    if model["nodes_after"] is None:
+        return ""
+    nodes, sizes = (
+        (model["nodes_before"], model["nodes_after"]),
+        (model["bytes_before"], model["bytes_after"]),
+    )
+    figures = [
+        ("Nodes", f"{text.count(nodes[0])} &rarr; {text.count(nodes[1])}", text.change(*nodes)),
+        ("Size", f"{text.size(sizes[0])} &rarr; {text.size(sizes[1])}", text.change(*sizes)),
+    ]
+    if rules := model["rules"]:
+        figures.append(("Rewrites", f"{sum(rules.values()):,}", f"by {text.counted(len(rules), 'rule')}"))
+    tiles = "".join(
+        f"<div><dt>{name}</dt><dd>{value} <small>{note}</small></dd></div>" for name, value, note in figures
+    )
+    return f'<dl class="figures">{tiles}</dl>\n'
+
+
+def _operator_bars(model: ModelReport, table: Table) -> list[str]:
+    sides = {"before": model["operators_before"], "after": model["operators_after"]}
+    most = max([1, *sides["before"].values(), *sides["after"].values()])
+    return [
+        "".join(
+            f'<i class="{side}" style="width:{counts.get(row[0], 0) / most:.1%}"></i>'
+            for side, counts in sides.items()
+        )
+        for row in table.rows
+    ]
+
+
+def _sections(blocks: Iterable[Block]) -> str:
+    return "".join(_section(block) for block in blocks)
+
+
+def _section(block: Block, bars: Sequence[str] = ()) -> str:
+    if is_empty(block) or isinstance(block, Line):
+        return ""
+    if isinstance(block, Items):
+        inner = f"<ul>{''.join(f'<li>{_safe(item)}</li>' for item in block.items)}</ul>"
+    else:
+        inner = _table(block, bars)
+    return f"<section><h2>{_safe(block.title)}</h2>{inner}</section>\n"
+
+
+def _table(table: Table, bars: Sequence[str]) -> str:
+    def cells(tag: str, row: Sequence[str], bar: str) -> str:
+        shown = "".join(
+            f"<{tag}{_number_class(table, i)}>{_safe(cell)}</{tag}>" for i, cell in enumerate(row)
+        )
+        return shown + (f'<{tag} class="bars">{bar}</{tag}>' if bars else "")
+
+    tones = dict(enumerate(table.tones))
+    rows = "".join(
+        f'<tr class="{tones.get(index, "")}">{cells("td", row, bars[index] if bars else "")}</tr>'
+        for index, row in enumerate(table.rows)
+    )
+    return f"<table><thead><tr>{cells('th', table.header, '')}</tr></thead><tbody>{rows}</tbody></table>"
+
+
+def _number_class(table: Table, column: int) -> str:
+    return ' class="number"' if column in table.numbers else ""
+
+
+def _rewrites(model: ModelReport) -> str:
+    samples = sorted(model["samples"], key=lambda sample: -model["rules"].get(sample["rule"], 0))
+    cards = "".join(_card(sample, model["rules"].get(sample["rule"], 1)) for sample in samples)
+    return f'<h2>The first rewrite of each rule</h2><div class="rewrites">{cards}</div>\n' if cards else ""
+
+
+def _card(sample: Mapping[str, Any], count: int) -> str:
+    before, after = draw_rewrite(sample)
+    return (
+        f"<figure><figcaption><b>{_safe(sample['rule'])}</b> "
+        f"<small>{_safe(sample['pass'])}, {text.counted(count, 'time')}</small></figcaption>"
+        f'<div><div class="before">{before}</div><span>&rarr;</span>'
+        f'<div class="after">{after}</div></div></figure>\n'
+    )

@@ -1,0 +1,40 @@
+"""What `bench` shows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnxfold.report import text
+from onnxfold.report.blocks import Block, Line, Table
+from onnxfold.report.content import capped
+
+
+def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
+    rows = [(model["source"], *_cells(model["load"]), *_cells(model["run"])) for model in result["models"]]
+    inputs = [f"{name} {text.shape(shape)}".strip() for name, shape in result["inputs"].items()]
+    first = result["models"][0]
+    threads = text.counted(result["threads"], "thread") if result["threads"] else "default threads"
+    return [
+        Table("", ("Model", "Load", "Middle half", "Run", "Middle half"), rows, (1, 2, 3, 4)),
+        Line(
+            f"Medians of {text.counted(first['load']['count'], 'load')} and "
+            f"{text.counted(first['run']['count'], 'run')}. onnxruntime {result['onnxruntime']}, "
+            f"{result['provider']}, optimizations: {result['level']}, {threads}."
+        ),
+        Line(f"Inputs: {', '.join(capped(inputs, 6))}" if inputs else ""),
+        *(_comparison(verb, ratios) for verb, ratios in (result["speedup"] or {}).items()),
+    ]
+
+
+def _cells(times: Mapping[str, float]) -> tuple[str, str]:
+    return text.duration(times["median"]), f"{text.duration(times['low'])} to {text.duration(times['high'])}"
+
+
+def _comparison(verb: str, ratios: Mapping[str, float]) -> Line:
+    claim = (
+        f"The second {verb}s {ratios['median']:.2f}x as fast ({ratios['low']:.2f}x to {ratios['high']:.2f}x)"
+    )
+    if ratios["low"] <= 1 <= ratios["high"] or ratios["count"] < 3:
+        return Line(f"{claim}, which is within the noise.")
+    return Line(f"{claim}.", "good" if ratios["median"] > 1 else "doubt")
