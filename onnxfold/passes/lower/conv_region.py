@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +40,10 @@ class Region:
 
     def rewrite(self) -> dict[Value, Value]:
         build, layout = self._build, self._layout
-        moved = {node: None for node in self._pruned(self._explore()) if self._stage(node)}
+        nodes = self._pruned(self._explore())
+        for split in self._feeding_splits(nodes):
+            self._stage(split)
+        moved = {node: None for node in nodes if self._stage(node)}
         results = {}
         for node in moved:
             for old in node.outputs:
@@ -118,10 +122,33 @@ class Region:
             if node.op in PRODUCTS or any(reader in kept for v in node.outputs for reader, _ in v.uses):
                 kept.add(node)
         for node in nodes:
-            if node not in kept and _is_tail(node, kept):
+            if node not in kept and self._is_tail(node, kept):
                 kept.add(node)
         self._earlier.dead_ends.update(node for node in nodes if node not in kept)
         return [node for node in nodes if node in kept]
+
+    def _is_tail(self, node: Node, kept: set[Node]) -> bool:
+        """Tell whether moving the node adds no change of layout. A DQ stays beside the operator it feeds."""
+        if node.op in DEQUANTIZE or node.op in REDUCTIONS or node.op in ("Split", *_SOFTMAXES):
+            return False
+        operands = Counter(value for value in _operands(node) if value.const is None)
+        if not all(v.producer in kept or (v, self._layout) in self._earlier.views for v in operands):
+            return False
+        return node.op == "Concat" or any(len(value.uses) == count for value, count in operands.items())
+
+    def _feeding_splits(self, nodes: list[Node]) -> list[Node]:
+        """Return the Splits before the region whose input is cheaper to lay out than their pieces."""
+        inside = set(nodes)
+        operands = dict.fromkeys(value for node in nodes for value in _operands(node))
+        counts = Counter(split for v in operands if (split := v.made_by("Split")) and split not in inside)
+        return [
+            split
+            for split, count in counts.items()
+            if count > 2
+            and split.inputs[0].rank == self._layout.rank
+            and self._layout.takes(split.inputs[0])
+            and self._works_in_layout(split)
+        ]
 
     def _stage(self, node: Node) -> bool:
         """Stage a node's copy in the layout; tell whether the target takes it as well as the node."""
@@ -166,13 +193,3 @@ class Region:
 def _operands(node: Node) -> list[Value]:
     """Return the inputs that are laid out like the result, as opposed to bounds, scales and axes."""
     return node.inputs if node.op in _OVER_ALL_INPUTS else node.inputs[:1]
-
-
-def _is_tail(node: Node, kept: set[Node]) -> bool:
-    """Tell whether moving the node adds no change of layout. A DQ stays beside the operator that it feeds."""
-    if node.op in DEQUANTIZE or node.op in REDUCTIONS or node.op in _ALONG_AXIS:
-        return False
-    operands = [value for value in _operands(node) if value.const is None]
-    if not all(value.producer in kept for value in operands):
-        return False
-    return any(len(value.uses) == node.inputs.count(value) for value in operands)

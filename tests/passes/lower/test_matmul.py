@@ -85,6 +85,21 @@ def test_layout_changes_at_the_two_ends_only(kind, leading, selection):
     assert sum(op in LAYOUT_CHANGES for op in ops) <= 4, ops
 
 
+@pytest.mark.parametrize("direction", ["forward", "bidirectional"])
+def test_the_steps_of_a_gru_add_no_layout_changes(direction):
+    count = 1 + (direction == "bidirectional")
+
+    def changes(steps):
+        model = parse(
+            f"""(float[{steps},n,4] x) => (float[{steps},{count},n,3] y)
+            {{ y = GRU<hidden_size=3, direction="{direction}">(x, w, r) }}""",
+            {"w": normal(count, 9, 4), "r": normal(count, 9, 3)},
+        )
+        return sum(op in LAYOUT_CHANGES for op in lowered(model, enable=[*ON["enable"], "unroll-rnn"]).ops)
+
+    assert changes(12) == changes(6)
+
+
 def test_the_bias_joins_the_conv():
     model = parse(f"(float[n,4] x) => (float[n,4] y) {{ {MLPS['plain']} }}", WEIGHTS)
     assert lowered(model).ops[1:-1] == ["Conv", "Relu", "Conv"]
