@@ -40,8 +40,9 @@ class BadSettingError(Exception):
 class _Table:
     """A TOML table that knows its place in the file, for messages."""
 
-    def __init__(self, items: dict[str, Any], place: str = "") -> None:
+    def __init__(self, items: dict[str, Any], place: str = "", check_names: bool = True) -> None:
         self.items = items
+        self.check_names = check_names
         self._prefix = f"{place}." if place else ""
 
     def bad(self, key: str, complaint: str) -> BadSettingError:
@@ -63,7 +64,7 @@ class _Table:
         return value
 
     def table(self, key: str) -> _Table:
-        return _Table(self.get(key, dict) or {}, self._prefix + key)
+        return _Table(self.get(key, dict) or {}, self._prefix + key, self.check_names)
 
     def names(self, key: str) -> list[str] | None:
         """Read a list of strings, or one alone."""
@@ -106,8 +107,9 @@ class _Table:
         return Choice(normalize_attribute(listed))
 
 
-def parse_target(document: dict[str, Any], default_name: str) -> Target:
-    top = _Table(document)
+def parse_target(document: dict[str, Any], default_name: str, check_names: bool = True) -> Target:
+    """Without `check_names`, the file may name operators and attributes that the installed onnx lacks."""
+    top = _Table(document, check_names=check_names)
     version = top.get("version", int)
     if version is None:
         raise BadSettingError(f"a target file starts with `version = {FORMAT_VERSION}`.")
@@ -146,7 +148,7 @@ def _operator_names(top: _Table, key: str) -> frozenset[str] | None:
 def _operator_name(top: _Table, key: str, text: str) -> str:
     """Check a bare name against ONNX's. One with a domain is taken as it is, `ai.onnx::Newer` too."""
     domain, separator, name = text.rpartition("::")
-    if separator or defs.has(name):
+    if separator or not top.check_names or defs.has(name):
         return qualified_name(domain, name)
     known = {qualified_name(schema.domain, schema.name) for schema in defs.get_all_schemas()}
     by_case = {other.rpartition("::")[2].lower(): other for other in sorted(known, reverse=True)}
@@ -160,9 +162,9 @@ def _limits(tables: _Table, name: str) -> OperatorLimits:
     table = tables.table(name).only(("types", "rank", "attributes", "inputs"))
     attributes, inputs = table.table("attributes"), table.table("inputs")
     kinds: dict[str, tuple[type, ...]] = dict.fromkeys(attributes.items, (int, float, bool, str))
-    positions = [key for key in inputs.items if key.isdecimal()]
+    positions = [key for key in inputs.items if key.isdecimal() or not tables.check_names]
     input_names: list[str] = []
-    if "::" not in name:
+    if "::" not in name and tables.check_names:
         versions = [operator("", name, opset).schema for opset in range(OLDEST_OPSET, NEWEST_OPSET + 1)]
         schemas = list({schema.since_version: schema for schema in versions if schema}.values())
         specs = {key: spec for schema in schemas for key, spec in schema.attributes.items()}

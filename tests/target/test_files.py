@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import onnxfold.target
 from onnxfold.errors import OptionError
 from onnxfold.passes.lower import lowerings_for
 from onnxfold.rewrite.registry import PASSES
@@ -22,6 +23,13 @@ def test_builtin_targets_load(name):
     target = load_target(name)
     assert (target.name, bool(target.description)) == (name, True)
     assert set(lowerings_for(target)) <= PASSES.keys()
+
+
+@pytest.mark.parametrize("name", [name for name in builtin_targets() if name != "tract"])
+def test_builtin_patterns_can_be_copied(name):
+    assert load_target(Path(onnxfold.target.__file__).with_name("builtin") / f"{name}.toml") == load_target(
+        name
+    )
 
 
 @pytest.mark.parametrize(

@@ -118,23 +118,18 @@ class Region:
     def _pruned(self, nodes: list[Node]) -> list[Node]:
         """Keep what leads to a product, and the bias and activation that follow one."""
         kept: set[Node] = set()
+        inside = {value for node in nodes for value in node.outputs}
         for node in reversed(nodes):
-            if node.op in PRODUCTS or any(reader in kept for v in node.outputs for reader, _ in v.uses):
+            # A Concat of many results, such as unrolled steps, leaves the layout once for all of them.
+            joined = sum(value in inside for value in node.inputs) if node.op == "Concat" else 0
+            is_goal = node.op in PRODUCTS or (joined > 2 and 2 * joined >= len(node.inputs))
+            if is_goal or any(reader in kept for v in node.outputs for reader, _ in v.uses):
                 kept.add(node)
         for node in nodes:
-            if node not in kept and self._is_tail(node, kept):
+            if node not in kept and _is_tail(node, kept):
                 kept.add(node)
         self._earlier.dead_ends.update(node for node in nodes if node not in kept)
         return [node for node in nodes if node in kept]
-
-    def _is_tail(self, node: Node, kept: set[Node]) -> bool:
-        """Tell whether moving the node adds no change of layout. A DQ stays beside the operator it feeds."""
-        if node.op in DEQUANTIZE or node.op in REDUCTIONS or node.op in ("Split", *_SOFTMAXES):
-            return False
-        operands = Counter(value for value in _operands(node) if value.const is None)
-        if not all(v.producer in kept or (v, self._layout) in self._earlier.views for v in operands):
-            return False
-        return node.op == "Concat" or any(len(value.uses) == count for value, count in operands.items())
 
     def _feeding_splits(self, nodes: list[Node]) -> list[Node]:
         """Return the Splits before the region whose input is cheaper to lay out than their pieces."""
@@ -193,3 +188,13 @@ class Region:
 def _operands(node: Node) -> list[Value]:
     """Return the inputs that are laid out like the result, as opposed to bounds, scales and axes."""
     return node.inputs if node.op in _OVER_ALL_INPUTS else node.inputs[:1]
+
+
+def _is_tail(node: Node, kept: set[Node]) -> bool:
+    """Tell whether moving the node adds no change of layout. A DQ stays beside the operator that it feeds."""
+    if node.op in DEQUANTIZE or node.op in REDUCTIONS or node.op in _ALONG_AXIS:
+        return False
+    operands = [value for value in _operands(node) if value.const is None]
+    if not all(value.producer in kept for value in operands):
+        return False
+    return any(len(value.uses) == node.inputs.count(value) for value in operands)

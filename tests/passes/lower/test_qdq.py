@@ -4,6 +4,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxfold.target import Target
+from tests.passes.lower.runtime_version import IS_OLD_RUNTIME
 from tests.support import check, normal, parse, rewritten, run
 
 ON = {"enable": ["lower-qdq"]}
@@ -14,11 +15,11 @@ RANGES = {
 PACKED = (TensorProto.UINT4, TensorProto.INT4)
 
 
-def assert_same_bits(model, feed, **selection):
+def assert_same_bits(model, feed, expected=None, **selection):
     result = rewritten(model, **(selection or ON))
     assert not [op for op in result.ops if op.endswith("Linear")], result.log.skips
     onnx.checker.check_model(result.model, full_check=True)
-    for want, got in zip(run(model, feed), run(result.model, feed), strict=True):
+    for want, got in zip(expected or run(model, feed), run(result.model, feed), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
         assert got.tobytes() == want.tobytes()
     return result
@@ -45,7 +46,20 @@ def random_parameters(rng, opset, shape):
     )
 
 
+def by_the_spec(arrays, spread, integer):
+    """Return q and y, computed in float32 and in integers."""
+    scale = spread(arrays["scale"]).astype(np.float32)
+    zero = spread(arrays["zero"]).astype(np.int32) if "zero" in arrays else 0
+    if "q" in arrays:
+        q = arrays["q"].astype(np.int32)
+    else:
+        q = np.clip(np.rint(arrays["x"].astype(np.float32) / scale) + zero, *RANGES[integer]).astype(np.int32)
+    y = ((q - zero).astype(np.float32) * scale).astype(arrays["scale"].dtype)
+    return {"q": q.astype(helper.tensor_dtype_to_np_dtype(integer)), "y": y}
+
+
 def random_case(seed):
+    """Return a model, its feed, the outputs by the spec, and whether the form is a plain one."""
     rng = np.random.default_rng(seed)
     opset = int(rng.choice([10, 11, 13, 19, 21, 21, 21]))
     integer = int(rng.choice(list(RANGES)[: 6 if opset >= 21 else 2]))
@@ -89,12 +103,20 @@ def random_case(seed):
     results = [helper.make_tensor_value_info(name, types[name], [None] * len(shape)) for name in outputs]
     constants = [numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in feed]
     graph = helper.make_graph(nodes, "g", inputs, results, constants)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)]), feed
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    expected = by_the_spec(arrays, spread, integer)
+    is_plain = real is np.float32 and "block_size" not in attributes and integer not in PACKED
+    return model, feed, [expected[name] for name in outputs], is_plain
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_same_bits_as_onnxruntime(seed):
-    assert_same_bits(*random_case(seed), **(ON if seed % 3 else {"only": ["lower-qdq"]}))
+    model, feed, expected, is_plain = random_case(seed)
+    # The other kernels once truncated and wrapped at infinity, which folding would take over.
+    trusted = is_plain or not IS_OLD_RUNTIME
+    assert_same_bits(model, feed, expected, **(ON if seed % 3 and trusted else {"only": ["lower-qdq"]}))
+    if trusted:
+        assert [array.tobytes() for array in run(model, feed)] == [array.tobytes() for array in expected]
 
 
 def pair(before="", after="", opset=18):

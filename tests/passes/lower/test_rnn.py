@@ -4,6 +4,7 @@ import pytest
 
 from onnxfold.target import Target
 from tests.passes.lower.rnn_spec import by_the_spec, random_case
+from tests.passes.lower.runtime_version import IS_OLD_RUNTIME
 from tests.support import assert_same, check, make_feed, normal, parse, rewritten, run
 
 RECURRENT = {"GRU", "LSTM", "RNN"}
@@ -18,7 +19,8 @@ def agrees_with_the_oracles(seed, dynamic_steps=False, **selection):
     got, want = run(result.model, feed), by_the_spec(op, attributes, arrays)
     for info, array in zip(model.graph.output, got, strict=True):
         np.testing.assert_allclose(array, want[info.name], rtol=2e-4, atol=2e-5, strict=True)
-    if not attributes.get("layout"):  # onnxruntime refuses the other one.
+    # onnxruntime refuses layout 1, and once returned stale states for an empty sequence.
+    if not attributes.get("layout") and not (IS_OLD_RUNTIME and 0 in arrays.get("lengths", ())):
         for theirs, ours in zip(run(model, feed), got, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=2e-5)
     return result
