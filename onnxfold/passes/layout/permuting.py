@@ -13,7 +13,6 @@ from onnxfold.passes.layout.neighbours import (
     axis_of,
     holds_sizes,
     is_single,
-    readers_among,
     typical_count,
     would_broadcast_slowly,
 )
@@ -78,10 +77,7 @@ class Permutation(Change):
             axis = axis_of(node)  # These work on all axes from this one on.
             return axis is not None and self._perm[axis:] == list(range(axis, self._rank))
         if op in _REDUCING:
-            axes = reduced_axes(node)
-            # Runtimes fuse a spelt-out norm only over the last axis, which is worth two Transposes.
-            leaves_last = axes == [self._rank - 1] and self._perm[-1] != self._rank - 1
-            return axes is not None and not (leaves_last and _is_part_of_norm(node))
+            return reduced_axes(node) is not None
         if op in _ONE_AXIS:
             return axis_of(node) is not None
         return op in UNARY or self._listed(node) is not None
@@ -153,18 +149,3 @@ class Permutation(Change):
     def _keeps_order(self, dropped: Sequence[int] | None) -> bool:
         rest = [axis for axis in self._perm if axis not in (dropped or ())]
         return dropped is not None and rest == sorted(rest)
-
-
-def _is_part_of_norm(reduction: Node) -> bool:
-    """Tell whether a reduction takes a mean of squares, or the mean that is subtracted before one."""
-    centred = reduction.output.sole_user("Sub")
-    if centred is not None:
-        return any(map(_is_square, readers_among(centred.output, ("Mul", "Pow"))))
-    square = reduction.inputs[0].producer
-    return reduction.op == "ReduceMean" and square is not None and _is_square(square)
-
-
-def _is_square(node: Node) -> bool:
-    if node.op == "Pow":
-        return bool(node.inputs[1].scalar == 2)
-    return node.op == "Mul" and node.inputs[0] is node.inputs[1]

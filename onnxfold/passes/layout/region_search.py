@@ -15,31 +15,19 @@ from onnxfold.passes.layout.regions import IMPOSSIBLE, Change, Region
 from onnxfold.rewrite import Builder
 
 
-def _region_of(change: Change, members: Mapping[Node, Sequence[int]]) -> Region:
-    region = Region(change)
-    for node, carried in members.items():
-        region.add(node, carried)
-    return region
-
-
-def _trimmed(change: Change, members: Mapping[Node, Sequence[int]]) -> Region:
-    """Drop what lies before the first gain or after the last, if that costs nothing.
+def _trimmed(change: Change, members: Mapping[Node, Sequence[int]], price: int) -> Region:
+    """Drop the last nodes and then the first, as far as that costs nothing.
 
     The search stops anywhere, and runtimes cannot fuse a spelt-out norm or Gelu with a border inside it.
     """
-    region = _region_of(change, members)
-    gaining = {node for node in members if region.gains_at(node)}
-    for forwards in (True, False):
-        kept = set(gaining)
-        for node in sorted(region.members, key=lambda member: member.order, reverse=not forwards):
-            before = [value.producer for value in node.inputs]
-            after = [reader for value in node.outputs for reader, _ in value.uses]
-            if not kept.isdisjoint(before if forwards else after):
-                kept.add(node)
-        if len(kept) < len(region.members):
-            smaller = _region_of(change, {node: members[node] for node in region.members if node in kept})
-            if smaller.price() <= region.price() and smaller.traffic_added <= 0:
-                region = smaller
+    nodes = sorted(members, key=lambda member: member.order)
+    for _ in range(2):
+        region = Region(change)
+        for node in nodes:
+            region.add(node, members[node])
+            if region.nodes_added <= price and region.traffic_added <= 0 and region.price() <= price:
+                break
+        nodes = list(region.members)[::-1]
     return region
 
 
@@ -76,7 +64,7 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
         if (price := region.price()) < best_price:
             best_size, best_price = len(region.members), price
     joined = list(region.members.items())
-    replacements = _trimmed(change, dict(joined[:best_size])).stage(build) if best_size else None
+    replacements = _trimmed(change, dict(joined[:best_size]), best_price).stage(build) if best_size else None
     if replacements is None and waiting:
         hopeless.update((node, change.key) for node, _ in joined[: len(joined) - change.patience // 2])
     return replacements

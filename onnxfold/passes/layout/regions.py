@@ -183,16 +183,6 @@ class Region:
     def price(self) -> int:
         return self.nodes_added + self.change.overhead(+self.step_counts)
 
-    def gains_at(self, node: Node) -> bool:
-        """Tell whether the new layout saves a node at this member or right beside it."""
-        inputs = [node.inputs[index] for index in self.members[node]]
-        entries = [self._entry(v) for v in inputs if v.const is None and v.producer not in self.members]
-        return bool(
-            self.change.saving(node, self.members)
-            or any(entry is not None and entry.replaced for entry in entries)
-            or any(self._outside_readers(value)[0] for value in node.outputs)
-        )
-
     def stage(self, build: Builder) -> dict[Value, Value] | None:
         converted: dict[Value, Value] = {}
         replacements: dict[Value, Value] = {}

@@ -17,6 +17,7 @@ def between(body):
         (18, "s = Sigmoid(a) b = Mul(a, s)"),
         (18, "m = ReduceMean(a, {1,2}) b = Sub(a, m)"),
         (11, "m = ReduceMean<axes=[-1]>(a) b = Sub(a, m)"),
+        (18, "m = ReduceMean(a, {3}) d = Sub(a, m) s = Mul(d, d) v = ReduceMean(s, {3}) b = Div(d, v)"),
         (18, "b = Softmax(a)"),
         (18, "r = Relu(a) b = Concat<axis=3>(a, r)"),
         (18, "p, q = Split<axis=2>(a, {1,3}) b = Add(p, q)"),
@@ -42,7 +43,6 @@ def test_transposes_cancel_across(opset, body):
         (11, "b = Softmax<axis=2>(a)"),
         (18, "b = LayerNormalization(a, W[2])"),
         (18, "b = MatMul(a, W[2,5])"),
-        (18, "m = ReduceMean(a, {3}) d = Sub(a, m) s = Mul(d, d) v = ReduceMean(s, {3}) b = Div(d, v)"),
         (18, "q = QuantizeLinear(a, W[]) d = DequantizeLinear(q, W[]) b = Relu(d)"),
     ],
 )
