@@ -71,7 +71,7 @@ class Lessons:
         visited: set[Value] = set()
         while nodes:
             node = nodes.pop()
-            self._visits_left -= 1 + len(node.inputs)
+            self._visits_left -= len(node.inputs) + len(node.outputs)
             for value in (*node.inputs, *node.outputs):
                 dims = (*(value.shape or ()), *(value.symbolic or ()))
                 if value in visited or not _mention(dims, symbols):

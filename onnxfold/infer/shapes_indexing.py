@@ -44,15 +44,18 @@ def slice_cuts(node: Node) -> list[Cut]:
     return [Cut(*cut) for cut in zip(axes, starts, ends, steps, strict=True)]
 
 
-def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim | None:
-    """Count an index from the front and clamp it; None if its sign is not known."""
+def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim:
+    """Count an index from the front, and clamp it."""
     if isinstance(size, Poly) and not isinstance(index, Poly) and abs(index) >= _BEYOND_ANY_AXIS:
         return greatest if index > 0 else least
     if index == size:
         return greatest
     if at_least(index, 0):
         return 0 if index == 0 and least == 0 else minimum(index, greatest)
-    return maximum(index + size, least) if at_least(-1, index) else None
+    if at_least(-1, index):
+        return maximum(index + size, least)
+    is_negative = minimum(maximum(-index, 0), 1)
+    return minimum(maximum(index + size * is_negative, least), greatest)
 
 
 def cut_span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
@@ -62,15 +65,11 @@ def cut_span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
         return None
     if step > 0:
         start, end = _position(cut.start, size, 0, size), _position(cut.end, size, 0, size)
-        if start is None or end is None:
-            return None
         # No size is negative, though its polynomial may not show that.
         return start, ceil_div(end if start == 0 else maximum(end - start, 0), step)
-    if not isinstance(cut.end, Poly) and cut.end >= _BEYOND_ANY_AXIS:
+    if not at_least(_BEYOND_ANY_AXIS - 1, cut.end):
         return None  # onnxruntime reads this as "to the front", against the specification.
     start, end = _position(cut.start, size, -1, size - 1), _position(cut.end, size, -1, size - 1)
-    if start is None or end is None:
-        return None
     if not at_least(cut.start, -1):
         start = minimum(maximum(start, 0), size - 1)
     return start, ceil_div(maximum(start - end, 0), -step)

@@ -153,7 +153,8 @@ def split(node: Node, demands: Demands) -> Sequence[Partial]:
     axis = axis_in(node.attr("axis"), len(shape))
     sizes: Sequence[Dim | None]
     if (given := node.input(1)) is not None and given.shape != (0,):
-        sizes = given.ints or elements(given) or [None] * count
+        stored = given.const is not None and given.const.shape == (count,)
+        sizes = given.const.numpy().tolist() if given.const and stored else elements(given) or [None] * count
     elif node.attr("split"):
         sizes = node.attr("split")
     elif node.version < 18:

@@ -162,7 +162,11 @@ def recurrent(node: Node, demands: Demands) -> Sequence[Partial]:
     first, second, _ = node.inputs[0].shape or (None, None, None)
     directions = 2 if node.attr("direction") == "bidirectional" else 1
     hidden = node.attr("hidden_size") or shape_of(node.inputs[2])[2]
-    if node.attr("layout"):
+    batch_first = node.attr("layout")
+    for state in node.inputs[5:7]:
+        if state.shape is not None and first is not None and second is not None:
+            demands.same(*((first, state.shape[0]) if batch_first else (second, state.shape[1])))
+    if batch_first:
         return [[first, second, directions, hidden], *[[first, directions, hidden]] * 2]
     return [[first, directions, second, hidden], *[[directions, second, hidden]] * 2]
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 # The one assumption: no dynamic axis is longer than this. tf2onnx makes it too, to slice "to the end".
 MAX_SIZE = 10**9
 # Inference forgets a dim that is heavier, which bounds the time and the depth of all work on dims.
-MAX_WEIGHT = 64
+MAX_WEIGHT = 40
 
 _atom_ids = count()
 
@@ -148,7 +148,7 @@ def _shared(terms: Terms) -> Poly:
 
 def _multiply(first: Terms, second: Terms) -> Dim:
     if min(len(first), len(second)) > 1 and len(first) * len(second) > MAX_WEIGHT:
-        return _too_heavy()
+        return too_heavy()
     terms: Terms = {}
     for left, a in first.items():
         for right, b in second.items():
@@ -162,7 +162,8 @@ def symbol(name: str = "", low: float = 0, high: float = MAX_SIZE) -> Poly:
     return from_atom(Atom(low, high, name))
 
 
-def _too_heavy() -> Poly:
+def too_heavy() -> Poly:
+    """Return a stand-in for a result that is not worth working out, which inference then forgets."""
     atom = Atom(-math.inf, math.inf)
     atom.weight = MAX_WEIGHT + 1
     return from_atom(atom)

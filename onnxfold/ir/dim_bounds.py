@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from onnxfold.ir.dim import Atom, Dim, Monomial, Poly, from_atom, from_terms, product, remembered
+from onnxfold.ir.dim import Atom, Dim, Monomial, Poly, from_atom, from_terms, product, remembered, weight
 
 _PROOF_DEPTH = 3
+_MAX_DEEP_WEIGHT = 14  # A proof branches at each atom, so a heavier dim gets one step only.
 
 
 def bounds(dim: Dim) -> tuple[float, float]:
@@ -45,7 +46,10 @@ def upper_bound(dim: Dim) -> float:
 def at_least(dim: Dim, other: Dim) -> bool:
     """Tell whether `dim >= other` on every run."""
     if isinstance(dim, Poly) or isinstance(other, Poly):
-        return bounds(dim)[0] >= bounds(other)[1] or _is_nonnegative(dim - other, _PROOF_DEPTH)
+        if bounds(dim)[0] >= bounds(other)[1]:
+            return True
+        gap = dim - other
+        return _is_nonnegative(gap, _PROOF_DEPTH if weight(gap) <= _MAX_DEEP_WEIGHT else 1)
     return dim >= other
 
 

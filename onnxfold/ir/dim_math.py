@@ -21,8 +21,11 @@ from onnxfold.ir.dim import (
     remembered,
     symbols_of,
     terms_of,
+    too_heavy,
 )
 from onnxfold.ir.dim_bounds import at_least, bounds, differ, lower_bound, upper_bound, zero_implies_zero
+
+_MAX_BROADCAST_OPERANDS = 16
 
 
 def exact_div(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -171,10 +174,13 @@ def _broadcast_unknowns(first: Poly, second: Poly) -> Dim:
     kept = [*left, *(dim for dim in right if dim not in left)]
     if len(kept) in (len(left), len(right)):
         return first if len(kept) == len(left) else second
+    if len(kept) > _MAX_BROADCAST_OPERANDS:
+        return too_heavy()
     kept.sort(key=lambda dim: dim.weight if isinstance(dim, Poly) else 0)
     if (never_one := next((dim for dim in kept if differ(dim, 1)), None)) is not None:
         return never_one
-    for dim in kept[::-1]:
+    related = any(not isinstance(dim, Poly) or dim.weight > 1 for dim in kept)  # Plain symbols are not.
+    for dim in kept[::-1] if related else ():
         others = [other for other in kept if other is not dim]
         if others and _is_one_with(dim, others):
             kept = others

@@ -59,6 +59,12 @@ def test_an_operator_forces_equal_dims_on_earlier_values():
     assert found["b"].shape[0] == found["r"].shape[0] == found["a"].shape[0]
 
 
+def test_an_initial_state_fixes_the_batch():
+    weights = {"w": normal(1, 3, 4), "r": normal(1, 3, 3), "h": normal(1, 1, 3)}
+    found = facts('(float[T,N,4] x) => (float y) { y = RNN<hidden_size=3>(x, w, r, "", "", h) }', weights)
+    assert found["x"].shape[1] == found["y"].shape[2] == 1
+
+
 def test_a_cache_that_may_be_empty_forces_nothing():
     found = facts("(float[M,P] past, float[N,1] x) => (float y) { y = Concat<axis=1>(past, x) }")
     assert found["y"].shape[0] == found["x"].shape[0] != found["past"].shape[0]
