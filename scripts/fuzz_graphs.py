@@ -8,20 +8,48 @@ from __future__ import annotations
 import argparse
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import onnx
 
 import onnxfold
 from onnxfold.pipeline.selection import all_passes
-from scripts.random_graphs.trial import random_model, try_seed
+from scripts.random_graphs.trial import Outcome, random_model, try_seed
+
+BATCH = 1000
 
 
-def show(seed: int, options: dict[str, object]) -> None:
+def show(seed: int, options: dict[str, Any]) -> None:
     model, _ = random_model(seed)
     print(onnx.printer.to_text(model), try_seed(seed, **options), sep="\n")
-    print(onnx.printer.to_text(onnxfold.optimize(model, None, config=None, verify=False, **options).model))
+    print(onnx.printer.to_text(onnxfold.optimize(model, verify=False, **options).model))
+
+
+def try_seeds(seeds: range, jobs: int, options: dict[str, Any]) -> Iterator[tuple[int, Outcome]]:
+    """Yield each seed's outcome, and survive the graphs that crash onnxruntime."""
+    while seeds:
+        with ProcessPoolExecutor(jobs) as pool, suppress(BrokenProcessPool):
+            for outcome in pool.map(partial(try_seed, **options), seeds[:BATCH]):
+                yield seeds[0], outcome
+                seeds = seeds[1:]
+            continue
+        # The crash may have come from a seed beside this one, so try it alone.
+        alone = in_own_process(seeds[0], **options)
+        if alone is None and in_own_process(seeds[0], source_only=True) is not None:
+            alone = Outcome(ran=True, fault="the process crashed, which it does not on the source")
+        yield seeds[0], alone or Outcome()
+        seeds = seeds[1:]
+
+
+def in_own_process(seed: int, **options: Any) -> Outcome | None:
+    with ProcessPoolExecutor(1) as pool, suppress(BrokenProcessPool):
+        return pool.submit(try_seed, seed, **options).result()
+    return None
 
 
 def main() -> int:
@@ -40,15 +68,12 @@ def main() -> int:
     seeds = range(args.first, args.first + args.count)
     fired: Counter[str] = Counter()
     ran = faults = 0
-    with ProcessPoolExecutor(args.jobs) as pool:
-        for seed, outcome in zip(
-            seeds, pool.map(partial(try_seed, **options), seeds, chunksize=50), strict=True
-        ):
-            ran += outcome.ran
-            fired.update(outcome.rules)
-            if outcome.fault:
-                faults += 1
-                print(f"seed {seed}: {outcome.fault}\n    rules: {' '.join(outcome.rules)}", flush=True)
+    for seed, outcome in try_seeds(seeds, args.jobs, options):
+        ran += outcome.ran
+        fired.update(outcome.rules)
+        if outcome.fault:
+            faults += 1
+            print(f"seed {seed}: {outcome.fault}\n    rules: {' '.join(outcome.rules)}", flush=True)
     for definition in all_passes():
         if definition.rules and (definition.default or definition.name in (args.enable or "")):
             print(

@@ -108,7 +108,7 @@ def _is_ill_conditioned(source: Any, feed: Feed, expected: list[Any], error: flo
     return False
 
 
-def try_seed(seed: int, **options: Any) -> Outcome:
+def try_seed(seed: int, source_only: bool = False, **options: Any) -> Outcome:
     model, feeds = random_model(seed)
     if "opset" in options:  # docs/opsets.md: a converted model may refuse empty inputs.
         feeds = [feed for feed in feeds if feed["x"].size]
@@ -125,7 +125,7 @@ def try_seed(seed: int, **options: Any) -> Outcome:
             continue
     outcome = Outcome(ran=bool(runs))
     try:
-        outcome.fault = _judge(model, source, runs, options, outcome) if runs else None
+        outcome.fault = _judge(model, source, runs, options, outcome) if runs and not source_only else None
     except Exception as error:
         outcome.fault = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
     return outcome
