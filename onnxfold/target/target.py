@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 from onnx import NodeProto
 
-from onnxfold.ir import Model, Node, Value
+from onnxfold.ir import Model, Node, Value, dtypes
 from onnxfold.ir.model import FunctionKey, canonical_domain
 from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits, data_complaint
+
+_Limits = TypeVar("_Limits", OperatorLimits, TensorLimits)
 
 
 class Violation(NamedTuple):
@@ -49,18 +52,40 @@ class Target:
         return self.allowed is None or operator in self.allowed or operator == "Constant"
 
     def objection(self, node: Node) -> str | None:
-        """Say why the device cannot run this node, which may be staged; None if it can."""
+        """Say why rewriting should avoid or lower this node, which may be staged; None if it need not."""
+        return self._while_rewriting._objection(node)
+
+    def objects_to_operator(self, node: Node) -> bool:
+        """Tell whether the objection is to this operator, and not to a type or rank that all others share."""
+        return self._while_rewriting._operator_objection(node) is not None
+
+    @cached_property
+    def _while_rewriting(self) -> Target:
+        """For a device without float32, that stands for float16: the conversion comes last."""
+        if self.types is None or dtypes.FLOAT in self.types or dtypes.FLOAT16 not in self.types:
+            return self
+        limits = {
+            name: replace(_widened(item), inputs={key: _widened(one) for key, one in item.inputs.items()})
+            for name, item in self.limits.items()
+        }
+        return replace(self, types=self.types | {dtypes.FLOAT}, limits=limits)
+
+    def _operator_objection(self, node: Node) -> str | None:
         name = qualified_name(node.operator.domain, node.operator.name)
-        if not name:
-            return None
-        if not self.has(name):
+        if name and not self.has(name):
             return f"{self.name} lacks {name}"
-        limits = self.limits.get(name)
-        found = limits.complaint(node) if limits else None
-        types = self.types if name != "Constant" and (limits is None or limits.types is None) else None
-        if found is None and (types is not None or self.max_rank is not None):
-            rank = None if self.max_rank is None else Choice(high=self.max_rank)
-            found = data_complaint(node, TensorLimits(types, rank))
+        found = self.limits[name].complaint(node) if name in self.limits else None
+        return found and f"{self.name} lacks {name} {found}"
+
+    def _objection(self, node: Node) -> str | None:
+        found = self._operator_objection(node)
+        if found or (self.types is None and self.max_rank is None) or node.op in ("", "Constant"):
+            return found
+        name = qualified_name(node.operator.domain, node.operator.name)
+        types = self.types if name not in self.limits or self.limits[name].types is None else None
+        found = data_complaint(
+            node, TensorLimits(types, None if self.max_rank is None else Choice(high=self.max_rank))
+        )
         return found and f"{self.name} lacks {name} {found}"
 
     def violations(self, model: Model) -> list[Violation]:
@@ -73,7 +98,10 @@ class Target:
         found += [Violation("", "", self._dynamic_input(value)) for value in dynamic]
         inside: dict[FunctionKey, list[str]] = {}
         for node in model.graph.all_nodes():
-            objection = self.objection(node) or self._inner_objection(node, model, inside)
+            objection = self._objection(node)
+            if objection is not None and self.objection(node) is None:
+                objection += "; --fp16 converts all but the interface and the fragile operators"
+            objection = objection or self._inner_objection(node, model, inside)
             if objection is None and self.static_shapes and not dynamic and _starts_dynamic_shape(node):
                 objection = f"{self.name} needs static shapes, and that of this result is not known"
             if objection is not None:
@@ -96,6 +124,12 @@ class Target:
         if key not in inside:
             inside[key] = sorted({name for name in _operators_inside(key, model) if not self.has(name)})
         return f"{self.name} lacks {', '.join(inside[key])}, in the function's body" if inside[key] else None
+
+
+def _widened(limits: _Limits) -> _Limits:
+    if limits.types is None or dtypes.FLOAT16 not in limits.types:
+        return limits
+    return replace(limits, types=limits.types | {dtypes.FLOAT})
 
 
 def _operators_inside(start: FunctionKey, model: Model) -> Iterator[str]:

@@ -156,6 +156,27 @@ def test_a_transformer_block_fits_the_conv_npu():
     assert [operators(result).count(op) for op in ("Conv", "MatMul")] == [2, 2]
 
 
+def test_a_float16_device_needs_the_conversion_and_no_lowering(target):
+    model = parse(
+        "(float[n,4] x) => (float[n,4] y) { a = MatMul(x, w)  y = HardSwish(a) }", {"w": normal(4, 4)}
+    )
+    path = target(
+        """types = "float16"
+        operators.HardSwish.types = "float16"
+        operators.Cast.types = ["float", "float16"]"""
+    )
+    with pytest.raises(GateError, match="--fp16"):
+        onnxfold.optimize(model, target=path, verify=False)
+    result = onnxfold.optimize(model, target=path, fp16=True, verify=False).model
+    assert operators(result) == ["Cast", "MatMul", "HardSwish", "Cast"]
+
+
+def test_a_rank_that_no_operator_takes_is_reported_on_the_source_node(target):
+    model = parse("(float[2,2,2] x) => (float[2,2,2] y) { y = Mish(x) }")
+    with pytest.raises(GateError, match=r"lacks Mish with an input of rank 3 \(allowed: at most 2\)"):
+        onnxfold.optimize(model, target=target("max_rank = 2"), verify=False)
+
+
 def test_what_remains_fails_the_gate_and_writes_nothing(target, tmp_path):
     model = parse("(float[n] x) => (float[n] y) { y = Erf(x) }")
     model.graph.node[0].name = "the_erf"

@@ -32,6 +32,7 @@ def gru(attributes, steps=5, lengths=False):
 
 LACKING = {
     "reverse GRU": gru(', direction="reverse"'),
+    "reverse GRU of unknown length": gru(', direction="reverse"', steps="t"),
     "clipped GRU": gru(", clip=0.5"),
     "GRU with short sequences": gru("", lengths=True),
     "int16 Q/DQ": parse(

@@ -89,4 +89,5 @@ def expand_schema_function(node: Node, build: Builder) -> Outcome:
 def _is_chosen(node: Node, context: Context) -> bool:
     if node.op in context.lowered:  # Perhaps by another pass, which has then left it alone on purpose.
         return node.op in context.options(FunctionOptions).operators
-    return context.target is not None and node.operator.schema is not None and context.is_unwanted(node)
+    target = context.target
+    return target is not None and node.operator.schema is not None and target.objects_to_operator(node)

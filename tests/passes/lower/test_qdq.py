@@ -141,6 +141,10 @@ def test_neighbours_are_not_merged_into_the_arithmetic(op):
     assert_same_bits(pair(f"{op}(x, k)", f"{op}(d, k)"), TIES)
 
 
+def test_the_arithmetic_stays_float32_in_a_float16_model():
+    assert_same_bits(pair(), TIES, enable=["lower-qdq", "convert-fp16"])
+
+
 def test_rounds_by_addition_where_the_target_lacks_round():
     result = assert_same_bits(pair(), TIES, target=Target("t", denied=frozenset({"Round"})), **ON)
     assert "Round" not in result.ops
