@@ -19,6 +19,7 @@ from onnxfold.version import __version__
 
 VERSION = 1
 FOLDER = ".onnxfold-cache"
+_PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu")
 
 Fingerprints = Mapping[str, Fingerprint]  # By path, from the folder of the model that the files belong to.
 
@@ -28,43 +29,37 @@ def entry_path(home: Path, output: Path) -> Path:
     return home / FOLDER / f"{name}.json"
 
 
-def key_of(options: Options) -> str:
-    """Sum up the options, the files that they name, and the versions of what does the work."""
-    settings = asdict(options)
-    del settings["debug"]
-    named = [
-        Path(item)
-        for item in (options.target, options.data, *options.custom_ops)
-        if isinstance(item, str | Path)
-    ]
-    contents = [_digest_of(path) for path in named]
-    return hashlib.sha256(
-        json.dumps([_versions(), settings, contents], default=str, sort_keys=True).encode()
-    ).hexdigest()
+class Keys:
+    """Sums up options, the files that they name, and the versions of what does the work. One for each run."""
+
+    def __init__(self) -> None:
+        self._digest_of = cache(_digest_of)
+
+    def key_of(self, options: Options) -> str:
+        settings = asdict(options)
+        del settings["debug"]
+        named = (options.target, options.data, *options.custom_ops)
+        contents = [self._digest_of(Path(item)) for item in named if isinstance(item, str | Path)]
+        text = json.dumps([__version__, _packages(), settings, contents], default=str, sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
-@cache
 def _digest_of(path: Path) -> list[str]:
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
     try:
+        files = sorted(path.rglob("*")) if path.is_dir() else [path]
         return [f"{file}: {take_fingerprint(file).digest}" for file in files if file.is_file()]
     except OSError:  # The run will say what is wrong with it.
         return []
 
 
 @cache
-def _versions() -> list[str]:
-    """Importing these would take longer than a batch that has nothing to do."""
-    from importlib.metadata import distributions
+def _packages() -> list[str]:
+    """Importing them would take longer than a batch that has nothing to do."""
+    from importlib.metadata import distributions, entry_points
 
-    found = {
-        f"{package.name} {package.version}"
-        for package in distributions()
-        if package.name in ("onnx", "numpy")
-        or str(package.name).startswith("onnxruntime")
-        or package.entry_points.select(group="onnxfold.passes")
-    }
-    return [__version__, *sorted(found)]
+    plugins = [entry.dist for entry in entry_points(group="onnxfold.passes") if entry.dist]
+    found = [package for name in _PACKAGES for package in distributions(name=name)]
+    return sorted({f"{package.name} {package.version}" for package in (*found, *plugins)})
 
 
 def look_up(task: Task) -> ModelReport | None:

@@ -26,7 +26,8 @@ def run_batch(
 ) -> list[ModelReport]:
     """Return a report for each model, in the order of the sources. A model's failure is only reported."""
     found = discover(sources, run.output)
-    tasks = [_task(model, options_for(model.source), run) for model in found.models]
+    keys = cache.Keys()
+    tasks = [_task(model, options_for(model.source), run, keys) for model in found.models]
     reports: dict[Path, ModelReport] = {}
     if run.cache:
         with ThreadPoolExecutor(4) as threads:  # Hashing lets other threads run.
@@ -37,6 +38,7 @@ def run_batch(
         def say(news: str) -> None:
             progress(len(reports), len(tasks), news)
 
+        _refuse_bad_plans(pending)
         say(f"{len(pending):,} to do")
         with closing(_execute(pending, run, say)) as finished:
             for task, report in finished:
@@ -53,10 +55,20 @@ def run_elsewhere(source: Path, output: Path, options: Options, run: RunOptions)
     return report
 
 
-def _task(model: Placed, options: Options, run: RunOptions) -> Task:
+def _refuse_bad_plans(tasks: Sequence[Task]) -> None:
+    """A misspelt pass ends the batch before it starts. Looking loads onnx, so it needs a reason."""
+    for options in {task.key: task.options for task in tasks}.values():
+        names = (options.enable, options.disable, options.only, options.pipeline, options.passes)
+        if any(names) or options.target or options.opset is not None:
+            from onnxfold.pipeline.selection import make_plan
+
+            make_plan(options)
+
+
+def _task(model: Placed, options: Options, run: RunOptions, keys: cache.Keys) -> Task:
     entry = None if options.check else cache.entry_path(model.home, model.output)
     timeout = run.timeout or DEFAULT_TIMEOUT
-    return Task(model.source, model.output, options, os.getcwd(), timeout, entry, cache.key_of(options))
+    return Task(model.source, model.output, options, os.getcwd(), timeout, entry, keys.key_of(options))
 
 
 def _execute(

@@ -65,9 +65,9 @@ def optimize(sources: tuple[str, ...], config: str | None, no_config: bool | Non
     """Optimize, verify and write models. A source is a file, a folder or a glob."""
     if config is not None and no_config:
         raise click.UsageError("--config cannot go with --no-config.")
-    run_flags, model_flags = split_run_options(flags.given(typed))
     with Outcome("optimize", sources) as outcome:
-        outcome.write_to(run_flags.get("report", ()), run_flags.get("output"))
+        outcome.write_to([Path(name) for name in typed["report"]], typed["output"])
+        run_flags, model_flags = split_run_options(flags.given(typed))
         found = Config() if no_config else find_config() if config is None else load_config(Path(config))
         run = RunOptions(**{**found.run, **run_flags})
         outcome.write_to(run.report, run.output)

@@ -25,6 +25,7 @@ class Outcome:
 
     def write_to(self, reports: Sequence[Path], other_model: str | None) -> None:
         """Choose the report files, and refuse now those that could not be written at the end."""
+        self._reports = ()
         for path in reports:
             check_report_path(path, [*self._sources, *filter(None, [other_model])])
         self._reports = reports

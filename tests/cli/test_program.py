@@ -1,0 +1,67 @@
+"""What holds only for a process of its own: its imports, its terminal and its encoding."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import ENVIRONMENT, PROGRAM, cli, save, small_model
+
+
+def imports_of(*arguments):
+    command = [sys.executable, "-X", "importtime", *PROGRAM[1:], *arguments]
+    lines = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True).stderr.splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines if line.startswith("import time")}
+
+
+def test_a_single_run_imports_no_display_and_no_batch():
+    imported = imports_of("optimize", "m.onnx", "--no-verify")
+    assert "onnx" in imported
+    assert imported.isdisjoint({"rich", "onnxruntime", "onnxfold.batch.run", "onnxfold.report.page"})
+
+
+def test_a_finished_batch_imports_nothing_heavy():
+    with open("onnxfold.toml", "w") as config:
+        config.write('target = "no-rnn"\nverify = false\n')
+    assert cli("optimize", ".", "-o", "out").status == 0
+    imported = imports_of("optimize", ".", "-o", "out")
+    assert "onnxfold.batch.cache" in imported
+    assert imported.isdisjoint({"numpy", "onnx", "rich"})
+
+
+def test_a_name_that_the_terminal_cannot_encode():
+    save(small_model(), "\u6a21\u578b.onnx")
+    environment = ENVIRONMENT | {"PYTHONIOENCODING": "cp1252"}
+    ran = subprocess.run([*PROGRAM, "inspect", "\u6a21\u578b.onnx"], env=environment, capture_output=True)
+    assert ran.returncode == 0 and rb"\u6a21\u578b.onnx" in ran.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_progress_and_colour(no_color):
+    script = """if True:
+        import time
+        from onnxfold.cli import console, progress
+        from onnxfold.report.blocks import Line
+        progress.DELAY_SECONDS = 0
+        with progress.ProgressLine(quiet=False) as line:
+            line.show_batch(1, 2, "[bold]m\\x1b[2J")
+            input()
+        console.print_blocks([Line("verified", "good")])
+    """
+    ours, theirs = os.openpty()
+    environment = ENVIRONMENT | {"TERM": "xterm", "NO_COLOR": no_color, "COLUMNS": "100"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
+        os.close(theirs)
+        shown = b""
+        while b"[2J" not in shown:
+            shown += os.read(ours, 4096)
+        process.stdin.write(b"\n")
+        process.stdin.close()
+        while b"verified" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    assert b"1/2" in shown and rb"[bold]m\x1b[2J" in shown
+    assert (b"\x1b[32mverified" in shown) == (not no_color)

@@ -1,0 +1,73 @@
+"""Run the examples of the manual, page by page and from the top."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import get_type_hints
+
+import pytest
+import yaml
+
+from onnxfold.cli.group import COMMANDS, onnxfold
+from onnxfold.pipeline import ModelReport
+from onnxfold.pipeline.config import find_config
+from onnxfold.rewrite import registry
+from tests.commands import MODELS, ROOT, cli
+
+PAGES = ["commands", "config", "batches", "ci", "python", "switching"]
+
+
+def text_of(page):
+    return (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+
+
+def run_command(line):
+    program, *arguments = shlex.split(line, comments=True)
+    ran = cli(*arguments)
+    assert (program, ran.status) == ("onnxfold", int(line.partition("# exits ")[2] or 0)), (line, ran.err)
+
+
+@pytest.fixture(autouse=True)
+def _in_copy_of_checkout(tmp_path, monkeypatch):
+    shutil.copytree(MODELS, tmp_path / "models", ignore=shutil.ignore_patterns("*.opt.onnx", ".*"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_USER_PASSES", set())
+    yield
+    registry.PASSES.pop("no-reciprocal", None)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples(page):
+    """`sh` blocks run, and `shell` blocks, which need other machines, do not."""
+    blocks = re.findall(r"^```(sh|python|toml|yaml)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+    assert blocks
+    names = {}
+    for language, code in blocks:
+        if language == "python":
+            exec(code, names)
+        elif language == "toml":
+            Path("onnxfold.toml").unlink(missing_ok=True)
+            Path("pyproject.toml" if "[tool." in code else "onnxfold.toml").write_text(code)
+            assert find_config().overrides
+        else:
+            lines = (
+                code.splitlines()
+                if language == "sh"
+                else yaml.safe_load(code).get("models", {}).get("script", [])[1:]
+            )
+            for line in lines:
+                run_command(line)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_is_documented(name):
+    documented = set(re.findall(r"--[\w-]+", text_of("commands")))
+    flags = [
+        {*p.opts, *p.secondary_opts} for p in onnxfold.get_command(None, name).params if p.opts[0][0] == "-"
+    ]
+    assert [spellings for spellings in flags if not spellings & documented] == []
+
+
+def test_every_field_of_the_report_is_documented():
+    assert get_type_hints(ModelReport).keys() <= set(re.findall(r"`(\w+)`", text_of("ci")))
