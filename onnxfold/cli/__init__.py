@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -13,6 +14,7 @@ def main() -> NoReturn:
     """Run as a program: what is set here holds for the whole process."""
     gc.disable()  # Imports and graphs make a great many objects, and hardly any garbage.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled job cleans up too.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Else importing numpy starts a thread for each core.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
