@@ -198,6 +198,8 @@ class Comparison:
             )
         if outputs_differ:
             return self._concluded("verified", "the model magnifies rounding, and agrees region by region")
+        if blind and self._reference.has_loops:
+            self._gaps_in_cover.append("an output shows little, and tensors inside loops were not compared")
         if blind and any(finding.compared for finding in self._findings):
             return self._concluded("verified", "the outputs agree, and so do the inner tensors")
         if blind:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from onnxfold.verification.inputs.search import Case
+from onnxfold.verification.probes.stand_ins import Guess
 from onnxfold.verification.reference import Reference
 
 _MOST_LISTED = 4
@@ -36,7 +37,8 @@ def not_covered(reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
     if reference.search and (fixed := reference.search.unvaried()):
         yield f"only one size ran for {_listed([f'{label} ({size})' for label, size in fixed])}"
     for op, count in Counter(node.op_type for node in reference.stand_ins.nodes).items():
-        yield f"{counted(count, f'{op} node')}, which onnxruntime cannot run; made-up values stood in"
+        rest = "all after that" if reference.stand_ins.guess is Guess.NONE else "made-up values stood in"
+        yield f"{counted(count, f'{op} node')}, which onnxruntime cannot run, and {rest}"
     if reference.overridable and not any(case is reference.overriding for case in cases):
         yield f"{counted(len(reference.overridable), 'overridable initializer')} ran only as stored"
 

@@ -69,8 +69,7 @@ def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
         name: _LOWERED_ACCUMULATION if pairing.is_lowered else allowed[name].accumulation for name in standing
     }
     large = [name for name in standing if gaps[name].peak > rooms[name] * pairing.tolerance(name)]
-    after_step = flow.steps | flow.below(flow.steps, stop_at=gaps)
-    flipped = [name for name in standing if name in after_step]
+    flipped = [name for name in standing if name in pairing.after_step]
     excused = flow.below([*large, *flipped]) | set(flipped)
     frontier = [name for name in large if name not in excused]
     if pairing.is_lowered:  # Lost precision counts where it reaches an output, or hides behind one.

@@ -45,7 +45,7 @@ class Flow:
         self.children: dict[str, list[str]] = defaultdict(list)
         self.rounding: dict[str, float] = {}  # The coarsest on the way to each tensor, constants included.
         self.squashed: set[str] = set()
-        self.steps: set[str] = set()
+        self.steps: dict[str, str | None] = {}  # With the operator, unless it is somewhere in a body.
         self.containers: set[str] = set()  # All that may be other than a tensor.
         self._data = {value.name for value in graph.inputs if value.const is None}
         for value in (*graph.inputs, *graph.initializers):
@@ -81,7 +81,7 @@ class Flow:
             if ops[0] in _SQUASHING or (ops[0] in LAYOUT_OPS and not self.squashed.isdisjoint(data)):
                 self.squashed.add(name)
             if inherited and any(map(_is_step, inside)):
-                self.steps.add(name)
+                self.steps[name] = None if node.subgraphs else node.op
 
     def above(self, names: Iterable[str], stop_at: Collection[str] = ()) -> set[str]:
         """Return what these tensors are computed from, going no further than `stop_at`."""

@@ -30,7 +30,8 @@ def interface_faults(
     returned = [info.name for info in candidate.output]
     yield from (f"lacks the output {name!r}" for name in outputs if name not in returned)
     common = set(outputs)
-    if list(dict.fromkeys(n for n in returned if n in common)) != list(dict.fromkeys(outputs)):
+    order = list(dict.fromkeys(name for name in returned if name in common))
+    if not job.foreign and order != list(dict.fromkeys(outputs)):
         yield "returns its outputs in another order"
 
 

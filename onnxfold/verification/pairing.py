@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -138,6 +139,12 @@ class Pairing:
         if name not in self._blind:
             self._blind[name] = self._yardstick(name).is_blind(self.want[name])
         return self._blind[name]
+
+    @cached_property
+    def after_step(self) -> set[str]:
+        """The tensors whose own region can turn rounding into a whole step."""
+        flow = self.source.flow
+        return flow.steps.keys() | flow.below(flow.steps.keys() - self.gaps.keys(), stop_at=self.gaps)
 
     def is_last_to_see(self, name: str) -> bool:
         later = self.source.flow.below([name]) & self.gaps.keys()

@@ -21,9 +21,9 @@ from onnxfold.verification.inputs.values import FeedMaker
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.protos import all_graphs, copy_of
 from onnxfold.verification.probes.randomness import seed_like
-from onnxfold.verification.probes.stand_ins import StandIns, lacking_operator
+from onnxfold.verification.probes.stand_ins import Guess, StandIns, lacking_operator
 from onnxfold.verification.protocol import Job
-from onnxfold.verification.runtime import RunError, Runtime, Values
+from onnxfold.verification.runtime import RunError, Runtime, Session, Values
 from onnxfold.verification.subject import Subject, branches_taken, read_proto
 
 _LIGHT_NODES = 2000
@@ -44,12 +44,15 @@ class Reference:
         self.stand_ins = StandIns()
         self.ignores_value_info = False
         self.search: Search | None = None
+        self._session: Session | None = None
         graphs = all_graphs(self.proto.graph)
         nodes = [node for graph in graphs for node in graph.node]
         tensors = [a.t for node in nodes if node.op_type == "Constant" for a in node.attribute]
         weights = sum(math.prod(t.dims) for t in tensors + [t for graph in graphs for t in graph.initializer])
-        has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
-        self._is_light = weights <= _LIGHT_WEIGHTS and len(nodes) <= _LIGHT_NODES / (10 if has_loops else 1)
+        self.has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
+        self._is_light = weights <= _LIGHT_WEIGHTS and len(nodes) <= _LIGHT_NODES / (
+            10 if self.has_loops else 1
+        )
         self._has_few_weights = weights <= _LIGHT_WEIGHTS
         self._prepare()
 
@@ -67,15 +70,17 @@ class Reference:
         """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
         counts = self._counter.counts
         names = list(dict.fromkeys([*self.outputs, *self._job.edits.inputs, *filter(None, [counts])]))
-        start = time.monotonic()
+        start = time.process_time()
         self._runs += 1
+        self._session = self._session or self.subject.counting_session()[0]
         values = self._session.run(feed, names, self.run_seconds)
         taken = branches_taken(self._counter, values[counts] if counts else ())
         feed = feed | {name: values[name] for name in self._job.edits.inputs}
-        return Case(feed, {name: values[name] for name in self.outputs}, taken, time.monotonic() - start)
+        return Case(feed, {name: values[name] for name in self.outputs}, taken, time.process_time() - start)
 
     def rewind(self) -> None:
-        self._session.rewind()
+        if self._session is not None:
+            self._session.rewind()
 
     def _prepare(self) -> None:
         """Try the model as it is, then with fewer of its claims, then without what cannot load."""
@@ -84,14 +89,15 @@ class Reference:
             try:
                 self._load()
                 self._find_cases()
+                self._session = None  # Lets go of the weights. Few comparisons need more runs.
                 return
             except RunError as error:
                 lacking = lacking_operator(error)
                 first_error = first_error or error
                 if lacking and lacking not in self.stand_ins.operators:
                     self.stand_ins.operators.append(lacking)
-                elif self.stand_ins.operators and self.stand_ins.pass_through and not error.exhausted:
-                    self.stand_ins.pass_through = False
+                elif self.stand_ins.operators and self.stand_ins.guess < Guess.NONE and not error.exhausted:
+                    self.stand_ins.guess = Guess(self.stand_ins.guess + 1)
                 elif not (self.ignores_value_info or error.exhausted) and self.proto.graph.value_info:
                     self.ignores_value_info = True
                 else:
@@ -111,6 +117,8 @@ class Reference:
             Subject(proto, self._config, self._runtime).name_nodes()
             self.stand_ins.plan(copy_of(proto).graph)
             self.outputs += self.stand_ins.apply(graph)
+            dropped = returned - {info.name for info in graph.output}
+            self.outputs = [name for name in self.outputs if name not in dropped]
         self.outputs = list(dict.fromkeys(self.outputs))
         self.subject = self.subject_like_source(proto, self._config, is_source=True)
         self.subject.name_nodes()
@@ -126,9 +134,7 @@ class Reference:
         if self.ignores_value_info:
             subject.forget_value_info()
         if is_source:
-            self._random_nodes = [
-                type(node).FromString(node.SerializeToString()) for node in subject.random_nodes
-            ]
+            self._random_nodes = subject.random_nodes
         seed_like(subject.random_nodes, self._random_nodes, self._job.options.seed)
         return subject
 
@@ -154,7 +160,7 @@ class Reference:
         self.cases = list(search.cases)
         self._add_overriding_case()
         if self.subject.random_nodes and self._runs != len(self.cases):
-            self._session.rewind()  # Candidates will make just these runs, so the draws must follow them.
+            self.rewind()  # Candidates will make just these runs, so the draws must follow them.
             self.cases = [replace(self.run(case.feed), recipe=case.recipe) for case in self.cases]
             self.overriding = self.overriding and self.cases[-1]
 

@@ -5,7 +5,7 @@ Rounding cannot build up this way, so a chaotic or quantized model is judged as 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _DRAWS = 2
 _UNSTEADY = 0.05  # The mean movement past which agreeing with a region's movement proves nothing.
 _RENAMED = 1e-2  # A smaller difference is damage, not a name that was used again.
 _MERGES = 2
+_FLIP_MARGIN = 4  # A flip is as large as the one that a nudge causes, only rarer or more common.
 
 
 class Regions:
@@ -43,33 +44,24 @@ class Regions:
     def faults(self) -> dict[str, Gap]:
         """Return the regions that differ by more than rounding, in order."""
         first = faults = self._faults(self._cuts)
-        if not self._pairing.foreign:
-            return first
+        flow, cuts = self._pairing.candidate.flow, self._cuts
         # Another tool may have given a name other contents: join its region to the following ones.
-        flow, outputs = self._pairing.candidate.flow, self._pairing.outputs
-        cuts = self._cuts
-        for _ in range(_MERGES):
-            if not faults or any(
-                name in outputs and not flow.above([name]) & faults.keys() for name in faults
-            ):
+        for _ in range(_MERGES if self._pairing.foreign else 0):
+            if not faults or next(iter(first.values())).peak < _RENAMED:
                 break
-            if next(iter(first.values())).peak < _RENAMED:
+            sighted = {name for name in cuts if name not in faults and not self._pairing.is_blind(name)}
+            following = flow.below(faults, stop_at=sighted)
+            witnesses = following & sighted
+            if not faults.keys() <= flow.above(witnesses) - set(self._pairing.outputs):
                 break
-            sighted = {name for name in cuts if not self._pairing.is_blind(name)} - faults.keys()
-            joined = (faults.keys() | flow.below(faults, stop_at=sighted)) - sighted - set(outputs)
-            seen_later = flow.above(
-                name for name in cuts if name not in joined and not self._pairing.is_blind(name)
-            )
-            if not faults.keys() & joined <= seen_later:
-                break
+            joined = (faults.keys() | following) - witnesses - set(self._pairing.outputs)
             cuts = [name for name in cuts if name not in joined]
-            faults = self._faults(cuts)
-        if not faults:
-            return {}
+            faults = self._faults(cuts, witnesses)
         causes = flow.above(faults) | faults.keys()
         return {name: gap for name, gap in first.items() if name in causes} or faults
 
-    def _faults(self, cuts: Sequence[str]) -> dict[str, Gap]:
+    def _faults(self, cuts: Sequence[str], witnesses: Collection[str] = ()) -> dict[str, Gap]:
+        """`witnesses` must agree outright: nudges could excuse the very difference that they are to clear."""
         pairing = self._pairing
         try:
             computed = self._run_candidate(cuts)
@@ -84,21 +76,37 @@ class Regions:
         suspects = [
             name for name in pairing.gaps if name in gaps and gaps[name].peak > pairing.tolerance(name)
         ]
-        moved = self._movement(cuts, suspects) if suspects else {}
+        fed = pairing.feed.keys() | set(cuts)
+        movable = [name for name in suspects if name not in witnesses and not self._is_same_step(name, fed)]
+        moved = dict.fromkeys(suspects, Gap()) | (self._movement(cuts, movable) if movable else {})
         faults = {}
         self.unsteady = []
         for name in suspects:
             margin = allowance(pairing.rounding(name)).margin
             tolerance, gap = pairing.tolerance(name), gaps[name]
             # The mean tells a few flipped roundings from a step that every element takes.
-            if (
-                gap.peak > tolerance + margin * moved[name].peak
-                or gap.mean > tolerance + margin * moved[name].mean
-            ):
+            most_peak = (min(margin, _FLIP_MARGIN) if name in pairing.after_step else margin) * moved[
+                name
+            ].peak
+            if gap.peak > tolerance + most_peak or gap.mean > tolerance + margin * moved[name].mean:
                 faults[name] = gap
-            elif gap.mean > _UNSTEADY and np.size(pairing.want[name]) > 1 / _UNSTEADY:
+            elif gap.mean > _UNSTEADY and not self._may_be_one_flip(name):
                 self.unsteady.append(name)
         return faults
+
+    def _is_same_step(self, name: str, fed: set[str]) -> bool:
+        """Nothing can flip where both models give the same data straight to the same rounding node."""
+        ours, theirs = self._pairing.source.flow, self._pairing.candidate.flow
+        op = ours.steps.get(name)
+        is_alike = op is not None and op == theirs.steps.get(name) and not self._pairing.is_lowered
+        return is_alike and ours.parents[name] == theirs.parents[name] and fed.issuperset(ours.parents[name])
+
+    def _may_be_one_flip(self, name: str) -> bool:
+        """In a tensor of few elements, a single flip is already a large share."""
+        value = self._pairing.want[name]
+        return (
+            name in self._pairing.after_step and isinstance(value, np.ndarray) and value.size <= 1 / _UNSTEADY
+        )
 
     def _run_candidate(self, cuts: Sequence[str]) -> Values:
         pairing = self._pairing

@@ -163,7 +163,9 @@ class Session:
             results = self._session.run(list(names), given, options) if names else []
         except Exception as error:
             if options.terminate:
-                raise RunError(f"one run did not finish in {seconds:.3g} s", exhausted=True) from None
+                raise RunError(
+                    f"one run did not finish in {seconds:.3g} s; --check-timeout allows more", exhausted=True
+                ) from None
             if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
                 raise RunError("onnxruntime ran out of memory", exhausted=True) from None
             raise RunError(str(error)) from None

@@ -123,3 +123,17 @@ def test_float16_passes_at_its_tolerance_unless_it_overflows(how):
     assert status(root_of_square(3, False), root_of_square(3.2, True), **how) == "mismatch"
     result = verdict(root_of_square(300, False), root_of_square(300, True), **how)
     assert (result.status, result.first_difference) == ("mismatch", "q")
+
+
+def test_matmul_nbits_flips_pass_but_a_changed_block_does_not():
+    def model(start, scales):
+        packed = np.random.default_rng(0).integers(0, 256, (64, 2, 16), np.uint8)
+        product = "com.microsoft.MatMulNBits<K = 64, N = 64, bits = 4, block_size = 32, accuracy_level = 4>"
+        text = f"{{ {start}  p = {product}(s, w, scales)  q = Mul(p, big)  y = Sin(q) }}"
+        head = f"(float[N, 64] x) => (float[N, 64] y) {CONSTANTS}"
+        return parse(head + text, {"w": packed, "scales": scales}, domains=["com.microsoft"])
+
+    scales = np.abs(normal(128))
+    changed = np.where(np.arange(128) == 77, scales * 1.05, scales)
+    assert "region by region" in verdict(model(EXACT, scales), model(FOLDED, scales)).reason
+    assert verdict(model(EXACT, scales), model(FOLDED, changed)).first_difference == "p"

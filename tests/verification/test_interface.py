@@ -89,6 +89,15 @@ def test_the_output_of_an_unknown_operator_is_shaped_for_its_readers():
     assert status(model(1), model(2)) == "mismatch"
 
 
+def test_what_cannot_run_after_an_unknown_operator_is_left_out():
+    def model(op):
+        text = f"{{ h = {op}(x)  m = acme.Bundle(h)  y = ConcatFromSequence<axis = 0>(m) }}"
+        return parse("(float[N, 4] x) => (float[M, 4] y)" + text, domains=["acme"])
+
+    assert "all after that" in verdict(model("Sin")).not_covered[0]
+    assert status(model("Sin"), model("Cos")) == "mismatch"
+
+
 def test_stale_value_info_does_not_stop_the_check():
     model = parse("(float[N, 4] x) => (float[N, 4] y) <int64[9] h> { h = Sin(x)  y = Cos(h) }")
     assert status(model) == "verified"

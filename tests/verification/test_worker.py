@@ -11,14 +11,16 @@ import psutil
 import pytest
 
 from onnxfold.errors import ModelError, OptionError
-from onnxfold.verification import Check, CheckOptions
+from onnxfold.verification import Check, CheckOptions, Verdict
+from onnxfold.verification.process import WorkerLostError
+from onnxfold.verification.protocol import IfLost
 from tests.support import parse
 from tests.verification.helpers import saved
 
 MODEL = "(float[N] x) => (float[N] y) <float k = {1000}> { big = Mul(x, k)  y = OP(big) }"
 ENDLESS = """(float[2] x) => (float[2] y) <bool yes = {1}> {
-    y = Loop(, yes, x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
-        on = Identity(go)  w = Sin(v) }> }""".replace("(, yes", '("", yes')
+    y = Loop("", yes, x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
+        on = Identity(go)  w = Sin(v) }> }"""
 
 
 @pytest.fixture
@@ -98,3 +100,31 @@ def test_no_worker_outlives_a_killed_parent(tmp_path):
             time.sleep(0.02)
     except psutil.NoSuchProcess:
         pass
+
+
+@pytest.mark.parametrize(
+    ("note", "status"),
+    [
+        (IfLost(), "unverified"),
+        (IfLost(blames_candidate=True), "mismatch"),
+        (IfLost(verdict=Verdict("mismatch", "the outputs differ")), "mismatch"),
+    ],
+)
+def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, note, status):
+    jobs = []
+
+    class CrashingWorker:
+        def __init__(self, job):
+            jobs.append(job)
+
+        def ask(self, request):
+            raise WorkerLostError("onnxruntime crashed", note, crashed=True)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("onnxfold.verification.check.WorkerProcess", CrashingWorker)
+    with Check(source) as check:
+        result = check.compare(source)
+    assert result.status == status and "crashed" in result.reason
+    assert [job.cautious for job in jobs] == ([False, True] if status == "unverified" else [False])

@@ -21,6 +21,7 @@ _LATER_ATTEMPTS = 24
 _MOST_ELEMENTS = 1 << 24  # In a feed, unless the model's fixed dims ask for more.
 _MOST_CASES = 24
 _LIGHT_ELEMENTS = 100_000
+_LIGHT_SECONDS = 0.1  # Few weights and small inputs can still mean much work.
 _TINY_NODES = 200
 
 
@@ -31,7 +32,7 @@ class Case:
     feed: Values
     outputs: Values
     taken: frozenset[Branch]
-    seconds: float
+    seconds: float  # Of processor time.
     recipe: Recipe | None = None
 
 
@@ -55,6 +56,7 @@ class Search:
         first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
         self.is_light = self.is_light and self._maker.elements(self.base) <= _LIGHT_ELEMENTS
+        self.is_light = self.is_light and first.seconds <= _LIGHT_SECONDS
         has_mask = any(spec.role.is_mask for spec in self.signature.inputs)
         if self.signature.free or (self.signature.inputs and (self.is_light or has_mask)):
             self._keep(self._second())
@@ -211,8 +213,9 @@ class Search:
         """Edges weigh most in a small input, and a size of 1 broadcasts."""
         sizes = self.signature.sizes
         open_keys = [k for k in self.signature.free if sizes[k].given is None and recipe.sizes[k] > 1]
-        for halves in (1, 2, 3):
-            least = {key: max(sizes[key].unit * halves // 2, halves) for key in open_keys}
+        # Just short of the stride, the last window reaches into the padding.
+        for units, less, floor in ((1, 1, 1), (1, 0, 2), (2, 0, 3)):
+            least = {key: max(sizes[key].unit * units - less, floor) for key in open_keys}
             if least and (found := self.attempt(replace(recipe, sizes=recipe.sizes | least, draw=4))):
                 return found
         return None

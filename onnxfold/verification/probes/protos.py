@@ -68,6 +68,13 @@ def set_outputs(graph: GraphProto, names: Iterable[str]) -> None:
         graph.output.add(name=name)
 
 
+def names_read(node: NodeProto) -> list[str]:
+    """Return the inputs of a node and of all inside it."""
+    inside = [graph for body in bodies(node) for graph in all_graphs(body)]
+    names = [*node.input, *(name for graph in inside for inner in graph.node for name in inner.input)]
+    return [name for name in (*names, *(info.name for graph in inside for info in graph.output)) if name]
+
+
 def prune(graph: GraphProto) -> None:
     """Remove the nodes that no output needs, which onnxruntime would run all the same."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
@@ -77,10 +84,7 @@ def prune(graph: GraphProto) -> None:
         index = makers.get(pending.pop())
         if index is not None and index not in needed:
             needed.add(index)
-            pending += graph.node[index].input
-            for inner in (graph for body in bodies(graph.node[index]) for graph in all_graphs(body)):
-                pending += [name for node in inner.node for name in node.input]
-                pending += [info.name for info in inner.output]
+            pending += names_read(graph.node[index])
     kept = [graph.node[index] for index in sorted(needed)]
     del graph.node[:]
     graph.node.extend(kept)

@@ -6,12 +6,21 @@ The inputs of such a node become outputs. Its outputs get generated values, or i
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
+from enum import IntEnum
 
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto, defs, helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, defs, helper
 
 from onnxfold.ir import dtypes
-from onnxfold.verification.probes.protos import add_node, all_graphs, pair_nodes
+from onnxfold.verification.probes.protos import (
+    add_node,
+    all_graphs,
+    names_read,
+    pair_nodes,
+    prune,
+    set_outputs,
+)
 from onnxfold.verification.runtime import RunError
 
 _LACKING = re.compile(
@@ -30,12 +39,20 @@ class NotComparableError(Exception):
     """The second model has a node that cannot run, and the first has none like it."""
 
 
+class Guess(IntEnum):
+    """What stands in for an output of unknown shape, in the order of trying."""
+
+    FIRST_INPUT = 0
+    GENERATED = 1  # Shaped for its readers.
+    NONE = 2  # All that follows the node is left out.
+
+
 @dataclass
 class StandIns:
     """What replaces the nodes of `operators`, worked out on the source and repeated on candidates."""
 
     operators: list[str] = field(default_factory=list)
-    pass_through: bool = True  # Guess that an output of unknown shape is like the node's first input.
+    guess: Guess = Guess.FIRST_INPUT
     nodes: list[NodeProto] = field(default_factory=list)
     _types: dict[str, TypeProto] = field(default_factory=dict)
     _weights: set[str] = field(default_factory=set)
@@ -55,7 +72,7 @@ class StandIns:
         """Replace the nodes, and return the new outputs."""
         found = self._lacking(graph)
         pairs = pair_nodes([node for _, node in found], self.nodes)
-        exposed = []
+        given, exposed = len(graph.input), []
         for index, (owner, node) in enumerate(found):
             model = self.nodes[pairs[index]] if index in pairs else None
             if model is None or _signature(node) != _signature(model):
@@ -72,8 +89,14 @@ class StandIns:
             for index in reversed(range(len(owner.node))):
                 if owner.node[index].op_type in self.operators:
                     del owner.node[index]
-        for name in exposed:
-            graph.output.add(name=name)
+        outputs = [*(info.name for info in graph.output), *exposed]
+        if self.guess is Guess.NONE:
+            unknown = _computed_from(graph, [info.name for info in graph.input[given:]])
+            set_outputs(graph, (name for name in outputs if name not in unknown))
+            prune(graph)
+            del graph.input[given:]
+            return [name for name in exposed if name not in unknown]
+        graph.output.extend(ValueInfoProto(name=name) for name in exposed)
         return exposed
 
     def _supply(
@@ -81,10 +104,8 @@ class StandIns:
     ) -> None:
         kind = declared.tensor_type.elem_type
         first = next(filter(None, node.input), None)
-        if self.pass_through and first and not declared.tensor_type.HasField("shape"):
-            add_node(owner, "Cast", [first], name, to=kind) if kind else add_node(
-                owner, "Identity", [first], name
-            )
+        if self.guess is Guess.FIRST_INPUT and first and not declared.tensor_type.HasField("shape"):
+            add_node(owner, "Cast" if kind else "Identity", [first], name, to=kind or None)
             return
         known = (
             declared if declared.WhichOneof("value") else helper.make_tensor_type_proto(dtypes.FLOAT, None)
@@ -94,6 +115,18 @@ class StandIns:
 
     def _lacking(self, graph: GraphProto) -> list[tuple[GraphProto, NodeProto]]:
         return [(g, node) for g in all_graphs(graph) for node in g.node if node.op_type in self.operators]
+
+
+def _computed_from(graph: GraphProto, names: list[str]) -> set[str]:
+    readers: dict[str, list[str]] = defaultdict(list)
+    for node in graph.node:
+        for name in names_read(node):
+            readers[name] += node.output
+    found = set(names)
+    for name in names:
+        names += [later for later in readers[name] if later not in found]
+        found.update(readers[name])
+    return found
 
 
 def _copy(node: NodeProto) -> NodeProto:
