@@ -17,7 +17,7 @@ from scripts.random_graphs.motifs_arithmetic import (
     unary,
     windowed,
 )
-from scripts.random_graphs.motifs_movement import concat, gather, pieces, reshape, transpose, unit_axes
+from scripts.random_graphs.motifs_movement import concat, gather, pad, pieces, reshape, transpose, unit_axes
 
 
 def passage(make: Maker, x: Tensor) -> Tensor:
@@ -238,3 +238,39 @@ def spelt_reduction(make: Maker, x: Tensor) -> Tensor:
     shape = x.resized(axis, size // 2)
     halves = [make.track(make.slice(x, axis, start, start + size // 2), shape) for start in (0, size // 2)]
     return make.op("Sqrt", make.op("Add", *[make.op("Mul", half, half) for half in halves]))
+
+
+@motif()
+def repeated_step(make: Maker, x: Tensor) -> Tensor:
+    need(x.rank >= 2)
+    if make.chance():
+        return pad(make, pad(make, x))
+    op = make.pick(["ReduceMax", "ReduceSum", "ReduceMean"])
+    for axis in make.random.sample(range(x.rank), 2):
+        need(x.size(axis))
+        x = make.track(make.with_axes(op, x, [axis]), x.resized(axis, 1))
+    return x
+
+
+@motif()
+def clipped_quantizer(make: Maker, x: Tensor) -> Tensor:
+    need(make.opset >= 10)
+    # Multiples of a third lie far from the ties of these scales.
+    levels = make.op("Div", make.op("Sign", x), make.const(3))
+    clipped = make.op("Relu", levels) if make.chance() else make.clip(levels, 0.0, make.pick([0.25, 6.0]))
+    parameters = make.const(0.01), make.const(make.pick([0, 0, 9]), np.uint8)
+    return make.op(
+        "DequantizeLinear", make.value("QuantizeLinear", clipped, *parameters), *parameters, shape=x.shape
+    )
+
+
+@motif()
+def scaled_column(make: Maker, x: Tensor) -> Tensor:
+    need(x.rank <= 2 and all(isinstance(dim, str) or dim <= 2 for dim in x.shape))
+    rows = make.op(
+        "Add",
+        make.with_axes("Unsqueeze", x, [x.rank, x.rank + 1]),
+        make.weight(1024, 1),
+        shape=(*x.shape, 1024, 1),
+    )
+    return make.op("Mul", make.op("Sin", rows), make.const(0.3))
