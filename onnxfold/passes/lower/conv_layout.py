@@ -126,7 +126,13 @@ class Layout:
                 return build.reshape(view, target)
         sizes = build.slice(build.op("Shape", self.rows), [0], [-1], [0])
         shape = build.concat([sizes, axis_size(build, view, 1)], 0)
-        return build.op("Reshape", view, shape, allowzero=1 if build.opset >= 14 else None)
+        if build.opset >= 14:
+            return build.op("Reshape", view, shape, allowzero=1)
+        if leading is not None and not all(map(is_nonzero, leading[1:])):
+            # A 0 in the target copies the input's size at its place, so that size is made 0 too.
+            repeats = build.cast(build.cast(shape, dtypes.BOOL), dtypes.INT64)
+            view = build.op("Tile", arranged(build, view, [0, *[None] * (len(leading) - 1), 1], 4), repeats)
+        return build.reshape(view, shape)
 
     def _leading(self) -> tuple[Dim, ...] | None:
         return None if self.rows is None or self.rows.shape is None else self.rows.shape[:-1]

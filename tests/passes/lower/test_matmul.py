@@ -110,9 +110,10 @@ def test_a_value_between_layers_can_be_an_output_too():
     assert lowered(model).counts["Transpose"] == 3
 
 
-@pytest.mark.parametrize("dims", [{"n": 0, "t": 3}, {"n": 2, "t": 0}])
-def test_empty_inputs(dims):
-    model = parse(f"(float[n,t,4] x) => (float[n,t,4] y) {{ {MLPS['plain']} }}", WEIGHTS)
+@pytest.mark.parametrize("dims", [{"n": 0, "t": 3}, {"n": 2, "t": 0}, {"n": 0, "t": 0}, {"n": 2, "t": 3}])
+@pytest.mark.parametrize("opset", [7, 13, 14])
+def test_empty_inputs(dims, opset):
+    model = parse(f"(float[n,t,4] x) => (float[n,t,4] y) {{ {MLPS['plain']} }}", WEIGHTS, opset=opset)
     lowered(model, feeds=[make_feed(model, **dims)])
 
 
