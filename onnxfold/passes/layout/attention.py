@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from onnxfold.passes.common.matching import operand_orders, permutation, with_co
 from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import (
+    MAX_READERS,
     axis_of,
     holds_sizes,
     is_quantized,
@@ -141,7 +143,8 @@ def _is_shared_table(value: Value) -> bool:
 
 
 def _only_scales(table: Value) -> bool:
-    return all(reader.op == "Mul" and reader.graph is table.graph for reader, _ in table.uses)
+    uses = islice(table.uses, MAX_READERS)
+    return all(reader.op == "Mul" and reader.graph is table.graph for reader, _ in uses)
 
 
 def _without_sign(value: Value, reader: Node) -> tuple[Value, int]:

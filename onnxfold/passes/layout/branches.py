@@ -57,7 +57,7 @@ def prune_branch_outputs(node: Node, build: Builder) -> Outcome:
 
 
 @PRUNE.rule("If", keeps_bits=True)
-def swap_negatedbranches_of(node: Node, build: Builder) -> Outcome:
+def swap_negated_branches(node: Node, build: Builder) -> Outcome:
     """An If on a Not swaps its branches instead."""
     negation = node.inputs[0].sole_producer("Not")
     if negation is None or not can_copy(node):

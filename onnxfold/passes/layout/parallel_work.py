@@ -85,7 +85,7 @@ class _Lanes:
             return self._axis not in (reduced_axes(node) or [self._axis])
         if node.op in _NORMS:
             return (axis_of(node) or 0) > self._axis and all(
-                (value.rank or 0) < self._rank - self._axis for value in shared
+                (value.rank or self._rank) < self._rank - self._axis for value in shared
             )
         if node.op == "Slice":
             cuts = cuts_of(node)

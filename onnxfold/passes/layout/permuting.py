@@ -75,7 +75,9 @@ class Permutation(Change):
         op = node.op
         if op in _NORMS or (op in _SOFTMAXES and node.version < 13):
             axis = axis_of(node)  # These work on all axes from this one on.
-            return axis is not None and self._perm[axis:] == list(range(axis, self._rank))
+            if axis is None or self._perm[axis:] != list(range(axis, self._rank)):
+                return False
+            return all(v.rank is not None and v.rank <= self._rank - axis for v in node.inputs[1:] if v.name)
         if op in _REDUCING:
             return reduced_axes(node) is not None
         if op in _ONE_AXIS:

@@ -48,6 +48,8 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
         node = waiting.popleft()
         if node.frozen or node.graph is not build.graph or (carried := change.carried(node)) is None:
             continue
+        if node.op in ("Max", "Mean", "Min", "Sum") and node.version < 8:
+            continue  # These do not broadcast yet.
         if any(len(value.uses) > MAX_READERS for value in node.outputs) or is_quantized(node):
             continue
         for value in region.add(node, carried):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.common.matching import permutation
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import is_quantized, readers_among, sole_producer_beside
@@ -36,7 +37,9 @@ def move_transposes(node: Node, build: Builder) -> Outcome:
 def _swapped_matrix(value: Value) -> Value | None:
     """Return the matrix that this value is the Transpose of."""
     transpose = value.made_by("Transpose")
-    return transpose.inputs[0] if transpose is not None and permutation(transpose) == [1, 0] else None
+    if transpose is None or permutation(transpose) != [1, 0] or is_quantized(transpose):
+        return None
+    return transpose.inputs[0]
 
 
 def _is_matrix_product(node: Node, build: Builder) -> bool:
@@ -85,6 +88,9 @@ def fold_transpose_into_einsum(node: Node, build: Builder) -> Outcome:
     operands, arrow, result = node.attr("equation").replace(" ", "").partition("->")
     terms = operands.split(",")
     if not arrow or "." in operands or len(terms) != len(node.inputs) or is_quantized(node):
+        return None
+    # onnxruntime divides by zero on some equations when an operand is empty.
+    if not all(value.shape is not None and all(map(is_nonzero, value.shape)) for value in node.inputs):
         return None
     inputs, replaced = list(node.inputs), node.output
     for index, value in enumerate(node.inputs):

@@ -97,3 +97,10 @@ def test_a_mask_that_each_layer_trims_is_converted_once():
     text = """(float[N,8] x, int64[1] a, int64[1] b) => (float[N,?] y, float[N,?] z) {
         p = Slice(x, {0}, a, {1}) y = Exp(p) q = Slice(x, {0}, b, {1}) z = Exp(q) }"""
     assert ops_after(text) == "Exp Slice Slice"
+
+
+@pytest.mark.parametrize("kind", ["bool", "int8", "uint16", "int32", "uint64", "float16", "double"])
+def test_a_split_runs_for_every_type_that_slices_did(kind):
+    text = f"""({kind}[N,4] x) => ({kind}[N,1] y, {kind}[N,3] z) {{
+        y = Slice(x, {{0}}, {{1}}, {{1}}) z = Slice(x, {{1}}, {{4}}, {{1}}) }}"""
+    assert ops_after(text) == "Split"

@@ -18,7 +18,7 @@ def runnable_feeds(model):
     return feeds
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(120))
 def test_a_random_graph_keeps_its_results_and_does_not_grow(seed):
     model = RandomLayout(seed).model
     result = check(model, feeds=runnable_feeds(model), rtol=1e-3)

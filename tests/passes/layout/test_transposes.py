@@ -1,6 +1,7 @@
 import pytest
 
-from tests.passes.layout.helpers import is_left_alone, ops_after, optimized
+from tests.passes.layout.helpers import is_left_alone, model_of, ops_after, optimized
+from tests.support import rewritten
 
 IN, OUT = "Transpose<perm=[0,2,3,1]>", "Transpose<perm=[0,3,1,2]>"
 
@@ -100,3 +101,15 @@ def test_transposes_go_into_an_equation():
         t = Transpose<perm=[1,2,0]>(a) e = Einsum<equation="ijk,kjl->jil">(t, b)
         y = Transpose<perm=[2,0,1]>(e) }"""
     assert ops_after(text) == "Einsum"
+
+
+def test_an_equation_whose_operands_may_be_empty_is_not_changed():
+    assert is_left_alone("""(float[3,N] a) => (float[3,3] y) {
+        t = Transpose(a) y = Einsum<equation="ij,jk->ik">(a, t) }""")
+
+
+def test_a_norm_follows_swapped_batch_axes_only_if_its_weights_do_not_span_them():
+    text = """(float[3,3,4] x) => (float[3,3,4] y) {
+        t = Transpose<perm=[1,0,2]>(x) n = LayerNormalization(t, W[%s]) y = Transpose<perm=[1,0,2]>(n) }"""
+    assert ops_after(text % "4") == "LayerNormalization"
+    assert rewritten(model_of(text % "3,4")).counts["Transpose"] == 2
