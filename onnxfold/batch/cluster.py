@@ -43,11 +43,16 @@ def run_on_cluster(
             try:
                 report = future.result()
             except (Exception, distributed.CancelledError) as error:
-                cause = " ".join(f"{type(error).__name__}: {error}".split())
+                cause = _cause(error)
                 report = failed_report(
                     str(task.source), f"{task.source}: the cluster failed to run it: {cause}"
                 )
             yield task, report
+
+
+def _cause(error: BaseException) -> str:
+    cause = getattr(error, "reason", None) or " ".join(f"{type(error).__name__}: {error}".split())
+    return f"{cause}. Run the batch again to resume it."
 
 
 def _import_dask() -> Any:
@@ -55,7 +60,8 @@ def _import_dask() -> Any:
         import distributed
     except ImportError as error:
         raise OptionError("--scheduler needs Dask. Install it with: pip install distributed") from error
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # Its failures reach us as exceptions too.
+    for name in ("distributed", "distributed.client"):  # Their failures reach us as exceptions too.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     return distributed
 
 

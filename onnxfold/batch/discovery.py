@@ -77,16 +77,17 @@ def _expand(source: str, problems: dict[str, str]) -> Iterator[Found]:
     else:
         yield Found(path, path.parent, named=True)
         return
-    yield from (Found(file, root) for file in _walk(root, patterns, problems, frozenset()))
+    yield from (Found(file, root) for file in _walk(root, patterns, problems, set()))
 
 
 def _walk(
-    folder: Path, patterns: Sequence[str], problems: dict[str, str], above: frozenset[str]
+    folder: Path, patterns: Sequence[str], problems: dict[str, str], seen: set[tuple[str, int]]
 ) -> Iterator[Path]:
     """Yield the models under a folder that the patterns lead to. Unlike `glob`, it survives looped links."""
-    real = os.path.realpath(folder)
-    if real in above:
+    visit = (os.path.realpath(folder), len(patterns))
+    if visit in seen:
         return
+    seen.add(visit)
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
@@ -94,13 +95,13 @@ def _walk(
         return
     deep = bool(patterns) and patterns[0] == "**"
     if deep and len(patterns) > 1:
-        yield from _walk(folder, patterns[1:], problems, above)
+        yield from _walk(folder, patterns[1:], problems, seen)
     pattern = patterns[0] if patterns else "*"
     for name in names:
         if (name.startswith(".") and not pattern.startswith(".")) or not fnmatch(name, pattern):
             continue
         if os.path.isdir(folder / name):
-            yield from _walk(folder / name, patterns if deep else patterns[1:], problems, above | {real})
+            yield from _walk(folder / name, patterns if deep else patterns[1:], problems, seen)
         elif len(patterns) <= 1 and _is_model_name(name, pattern):
             yield folder / name
 

@@ -19,13 +19,26 @@ def print_blocks(blocks: Iterable[Block]) -> None:
     from onnxfold.report.terminal import render
 
     if text := render(blocks):
-        click.echo(text, color=_has_color(sys.stdout))
+        _print(text)
 
 
 def print_json(data: Any) -> None:
     import json
 
-    click.echo(json.dumps(data, indent=2))
+    _print(json.dumps(data, indent=2))
+
+
+def _print(text: str) -> None:
+    try:
+        click.echo(text, color=_has_color(sys.stdout))
+    except BrokenPipeError:  # A reader such as `head` has had enough, which changes no exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def print_traceback(error: BaseException) -> None:
+    import traceback
+
+    traceback.print_exception(error)
 
 
 def print_error(message: str) -> None:

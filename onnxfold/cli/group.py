@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from onnxfold.cli.console import print_error
+from onnxfold.cli.console import print_error, print_traceback
 from onnxfold.errors import OnnxfoldError, did_you_mean
 from onnxfold.version import __version__
 
@@ -43,9 +43,7 @@ class _LazyGroup(click.Group):
             raise
         except (Exception, KeyboardInterrupt) as error:
             if ctx.meta.get(DEBUG):
-                import traceback
-
-                traceback.print_exc()
+                print_traceback(error)
             message, status = explain(error)
             print_error(message)
             ctx.exit(status)

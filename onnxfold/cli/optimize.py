@@ -13,7 +13,7 @@ from onnxfold.batch.naming import is_batch, single_output
 from onnxfold.cli import flags
 from onnxfold.cli.console import print_warning
 from onnxfold.cli.flags import PATH, complete_passes, complete_targets, flag, listed, repeatable, switch
-from onnxfold.cli.outcome import Outcome
+from onnxfold.cli.outcome import Outcome, report_of
 from onnxfold.cli.progress import ProgressLine
 from onnxfold.errors import OptionError
 from onnxfold.pipeline import ModelReport, Options, optimize_model
@@ -75,7 +75,8 @@ def optimize(sources: tuple[str, ...], config: str | None, no_config: bool | Non
         def options_for(source: Path | None) -> Options:
             return Options.from_settings(*found.layers_for(source), model_flags)
 
-        _mind_the_habit_of_two_files(sources, run)
+        if typed["output"] is None:
+            _mind_the_habit_of_two_files(sources)
         with ProgressLine(run.quiet) as progress:
             if is_batch(sources):
                 from onnxfold.batch.run import run_batch
@@ -85,25 +86,26 @@ def optimize(sources: tuple[str, ...], config: str | None, no_config: bool | Non
                 models = run_batch(sources, run, options_for, progress.show_batch)
             else:
                 models = [_run_single(sources[0], run, options_for(Path(sources[0])), progress)]
-        outcome.finish(models, run.quiet, is_batch(sources))
+        outcome.finish(models, run.quiet, is_batch(sources), found.path)
 
 
 def _run_single(source: str, run: RunOptions, options: Options, progress: ProgressLine) -> ModelReport:
     output = single_output(Path(source), run.output)
     if run.scheduler is None and run.timeout is None:
-        return optimize_model(source, output, options, progress.show).report
+        return report_of(optimize_model(source, output, options, progress.show), options)
     from onnxfold.batch.run import run_elsewhere
 
     progress.show(source)
     return run_elsewhere(Path(source), output, options, run)
 
 
-def _mind_the_habit_of_two_files(sources: tuple[str, ...], run: RunOptions) -> None:
+def _mind_the_habit_of_two_files(sources: tuple[str, ...]) -> None:
     """Other optimizers take their output second, and onnxsim a number of checks after it."""
-    if len(sources) != 2 + sources[-1].isdecimal() or is_batch(sources[:1]) or is_batch(sources[1:2]):
+    has_count = len(sources) == 3 and sources[2].isdecimal() and not os.path.lexists(sources[2])
+    if len(sources) != 2 + has_count or is_batch(sources[:1]) or is_batch(sources[1:2]):
         return
     command = f"onnxfold optimize {sources[0]} -o {sources[1]}"
-    if os.path.exists(sources[0]) and not os.path.lexists(sources[1]) and run.output is None:
-        raise OptionError(f"{sources[1]}: no such source. To name the output, use -o: {command}")
-    if run.output is None and os.path.exists(sources[0]):
+    if os.path.exists(sources[0]) and (has_count or not os.path.lexists(sources[1])):
+        raise OptionError(f"{sources[1]} is taken for a source. To name the output, use -o: {command}")
+    if os.path.exists(sources[0]):
         print_warning(f"Both files are taken as sources. To name the output, use -o: {command}")

@@ -8,11 +8,19 @@ from typing import NoReturn
 
 import click
 
-from onnxfold.cli.console import print_blocks, print_error, print_warning
+from onnxfold.cli.console import print_blocks, print_error, print_traceback, print_warning
 from onnxfold.cli.group import explain
-from onnxfold.pipeline import ModelReport
+from onnxfold.pipeline import Job, ModelReport, Options
+from onnxfold.report.blocks import Line
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run, failed_report, warnings_of
+
+
+def report_of(job: Job, options: Options) -> ModelReport:
+    """Return a job's report, and under --debug show where it failed."""
+    if options.debug and job.error is not None:
+        print_traceback(job.error)
+    return job.report
 
 
 class Outcome:
@@ -38,13 +46,15 @@ class Outcome:
             message, status = explain(error)
             self._write(Run([failed_report(name, message, status) for name in self._sources], self._command))
 
-    def finish(self, models: Sequence[ModelReport], quiet: bool, is_batch: bool = False) -> NoReturn:
+    def finish(
+        self, models: Sequence[ModelReport], quiet: bool, is_batch: bool = False, config: Path | None = None
+    ) -> NoReturn:
         run = Run(models, self._command, is_batch)
         self._write(run)  # First, since a reader of the output may go away.
         if not quiet:
             from onnxfold.report.content import terminal_blocks
 
-            print_blocks(terminal_blocks(run))
+            print_blocks([Line(f"Config: {config}" if config else ""), *terminal_blocks(run)])
         for model in models:
             for warning in warnings_of(model):
                 print_warning(f"{model['source']}: {warning}")

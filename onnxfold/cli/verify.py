@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from onnxfold.cli import flags
-from onnxfold.cli.outcome import Outcome
+from onnxfold.cli.outcome import Outcome, report_of
 from onnxfold.cli.progress import ProgressLine
 from onnxfold.pipeline import Options, verify_models
 from onnxfold.pipeline.config import RunOptions, split_run_options
@@ -31,4 +31,4 @@ def verify(first: str, second: str, **typed: Any) -> None:
         with ProgressLine(run.quiet) as progress:
             progress.show("comparing")
             job = verify_models(first, second, options)
-        outcome.finish([job.report], run.quiet)
+        outcome.finish([report_of(job, options)], run.quiet)

@@ -101,7 +101,7 @@ def _parse(table: Any, path: Path) -> Config:
         raise OptionError("tool.onnxfold must be a table.")
     table = dict(table)
     version, overrides = table.pop("version", VERSION), table.pop("overrides", [])
-    if type(version) is not int or version != VERSION:
+    if str(version) != str(VERSION):
         raise OptionError(f"it has version {version!r}, and this onnxfold reads version = {VERSION}.")
     if not isinstance(overrides, list) or not all(isinstance(item, dict) for item in overrides):
         raise OptionError("each override is a table under its own [[overrides]], with two brackets.")

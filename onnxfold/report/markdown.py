@@ -13,7 +13,7 @@ from onnxfold.report.text import plain
 ROWS = 30
 MAX_MODELS = 1000  # GitHub drops a summary of over 1 MiB.
 _MARKS = {"good": "\u2705 ", "doubt": "\u26a0\ufe0f ", "bad": "\u274c "}
-_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#!]|^[-+=](?!\d)|(?<=\d)[.)](?= )")
+_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#!]|^[-+=](?!\d|$)|(?<=\d)[.)](?= )")
 # No escape stops a bare address, a mention or an emoji's name from being linked or replaced.
 _LINKED = re.compile(r"\S*(?:://|www\.|@|#\d|:\w+:)\S*", re.IGNORECASE)
 

@@ -6,9 +6,11 @@ from pathlib import Path
 import onnx
 import pytest
 
+import onnxfold
 from onnxfold.cli.optimize import optimize
 from onnxfold.pipeline import Options
 from onnxfold.pipeline.config import RunOptions
+from onnxfold.rewrite import registry
 from tests.commands import MODELS, cli, files_under, reported, save, unrunnable_model
 from tests.support import operators, parse
 
@@ -128,4 +130,21 @@ def test_flags_win_over_the_config_both_ways():
 
 def test_only_debug_shows_a_traceback():
     assert "Traceback" not in cli("optimize", "gone.onnx", "--no-verify").err
+    assert "Traceback" in cli("optimize", "gone.onnx", "--no-verify", "--debug").err
     assert "Traceback" in cli("optimize", "m.onnx", "--opset", "x", "--debug").err
+
+
+def test_a_rollback_is_shown_and_fails_a_strict_run(monkeypatch):
+    monkeypatch.setattr(registry, "_USER_PASSES", set())
+    monkeypatch.setitem(registry.PASSES, "wrong", None)  # So that it is taken out again.
+    del registry.PASSES["wrong"]
+
+    @onnxfold.rule("Relu", name="wrong")
+    def drop_relu(node, build):
+        return node.inputs[0]
+
+    ran = cli("optimize", "m.onnx", "--enable", "wrong")
+    assert ran.status == 0 and re.search(r"Rolled back\n  drop-relu \(wrong\) at ", ran.out)
+    assert ran.err.startswith("warning: m.onnx: rolled back drop-relu") and "--save-repro" in ran.err
+    ran = cli("optimize", "m.onnx", "--enable", "wrong", "--strict", "-o", "strict.onnx")
+    assert ran.status == 1 and "drop-relu" in ran.err and not Path("strict.onnx").exists()

@@ -65,3 +65,13 @@ def test_a_terminal_gets_progress_and_colour(no_color):
     os.close(ours)
     assert b"1/2" in shown and rb"[bold]m\x1b[2J" in shown
     assert (b"\x1b[32mverified" in shown) == (not no_color)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no EPIPE")
+def test_a_reader_that_goes_away_changes_no_status():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [*PROGRAM, "optimize", "m.onnx", "--no-verify"]
+    ran = subprocess.run(command, env=ENVIRONMENT, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (ran.returncode, ran.stderr) == (0, b"")

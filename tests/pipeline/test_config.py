@@ -87,6 +87,7 @@ def test_other_encodings_are_named(name, encoding):
         ("cache = true\nno-cache = true", "twice"),
         ("fp16 = true\n[tool.onnxfold]\nstrict = true", "outside"),
         ("fp16 = True", "line 1"),
+        ("\nfp16 =\u00a0true", r"line 2.*which reads 'fp16 =\\xa0true'"),
     ],
 )
 def test_mistakes_are_named(text, words):
