@@ -27,7 +27,7 @@ from onnxfold.ir.dim_math import broadcast, broadcast_shapes
     MeanVarianceNormalization Mish Neg Not QuantizeLinear RMSNormalization RandomNormalLike RandomUniformLike
     Bernoulli Reciprocal RegexFullMatch Relu ReverseSequence RotaryEmbedding Round Scatter ScatterElements
     ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh TensorScatter
-    ThresholdedRelu Trilu"""
+    ThresholdedRelu Trilu Expm1 Log1p LogCumSumExp"""
 )
 def same_shape(node: Node, demands: Demands) -> Partial:
     return node.inputs[0].shape
@@ -117,7 +117,15 @@ def quantized_matmul(node: Node, demands: Demands) -> Partial:
 
 @shape_rule("Gemm")
 def gemm(node: Node, demands: Demands) -> Partial:
-    return gemm_shape(node, node.inputs[0].shape, node.inputs[1].shape, demands)
+    left, right = node.inputs[0].shape, node.inputs[1].shape
+    if node.version < 29:
+        return gemm_shape(node, left, right, demands)
+    if not left:
+        return None
+    # From opset 29 the first operand may be a vector, or have leading axes.
+    matrix = left[-2:] if len(left) > 1 else (left[0], 1) if node.attr("transA") else (1, left[0])
+    rows, columns = gemm_shape(node, matrix, right, demands) or (None, None)
+    return [*left[:-2], rows, columns] if len(left) > 1 else [columns]
 
 
 def gemm_shape(node: Node, left: Shape | None, right: Shape | None, demands: Demands) -> Partial:

@@ -8,6 +8,7 @@ from onnxfold.ir import dtypes
 from onnxfold.ir.dim import MAX_WEIGHT, Poly, weight
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ir.from_proto import model_from_proto
+from onnxfold.ir.operators import NEWEST_OPSET
 from tests.infer.random_shapes import random_model
 from tests.infer.witness import inferred
 from tests.support import normal, parse
@@ -179,3 +180,12 @@ def test_inferring_again_changes_nothing():
         inference.infer_all()
         assert not any(inference.infer(node) for node in model.graph)
         assert not inference.take_revised()
+
+
+@pytest.mark.skipif(NEWEST_OPSET < 29, reason="this onnx has no Gemm-29")
+@pytest.mark.parametrize(
+    ("left", "transposed", "result"), [("5", 1, (7,)), ("2,3,5", 0, (2, 3, 7)), ("2,5,3", 1, (2, 3, 7))]
+)
+def test_the_newest_gemm_takes_any_rank(left, transposed, result):
+    text = f"(float[{left}] a, float[5,7] b) => (float y) {{ y = Gemm<transA={transposed}>(a, b) }}"
+    assert inferred(parse(text, opset=29)).graph.outputs[0].shape == result
