@@ -50,6 +50,8 @@ class Demands:
         return simpler(first, second)
 
     def nonzero(self, size: Dim) -> None:
+        if size == 0:
+            raise CannotRunError
         if isinstance(size, Poly) and lower_bound(size) < 1:
             self.positive += (size,)
 

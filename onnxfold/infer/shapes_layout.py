@@ -31,14 +31,15 @@ def reshape(node: Node, demands: Demands) -> Partial:
         _rule_out_copies(source, target, sizes, demands)
     if source is not None and not node.attributes.get("allowzero"):
         for size in sizes[len(source) :]:
-            demands.nonzero(size or 1)  # Here a 0 has nothing to copy.
+            if size is not None:
+                demands.nonzero(size)  # Here a 0 has nothing to copy.
     known = [size for size in sizes if size is not None]
     if -1 in target:
         # With a 0 among the other sizes, nothing would decide the missing one. Under `allowzero`
         # onnxruntime cancels the zeros instead, and people rely on that for empty batches.
         cancelled = source if source is not None and node.attributes.get("allowzero") else ()
         for size in known:
-            if size not in cancelled:
+            if size not in cancelled and size != 0:
                 demands.nonzero(size)
             elif isinstance(size, Poly):
                 demands.presumed += (size,)

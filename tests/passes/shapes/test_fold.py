@@ -119,6 +119,14 @@ def test_a_guarded_squeeze_whose_reader_needs_it(reader, inlined):
     assert ("If" not in result.ops) == inlined
 
 
+def test_a_branch_that_folding_would_make_unloadable_goes():
+    result = simplified("""(float[N,T] x) => (float[?,?] y) { t = Shape<start=1>(x) c = Less(t, four)
+        y = If(c) <then_branch = a () => (float[?,?] p) { p = Neg(x) },
+                   else_branch = b () => (float[?,?] q) {
+                       z = Sub(t, t) s = Concat<axis=0>(one, one, z) r = Reshape(x, s) q = Flatten(r) }> }""")
+    assert result.ops == ["Neg"]
+
+
 def test_trusted_names_allow_more():
     text = "(float[N,4] x, float[N,4] z) => (float[?,?] y) { s = Shape(z) e = Expand(x, s) y = Neg(e) }"
     assert "Expand" in simplified(text).ops
