@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper, parser
 
-import onnxfold.passes  # noqa: F401  Registers the passes.
+import onnxfold.passes.lower  # noqa: F401  Registers the passes.
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.ir.to_proto import model_to_proto
 from onnxfold.rewrite import Plan, Selected, rewrite

@@ -1,6 +1,13 @@
 """The built-in passes. Importing a topic registers its passes, and this order is their priority."""
 
-# isort: off
-from onnxfold.passes import edit, cleanup, shapes, algebra, layout, convert, lower, fuse
+from importlib import import_module
 
-__all__ = ["algebra", "cleanup", "convert", "edit", "fuse", "layout", "lower", "shapes"]
+# isort: off
+from onnxfold.passes import edit, cleanup, shapes, algebra, layout, convert, fuse
+
+__all__ = ["algebra", "cleanup", "convert", "edit", "fuse", "layout", "load_lowerings", "shapes"]
+
+
+def load_lowerings() -> None:
+    """Register the lowerings too. Most runs use none, and start sooner without them."""
+    import_module(f"{__name__}.lower")

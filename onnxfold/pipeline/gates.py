@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from onnxfold.errors import GateError
 from onnxfold.infer import Inference
 from onnxfold.ir import Model
 from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.report import Finding, ModelReport
-from onnxfold.target import Target
+
+if TYPE_CHECKING:
+    from onnxfold.target import Target
 
 
 def enforce_graph_limits(model: Model, target: Target | None, options: Options, report: ModelReport) -> None:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnxfold.passes  # noqa: F401  Registers the built-in passes.
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
+from onnxfold.passes import load_lowerings
 from onnxfold.passes.edit import Edits
 from onnxfold.pipeline import parsing
 from onnxfold.pipeline.options import Options
 from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
-from onnxfold.target import Target, load_target
+
+if TYPE_CHECKING:
+    from onnxfold.target import Target
 
 ENTRY_POINTS = "onnxfold.passes"
 # Passes that a flag turns on, and that make no sense without what it says.
@@ -42,6 +44,7 @@ def load_plugins() -> None:
 
 def all_passes() -> list[Pass]:
     """Return every pass, those of plugins too, in the order in which they run."""
+    load_lowerings()
     load_plugins()
     return sorted(PASSES.values(), key=lambda definition: definition.phase)
 
@@ -51,7 +54,7 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
     for name in options.passes:
         _select(name, options.passes)
     passes = [_select(name, options.passes) for name in _chosen_names(options)]
-    target = load_target(options.target) if options.target else None
+    target = _target_of(options)
     for selected in _asked_by_flags(options, target, source_opset):
         _insert(passes, selected)
     _refuse_rival_lowerings(passes)
@@ -78,9 +81,18 @@ def edits_of(options: Options) -> Edits:
     )
 
 
+def _target_of(options: Options) -> Target | None:
+    if options.target is None:
+        return None
+    from onnxfold.target import load_target
+
+    return load_target(options.target)
+
+
 def _find(name: str) -> Pass:
-    if name not in PASSES:
-        load_plugins()
+    for load in (load_lowerings, load_plugins):
+        if name not in PASSES:
+            load()
     return find_pass(name)
 
 

@@ -47,6 +47,8 @@ def output_channels(layer: Node) -> int | None:
     weight = layer.inputs[1].const
     if weight is None or len(weight.shape) < 2:
         return None
+    if layer.op == "Gemm" and layer.version >= 29 and layer.output.rank != 2:
+        return None  # It now takes any rank, and then its columns are not axis 1.
     if layer.op == "ConvTranspose":
         return int(weight.shape[1] * layer.attr("group"))
     return weight.shape[0 if layer.op == "Conv" or layer.attr("transB") else 1]

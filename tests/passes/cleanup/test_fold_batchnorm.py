@@ -85,3 +85,8 @@ def test_per_activation_statistics_stay():
     weights = {"w": normal(3, 2, 1)} | {name: np.abs(normal(3, 3)) for name in "somv"}
     model = after("Conv(x, w)", "N,2,3", weights, 3, norm="y = BatchNormalization<spatial=0>", opset=7)
     assert check(model, **ONLY).rules == {}
+
+
+def test_a_gemm_of_higher_rank_has_its_columns_on_another_axis():
+    model = after("Gemm(x, w)", "5,3,4", {"w": normal(4, 3)}, 3, opset=29)
+    assert rewritten(model, **ONLY).rules == {}
