@@ -213,9 +213,9 @@ class Search:
         """Edges weigh most in a small input, and a size of 1 broadcasts."""
         sizes = self.signature.sizes
         open_keys = [k for k in self.signature.free if sizes[k].given is None and recipe.sizes[k] > 1]
-        # Just short of the stride, the last window reaches into the padding.
-        for units, less, floor in ((1, 1, 1), (1, 0, 2), (2, 0, 3)):
-            least = {key: max(sizes[key].unit * units - less, floor) for key in open_keys}
+        # Two thirds of the stride leaves a remainder at every halving, so windows reach into padding.
+        for thirds, floor in ((2, 1), (3, 2), (6, 3)):
+            least = {key: max(sizes[key].unit * thirds // 3, floor) for key in open_keys}
             if least and (found := self.attempt(replace(recipe, sizes=recipe.sizes | least, draw=4))):
                 return found
         return None
