@@ -9,10 +9,12 @@ from onnxfold.ir import Node, Value
 from onnxfold.passes.fuse.formula import (
     ARITHMETIC,
     GATE,
+    MAX_OFFSET,
     Formula,
     Reader,
     X,
     is_close,
+    rounding_of,
     scalar_beside,
     sources,
     tolerance_of,
@@ -37,7 +39,7 @@ def replace_multiple(
     build: Builder, x: Value, gate: Value, wanted: Formula, fused: Callable[[], Value]
 ) -> Outcome:
     """Replace the arithmetic after `gate` that gives a multiple of `wanted`, which is what `fused` stages."""
-    chain = Reader(x, {gate: GATE}).find(gate, lambda formula: formula.ratio(wanted, tolerance_of(x)))
+    chain = Reader(x, {gate: GATE}).find(gate, lambda formula: formula.ratio(wanted, rounding_of(x)))
     if not chain:
         return None
     result = fused()
@@ -102,7 +104,7 @@ def fuse_hard_sigmoid(clip: Node, build: Builder) -> Outcome:
     for x in sources(argument, limit=4):
         formula = Reader(x).read(argument)
         slope = None if formula is None else formula.varying.ratio(X, 0)
-        if formula is None or slope is None or not abs(formula.constant) <= 64:
+        if formula is None or slope is None or not abs(formula.constant) <= MAX_OFFSET:
             break
         ramps.append((x, slope / (high - low), (formula.constant - low) / (high - low)))
         if len(x.uses) > 1:

@@ -13,6 +13,7 @@ from onnxfold.ir.dim_math import exact_div
 from onnxfold.passes.fuse import masks
 from onnxfold.passes.fuse.formula import is_close
 from onnxfold.passes.fuse.heads import Heads, as_packed, as_separate, packed_readers, readings, unpacked
+from onnxfold.passes.fuse.hidden_rows import keeping_hidden_rows
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
 from onnxfold.passes.fuse.scores import Scores, Weighted, read_scores, read_weighted
 from onnxfold.passes.fuse.sizes import AttentionOptions, Sizes, accepts_float16, assumes_regular_inputs
@@ -33,9 +34,6 @@ _LIMIT = (
 )
 _NEEDS_REGULAR_INPUTS = (
     "Attention would refuse or change empty inputs or NaN; --opset or the option regular_inputs accepts that"
-)
-_NEEDS_ZERO_ROWS = (
-    "Attention gives 0 and not NaN for a row that is all -inf; the option zero_masked_rows accepts that"
 )
 _NEEDS_FLOAT16 = "Attention is less exact in float16; --opset or the option float16 accepts that"
 
@@ -78,7 +76,10 @@ def fuse_attention(softmax: Node, build: Builder) -> Outcome:
 
 def _fuse(softmax: Node, build: Builder, sizes: Sizes) -> Outcome:
     scores, weighted = read_scores(softmax, sizes), read_weighted(softmax, sizes)
-    if scores is None or weighted is None or (weighted.zeroes_nan and not sizes.assume):
+    if scores is None or weighted is None:
+        return None
+    # A Where stops a NaN that the operator's additive mask lets through.
+    if not sizes.assume and (weighted.zeroes_nan or any(step.node.op == "Where" for step in scores.masking)):
         return None
     tensors = [*scores.product.inputs, weighted.product.inputs[1]]
     dtype = tensors[0].dtype
@@ -93,8 +94,7 @@ def _fuse(softmax: Node, build: Builder, sizes: Sizes) -> Outcome:
     )
     fusion = _Fusion(build, sizes, scores, weighted, shapes)
     try:
-        if not fusion.read_mask(softmax):
-            return _NEEDS_ZERO_ROWS if sizes.assume else None
+        fusion.read_mask(softmax)
         return smallest(fusion.candidates(Operands(query, key, value)))
     except masks.UnfitMaskError:
         return None
@@ -150,19 +150,13 @@ class _Fusion:
         self._is_causal = False
         self._precision: int | None = None
 
-    def read_mask(self, softmax: Node) -> bool:
-        """Stage the mask; tell whether the operator treats its hidden rows as the pattern does."""
+    def read_mask(self, softmax: Node) -> None:
         build, dtype = self._build, self._result.dtype
         self._precision = softmax.output.dtype if softmax.output.dtype != dtype else None
         mask = masks.additive_mask(build, self._scores.masking, self._scores_shape, dtype, self._sizes)
-        if mask is None:
-            return True
-        self._is_causal = masks.is_causal(mask, self._scores_shape, self._sizes)
-        if self._is_causal:
-            return True
-        self._mask = masks.above_lowest(build, mask)
-        accepted = self._weighted.zeroes_nan or build.context.options(AttentionOptions).zero_masked_rows
-        return accepted or not masks.may_hide_a_row(mask, self._sizes)
+        self._is_causal = mask is not None and masks.is_causal(mask, self._scores_shape, self._sizes)
+        if mask is not None and not self._is_causal:
+            self._mask = keeping_hidden_rows(build, mask, self._weighted.zeroes_nan, self._sizes)
 
     def candidates(self, operands: Operands) -> Iterator[Mapping[Value, Value]]:
         for variant in [*self._cached(operands), operands]:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 Monomial: TypeAlias = tuple[tuple[str, int], ...]  # Symbols in order, each with its exponent.
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal")
+MAX_OFFSET = 64  # Beside a larger constant, a value loses digits that a fused operator would keep.
 _MAX_DEPTH = 16
 _MAX_TERMS = 8
 _MAX_DERIVED = 12
@@ -105,6 +106,11 @@ def tolerance_of(value: Value) -> float:
     return 1.5e-3 if value.dtype == dtypes.FLOAT16 else 2.5e-5
 
 
+def rounding_of(value: Value) -> float:
+    """Return how far apart the factors of terms may lie, where the terms cancel for some inputs."""
+    return 3e-4 if value.dtype == dtypes.FLOAT16 else 1e-6
+
+
 def is_close(value: Any, wanted: Any, tolerance: float) -> bool:
     if isinstance(value, float):
         return bool(abs(value - wanted) <= tolerance * abs(wanted))
@@ -163,6 +169,8 @@ class Reader:
         if right is None:
             return None
         if node.op in ("Add", "Sub"):
+            if () in left.terms and () in right.terms and _is_far_off(left.constant, right.constant):
+                return None  # Adding a large number and taking it away again is a way to round.
             addends = [
                 part for part in (left, right * (1.0 if node.op == "Add" else -1.0)) if not _is_zero(part)
             ]
@@ -203,6 +211,10 @@ class Reader:
             if (found := match(formula)) is not None:
                 chain.append((value, found))
         return chain
+
+
+def _is_far_off(*offsets: Any) -> bool:
+    return all(np.any(np.abs(offset) > MAX_OFFSET) for offset in offsets)
 
 
 def _is_zero(formula: Formula) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,17 +9,14 @@ import numpy as np
 
 from onnxfold.ir import Array, Dim, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
-from onnxfold.passes.common.matching import with_constant
-from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.scores import Masking
 from onnxfold.passes.fuse.sizes import Sizes
-from onnxfold.passes.fuse.views import REORDERING, advance, whole
+from onnxfold.passes.fuse.views import advance, whole
 from onnxfold.rewrite import Builder
 
 _ABSORBING = -1e30  # Adding a float32 score to this or less changes nothing.
 _HIDING = -1e9  # A score that is replaced with this or less gets no weight beside a real one.
-_MAX_DEPTH = 8
 _MAX_INSPECTED = 1 << 22
 
 
@@ -28,7 +24,7 @@ class UnfitMaskError(Exception):
     """The masking steps are not one mask that the operator can take."""
 
 
-def _limits(dtype: int) -> Any:
+def limits_of(dtype: int) -> Any:
     return np.finfo(dtypes.to_numpy(dtype))
 
 
@@ -99,33 +95,9 @@ def _aligned(build: Builder, operand: Value, scores: Value, shape: Shape, sizes:
     return operand
 
 
-def lowest_entry(mask: Value, depth: int = _MAX_DEPTH) -> float | None:
-    """Return a number that no entry is below; None if the entries are not built from constants."""
-    if mask.const is not None:
-        return float(mask.const.summary.min)
-    node = mask.made_by("Where", "Add", "Expand", "Slice", "Gather", "Tile", "Trilu", *REORDERING)
-    if node is None or not depth:
-        fill = mask.made_by("ConstantOfShape")
-        return float(fill.attr("value").summary.min) if fill and fill.attr("value") else None
-    operands = node.inputs[-2:] if node.op in ("Where", "Add") else node.inputs[:1]
-    lows = [lowest_entry(operand, depth - 1) for operand in operands]
-    known = [low for low in lows if low is not None]
-    if len(known) < len(lows):
-        return -math.inf if -math.inf in known else None
-    return sum(known) if node.op == "Add" else min(*known, 0.0)
-
-
-def may_hide_a_row(mask: Value, sizes: Sizes) -> bool:
-    """Tell whether a whole row may be -inf. On regular inputs, a mask of unknown entries is trusted."""
-    if mask.const is not None and 0 < mask.const.size <= _MAX_INSPECTED:
-        return bool((np.atleast_1d(mask.const.numpy()) == -np.inf).all(axis=-1).any())
-    lowest = lowest_entry(mask)
-    return not sizes.assume if lowest is None else lowest == -math.inf
-
-
 def is_causal(mask: Value, shape: Shape, sizes: Sizes) -> bool:
     """Tell whether the mask hides from each query just the keys that come after it."""
-    own, hidden = sizes.of(mask), max(_ABSORBING, float(_limits(mask.dtype).min))
+    own, hidden = sizes.of(mask), max(_ABSORBING, float(limits_of(mask.dtype).min))
     if own is None or own[-2:] != shape[-2:] or shape[-1] != shape[-2]:
         return False
     while (node := mask.made_by("Unsqueeze", "Expand", "Reshape")) and (sizes.of(node.inputs[0]) or ())[
@@ -133,12 +105,12 @@ def is_causal(mask: Value, shape: Shape, sizes: Sizes) -> bool:
     ] == own[-2:]:
         mask = node.inputs[0]
     if (where := mask.made_by("Where")) is not None:
-        condition, shown, other = (_inspected(value) for value in where.inputs)
+        condition, shown, other = (inspected(value) for value in where.inputs)
         entries = (
             None if condition is None or shown is None or other is None else np.where(condition, shown, other)
         )
     else:
-        entries = _inspected(mask)
+        entries = inspected(mask)
     if entries is not None and entries.shape[-2:] == own[-2:]:
         return bool(np.where(np.tri(entries.shape[-1]) > 0, entries == 0, entries <= hidden).all())
     triangle = mask.made_by("Trilu")
@@ -154,28 +126,9 @@ def is_causal(mask: Value, shape: Shape, sizes: Sizes) -> bool:
     return tensor is not None and tensor.summary.max <= hidden
 
 
-def _inspected(value: Value) -> Array | None:
+def inspected(value: Value) -> Array | None:
+    """Return a constant's entries, unless they are too many to load."""
     return value.array if value.const is not None and value.const.size <= _MAX_INSPECTED else None
-
-
-def above_lowest(build: Builder, mask: Value) -> Value:
-    """Move the lowest float up by one step, and keep the order of all entries, -inf included.
-
-    onnxruntime gives zeros for a row of the lowest float, where a Softmax weights all keys alike.
-    """
-    limits, lowest = _limits(mask.dtype), lowest_entry(mask)
-    if lowest is not None and lowest > float(limits.min):
-        return mask
-    shrink = 1 - float(limits.epsneg)
-    if mask.const is not None and can_rewrite(mask):
-        return build.derive(lambda array: np.where(array == limits.min, array * shrink, array), mask)
-    node = mask.made_by("Where", "Mul")
-    if node and node.op == "Where" and all(branch.scalar is not None for branch in node.inputs[1:]):
-        return build.like(node, node.inputs[0], *[above_lowest(build, branch) for branch in node.inputs[1:]])
-    x, factor = (node and node.op == "Mul" and with_constant(node)) or (mask, None)
-    if factor is not None and factor.scalar == limits.min:
-        return build.op("Mul", x, above_lowest(build, factor))
-    return build.op("Mul", mask, build.const(shrink, mask.dtype))
 
 
 def at_full_size(

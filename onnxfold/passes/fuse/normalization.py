@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.common.matching import operand_orders
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.fuse.moments import Affine, Normalization, find_normalization, root_power
@@ -20,6 +21,8 @@ PASS = define_pass(
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _MAX_PARAMETERS = 1 << 16
+# onnxruntime computes `x * k + (bias - mean * k)`, in which a flat image's huge k would swallow the bias.
+_LEAST_INSTANCE_EPSILON = 9e-7
 
 
 def along(parameter: Any, shape: Sequence[Any], axes: Sequence[int]) -> Array | None:
@@ -78,9 +81,11 @@ def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Valu
 
 def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
     perm, back = _moved_last(found)
-    kept = len(perm) - len(found.axes)
-    if not found.is_centered or kept not in (1, 2):
+    kept, shape = len(perm) - len(found.axes), found.x.shape or ()
+    if not found.is_centered or kept not in (1, 2) or found.epsilon < _LEAST_INSTANCE_EPSILON:
         return None
+    if found.x.dtype == dtypes.FLOAT16 and not all(map(is_nonzero, [shape[axis] for axis in found.axes])):
+        return None  # onnxruntime's float16 kernel crashes on an empty image.
     parameters = _parameters(build, found.x, affine, perm[1:kept], True)
     if parameters is None:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfold.ir import Node, Value
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.fuse.activations import PASS, feeds_arithmetic, softplus_input
@@ -55,7 +55,7 @@ def fuse_selected_rectifier(where: Node, build: Builder) -> Outcome:
         return None
     x, threshold, below = branches
     if _SOFTPLUS_IS_LINEAR_FROM <= threshold <= _SOFTPLUS_OVERFLOWS_FROM and softplus_input(below) is x:
-        return build.op("Softplus", x)
+        return build.op("Softplus", x) if x.dtype == dtypes.FLOAT else None  # Its Exp overflows in float16.
     if threshold != 0:
         return None
     exp = next((user for user, _ in x.uses if user.op == "Exp"), None) if len(x.uses) <= 4 else None

@@ -50,6 +50,8 @@ def read_scores(softmax: Node, sizes: Sizes) -> Scores | None:
     scores = _read(softmax.inputs[0], softmax, sizes, _MAX_STEPS)
     if scores is None or not scores.softcap:
         return scores
+    if scores.masking:
+        return None  # Releases of onnx and onnxruntime disagree on whether the cap or the mask comes first.
     # The operator computes `cap * tanh(scale * product / cap)`.
     scores.softcap, scores.scale = scores.gain, scores.scale * scores.gain
     return scores if scores.softcap > 0 else None
@@ -107,8 +109,8 @@ def read_weighted(softmax: Node, sizes: Sizes) -> Weighted | None:
             return Weighted(node, zeroes_nan)
         if node.op != "Cast" and not _keeps_rows(node, sizes):
             return None
-        if node.op == "Cast" and node.output.dtype == dtypes.BFLOAT16:
-            return None
+        if node.op == "Cast" and node.output.dtype != dtypes.FLOAT16:
+            return None  # The only Cast that the operator makes is the one back to float16 values.
         value = node.output
     return None
 

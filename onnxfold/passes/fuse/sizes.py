@@ -26,12 +26,6 @@ class AttentionOptions:
             "help": "Fuse float16 too, which onnxruntime then computes less exactly. --opset implies it."
         },
     )
-    zero_masked_rows: bool = field(
-        default=False,
-        metadata={
-            "help": "Fuse also where a row that is masked throughout with -inf gives NaN. It then gives 0."
-        },
-    )
 
 
 def assumes_regular_inputs(context: Context) -> bool:

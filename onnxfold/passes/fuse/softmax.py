@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from onnxfold.ir import Node, Value
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.matching import operand_orders
 from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.fuse.activations import one_plus, softplus_input
@@ -64,6 +64,8 @@ def _softmax(build: Builder, op: str, x: Value, axes: list[int]) -> Value | None
     """Before opset 13 the operator spans all axes from the given one; since then, only that one."""
     if x.dtype not in REDUCED_TYPES or x.rank is None:
         return None
+    if op == "LogSoftmax" and x.dtype == dtypes.DOUBLE:
+        return None  # onnxruntime's kernel turns NaN into numbers.
     if axes == ([axes[0]] if build.opset >= 13 else list(range(axes[0], x.rank))):
         return build.op(op, x, axis=axes[0])
     if len(axes) > 1:
@@ -128,7 +130,7 @@ def fuse_logarithm(log: Node, build: Builder) -> Outcome:
     if softmax is not None and softmax.graph is log.graph:
         return build.op("LogSoftmax", softmax.inputs[0], axis=softmax.attr("axis"))
     x = softplus_input(log.output)
-    return if_smaller(log.output, build.op("Softplus", x)) if x and x.dtype in FUSED_TYPES else None
+    return if_smaller(log.output, build.op("Softplus", x)) if x and x.dtype == dtypes.FLOAT else None
 
 
 @UNGUARDED.rule("ReduceLogSum")

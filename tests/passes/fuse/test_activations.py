@@ -7,7 +7,7 @@ from tests.support import check, normal, parse
 NUMBERS = {
     "zero": 0, "one": 1, "two": 2, "three": 3, "six": 6, "half": 0.5, "sixth": 1 / 6, "fifth": 0.2,
     "minus_three": -3, "root2": 2**0.5, "inverse_root2": 0.5**0.5, "cubic": 0.044715, "slope": 0.7978846,
-    "twenty": 20, "near": 1.42,
+    "twenty": 20, "near": 1.42, "almost_one": 1.00002,
 }  # fmt: skip
 SPECIAL = [np.nan, np.inf, 0, -0.0, 3, -3, 100, -100]
 
@@ -51,7 +51,6 @@ RAMP = "a = Add(x, three) c = Clip(a, zero, six) "
         ("c = Greater(x, zero) m = Mul(x, fifth) y = Where(c, x, m)", "LeakyRelu"),
         ("c = Greater(zero, x) m = Mul(slopes, x) y = Where(c, m, x)", "PRelu"),
         ("c = Greater(x, zero) e = Exp(x) s = Sub(e, one) m = Mul(s, two) y = Where(c, x, m)", "Elu"),
-        ("c = Greater(x, twenty) s = Softplus(x) y = Where(c, x, s)", "Softplus"),
         ("m = Mul(x, fifth) y = Max(m, x)", "LeakyRelu"),
         ("r = Relu(x) n = Min(x, zero) m = Mul(n, slopes) y = Add(m, r)", "PRelu"),
         ("r = Relu(x) n = Neg(x) q = Relu(n) m = Mul(q, fifth) y = Sub(r, m)", "LeakyRelu"),
@@ -59,6 +58,11 @@ RAMP = "a = Add(x, three) c = Clip(a, zero, six) "
 )
 def test_spellings_become_one_operator(body, op, dtype):
     assert fused(body, dtype=dtype) == [op]
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float", 1), ("float16", 3)])
+def test_softplus_loses_its_threshold_where_it_cannot_overflow(dtype, count):
+    assert len(fused("c = Greater(x, twenty) s = Softplus(x) y = Where(c, x, s)", dtype=dtype)) == count
 
 
 def test_hard_swish_before_opset_14_uses_hard_sigmoid():
@@ -80,6 +84,7 @@ def test_a_factor_that_is_left_over_stays():
     [
         "a = Div(x, near) e = Erf(a) p = Add(e, one) m = Mul(x, p) y = Mul(m, half)",
         "a = Div(x, root2) e = Erf(a) p = Add(e, two) m = Mul(x, p) y = Mul(m, half)",
+        "a = Div(x, root2) e = Erf(a) p = Add(e, almost_one) m = Mul(x, p) y = Mul(m, half)",
         ERF + "r = Relu(x) m = Mul(r, p) y = Mul(m, half)",
         "c = Pow(x, two) k = Mul(c, cubic) " + TANH,
         "a = Add(x, three) y = Clip(a, zero, six)",

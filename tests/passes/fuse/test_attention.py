@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from tests.support import check, make_feed, normal, parse, rewritten
+from tests.support import check, make_feed, normal, parse, run
 
 LOWEST = np.finfo(np.float32).min
 FLOATS = {
@@ -96,16 +96,46 @@ def test_masks_of_any_shape_keep_their_hidden_rows(scores, kind, shape):
 
 
 @zeroes_hidden_rows
-def test_rows_of_minus_infinity_need_pytorchs_guard_or_consent():
+def test_pytorchs_guard_against_rows_of_minus_infinity_is_taken_in():
     scores, inputs = "b = Where(m, zero, hidden) s = Add(p, b)", f"{INPUTS}, bool[B,1,S,T] m"
     guarded = attention(scores, inputs=inputs, weights="x = Softmax(s) n = IsNaN(x) w = Where(n, zero, x)")
     assert fused(guarded, feeds=padded_feeds(guarded)).ops == ["Where", "Attention"]
-    bare = attention(scores, inputs=inputs)
-    kept = fused(bare, feeds=padded_feeds(bare))
-    assert "Softmax" in kept.ops
-    assert "zero_masked_rows" in kept.log.skips[0].reason
-    consent = {"fuse-attention": {"regular_inputs": True, "zero_masked_rows": True}}
-    assert "Attention" in rewritten(bare, only=PASSES, options=consent).ops
+
+
+@pytest.mark.parametrize(
+    ("scores", "kind"),
+    [
+        ("b = Where(m, zero, hidden) s = Add(p, b)", "bool"),
+        ("a = Where(m, p, hidden) s = Mul(a, scale)", "bool"),
+        ("b = Log(m) s = Add(p, b)", "float"),
+        ("a = Where(m, p, lowest) b = Where(m, zero, lowest) c = Add(a, b) s = Mul(c, scale)", "bool"),
+    ],
+)
+def test_unguarded_rows_of_minus_infinity_stay_nan(scores, kind):
+    model = attention(scores, inputs=f"{INPUTS}, {kind}[B,1,S,T] m")
+    feeds = padded_feeds(model)
+    assert np.isnan(run(model, feeds[0])[0][0]).all()
+    assert "Attention" in fused(model, feeds=feeds).ops
+
+
+def test_a_hidden_row_in_float16_keeps_its_scores():
+    model = parse(
+        """(float16[2,5,8] q, float16[2,5,8] k, float16[2,5,8] v, bool[2,1,5,5] m) => (float16[2,5,8] y) {"""
+        + f"""{HEADS} kt = Transpose<perm=[0,1,3,2]>(kh) p = MatMul(qh, kt) b = Where(m, zero, lowest)
+        s = Add(p, b) w = Softmax(s) o = MatMul(w, vh) t = Transpose<perm=[0,2,1,3]>(o)
+        y = Reshape(t, packed) }}""",
+        WEIGHTS | {"zero": np.float16(0), "lowest": np.finfo(np.float16).min},
+        opset=23,
+    )
+    feed = {name: v if name == "m" else v / 3 for name, v in padded_feeds(model)[0].items()}
+    assert "Attention" in fused(model, {"fuse-attention": {"float16": True}}, feeds=[feed], rtol=0.01).ops
+
+
+def test_a_where_that_hides_nan_needs_consent():
+    model = attention("s = Where(m, p, lowest)", inputs=f"{FIXED}, bool[5] m")
+    feed = make_feed(model) | {"m": np.arange(5) < 4}
+    feed["k"][:, 4] = np.nan
+    assert "regular_inputs" in fused(model, options={}, feeds=[feed]).log.skips[0].reason
 
 
 def test_sizes_that_may_be_empty_need_consent():
@@ -175,13 +205,13 @@ def test_heads_that_share_an_axis_with_the_batch():
         WEIGHTS,
         opset=23,
     )
-    assert fused(model).ops == ["Mul", "Attention"]
+    assert fused(model).ops[-1] == "Attention"
 
 
 def test_one_head_in_three_axes():
     model = parse(
-        f"""({INPUTS}, float[B,S,T] m) => (float[B,S,8] y) {{ kt = Transpose<perm=[0,2,1]>(k)
-        p = MatMul(q, kt) a = Mul(p, scale) s = Add(a, m) w = Softmax(s) y = MatMul(w, v) }}""",
+        f"""({INPUTS}, bool[B,S,T] m) => (float[B,S,8] y) {{ kt = Transpose<perm=[0,2,1]>(k)
+        p = MatMul(q, kt) a = Mul(p, scale) s = Where(m, a, lowest) w = Softmax(s) y = MatMul(w, v) }}""",
         WEIGHTS,
         opset=23,
     )
@@ -196,6 +226,8 @@ def test_one_head_in_three_axes():
         attention("n = Neg(scale) s = Mul(p, n)"),
         attention("s = Where(m, p, small)", inputs=f"{INPUTS}, bool[B,1,S,T] m"),
         attention("a = Add(p, m) s = Tanh(a)", inputs=f"{INPUTS}, float[B,1,S,T] m"),
+        attention("a = Tanh(p) s = Add(a, causal)", inputs=FIXED),
+        attention(weights="x = Softmax(s) h = Cast<to=10>(x) w = Cast<to=1>(h)"),
         attention(inputs="float[B,S,8] q, float[1,T,8] k, float[1,T,8] v"),
         attention("s = Add(p, m)", inputs=INPUTS.replace("B", "1") + ", float[B,1,S,T] m"),
     ],

@@ -6,6 +6,7 @@ from tests.support import check, normal, parse
 WEIGHTS = {name: np.float32(v) for name, v in {"two": 2, "eps": 0.01, "zero": 0, "eighth": 0.125}.items()}
 WEIGHTS |= {"minus_half": np.float32(-0.5), "last": np.array([-1]), "a1": np.array([1]), "a2": np.array([2])}
 WEIGHTS |= {"g": normal(8), "b": normal(8, seed=1), "column": normal(8, 1), "table": normal(8, 8)}
+WEIGHTS |= {"rounder": np.float32(12582912)}
 WEIGHTS |= {"half_g": normal(8, dtype=np.float16), "space": np.array([2, 3]), "channels": normal(8, 1, 1)}
 
 
@@ -63,6 +64,20 @@ def test_parameters_that_are_inputs():
 def test_dynamic_space_becomes_instance_normalization():
     body = standardized("space", "space") + "y = Mul(n, channels)"
     assert fused(body, shape="N,8,H,W") == ["InstanceNormalization"]
+
+
+def test_rounding_by_a_large_offset_after_a_norm_is_kept():
+    body = standardized() + "s = Mul(n, g) t = Add(s, rounder) y = Sub(t, rounder)"
+    assert fused(body)[-1] == "Sub"
+
+
+@pytest.mark.parametrize(("dtype", "epsilon", "height"), [("float", 1e-12, 3), ("float16", 0.01, 0)])
+def test_flat_and_empty_images_survive(dtype, epsilon, height):
+    kind = np.float32 if dtype == "float" else np.float16
+    body = standardized("space", "space") + "y = Add(n, channels)"
+    weights = WEIGHTS | {"eps": kind(epsilon), "channels": WEIGHTS["channels"].astype(kind)}
+    model = parse(f"({dtype}[1,8,H,4] x) => ({dtype}[1,8,H,4] y) {{ {body} }}", weights)
+    assert "InstanceNormalization" not in check(model, feeds=[{"x": np.full((1, 8, height, 4), 5, kind)}]).ops
 
 
 def test_casts_around_a_float16_norm_go():
