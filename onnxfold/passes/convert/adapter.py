@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from onnxfold.infer import known_elements
-from onnxfold.ir import Node, Value
+from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero, zero_implies_zero
 from onnxfold.passes.convert.signature import UnconvertibleError, carried_attributes, check_signature
 from onnxfold.rewrite import Builder
 from onnxfold.rewrite.stage import Operand
@@ -75,4 +76,31 @@ def size_of(value: Value, axis: int) -> int:
 
 
 def reshape_like(build: Builder, value: Value, like: Value) -> Value:
-    return build.op("Reshape", value, build.op("Shape", like), allowzero=1 if build.opset >= 14 else None)
+    return reshape_literally(build, value, build.op("Shape", like))
+
+
+def reshape_literally(build: Builder, x: Value, target: Value) -> Value:
+    """Stage a Reshape in which a 0 is a size. Before opset 14, it always copies the input's size."""
+    if build.opset >= 14:
+        return build.op("Reshape", x, target, allowzero=1)
+    if not copies_only_zeros(x, target):
+        # All elements go on one last axis, after a 0 for each 0 of the target and a 1 for each other size.
+        ones = build.op("Expand", [1], build.op("Shape", target))
+        flags = build.op("Cast", build.op("Cast", target, to=dtypes.BOOL), to=dtypes.INT64)
+        flat = build.reshape(x, build.concat([ones, build.const([-1])], 0))
+        x = build.op("Expand", flat, build.concat([flags, build.const([1])], 0))
+    return build.reshape(x, target)
+
+
+def copies_only_zeros(x: Value, target: Value) -> bool:
+    """Tell whether it makes no difference that a 0 in a Reshape's target stands for x's size."""
+    sizes, own = known_elements(target), x.shape or ()
+    if x.shape is not None and all(map(is_nonzero, own)):
+        return True  # A tensor with elements fits no size of 0.
+    # Beside a -1, the specification allows no size of 0.
+    return sizes is not None and (
+        -1 in sizes
+        or all(
+            zero_implies_zero(size, own[axis] if axis < len(own) else 1) for axis, size in enumerate(sizes)
+        )
+    )

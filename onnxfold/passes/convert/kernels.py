@@ -1,8 +1,8 @@
-"""The newer versions of operators that onnxruntime cannot run, though it runs the older ones."""
+"""The versions of operators that onnxruntime cannot run, though it runs others."""
 
 from __future__ import annotations
 
-from onnxfold.ir import Model, Node
+from onnxfold.ir import Model, Node, dtypes
 
 # The first opset without a CPU kernel, as of onnxruntime 1.32.
 _MISSING_FROM = {
@@ -12,6 +12,18 @@ _MISSING_FROM = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), 28),
     **dict.fromkeys(("Optional", "OptionalGetElement", "OptionalHasElement"), 28),
 }
+# The first opset with a CPU kernel for a type that older schemas allow too.
+_PRESENT_FROM = {
+    ("Clip", dtypes.DOUBLE): 12,
+    ("GridSample", dtypes.DOUBLE): 20,
+    **{("DepthToSpace", dtype): 11 for dtype in (dtypes.INT8, dtypes.UINT8)},
+    **{(op, dtypes.DOUBLE): 8 for op in ("Max", "Min", "MaxPool")},
+}
+
+
+def loses_kernel(node: Node, opset: int) -> bool:
+    """Tell whether the node would stop loading on the way down."""
+    return bool(node.inputs) and opset < _PRESENT_FROM.get((node.op, node.inputs[0].dtype), 0) <= node.version
 
 
 def first_without_kernel(model: Model, opset: int) -> tuple[Node, int] | None:

@@ -52,7 +52,10 @@ def restate_batchnorm(node: Node, build: Builder) -> Converted:
     if crosses(node, build, 14) and is_training(node):
         raise UnconvertibleError("its outputs in training mode differ between these opsets")
     if build.opset < 15 and len({value.dtype for value in node.inputs[: 5 if build.opset < 14 else 3]}) > 1:
-        return rebuild(node, build, x, *[build.cast(value, x.dtype) for value in parameters])
+        # A variance may not fit the input's type.
+        wide = dtypes.DOUBLE if any(value.dtype == dtypes.DOUBLE for value in node.inputs) else dtypes.FLOAT
+        y, *statistics = rebuild(node, build, *[build.cast(value, wide) for value in node.inputs])
+        return [build.cast(new, old.dtype) for new, old in zip([y, *statistics], node.outputs, strict=False)]
     if build.opset < 9 or node.attr("spatial", 1):
         return rebuild(node, build, *node.inputs)
     # Statistics for each element are those of channels, once the tensor is flat.
@@ -111,7 +114,7 @@ def keep_hamming_coefficients(node: Node, build: Builder) -> Converted:
 @adapts("Max", "Min", "Sum", "Mean")
 def restate_variadic(node: Node, build: Builder) -> Converted:
     result, *others = node.inputs
-    if node.op in ("Max", "Min") and 9 <= build.opset < 12 and result.dtype in dtypes.INTEGERS:
+    if node.op in ("Max", "Min") and 9 <= build.opset < 12 and result.dtype in (dtypes.INT32, dtypes.INT64):
         for other in others:
             result = build.op(
                 "Where", build.op("Greater" if node.op == "Max" else "Less", other, result), other, result
@@ -146,21 +149,24 @@ def refuse_batched_scan(node: Node, build: Builder) -> Converted:
 
 
 @adapts("MaxPool", "AveragePool")
-def refuse_window_in_padding(node: Node, build: Builder) -> Converted:
-    """Only since opset 22 does `ceil_mode` leave out a last window that starts in the padding."""
-    if not (
-        node.version >= 22 > build.opset and node.attr("ceil_mode") and node.attr("auto_pad") == "NOTSET"
-    ):
+def refuse_overhanging_window(node: Node, build: Builder) -> Converted:
+    kernel, ceils = node.attr("kernel_shape"), node.attr("ceil_mode")
+    if node.attr("auto_pad").startswith("SAME"):
         return None
-    kernel = node.attr("kernel_shape")
     rank = len(kernel)
     strides, dilations = (node.attr(name, [1] * rank) for name in ("strides", "dilations"))
     pads = node.attr("pads", [0] * 2 * rank)
-    for axis, size in enumerate((node.inputs[0].shape or ())[2:]):
-        if isinstance(size, int):
-            room = size + pads[axis] + pads[axis + rank] - (kernel[axis] - 1) * dilations[axis] - 1
-            if -(-room // strides[axis]) * strides[axis] >= size + pads[axis]:
-                raise UnconvertibleError("that opset would add a window that lies in the padding")
+    for axis, size in enumerate((node.inputs[0].shape or (None,) * (rank + 2))[2:]):
+        stride, before, after = strides[axis], pads[axis], pads[axis + rank]
+        span = (kernel[axis] - 1) * dilations[axis] + 1
+        room = size + before + after - span if isinstance(size, int) else None
+        # Only since opset 22 does `ceil_mode` leave out a last window that starts in the padding.
+        overshoot = stride - 1 if room is None else -room % stride
+        if ceils and node.version >= 22 > build.opset and after + overshoot >= span:
+            raise UnconvertibleError("that opset could add a window that lies in the padding")
+        is_undefined = not ceils and room is not None and room < 0
+        if is_undefined and node.attr("count_include_pad") and crosses(node, build, 19):
+            raise UnconvertibleError("its window exceeds its input, where the mean is not defined")
     return None
 
 

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.common.operators import REDUCTIONS, is_inference_dropout
-from onnxfold.passes.convert.adapter import Converted, adapts, crosses, integers, rank_of, rebuild, size_of
+from onnxfold.passes.convert.adapter import (
+    Converted,
+    adapts,
+    copies_only_zeros,
+    crosses,
+    integers,
+    rank_of,
+    rebuild,
+    reshape_literally,
+    size_of,
+)
+from onnxfold.passes.convert.kernels import loses_kernel
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import END, Builder
 
@@ -79,10 +88,17 @@ def move_pads(node: Node, build: Builder) -> Converted:
     if build.opset < 11:
         if fill is not None and fill.scalar is None:
             raise UnconvertibleError("its input 'constant_value' is not constant")
+        if fill is not None and fill.dtype == dtypes.DOUBLE and not _is_float32(fill.scalar):
+            raise UnconvertibleError("that opset pads only with a float32 value")
         return rebuild(node, build, x, pads=pads, value=fill and float(fill.scalar))
     if node.attr("value"):
         fill = build.const(node.attr("value"), _known_type(node))
     return rebuild(node, build, x, pads, fill, pads=None, value=None)
+
+
+def _is_float32(number: float) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(np.float64(np.float32(number)), number, equal_nan=True)
 
 
 def _known_type(node: Node) -> int:
@@ -93,10 +109,10 @@ def _known_type(node: Node) -> int:
 
 @adapts("Clip")
 def move_clip_bounds(node: Node, build: Builder) -> Converted:
-    if not crosses(node, build, 11):
+    if not (crosses(node, build, 11) or loses_kernel(node, build.opset)):
         return None
     x = node.inputs[0]
-    if build.opset >= 11:
+    if node.version < 11:
         # The old defaults are the ends of float32, which a float64 can pass.
         given = node.attr if _known_type(node) == dtypes.DOUBLE else node.attributes.get
         return build.clip(x, given("min"), given("max"))
@@ -176,18 +192,12 @@ def slice_shape(node: Node, build: Builder) -> Converted:
 
 
 @adapts("Reshape")
-def drop_allow_zero(node: Node, build: Builder) -> Converted:
+def spell_out_allow_zero(node: Node, build: Builder) -> Converted:
     if build.opset >= 14 or not node.attr("allowzero"):
         return None
-    sizes = known_elements(node.inputs[1])
-    if sizes is not None and 0 in sizes:
-        raise UnconvertibleError("that opset cannot reshape to a size of 0")
-    copied = node.inputs[0].shape or ()  # What a 0 will stand for.
-    if sizes is None or not all(is_nonzero(s) or copied[at : at + 1] == (s,) for at, s in enumerate(sizes)):
-        build.context.warn(
-            f"Opset {build.opset} has no allowzero, so a Reshape may now go wrong on empty tensors."
-        )
-    return rebuild(node, build, *node.inputs, allowzero=None)
+    if copies_only_zeros(*node.inputs):
+        return rebuild(node, build, *node.inputs, allowzero=None)
+    return reshape_literally(build, *node.inputs)
 
 
 @adapts("Gather")

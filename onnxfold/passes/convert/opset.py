@@ -13,11 +13,13 @@ from onnxfold.ir.operators import DEFAULT_DOMAINS, NEWEST_OPSET, OLDEST_OPSET, O
 from onnxfold.passes.cleanup.inline import drop_uncalled_functions
 from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
 from onnxfold.passes.convert.bodies import schema_body
-from onnxfold.passes.convert.kernels import first_without_kernel
+from onnxfold.passes.convert.kernels import first_without_kernel, loses_kernel
 from onnxfold.passes.convert.signature import UnconvertibleError, carried_attributes, check_signature
 from onnxfold.rewrite import Builder, Context, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
-from onnxfold.rewrite.patch import Patch
+from onnxfold.rewrite.patch import BrokenRuleError, Patch
+
+_NO_KERNEL = "onnxruntime has no kernel for its type there; the option force of convert-opset accepts that"
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class OpsetOptions:
     opset: int = field(default=0, metadata={"help": "The opset to convert to; 0 keeps the model's."})
     force: bool = field(
         default=False,
-        metadata={"help": "Go up to that opset even where onnxruntime lacks an operator's version."},
+        metadata={"help": "Convert even where onnxruntime lacks an operator's version."},
     )
 
 
@@ -109,6 +111,8 @@ class _Converter:
         try:
             staged = adapter(node, self._build) if adapter else None
             if staged is None:
+                if loses_kernel(node, self._opset) and not self._context.options(OpsetOptions).force:
+                    raise UnconvertibleError(_NO_KERNEL)
                 self._relabel(node, target)
             else:
                 outputs = [staged] if isinstance(staged, Value) else staged
@@ -147,7 +151,11 @@ class _Converter:
         if node in kept:
             kept.remove(node)
             kept.update(patch.nodes)
-        if patch.replacements and not patch.is_acceptable(lowering=True):
+        try:
+            is_acceptable = not patch.replacements or patch.is_acceptable(lowering=True)
+        except BrokenRuleError:  # As in a branch that could never run on these inputs.
+            raise UnconvertibleError("its shapes do not suit the operators that would replace it") from None
+        if not is_acceptable:
             raise UnconvertibleError("its types do not suit the operators that would replace it")
         added = patch.commit().added
         if node.attached:  # Nothing read it.

@@ -96,9 +96,55 @@ def test_a_kept_node_is_converted_too():
     assert len(result.model.graph.node[0].input) == 2
 
 
-def test_dropping_allowzero_warns_where_a_size_may_be_zero():
-    model = model_of("t = Transpose(x) s = Shape(t) y = Reshape<allowzero=1>(x, s)", 14)
-    assert "empty tensors" in next(iter(check(model, feeds=[make_feed(model)], **to(13)).log.warnings))
+@pytest.mark.parametrize("passes", [to(13), {"enable": ["convert-opset"], "options": to(13)["options"]}])
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("t = Transpose(x) s = Shape(t) y = Reshape<allowzero=1>(x, s)", 14),
+        ("t = Transpose(x) s = Shape(t) f = Flatten(x) y = Reshape<allowzero=1>(f, s)", 14),
+        ("y = Softmax(x)", 11),
+    ],
+)
+def test_a_size_of_zero_keeps_its_meaning_without_allowzero(body, opset, passes):
+    model = model_of(body, opset, "A,B,C,D")
+    shapes = [(2, 3, 4, 5), (0, 3, 4, 5), (2, 3, 0, 5), (0, 3, 4, 0), (1, 1, 1, 1)]
+    check(model, feeds=[{"x": normal(*shape)} for shape in shapes], **passes)
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"), [("s = Shape(x)", "N,4,H,W"), ("t = Transpose(x) s = Shape(t)", "2,3,4,5")]
+)
+def test_allowzero_is_dropped_where_it_changes_nothing(body, shape):
+    assert "Expand" not in check(model_of(f"{body} y = Reshape<allowzero=1>(x, s)", 14, shape), **to(13)).ops
+
+
+@pytest.mark.parametrize("target", [10, 11])
+def test_a_float64_clip_still_loads(target):
+    model = parse("(double[N] x) => (double[N] y) <double top = {0.1}> { y = Clip(x, , top) }")
+    assert check(model, **to(target)).ops == ["Min"]
+
+
+def test_batchnorm_keeps_a_variance_that_its_input_type_cannot_hold():
+    weights = {"one": np.float32([1, 1]), "variance": np.float32([1e6, 1])}
+    body = "y = BatchNormalization(x, one, one, one, variance)"
+    model = parse(f"(float16[1,2] x) => (float16[1,2] y) {{ {body} }}", weights, opset=15)
+    (y,) = run(rewritten(model, **to(13)).model, {"x": np.float16([[2001, 3]])})
+    np.testing.assert_allclose(y, [[3, 3]], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "opset", "target", "shape", "words"),
+    [
+        ("kernel_shape=[2,2], strides=[2,2], count_include_pad=1", 18, 23, "N,4,1,4", "exceeds its input"),
+        ("kernel_shape=[1,1], strides=[2,2], ceil_mode=1", 22, 18, "N,4,H,W", "lies in the padding"),
+        ("kernel_shape=[1,1], strides=[2,2], ceil_mode=1", 22, 18, "N,4,4,4", "lies in the padding"),
+    ],
+)
+def test_a_pool_whose_last_window_may_change_is_refused(attributes, opset, target, shape, words):
+    body = f"y = AveragePool<{attributes}>(x)"
+    with pytest.raises(GateError, match=words):
+        rewritten(model_of(body, opset, shape), **to(target))
+    check(model_of(body, opset, "N,4,5,5"), **to(target))
 
 
 @pytest.mark.parametrize(
@@ -109,6 +155,8 @@ def test_dropping_allowzero_warns_where_a_size_may_be_zero():
         ('y = Resize<mode="cubic">(x, "", up)', 10, "no cubic sampling"),
         ("y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", 9, "no attribute 'dilations'"),
         ("n = ArgMax(x) s = Reshape(n, last) y = ReduceSum(x, s)", 11, "'axes' is not constant"),
+        ("c = Cast<to=13>(x) a = Max(c, c) y = Cast<to=1>(a)", 10, "no uint64 input"),
+        ("c = Cast<to=3>(x) a = DepthToSpace<blocksize=2>(c) y = Cast<to=1>(a)", 10, "no kernel"),
         ("c = Cast<to=3>(x) a = Add(c, c) y = Cast<to=1>(a)", 13, "no int8 input"),
     ],
 )
