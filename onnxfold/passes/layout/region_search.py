@@ -10,9 +10,11 @@ from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 
 from onnxfold.ir import Node, Value
-from onnxfold.passes.layout.neighbours import MAX_READERS, is_quantized
+from onnxfold.passes.layout.neighbours import LAYOUT, MAX_READERS, is_quantized
 from onnxfold.passes.layout.regions import IMPOSSIBLE, Change, Region
 from onnxfold.rewrite import Builder
+
+_FEW_READERS = 6
 
 
 def _trimmed(change: Change, members: Mapping[Node, Sequence[int]], price: int) -> Region:
@@ -53,8 +55,11 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
         if any(len(value.uses) > MAX_READERS for value in node.outputs) or is_quantized(node):
             continue
         for value in region.add(node, carried):
-            around = [reader for reader, _ in value.uses] if len(value.uses) <= MAX_READERS else []
-            around += [value.producer] if value.producer is not None else []
+            # A table or mask that every layer reads leads to all of them, and to no gain.
+            most = MAX_READERS if value.producer is node or value.made_by(*LAYOUT) else _FEW_READERS
+            if len(value.uses) > most:
+                continue
+            around = [reader for reader, _ in value.uses] + ([value.producer] if value.producer else [])
             for neighbour in sorted(around, key=lambda other: other.order):
                 if neighbour not in seen:
                     seen.add(neighbour)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from collections.abc import Mapping
 
-from onnxfold.infer.shapes_indexing import cut_span
-from onnxfold.ir import Node, Shape, Value
+from onnxfold.infer.shapes_indexing import Cut, cut_span
+from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
 from onnxfold.passes.layout.concats import joining_axis
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, is_quantized, same_work, siblings
@@ -94,34 +94,40 @@ def split_after_common_cut(node: Node, build: Builder) -> Outcome:
     x, slices = node.inputs[0], siblings(node, "Slice")
     if len(slices) < 2 or x.const is not None or holds_sizes(x) or any(map(is_quantized, slices)):
         return None
-    cuts = [set(cuts_of(other) or ()) for other in slices]
-    common = sorted(set.intersection(*cuts), key=lambda cut: cut.axis)
-    own = [cut for found in cuts for cut in found.difference(common)]
-    if (
-        not common
-        or any(len(found) != len(common) + 1 for found in cuts)
-        or len({cut.axis for cut in own}) > 1
-    ):
-        return None
     # Two Slices become two nodes, which pays only if what follows them is then shared.
     if len(slices) == 2 and not _are_read_alike(*slices):
         return None
-    axis, numbers = own[0].axis, [n for cut in common for n in cut[1:] if isinstance(n, int)]
-    size = (x.shape or ())[axis]
-    spans = [cut_span(cut, size) if cut.step == 1 else None for cut in own]
-    pieces = sorted(
-        (span, other.order, other.output)
-        for span, other in zip(spans, slices, strict=True)
-        if span and type(span[0]) is type(span[1]) is int
-    )
-    values = [value for *_, value in pieces]
-    sizes = static_sizes(values, axis)
-    if len(pieces) < len(slices) or len(numbers) < 3 * len(common) or sizes is None or sum(sizes) != size:
+    cuts = {other.output: set(cuts_of(other) or ()) for other in slices}
+    common = sorted(set.intersection(*cuts.values()), key=lambda cut: cut.axis)
+    numbers = [number for cut in common for number in cut[1:] if isinstance(number, int)]
+    if (
+        not common
+        or len(numbers) < 3 * len(common)
+        or any(len(own) != len(common) + 1 for own in cuts.values())
+    ):
         return None
-    if [span[0] for span, *_ in pieces] != [0, *accumulate(sizes[:-1])]:
+    own = {value: found.difference(common).pop() for value, found in cuts.items()}
+    axis = own[slices[0].output].axis
+    tiles = _tiles(own, axis, (x.shape or ())[axis])
+    if tiles is None:
         return None
     trimmed = build.slice(x, numbers[::3], numbers[1::3], [cut.axis for cut in common], numbers[2::3])
-    return dict(zip(values, build.split(trimmed, sizes, axis), strict=True))
+    return dict(zip(tiles, build.split(trimmed, list(tiles.values()), axis), strict=True))
+
+
+def _tiles(cuts: Mapping[Value, Cut], axis: int, size: Dim) -> dict[Value, int] | None:
+    """Return the values in order with their lengths, if their cuts cover the axis exactly once."""
+    spans = {value: cut_span(cut, size) for value, cut in cuts.items() if (cut.axis, cut.step) == (axis, 1)}
+    by_start = {span[0]: (value, span[1]) for value, span in spans.items() if span is not None}
+    tiles: dict[Value, int] = {}
+    position = 0
+    while position in by_start:
+        value, length = by_start.pop(position)
+        if not isinstance(length, int):
+            return None
+        tiles[value] = length
+        position += length
+    return tiles if position == size and len(tiles) == len(cuts) else None
 
 
 def _are_read_alike(first: Node, second: Node) -> bool:
