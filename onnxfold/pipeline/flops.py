@@ -130,6 +130,6 @@ _FORMULAS: dict[str, Callable[[Node], int]] = {
     "Attention": _attention,
     "ConvTranspose": lambda node: 2 * _size(node.inputs[0]) * math.prod(_shape(node.inputs[1])[1:]),
     "Einsum": _einsum,
-    "Gemm": _product(lambda node: _shape(node.inputs[0])[0 if node.attr("transA") else 1]),
+    "Gemm": _product(lambda node: _shape(node.inputs[0])[-2 if node.attr("transA") else -1]),
     "QLinearConv": _convolution(3),
 }
