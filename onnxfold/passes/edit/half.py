@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from onnxfold.passes.edit.half_choice import choose_half_nodes
+from onnxfold.passes.edit.half_choice import choose_precisions
+from onnxfold.passes.edit.half_fragile import is_layer
 from onnxfold.passes.edit.half_retype import retype
 from onnxfold.rewrite import Context, Phase, define_pass
 
@@ -35,12 +36,12 @@ PASS = define_pass(
 def convert_to_float16(context: Context) -> bool:
     """Weights and operators become float16 where their ranges allow, with one Cast at each border."""
     options = context.options(HalfOptions)
-    half = choose_half_nodes(context, options.ranges, options.float32_ops, options.float32_nodes)
-    if not half:
+    choice = choose_precisions(context, options.ranges, options.float32_ops, options.float32_nodes)
+    if not (choice.half or any(map(is_layer, choice.half_weights))):
         context.note("--fp16 found no float32 operator that it could convert.")
         return False
     if not options.ranges:
         context.warn("--fp16 could not run the model, so only its constants were checked for overflow.")
-    retype(context, half)
+    retype(context, choice)
     context.reset_facts()
     return True

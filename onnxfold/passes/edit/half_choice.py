@@ -1,33 +1,21 @@
-"""Choose the nodes that can compute in float16."""
+"""Choose the nodes that compute in float16, and those that only have their weights stored in it."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from functools import cache
+from typing import NamedTuple
 
-import numpy as np
-
-from onnxfold.ir import Node, Tensor, Value, dtypes
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
-from onnxfold.passes.common.operators import RANDOM, RESHAPES
+from onnxfold.passes.edit import half_fragile, half_ranges
+from onnxfold.passes.edit.half_fragile import FRAGILE, MOVES, SHAPE_READERS, is_layer, is_weight
 from onnxfold.rewrite import Context
 
-HALF_MAX = 65504.0
-HALF_SMALLEST_NORMAL = 2.0**-14
-# Real inputs go further than test inputs.
-HEADROOM = 4
 
-# They sum many terms, square, index by a float, or turn a last bit into a whole step.
-_FRAGILE = RANDOM | {
-    "Ceil", "CumProd", "CumSum", "DFT", "DequantizeLinear", "Det", "DynamicQuantizeLinear", "Exp", "Floor",
-    "GridSample", "Log", "MelWeightMatrix", "Mod", "NonMaxSuppression", "Pow", "QuantizeLinear", "Range",
-    "Reciprocal", "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceProd", "ReduceSum",
-    "ReduceSumSquare", "RoiAlign", "Round", "STFT", "Upsample",
-}  # fmt: skip
-# They only move data, so their precision is that of their neighbours.
-_MOVES = RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Pad", "Slice", "Split", "Tile", "Transpose"}
-_SHAPE_READERS = ("Shape", "Size")
-_HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"})
+class Choice(NamedTuple):
+    half: set[Node]
+    half_weights: set[Node]  # They compute in float32, for the range of their data and not for precision.
 
 
 @cache
@@ -58,110 +46,111 @@ def half_slots(node: Node) -> tuple[list[int], list[int]]:
     return inputs, outputs
 
 
-def choose_half_nodes(
+def choose_precisions(
     context: Context,
     ranges: Mapping[str, float],
     float32_ops: Collection[str],
     float32_nodes: Collection[str],
-) -> set[Node]:
+) -> Choice:
     main = context.model.graph
-    ranges = {
-        **ranges,
-        **{v.name: ranges.get(i.name, 0) for v, i in zip(main.outputs, main.output_infos, strict=True)},
-    }
-    nodes = main.all_nodes()
-    exact = _exact_arithmetic(nodes)
-    half: set[Node] = set()
-    overflowing = 0
+    nodes = [inner for node in (*main, main.sink) for inner in node.walk()]
+    measured = half_ranges.magnitudes(context.model, ranges)
+    exact = half_fragile.exact_arithmetic(nodes) | half_fragile.input_arithmetic(nodes)
+    wide = half_fragile.wide_arithmetic(nodes)
+    choice, kept, unreached = Choice(set(), set()), 0, 0
     for node in nodes:
         if node in exact or node.op in float32_ops or node.name in float32_nodes or not _has_half_form(node):
             continue
         inputs, outputs = half_slots(node)
         values = [node.inputs[i] for i in inputs] + [node.outputs[i] for i in outputs]
-        if all(_fits(value, ranges) for value in values):
-            half.add(node)
-        else:
-            overflowing += 1
-    if overflowing:
-        context.note(f"--fp16 kept {overflowing} nodes in float32, as their values do not fit float16.")
-    _drop_islands(nodes, half)
-    return half
+        misfits = [value for value in values if not half_ranges.fits(value, measured)]
+        if not misfits and node not in wide:
+            choice.half.add(node)
+            continue
+        kept += 1
+        unreached += any(value.producer is node and value not in measured for value in misfits)
+        if not any(map(is_weight, misfits)):
+            choice.half_weights.add(node)
+    if kept > unreached:
+        context.note(f"--fp16 kept {kept - unreached} nodes in float32, as their values may not fit float16.")
+    if unreached:
+        context.note(
+            f"--fp16 kept {unreached} nodes in float32, as no test input reached them; --data could."
+        )
+    _drop_islands(nodes, choice.half)
+    _shorten_border(nodes, choice.half)
+    return choice
 
 
 def _has_half_form(node: Node) -> bool:
-    if node.operator.schema is None or node.subgraphs or node.frozen or node.op in _FRAGILE:
+    if node.operator.schema is None or node.subgraphs or node.frozen or node.op in FRAGILE:
         return False
     if any(
         value.name and (not value.dtype or value.container is not None)
         for value in node.inputs + node.outputs
     ):
         return False
-    if node.op == "Cast":
-        return dtypes.FLOAT in (node.inputs[0].dtype, node.output.dtype)
-    if node.op in ("BitCast", "CastLike", "Constant", "EyeLike", *_SHAPE_READERS):
+    if node.op in ("", "Constant", *SHAPE_READERS) or half_fragile.is_quantized(node):
         return False
+    if node.op == "Cast":
+        return node.output.dtype == dtypes.FLOAT
     return any(half_slots(node))
 
 
-def _fits(value: Value, ranges: Mapping[str, float]) -> bool:
-    if value.const is not None:
-        return _constant_fits(value.const)
-    fill = value.producer.attr("value") if value.producer and value.producer.op == "ConstantOfShape" else None
-    if fill is not None:
-        return _constant_fits(fill)
-    largest = ranges.get(value.name, 0.0)
-    return largest * HEADROOM <= HALF_MAX and not 0 < largest < HALF_SMALLEST_NORMAL
-
-
-def _constant_fits(tensor: Tensor) -> bool:
-    """An epsilon must not vanish, and the lowest float must not become an infinity."""
-    largest = tensor.max_abs
-    if not tensor.all_finite:
-        array = tensor.numpy()
-        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
-    return bool(largest <= HALF_MAX and not 0 < largest < HALF_SMALLEST_NORMAL)
-
-
-def _exact_arithmetic(nodes: list[Node]) -> set[Node]:
-    """Find the floats that count: sizes, positions and angles, of which float16 holds 2,048 at most."""
-    exact: set[Node] = set()
-    counted: set[Value] = set()
-    for node in nodes:
-        floats = [value for value in node.inputs if value.dtype == dtypes.FLOAT and value.const is None]
-        starts = node.op == "Range" or (
-            node.op == "Cast" and node.inputs[0].dtype in (dtypes.INT32, dtypes.INT64)
-        )
-        if starts or (floats and all(value in counted for value in floats)):
-            exact.add(node)
-            if node.op not in ("Sin", "Cos") and not (node.op in _HEAVY and _has_weights(node)):
-                counted.update(node.outputs)
-            elif node.op in _HEAVY:
-                exact.discard(node)
-    return exact
-
-
-def _has_weights(node: Node) -> bool:
-    return any(value.const is not None and value.const.size > 1024 for value in node.inputs)
-
-
 def _drop_islands(nodes: list[Node], half: set[Node]) -> None:
-    """Leave in float32 each connected group with no weights or product, whose Casts would gain nothing."""
+    """Leave in float32 each connected group with no layer, whose Casts would gain nothing."""
+    has_layers = any(map(is_layer, nodes))
     seen: set[Node] = set()
-    visited: set[Value] = set()
     for start in nodes:
         if start not in half or start in seen:
             continue
         group = [start]
         seen.add(start)
         for node in group:
-            for value in node.inputs + node.outputs:
-                if value.dtype != dtypes.FLOAT or value.const is not None or value in visited:
-                    continue
-                visited.add(value)
-                for other in [value.producer, *value.users]:
-                    if other in half and other not in seen:
-                        seen.add(other)
-                        group.append(other)
-        worthwhile = any(node.op in _HEAVY or _has_weights(node) for node in group)
-        if not worthwhile and (len(group) < len(half) or all(node.op in _MOVES for node in group)):
+            sources = [value.producer for value in node.inputs if value.dtype == dtypes.FLOAT]
+            readers = [use[0] for v in node.outputs if v.dtype == dtypes.FLOAT for use in v.uses]
+            for other in (*sources, *readers):
+                if other in half and other not in seen:
+                    seen.add(other)
+                    group.append(other)
+        is_all = not has_layers and len(group) == len(half)
+        if not any(map(is_layer, group)) and (not is_all or all(node.op in MOVES for node in group)):
             half.difference_update(group)
+
+
+def _shorten_border(nodes: list[Node], half: set[Node]) -> None:
+    """Give back to float32 each node without weights that costs more Casts than it saves."""
+    readers: dict[Value, list[int]] = {}  # How many reads of a value are in float32, and how many in float16.
+    for node in nodes:
+        for value, is_half in _reads(node, half):
+            readers.setdefault(value, [0, 0])[is_half] += 1
+
+    def count_casts(values: Collection[Value]) -> int:
+        return sum(readers[value][value.producer not in half] > 0 for value in values if value in readers)
+
+    def switch(node: Node) -> None:
+        for value, is_half in _reads(node, half):
+            readers[value][is_half] -= 1
+        half.symmetric_difference_update([node])
+        for value, is_half in _reads(node, half):
+            readers[value][is_half] += 1
+
+    for node in (*nodes, *reversed(nodes)):
+        if node in half and not is_layer(node):
+            values = {value for value in node.inputs + node.outputs if value.dtype == dtypes.FLOAT}
+            before = count_casts(values)
+            switch(node)
+            if count_casts(values) >= before:
+                switch(node)
+
+
+def _reads(node: Node, half: set[Node]) -> list[tuple[Value, bool]]:
+    """Return the computed floats whose precision matters to the node, and whether it wants float16."""
+    if node.op in ("Cast", *SHAPE_READERS):
+        return []
+    slots = set(half_slots(node)[0] if node in half else ())
+    return [
+        (value, index in slots)
+        for index, value in enumerate(node.inputs)
+        if value.dtype == dtypes.FLOAT and value.const is None
+    ]

@@ -6,33 +6,36 @@ import numpy as np
 
 from onnxfold.ir import ArrayTensor, Node, Value, derive, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.edit.half_choice import half_slots
+from onnxfold.passes.edit.half_choice import Choice, half_slots
+from onnxfold.passes.edit.half_fragile import SHAPE_READERS
 from onnxfold.rewrite import Context
 
+Use = tuple[Node, int]
 
-def retype(context: Context, half: set[Node]) -> None:
+
+def retype(context: Context, choice: Choice) -> None:
     graphs = context.model.graph.graphs()
-    half_reads: set[tuple[Node, int]] = set()
+    half_reads: set[Use] = set()
     half_results: set[Value] = set()
-    for node in half:
+    for node in choice.half:
         inputs, outputs = half_slots(node)
         half_reads.update((node, index) for index in inputs)
         half_results.update(node.outputs[index] for index in outputs)
     for value in [value for graph in graphs for value in graph.values() if value.dtype == dtypes.FLOAT]:
         # A reader of the shape, or a Cast to another type, takes either precision.
-        indifferent = [use for use in value.uses if use[0].op in ("Shape", "Size", "Cast")]
+        indifferent = [use for use in value.uses if use[0].op in ("Cast", *SHAPE_READERS)]
         wants_half = [use for use in value.uses if use in half_reads and use[0].op != "Cast"]
         others = value.uses.keys() - indifferent - set(wants_half)
         wants_full = [use for use in value.uses if use in others]
         if value in half_results:
             _produce_half(context, value, wants_full)
-        elif wants_half and value.const is not None:
-            _store_half(context, value, wants_half, wants_full + indifferent)
+        elif value.const is not None:
+            _store_half(context, value, wants_half, wants_full + indifferent, choice)
         elif wants_half:
             _redirect(wants_half, _cast(context, value, dtypes.FLOAT16))
 
 
-def _produce_half(context: Context, value: Value, wants_full: list[tuple[Node, int]]) -> None:
+def _produce_half(context: Context, value: Value, wants_full: list[Use]) -> None:
     node = value.producer
     assert node is not None
     if node.op == "Cast":
@@ -50,15 +53,22 @@ def _produce_half(context: Context, value: Value, wants_full: list[tuple[Node, i
 
 
 def _store_half(
-    context: Context, value: Value, wants_half: list[tuple[Node, int]], wants_full: list[tuple[Node, int]]
+    context: Context, value: Value, wants_half: list[Use], wants_full: list[Use], choice: Choice
 ) -> None:
+    """Store a large constant once, in float16 if all its readers can bear that; a small one in both types."""
     tensor = value.const
     assert tensor is not None
-    halved = derive(dtypes.FLOAT16, tensor.shape, lambda array: array, tensor)
-    stored = context.model.graph.add_constant(context.names.fresh(value.name), halved)
-    _redirect(wants_half, stored)
-    if wants_full and tensor.nbytes > SMALL_BYTES:  # Storing both would make the file larger than before.
-        _redirect(wants_full, _cast(context, stored, dtypes.FLOAT))
+    tolerant = all(reader in choice.half_weights for reader, _ in wants_full)
+    # Folding would turn a smaller one back into float32, rounded for nothing.
+    widened = wants_full if tolerant and tensor.nbytes > 2 * SMALL_BYTES else []
+    if wants_half and not tolerant and tensor.nbytes > SMALL_BYTES:
+        _redirect(wants_half, _cast(context, value, dtypes.FLOAT16))
+    elif wants_half or widened:
+        halved = derive(dtypes.FLOAT16, tensor.shape, lambda array: array, tensor)
+        stored = context.model.graph.add_constant(context.names.fresh(value.name), halved)
+        _redirect(wants_half, stored)
+        if widened:
+            _redirect(widened, _cast(context, stored, dtypes.FLOAT))
 
 
 def _cast(context: Context, value: Value, dtype: int) -> Value:
@@ -70,6 +80,6 @@ def _cast(context: Context, value: Value, dtype: int) -> Value:
     return result
 
 
-def _redirect(uses: list[tuple[Node, int]], value: Value) -> None:
+def _redirect(uses: list[Use], value: Value) -> None:
     for reader, index in uses:
         reader.set_input(index, value)

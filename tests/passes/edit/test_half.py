@@ -6,7 +6,11 @@ import pytest
 from onnx import TensorProto
 
 import onnxfold
-from tests.support import all_nodes, normal, operators, parse
+from onnxfold.infer import Inference
+from onnxfold.ir.from_proto import model_from_proto
+from onnxfold.ir.to_proto import model_to_proto
+from onnxfold.passes.edit import expose_loop_ranges
+from tests.support import all_nodes, assert_same, normal, operators, parse, rewritten, run
 
 MODELS = Path(__file__).parents[3] / "models"
 WEIGHTS = {"w": normal(40, 40) / 6, "v": normal(40, 40, seed=1) / 6}
@@ -43,7 +47,7 @@ def test_values_that_overflow_stay_in_float32():
     result = halved(model)
     assert not {"Atan"} & set(half_operators(result.model))
     assert half_operators(result.model).count("MatMul") == 2
-    assert "do not fit float16" in " ".join(result.report["models"][0]["notes"])
+    assert "may not fit float16" in " ".join(result.report["models"][0]["notes"])
 
 
 @pytest.mark.parametrize("constant", [1e-12, -3e38])
@@ -80,3 +84,80 @@ def test_layers_inside_a_branch_are_converted():
     result = halved(model).model
     graphs = [result.graph, *[a.g for node in all_nodes(result.graph) for a in node.attribute]]
     assert {t.data_type for graph in graphs for t in graph.initializer if t.dims} == {TensorProto.FLOAT16}
+
+
+def unmeasured(model, ranges=None):
+    """Convert in this process, as if a run had measured these ranges or none."""
+    options = {"convert-fp16": {"ranges": ranges or {}}}
+    result = rewritten(model, enable=["convert-fp16"], options=options).model
+    onnx.checker.check_model(result, full_check=True)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("nodes", "scale"),
+    [
+        ("s = Mul(a, a) b = Sqrt(s)", 300),
+        ("s = Mul(a, a) m = ReduceMean(s) r = Sqrt(m) b = Div(a, r)", 300),
+        ("s = Mul(a, a) m = ReduceMean(s) r = Sqrt(m) b = Div(a, r)", 1e-3),
+        ("n = ReduceL2(a) c = Max(n, tiny) b = Div(a, c)", 0),
+        ("n = Abs(a) c = Add(n, tiny) r = Reciprocal(c) b = Mul(a, r)", 0),
+        ("c = Greater(a, zero) m = Where(c, zero, lowest) s = Add(a, m) b = Softmax(s)", 0),
+    ],
+)
+def test_squares_epsilons_and_masks_hold_on_inputs_that_no_test_had(nodes, scale):
+    source = between_layers(nodes, {"tiny": 1e-12, "zero": 0, "lowest": np.finfo(np.float32).min})
+    result, feed = unmeasured(source), {"x": normal(3, 40) * np.float32(scale)}
+    assert half_operators(result)[0] == "MatMul"
+    assert not {"Mul", "Sqrt", "Div", "Softmax"} & set(half_operators(result))
+    assert_same(run(source, feed), run(result, feed), 1e-2)
+
+
+@pytest.mark.parametrize(("epsilon", "is_half"), [(1e-5, True), (1e-12, False)])
+def test_an_epsilon_in_an_attribute_must_fit(epsilon, is_half):
+    text = f"""(float[N,2,40] x) => (float[N,2,40] y) {{
+        a = MatMul(x, w) b = InstanceNormalization<epsilon={epsilon:.1e}>(a, g, g) y = MatMul(b, v) }}"""
+    result = unmeasured(parse(text, WEIGHTS | {"g": normal(2)}))
+    assert ("InstanceNormalization" in half_operators(result)) == is_half
+
+
+def test_arithmetic_on_the_inputs_is_done_before_the_cast():
+    text = "(float[N,1] t) => (float[N,40] y) { angle = Mul(t, f) wave = Sin(angle) y = MatMul(wave, w) }"
+    assert half_operators(unmeasured(parse(text, WEIGHTS | {"f": normal(40)}))) == ["MatMul"]
+
+
+def test_no_cast_parts_an_operator_from_its_dequantizers():
+    nodes = "q = QuantizeLinear(a, s) d = DequantizeLinear(q, s) e = DequantizeLinear(u, s) b = MatMul(d, e)"
+    model = between_layers(nodes, {"s": 0.1})
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(40, dtype=np.int8), "u"))
+    nodes = unmeasured(model).graph.node
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert [node.op_type for node in nodes if dequantized & set(node.input)] == ["MatMul"]
+
+
+def looped(size):
+    text = f"""(float[N,{size}] x) => (float[N,{size}] y) {{ y = Loop(n, yes, x) <body =
+        b (int64 i, bool c, float[N,{size}] s) => (bool d, float[N,{size}] r) {{
+            d = Identity(c) a = MatMul(s, w) r = Softsign(a) }}> }}"""
+    return parse(text, {"w": normal(size, size), "n": np.int64(20), "yes": np.array(True)})
+
+
+def test_a_body_that_no_run_reached_computes_in_float32_on_halved_weights():
+    source = looped(128)
+    result = unmeasured(source, {"x": 1.0, "y": 1.0})
+    body = next(node for node in result.graph.node if node.op_type == "Loop").attribute[0].g
+    assert "Cast" not in [node.op_type for node in body.node]
+    assert result.ByteSize() < 0.55 * source.ByteSize()
+
+
+def test_the_magnitudes_of_each_step_of_a_loop_can_be_fetched():
+    source = looped(4)
+    model = model_from_proto(source)
+    Inference(model).infer_all()
+    expose_loop_ranges(model)
+    probe = model_to_proto(model)
+    probe.graph.output.append(onnx.helper.make_tensor_value_info("a (range)", TensorProto.FLOAT, None))
+    x = normal(3, 4)
+    peaks = run(probe, {"x": x})[1]
+    assert peaks.shape == (20,)
+    assert peaks[0] == pytest.approx(np.abs(x @ normal(4, 4)).max())

@@ -1,0 +1,72 @@
+"""Tell whether constants, attributes and measured tensors lie within float16's range."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnxfold.ir import Model, Node, Tensor, Value, dtypes
+
+HALF_MAX = 65504.0
+HALF_SMALLEST_NORMAL = 2.0**-14
+# Float16 still holds this to 0.4 %, and it lies just below the usual epsilon of 1e-5.
+SMALLEST_EPSILON = 2.0**-17
+# Real inputs go further than test inputs.
+HEADROOM = 4
+_RANGE_SUFFIX = " (range)"
+
+
+def range_name(value: Value) -> str:
+    """Name the main graph's tensor that holds the magnitudes of a value inside a Loop or Scan."""
+    return value.name + _RANGE_SUFFIX
+
+
+def magnitudes(model: Model, ranges: Mapping[str, float]) -> dict[Value, float]:
+    """Return the largest magnitude of each value that a run reached."""
+    main = model.graph
+    names = {value: info.name for value, info in zip(main.outputs, main.output_infos, strict=True)}
+    return {
+        value: ranges[name]
+        for graph in main.graphs()
+        for value in graph.values()
+        for name in (value.name, range_name(value), names.get(value, ""))
+        if name in ranges
+    }
+
+
+def fits(value: Value, measured: Mapping[Value, float]) -> bool:
+    """A value that no run reached may be anything, unless nothing could be run."""
+    tensor = value.const or value.stored
+    if isinstance(tensor, Tensor):
+        return _is_in_range(_largest_finite(tensor))
+    return _is_in_range(measured[value]) if value in measured else not measured
+
+
+def has_extreme_number(node: Node) -> bool:
+    """Tell whether a constant or an attribute is an epsilon that would vanish, or close to an infinity."""
+    tensors = [value.const for value in node.inputs] + list(node.attributes.values())
+    floats = [item for item in tensors if isinstance(item, Tensor) and item.dtype == dtypes.FLOAT]
+    if not all(_is_in_range(_largest_finite(tensor)) for tensor in floats):
+        return True
+    if node.op == "Div" and (divisor := node.inputs[1].array) is not None:
+        return bool(((divisor != 0) & (np.abs(divisor) < HALF_SMALLEST_NORMAL)).any())
+    if node.op == "BatchNormalization" and (variance := node.inputs[4].const) is not None:
+        return bool(variance.size and variance.summary.min + node.attr("epsilon") < SMALLEST_EPSILON)
+    if node.attr("stash_type") == dtypes.FLOAT:  # The statistics and the epsilon stay float32.
+        return False
+    if node.op == "GroupNormalization":  # Without a stash type, it squares in the input's type.
+        return True
+    numbers = [abs(number) for number in node.attributes.values() if isinstance(number, float)]
+    return any(0 < number < SMALLEST_EPSILON or HALF_MAX < number < np.inf for number in numbers)
+
+
+def _is_in_range(largest: float) -> bool:
+    return largest * HEADROOM <= HALF_MAX and not 0 < largest < HALF_SMALLEST_NORMAL
+
+
+def _largest_finite(tensor: Tensor) -> float:
+    if tensor.all_finite:
+        return float(tensor.max_abs)
+    array = tensor.numpy()
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
