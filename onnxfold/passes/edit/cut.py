@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnx import ValueInfoProto
 
 from onnxfold.errors import OptionError, did_you_mean
-from onnxfold.ir import Graph, Model, Value
+from onnxfold.ir import Dim, Graph, Model, Value
 from onnxfold.ir.value_types import inferred_type
 from onnxfold.passes.edit.fix_shapes import editable
 from onnxfold.rewrite.removal import sweep
@@ -65,9 +65,23 @@ def _declaration(value: Value, flag: str) -> ValueInfoProto:
     proto = inferred_type(value)
     claimed = value.declared is not None and value.declared.HasField("type")
     if proto is not None and (value.shape is not None or value.container is not None or not claimed):
-        return ValueInfoProto(name=value.name, type=proto)
+        info = ValueInfoProto(name=value.name, type=proto)
+        for dim, size in zip(info.type.tensor_type.shape.dim, value.shape or (), strict=False):
+            if not isinstance(size, int) and (name := _dim_name(value.graph, size)):
+                dim.dim_param = name
+        return info
     if not claimed:
         raise OptionError(
             f"{flag}: the type of {value.name!r} is unknown, as an unknown operator comes before it."
         )
     return editable(value.declared)
+
+
+def _dim_name(graph: Graph, size: Dim) -> str:
+    """Return the name of an input's dim that provably has this size; "" if there is none."""
+    for given in graph.inputs:
+        dims = given.declared.type.tensor_type.shape.dim if given.declared else ()
+        for dim, known in zip(dims, given.shape or (), strict=False):
+            if dim.dim_param and known == size:
+                return str(dim.dim_param)
+    return ""

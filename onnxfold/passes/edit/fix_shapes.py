@@ -1,16 +1,13 @@
-"""Give dynamic dims of the inputs fixed sizes, and refuse sizes that the graph cannot take."""
+"""Give dynamic dims of the inputs fixed sizes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 from onnx import TensorShapeProto, ValueInfoProto
-from onnx.shape_inference import InferenceError
 
 from onnxfold.errors import OptionError, did_you_mean
-from onnxfold.ir import Model, Node, Tensor, Value
-from onnxfold.passes.common.onnx_inference import shapes_by_onnx
+from onnxfold.ir import Model, Tensor, Value
 from onnxfold.passes.edit.pin import find_input
 
 
@@ -89,48 +86,10 @@ def declare_known_output_dims(model: Model) -> None:
         if value.shape is None or not info.type.HasField("tensor_type"):
             continue
         shape = info.type.tensor_type.shape
+        shape.SetInParent()
         if len(shape.dim) != len(value.shape):
             del shape.dim[:]
             shape.dim.extend(TensorShapeProto.Dimension() for _ in value.shape)
         for dim, size in zip(shape.dim, value.shape, strict=True):
             if isinstance(size, int):
                 dim.dim_value = size
-
-
-def refuse_contradictions(model: Model) -> None:
-    """Raise if a node of the main graph must fail on the shapes that it now gets."""
-    for node in model.graph:
-        given = [value for value in node.inputs if value.name]
-        if (
-            all(v.static_shape is not None for v in given)
-            and node.outputs
-            and (reason := _contradiction(node))
-        ):
-            shapes = " and ".join(str(list(value.shape or ())) for value in given[:3])
-            raise OptionError(
-                f"the model cannot take these shapes: {node.op} {node.label!r} would get {shapes}, {reason}."
-            )
-
-
-def _contradiction(node: Node) -> str | None:
-    try:
-        result = shapes_by_onnx(node).get(node.output)
-    except InferenceError as error:
-        return f"which fails ({str(error).rpartition('] ')[2].strip()})"
-    return None if result is None else _size_conflict(node, list(result))
-
-
-def _size_conflict(node: Node, result: list[int]) -> str | None:
-    """Find what ONNX's inference lets pass."""
-    x = node.inputs[0].static_shape or () if node.inputs else ()
-    if node.op == "Reshape" and node.inputs[1].const is not None and math.prod(x) != math.prod(result):
-        return f"and cannot make {result} of {math.prod(x)} elements"
-    if node.op in ("Conv", "MaxPool", "AveragePool") and min(result[2:], default=1) < 1:
-        return "and its window does not fit"
-    if (
-        node.op == "Conv"
-        and len(x) > 1
-        and x[1] != (node.inputs[1].static_shape or (0, 0))[1] * node.attr("group")
-    ):
-        return "whose channels do not match"
-    return None

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxfold.ir import ArrayTensor, Tensor
+from onnxfold.passes.edit.contradictions import refuse_contradictions
 from onnxfold.passes.edit.cut import cut_at_names
-from onnxfold.passes.edit.fix_shapes import declare_known_output_dims, fix_input_shapes, refuse_contradictions
+from onnxfold.passes.edit.fix_shapes import declare_known_output_dims, fix_input_shapes
 from onnxfold.passes.edit.pin import make_constant, pinned_arrays
 from onnxfold.rewrite import Context, Phase, define_pass
 
@@ -22,6 +23,10 @@ class Edits:
     outputs: tuple[str, ...] = ()
     freeze_initializers: bool = False
 
+    @property
+    def changes_shapes(self) -> bool:
+        return bool(self.input_shapes or self.dims or self.pins)
+
 
 PASS = define_pass(
     "edit-interface",
@@ -30,6 +35,19 @@ PASS = define_pass(
     default=False,
     options=Edits,
 )
+
+
+@PASS.step
+def fix_shapes(context: Context) -> bool:
+    """`--input-shape` and `--dim`: dynamic dims get sizes, unless the graph cannot take them."""
+    edits = context.options(Edits)
+    if not (edits.input_shapes or edits.dims):
+        return False
+    made_by_cut = set(edits.inputs).difference(value.name for value in context.model.graph.inputs)
+    shapes = {name: dims for name, dims in edits.input_shapes.items() if name not in made_by_cut}
+    fix_input_shapes(context.model, shapes, edits.dims)
+    context.reset_facts()
+    return True
 
 
 @PASS.step
@@ -47,17 +65,6 @@ def pin_inputs(context: Context) -> bool:
 
 
 @PASS.step
-def fix_shapes(context: Context) -> bool:
-    """`--input-shape` and `--dim`: dynamic dims get sizes, unless the graph cannot take them."""
-    edits = context.options(Edits)
-    if not (edits.input_shapes or edits.dims):
-        return False
-    fix_input_shapes(context.model, edits.input_shapes, edits.dims)
-    context.reset_facts()
-    return True
-
-
-@PASS.step
 def cut_graph(context: Context) -> bool:
     """`--inputs` and `--outputs`: only what lies between them stays."""
     edits = context.options(Edits)
@@ -65,14 +72,38 @@ def cut_graph(context: Context) -> bool:
         return False
     context.reset_facts()
     cut_at_names(context.model, edits.inputs, edits.outputs)
+    fix_input_shapes(
+        context.model, {n: dims for n, dims in edits.input_shapes.items() if n in edits.inputs}, {}
+    )
     context.reset_facts()
     return True
 
 
+@PASS.step
+def check_shapes(context: Context) -> bool:
+    """Sizes and pins on which a node must fail are refused, before a rule can remove that node."""
+    if context.options(Edits).changes_shapes:
+        refuse_contradictions(context.model)
+    return False
+
+
 @PASS.finish
 def settle_shapes(context: Context) -> None:
-    # Last, when folding has revealed the most shapes and branches not taken are gone.
-    edits = context.options(Edits)
-    if edits.input_shapes or edits.dims:
+    # Again, now that folding has revealed the most shapes and branches not taken are gone.
+    edits, graph = context.options(Edits), context.model.graph
+    if edits.changes_shapes:
         refuse_contradictions(context.model)
+    if edits.input_shapes or edits.dims or edits.outputs:
         declare_known_output_dims(context.model)
+    for info in [*[value.declared for value in graph.inputs], *graph.output_infos]:
+        is_new = info is not None and info.name in (*edits.inputs, *edits.outputs)
+        if (
+            info
+            and is_new
+            and info.type.HasField("tensor_type")
+            and not info.type.tensor_type.HasField("shape")
+        ):
+            context.warn(
+                f"The rank of {info.name!r} is not known, which onnx.checker does not accept at a model's "
+                "interface. --input-shape may settle it."
+            )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,16 @@ def find_input(model: Model, name: str, flag: str) -> Value:
     return inputs[name]
 
 
-def pinned_arrays(model: Model, pins: Mapping[str, Any]) -> dict[str, Array]:
-    """Return each pin as an array of its input's type and shape. One number fills a fixed shape."""
+def pinned_arrays(
+    model: Model,
+    pins: Mapping[str, Any],
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    sizes: Mapping[str, int] | None = None,
+) -> dict[str, Array]:
+    """Return each pin as an array of its input's type and shape.
+
+    One number fills a shape that is fixed, by the model or by the `shapes` and `sizes` that the user gave.
+    """
     arrays = {}
     for name, given in pins.items():
         declared = find_input(model, name, "--pin").declared
@@ -35,9 +43,13 @@ def pinned_arrays(model: Model, pins: Mapping[str, Any]) -> dict[str, Array]:
             array = _typed(given, tensor.elem_type)
             if tensor.HasField("shape"):
                 dims = [
-                    d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None
+                    d.dim_value
+                    if d.HasField("dim_value") and d.dim_value >= 0
+                    else (sizes or {}).get(d.dim_param)
                     for d in tensor.shape.dim
                 ]
+                for axis, size in enumerate((shapes or {}).get(name, ())[: len(dims)]):
+                    dims[axis] = size if isinstance(size, int) else dims[axis]
                 array = _shaped(array, dims)
         except (ValueError, TypeError, OverflowError, OSError) as error:
             raise OptionError(f"--pin {name!r}: {error}.") from None
@@ -74,7 +86,8 @@ def _shaped(array: Array, dims: list[int | None]) -> Array:
         dim not in (None, size) for dim, size in zip(dims, array.shape, strict=True)
     ):
         wanted = ", ".join("?" if dim is None else str(dim) for dim in dims)
-        raise ValueError(f"the input has the shape [{wanted}], and the value {list(array.shape)}")
+        hint = "" if array.ndim else "; one number fills it once --dim or --input-shape fixes it"
+        raise ValueError(f"the input has the shape [{wanted}], and the value {list(array.shape)}{hint}")
     return array
 
 

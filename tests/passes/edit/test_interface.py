@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import onnxfold
-from tests.support import normal, operators, parse, run
+from tests.support import assert_same, make_feed, normal, operators, parse, run
 
 NET = parse(
     """(float[batch,4,length] x, float[batch,1,1] gain, int64 rate)
@@ -46,7 +46,10 @@ def test_a_pinned_input_goes_and_takes_its_if_along():
 
 def test_cutting_keeps_what_lies_between():
     model = edited(inputs="s", outputs="c")
-    assert (operators(model), interface(model)) == (["Conv"], {"s": ["?", 4, "?"], "c": ["?", 2, "?"]})
+    assert (operators(model), interface(model)) == (
+        ["Conv"],
+        {"s": ["batch", 4, "length"], "c": ["batch", 2, "?"]},
+    )
 
 
 def test_cutting_at_inputs_keeps_the_others_that_are_needed():
@@ -100,3 +103,48 @@ def test_a_reshape_that_cannot_hold_the_new_size_is_refused():
     model = parse("(float[N,6] x) => (float[4,3] y) { y = Reshape(x, shape) }", {"shape": [4, 3]})
     with pytest.raises(onnxfold.OptionError, match="Reshape"):
         onnxfold.optimize(model, verify=False, dim={"N": 3})
+
+
+@pytest.mark.parametrize(
+    ("signature", "nodes", "weights", "good", "bad"),
+    [
+        ("[K] x) => (float[?]", "a = Reshape(x, s) y = Reshape(a, t)", {"s": [-1, 4], "t": [-1]}, 8, 6),
+        ("[K] x) => (float[?]", "a = Reshape(x, s) y = Reshape(a, t)", {"s": [2, 4], "t": [-1]}, 8, 6),
+        ("[K] x) => (float[2]", "y = Gather(x, i)", {"i": [0, -5]}, 5, 4),
+        ("[N,K] x) => (float[N,4]", "y = MatMul(x, w)", {"w": normal(8, 4)}, 8, 9),
+        ("[N,K] x) => (float[N,4]", "y = Gemm(x, w)", {"w": normal(8, 4)}, 8, 9),
+        (
+            "[N,1,K] x) => (float[N,1,?]",
+            "y = Conv<strides=[4], pads=[1,0]>(x, w)",
+            {"w": normal(1, 1, 5)},
+            4,
+            3,
+        ),
+        ("[N,1,K,K] x) => (float[N,4,?,?]", "y = SpaceToDepth<blocksize=2>(x)", {}, 4, 5),
+    ],
+)
+def test_a_size_is_refused_just_where_the_source_fails(signature, nodes, weights, good, bad):
+    model = parse(f"(float{signature} y) {{ {nodes} }}", weights, opset=11)
+    result = onnxfold.optimize(model, verify=False, dim={"K": good}).model
+    feed = make_feed(model, K=good)
+    assert_same(run(model, feed), run(result, feed))
+    with pytest.raises(onnxfold.OptionError, match="cannot take these shapes"):
+        onnxfold.optimize(model, verify=False, dim={"K": bad})
+
+
+def test_a_pin_on_which_a_node_fails_is_refused():
+    model = parse("(float[6] x, int64[2] s) => (float[?,?] y) { y = Reshape(x, s) }")
+    with pytest.raises(onnxfold.OptionError, match=r"cannot make \[4, 4\] of 6"):
+        onnxfold.optimize(model, verify=False, pin={"s": "4,4"})
+
+
+@pytest.mark.parametrize("fixed", [{"dim": "batch=2"}, {"input_shape": "gain:2,1,1"}])
+def test_one_number_fills_an_input_whose_shape_a_flag_fixes(fixed):
+    model = onnxfold.optimize(NET, verify=False, pin="gain=3", **fixed).model
+    feed = {"x": normal(2, 4, 9), "rate": np.array(16000)}
+    assert_same(run(NET, feed | {"gain": np.full((2, 1, 1), 3, np.float32)}), run(model, feed))
+
+
+def test_an_input_that_a_cut_makes_can_be_given_a_shape():
+    model = onnxfold.optimize(NET, verify=False, inputs="s", outputs="c", input_shape="s:1,4,9").model
+    assert interface(model) == {"s": [1, 4, 9], "c": [1, 2, 7]}
