@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfold.ir import Array, Node, Value
+from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.passes.algebra.clips import can_clip
 from onnxfold.passes.algebra.commuting import is_padded
 from onnxfold.passes.algebra.scaling import (
     ZERO,
     along,
+    can_centre_later,
     is_half,
     is_scalar,
     is_tame,
@@ -55,11 +56,21 @@ def into_layer_output(layer: Node, affine: Affine, build: Builder) -> Value | No
         return None
     vectors = along(affine, 1 - weight.rank) if weight.rank else None
     result = None if vectors is None else absorb_output_affine(layer, vectors, build)
-    if result is None and layer.op == "Gemm" and is_scalar(affine) and not shifts(affine):
+    if (
+        result is None
+        and layer.op == "Gemm"
+        and _suits_attribute(affine, weight.dtype)
+        and not shifts(affine)
+    ):
         factor = float(affine.scale)
         beta = None if bias is None else layer.attr("beta") * factor
         return build.like(layer, *layer.inputs, alpha=layer.attr("alpha") * factor, beta=beta)
     return result
+
+
+def _suits_attribute(affine: Affine, dtype: int) -> bool:
+    """Attributes are single float32 numbers, which would round a double."""
+    return is_scalar(affine) and dtype != dtypes.DOUBLE
 
 
 def into_norm_output(norm: Node, affine: Affine, build: Builder) -> Value | None:
@@ -71,6 +82,8 @@ def into_norm_output(norm: Node, affine: Affine, build: Builder) -> Value | None
         return None
     if any(value.name for value in norm.outputs[1:]) or (beta is not None and beta.shape != gamma.shape):
         return None
+    if gamma.dtype != norm.output.dtype:
+        return None  # Narrower parameters would round what they take in.
     new_gamma = scaled_weight(gamma, vectors.scale, build)
     if beta is None and not shifts(affine):
         return None if new_gamma is None else build.like(norm, norm.inputs[0], new_gamma)
@@ -96,22 +109,21 @@ def into_layer_input(layer: Node, x: Value, affine: Affine, build: Builder) -> V
         # Padding stays zero, and at a ConvTranspose's edges fewer inputs meet.
         if layer.op == "ConvTranspose" or (layer.op == "Conv" and is_padded(layer)):
             return None
-        if (bias is not None and bias.const is None) or not can_centre_later(affine, x.dtype):
+        if bias is not None and not can_rewrite(bias):
+            return None
+        if not can_centre_later(affine.shift, weight.const.max_abs * abs(layer.attr("alpha", 1)), x.dtype):
             return None
         total = _response(layer, vectors.shift)
         if bias is not None and bias.array is not None and layer.attr("beta", 1.0):
+            if bias.scalar is None and bias.array.shape[-1:] != total.shape:
+                return None  # A Gemm's column would grow to a matrix.
             total = total + bias.array.astype(np.float64) * layer.attr("beta", 1.0)
-        if not fits(total, weight.dtype) or (bias is not None and not can_rewrite(bias)):
+        if not fits(total, weight.dtype):
             return None
         bias = build.const(total, weight.dtype, stem=bias.name if bias else "bias")
     scaled = scaled_weight(weight, _over_inputs(layer, vectors.scale), build) if scales(affine) else weight
     changes = {"beta": None} if layer.op == "Gemm" and shifts(affine) else {}
     return None if scaled is None else build.like(layer, x, scaled, bias, **changes)
-
-
-def can_centre_later(affine: Affine, dtype: int) -> bool:
-    """Tell whether the shift is small enough to be applied after a sum, where it may cancel."""
-    return largest(affine.shift) <= limits_of(dtype).centring
 
 
 def _over_inputs(layer: Node, vector: Array) -> Array:
@@ -139,9 +151,9 @@ def _response(layer: Node, shift: Array) -> Array:
 
 def into_hard_sigmoid_input(node: Node, x: Value, affine: Affine, build: Builder) -> Value | None:
     """Stage a HardSigmoid that reads `x` as if it were scaled and shifted."""
-    if not is_scalar(affine) or not can_centre_later(affine, x.dtype):
-        return None
     alpha = node.attr("alpha")
+    if not _suits_attribute(affine, x.dtype) or not can_centre_later(affine.shift, abs(alpha), x.dtype):
+        return None
     return build.like(
         node, x, alpha=alpha * float(affine.scale), beta=alpha * float(affine.shift) + node.attr("beta")
     )

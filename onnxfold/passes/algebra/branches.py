@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value
-from onnxfold.passes.algebra.absorbing import can_centre_later
 from onnxfold.passes.algebra.definitions import LAYERS
 from onnxfold.passes.algebra.dense import Dense, dense_before, matrix, stage_dense
 from onnxfold.passes.algebra.layer_chains import are_moderate, bias_of, is_plain_conv, sum_of
 from onnxfold.passes.algebra.readers import feeds_a_step
-from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, IDENTITY, along, read_affine
+from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, IDENTITY, along, can_centre_later, read_affine
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders
 from onnxfold.rewrite import Builder, Outcome
@@ -66,7 +65,9 @@ def _shortcut(value: Value, x: Value, reader: Node, build: Builder) -> Affine | 
     if node is None or node.graph is not reader.graph or x not in node.inputs or not x.rank:
         return None
     step = read_affine(node, build)
-    return along(step[1], 1 - x.rank) if step is not None and can_centre_later(step[1], x.dtype) else None
+    if step is None or node.inputs[step[0]] is not x or not can_centre_later(step[1].shift, 1, x.dtype):
+        return None
+    return along(step[1], 1 - x.rank)
 
 
 def _taps(outer: Window, inner: Window) -> tuple[slice, ...] | None:

@@ -51,5 +51,6 @@ def merge_clips(node: Node, build: Builder) -> Outcome:
 def _clip(x: Value, low: float, high: float, build: Builder) -> Value | None:
     if not can_clip(x.dtype, build) or not (math.isfinite(low) and math.isfinite(high)):
         return None
-    limit = clip_limit(x.dtype)
+    # A runtime that clips float16 as float32 has other default bounds.
+    limit = math.inf if x.dtype == dtypes.FLOAT16 else clip_limit(x.dtype)
     return build.clip(x, None if low == -limit else low, None if high == limit else high)

@@ -16,7 +16,6 @@ from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder, Outcome
 
 _INDEX_TYPES = (dtypes.INT32, dtypes.INT64)
-_MAX_DOUBLED_BYTES = 256 * 1024
 _MAX_TABLE_BYTES = 4 * 2**20
 _MAX_STEPS = 24
 _MAX_READERS = 8
@@ -40,7 +39,7 @@ def one_hot_product_to_gather(node: Node, build: Builder) -> Outcome:
     wraps = source.op == "OneHot" and found.low < 0
     blocks = [True]
     if found.low < (-count if wraps else 0) or found.high >= count:
-        if not can_clip(indices.dtype, build) or (wraps and weight.nbytes > _MAX_DOUBLED_BYTES):
+        if not can_clip(indices.dtype, build) or (wraps and weight.nbytes > SMALL_BYTES):
             return None
         # Both ends of the Clip land on one row of zeros, which Gather also reaches from the back.
         indices = build.clip(indices, -count - 1 if wraps else -1, count)

@@ -10,6 +10,7 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra import absorbing
 from onnxfold.passes.algebra.definitions import SCALES
 from onnxfold.passes.algebra.identities import keeps_shape
+from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.algebra.reductions import reduced_axes
 from onnxfold.passes.algebra.scale_forward import absorb_forward
 from onnxfold.passes.algebra.scaling import ONE, ZERO, affine_of, fits_shape, read_affine
@@ -27,7 +28,11 @@ def fold_bias_into_shortcut(node: Node, build: Builder) -> Outcome:
         last = None if source is None else branch.sole_producer("Add", "Gemm")
         if source is None or last is None or not source.graph is last.graph is node.graph:
             continue
-        if source.op == "Add" and with_constant(source) is None:
+        if (
+            (source.op == "Add" and with_constant(source) is None)
+            or is_quantized(source)
+            or is_quantized(last)
+        ):
             continue
         found = _without_bias(last, build)
         if found is None or not fits_shape(found[1], shortcut):

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import PREPROCESSING
-from onnxfold.passes.algebra.scaling import largest, limits_of
+from onnxfold.passes.algebra.scaling import can_centre_later, largest, limits_of
 from onnxfold.rewrite import Builder, Outcome
 
 _SCALER, _IMPUTER = "ai.onnx.ml::Scaler", "ai.onnx.ml::Imputer"
@@ -128,7 +128,6 @@ def fold_imputer_into_trees(node: Node, build: Builder) -> Outcome:
 @PREPROCESSING.rule(*_LINEAR)
 def fold_scaler_into_linear_model(node: Node, build: Builder) -> Outcome:
     """The coefficients take the scale and the intercepts the offset, unless that would cancel."""
-    limits = limits_of(dtypes.FLOAT)
     for columns in _prepared_columns(node, _SCALER):
         offset, scale = columns.numbers("offset"), columns.numbers("scale")
         intercepts, width = np.array(node.attr("intercepts", ())), (node.inputs[0].shape or (0, 0))[1]
@@ -140,9 +139,11 @@ def fold_scaler_into_linear_model(node: Node, build: Builder) -> Outcome:
             or coefficients.size != intercepts.size * width
         ):
             continue
-        if largest(offset * scale.astype(float)) > limits.centring or largest(scale) > limits.magnitude:
-            continue
         block = coefficients.reshape(len(intercepts), -1)[:, columns.start : columns.start + columns.width]
+        if not can_centre_later(offset * scale.astype(float), largest(block), dtypes.FLOAT):
+            continue
+        if largest(scale) > limits_of(dtypes.FLOAT).magnitude:
+            continue
         block *= scale
         return _without(
             node, columns, build, coefficients=coefficients, intercepts=intercepts - block @ offset

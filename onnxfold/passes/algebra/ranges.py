@@ -78,7 +78,9 @@ def _from_producer(node: Node, depth: int) -> Range | None:
     op = node.op
     if op in _SELECTING or (op in ("ReduceMax", "ReduceMin") and _reduces_something(node)):
         return range_of(node.inputs[0], depth)
-    if op == "MaxPool":
+    if op == "MaxPool" and all(
+        step == 1 for step in node.attr("dilations", ())
+    ):  # Else a window may be empty.
         # Bounds that are not whole apply to floats alone, and so never to the indices.
         return range_of(node.inputs[0], depth)._replace(whole=False)
     if op == "Cast":
@@ -96,7 +98,7 @@ def _from_producer(node: Node, depth: int) -> Range | None:
         return Range(0, max(upper_bound(shape[node.attr("axis")]) - 1, 0), True)
     if op == "HardSigmoid":
         return Range(0, 1)
-    return Range(0, math.inf) if op in _NONNEGATIVE else None
+    return Range(0, math.inf) if op in _NONNEGATIVE and not node.attr("noop_with_empty_axes") else None
 
 
 def _from_arithmetic(node: Node, depth: int) -> Range | None:

@@ -21,6 +21,7 @@ from onnxfold.passes.algebra.commuting import (
 from onnxfold.passes.algebra.ranges import as_clamp
 from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.algebra.scaling import (
+    AFFINE_OPERATORS,
     IDENTITY,
     ONE,
     affine_of,
@@ -32,6 +33,7 @@ from onnxfold.passes.algebra.scaling import (
     is_scalar,
     joined,
     largest,
+    limits_of,
     on_axis,
     read_affine,
     scales,
@@ -44,8 +46,24 @@ from onnxfold.rewrite import Builder
 
 _MAX_VISITS = 40
 _MAX_READERS = 3
+_PASSED = COMMUTING | {
+    *absorbing.LAYERS, *absorbing.NORMS, *AFFINE_OPERATORS, "Clip", "Concat", "HardSigmoid", "MatMul",
+    "Split",
+}  # fmt: skip
 
 Edge = tuple[Node, int]
+
+
+def may_absorb_backward(value: Value) -> bool:
+    """Refuse, without reading a constant, where the search would end at its first steps."""
+    for _ in range(_MAX_VISITS):
+        node = value.producer
+        if node is None or node.op not in _PASSED or len(value.uses) > 1:
+            return value.const is not None
+        if node.op not in COMMUTING or node.op == "Gather":
+            break
+        value = node.inputs[0]
+    return True
 
 
 def absorb_backward(
@@ -144,7 +162,7 @@ class _Search:
             moved = carried(node, affine, forward=False)
             return None if moved is None else self._copy(node, {0: self.into(node, 0, moved)})
         if op in ("Add", "Sub"):
-            return None if shifts(affine) else self._fork(node, [affine, affine])
+            return None if shifts(affine) or _has_large_term(node) else self._fork(node, [affine, affine])
         if op in ("Mul", "MatMul", "Div"):
             # The operand with the fewest readers is the likeliest to belong to this node alone.
             order = sorted((0, 1), key=lambda index: len(node.inputs[index].uses))
@@ -262,6 +280,12 @@ class _Search:
             if reader is not node:
                 self.siblings[reader.output] = self._build.like(reader, inner, reader.inputs[1])
         return self._build.like(node, inner, node.inputs[1])
+
+
+def _has_large_term(node: Node) -> bool:
+    """Tell whether a sum has a constant that rounds or cancels the other term."""
+    limit = limits_of(node.output.dtype).centring
+    return not all(value.const is None or value.const.max_abs <= limit for value in node.inputs)
 
 
 def _picks_one(reader: Node, like: Node) -> bool:

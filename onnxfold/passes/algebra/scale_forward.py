@@ -21,12 +21,14 @@ from onnxfold.passes.algebra.commuting import (
 from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
 from onnxfold.passes.algebra.scale_backward import absorb_backward
 from onnxfold.passes.algebra.scaling import (
+    AFFINE_OPERATORS,
     IDENTITY,
     ONE,
     ZERO,
     affine_of,
     along,
     as_one_node,
+    can_centre_later,
     fits_shape,
     has_extreme_factor,
     is_half,
@@ -44,9 +46,23 @@ from onnxfold.rewrite import Builder
 
 _MAX_VISITS = 40
 _MAX_READERS = 8
+_PASSED = COMMUTING | {
+    *absorbing.LAYERS, *AFFINE_OPERATORS, "Concat", "HardSigmoid", "MatMul", "Shape", "Size", "Split",
+}  # fmt: skip
 
 # A value, and what must still be applied to it.
 Owed = tuple[Value, Affine]
+
+
+def may_absorb_forward(value: Value) -> bool:
+    """Refuse, without reading a constant, where the flow would end at its first steps."""
+    for _ in range(_MAX_VISITS):
+        if len(value.uses) > _MAX_READERS or not all(reader.op in _PASSED for reader, _ in value.uses):
+            return False
+        if (move := value.sole_user(*COMMUTING)) is None:
+            break
+        value = move.output
+    return True
 
 
 def absorb_forward(owed: Mapping[Value, Owed], build: Builder) -> dict[Value, Value] | None:
@@ -156,12 +172,15 @@ class _Flow:
     def _weighted(self, node: Node, x: Value, affine: Affine) -> Owed | None:
         """A MatMul's weights take the scale. What the shift becomes is left for a bias."""
         weight, vectors = node.inputs[1], along(affine, -1)
-        if vectors is None or weight.rank != 2 or not absorbing.can_centre_later(affine, x.dtype):
+        if vectors is None or weight.const is None or weight.rank != 2:
             return None
         shift = ZERO
         if shifts(affine):
-            if node.output.sole_user("Add") is None or (matrix := weight.array) is None:
+            if node.output.sole_user("Add") is None:
                 return None
+            if not can_centre_later(affine.shift, weight.const.max_abs, x.dtype):
+                return None
+            matrix = weight.const.numpy()
             with np.errstate(all="ignore"):
                 shift = np.einsum(
                     "k,kn->n", np.broadcast_to(vectors.shift, len(matrix)), matrix.astype(float)

@@ -5,18 +5,19 @@ from __future__ import annotations
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import SCALES
 from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
-from onnxfold.passes.algebra.scale_backward import absorb_backward
-from onnxfold.passes.algebra.scale_forward import absorb_forward
+from onnxfold.passes.algebra.scale_backward import absorb_backward, may_absorb_backward
+from onnxfold.passes.algebra.scale_forward import absorb_forward, may_absorb_forward
 from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, ONE, is_half, read_affine
 from onnxfold.passes.common.affine import Affine
-from onnxfold.passes.common.matching import operand_orders, with_constant
+from onnxfold.passes.common.matching import operand_orders
 from onnxfold.rewrite import Builder, Outcome
 
 
 @SCALES.rule(*AFFINE_OPERATORS)
 def fold_scale_backward(node: Node, build: Builder) -> Outcome:
     """A constant Mul, Div, Add, Sub or BatchNormalization goes into the weights or constants before it."""
-    if not any(value.producer is not None and len(value.uses) == 1 for value in node.inputs):
+    x = _variable_of(node)
+    if x is None or not may_absorb_backward(x):
         return None
     step = read_affine(node, build)
     found = None if step is None else absorb_backward(node, *step, build)
@@ -28,12 +29,22 @@ def fold_scale_backward(node: Node, build: Builder) -> Outcome:
 @SCALES.rule(*AFFINE_OPERATORS)
 def fold_scale_forward(node: Node, build: Builder) -> Outcome:
     """A constant Mul, Div, Add, Sub or BatchNormalization goes into the weights or constants after it."""
+    if _variable_of(node) is None or not may_absorb_forward(node.output):
+        return None
     if node.op == "BatchNormalization" and node.output.sole_user(*AFFINE_OPERATORS) is not None:
         return None  # It can absorb that node instead.
     step = read_affine(node, build)
     if step is None or is_quantized(node) or ends_gelu(node) or _ends_layer_norm(node):
         return None
     return absorb_forward({node.output: (node.inputs[step[0]], step[1])}, build)
+
+
+def _variable_of(node: Node) -> Value | None:
+    """Return the operand of a float operator whose other operands are constants."""
+    first, last = node.inputs[0], node.inputs[-1]
+    if first.dtype not in dtypes.FLOATS or (first.const is last.const and first is not last):
+        return None
+    return first if first.const is None else last
 
 
 @SCALES.rule("Add")
@@ -49,22 +60,6 @@ def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
         if found is not None and not found[1] and not feeds_a_step(node.output):
             return build.like(product, x, found[0])
     return None
-
-
-@SCALES.rule("Add", "Sub")
-def factor_out_scale(node: Node, build: Builder) -> Outcome:
-    """`a * s + b * s` is `(a + b) * s`."""
-    left, right = (value.sole_producer("Mul", "Div") for value in node.inputs)
-    if left is None or right is None or left.op != right.op or not left.graph is right.graph is node.graph:
-        return None
-    first, second = with_constant(left), with_constant(right)
-    if first is None or second is None or first[1] is not second[1] or is_half(node.output.dtype):
-        return None
-    if read_affine(left, build) is None or is_quantized(left) or is_quantized(right):
-        return None
-    if ends_gelu(left) or ends_gelu(right) or feeds_a_step(node.output):
-        return None
-    return build.like(left, build.like(node, first[0], second[0]), first[1])
 
 
 # Runtimes fuse a spelt-out Gelu or LayerNormalization only while it has all its parts.

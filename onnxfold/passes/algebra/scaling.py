@@ -29,12 +29,14 @@ class Limits(NamedTuple):
     """How far arithmetic in a float type may be reordered with no more than rounding error."""
 
     magnitude: float  # A constant beyond this, or its inverse, is there to overflow, mask or underflow.
+    offset: float  # An offset beyond this is there to mask or to round, as in `(x + 2**23) - 2**23`.
     centring: float  # The largest offset that may be applied later than the source did.
+    response: float  # The most that such an offset may amount to once weights have multiplied it.
     epsilon: float  # An offset this much smaller than the one before it guards against a zero.
 
 
-_FULL = Limits(2.0**24, 128, 2.0**-8)
-_HALF = Limits(2.0**8, 2, 2.0**-3)
+_FULL = Limits(2.0**24, 2.0**12, 128, 32, 2.0**-8)
+_HALF = Limits(2.0**8, 2.0**8, 2, 2, 2.0**-3)
 
 
 def is_half(dtype: int) -> bool:
@@ -102,8 +104,19 @@ def fits_shape(affine: Affine, value: Value) -> bool:
 
 
 def is_tame(affine: Affine, dtype: int) -> bool:
-    limit = limits_of(dtype).magnitude
-    return 1 / limit <= largest(affine.scale) <= limit and largest(affine.shift) <= limit
+    limits, scale = limits_of(dtype), affine.scale
+    if not (
+        1 / limits.magnitude <= largest(scale) <= limits.magnitude and largest(affine.shift) <= limits.offset
+    ):
+        return False
+    # In float16, the weights of one channel can underflow while the others are fine.
+    return not (scale.ndim and is_half(dtype) and (np.abs(scale[scale != 0]) < 1 / limits.magnitude).any())
+
+
+def can_centre_later(shift: Array, gain: float, dtype: int) -> bool:
+    """Tell whether a shift may wait until after a sum with weights up to `gain`, where it may cancel."""
+    limits, size = limits_of(dtype), largest(shift)
+    return not size or (size <= limits.centring and size * gain <= limits.response)
 
 
 def has_extreme_factor(node: Node) -> bool:
@@ -169,7 +182,7 @@ def joined(first: Affine, second: Affine, dtype: int) -> Affine | None:
 
 
 def _adds_safely(first: Array, second: Array, limits: Limits) -> bool:
-    """Refuse `(1 - x) + 1e-7`, which must not be 0 at 1, and `(x + 2**23) - 2**23`, which rounds."""
+    """Refuse `(1 - x) + 1e-7`, which must not be 0 at 1, and `(x + 1000) - 1000`, which rounds."""
     if largest(second) < limits.epsilon * largest(first):
         return False
     if ((second != 0) & (np.abs(second) < np.abs(first) / limits.magnitude * 16)).any():

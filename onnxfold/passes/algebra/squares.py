@@ -44,7 +44,7 @@ def cancel_root_and_square(node: Node, build: Builder) -> Outcome:
 def hypotenuse_of_halves(node: Node, build: Builder) -> Outcome:
     """`sqrt(a * a + b * b)` of a tensor's two halves, as in a spectrum's magnitude, becomes ReduceL2."""
     total = node.inputs[0].sole_producer("Add")
-    if total is None or total.graph is not node.graph or node.output.dtype not in FULL_FLOATS:
+    if total is None or total.graph is not node.graph or node.output.dtype != dtypes.FLOAT:
         return None
     a, b = (base_of_square(value.sole_producer("Mul", "Pow")) for value in total.inputs)
     is_squared_first = a is None or b is None

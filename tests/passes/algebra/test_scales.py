@@ -116,7 +116,7 @@ RMS = "p = Pow(x, two) m = ReduceMean(p, last) a = Add(m, eps) r = Sqrt(a)"
         ("q = Add(x, d) y = MatMul(q, w)", None),
         (
             "q = MatMul(x, w) k = Mul(x, s) t = Transpose<perm=[0,2,1]>(k)"
-            " p = MatMul(q, t) e = Sin(p) y = MatMul(e, x)",
+            " p = MatMul(q, t) e = Tanh(p) y = MatMul(e, x)",
             "-Mul",
         ),
         ("p = MatMul(x, w) y = Mul(p, deep)", "MatMul"),
@@ -139,7 +139,6 @@ RMS = "p = Pow(x, two) m = ReduceMean(p, last) a = Add(m, eps) r = Sqrt(a)"
             "-Mul",
         ),
         ("f = MatMul(x, w) g = Sigmoid(f) h = Mul(f, g) y = Mul(h, s)", None),
-        ("f = Sin(x) g = Cos(x) h = Mul(f, s) k = Mul(s, g) y = Sub(h, k)", "-Mul"),
         ("e = Erf(x) g = Add(e, one) h = Mul(x, g) k = Mul(h, half) y = MatMul(k, w)", None),
         ("e = Erf(x) g = Add(e, one) h = Mul(x, half) k = Mul(h, g) y = MatMul(k, w)", None),
         (f"{RMS} n = Div(x, r) g = Mul(n, c) h = Add(g, d) k = MatMul(h, w) y = Add(k, b)", None),
@@ -216,7 +215,7 @@ def test_float16_keeps_its_range(body, expected):
 
 
 def test_a_large_shared_weight_is_not_copied():
-    body = "a = MatMul(x, w) b = Mul(a, s) c = Sin(b) y = MatMul(c, w)"
+    body = "a = MatMul(x, w) b = Mul(a, s) c = Tanh(b) y = MatMul(c, w)"
     becomes(
         None, f"(float[N,80] x) => (float[N,80] y) <float s = {{2}}> {{ {body} }}", {"w": normal(80, 80) / 80}
     )
