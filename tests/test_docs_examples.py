@@ -15,7 +15,7 @@ from onnxfold.pipeline.config import find_config
 from onnxfold.rewrite import registry
 from tests.commands import MODELS, ROOT, cli
 
-PAGES = ["commands", "config", "batches", "ci", "python", "switching"]
+PAGES = ["../README", "commands", "config", "batches", "ci", "python", "switching"]
 
 
 def text_of(page):

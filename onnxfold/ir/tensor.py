@@ -109,7 +109,7 @@ class Tensor(ABC):
 
     def _parts(self) -> Iterator[Array]:
         kind = dtypes.to_numpy(self.dtype)
-        whole = self.nbytes <= SMALL_BYTES or dtypes.is_packed(self.dtype)
+        whole = self.nbytes <= SMALL_BYTES or dtypes.is_packed(self.dtype) or self.steps
         for part in [self.numpy()] if whole else (np.frombuffer(chunk, kind) for chunk in self.chunks()):
             # numpy reduces float16 slowly, and the types of ml_dtypes not at all.
             native = kind.kind in "iub" or self.dtype in (dtypes.FLOAT, dtypes.DOUBLE)

@@ -13,7 +13,7 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 class BatchNormOptions:
     max_copy: int = field(
         default=256 * 1024,
-        metadata={"help": "Bytes of the largest shared weight that a layer gets a copy of."},
+        metadata={"help": "Bytes that the copies of one shared weight may add."},
     )
 
 

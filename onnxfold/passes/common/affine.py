@@ -68,6 +68,8 @@ def absorb_output_affine(
         return None
     scale, shift = (np.broadcast_to(part, (channels,)) for part in affine)
     old_bias = None if bias is None else bias.array
+    if old_bias is not None and old_bias.shape[1:] == (1,) and old_bias.nbytes * (channels - 1) > SMALL_BYTES:
+        return None  # A Gemm's bias for each row would grow to a large matrix.
     if old_bias is not None and layer.attr("beta", 1.0):
         with np.errstate(all="ignore"):
             shift = old_bias.astype(np.float64) * layer.attr("beta", 1.0) * scale + shift
@@ -109,9 +111,12 @@ def scaled_weight(weight: Value, factor: Array, build: Builder, max_copy: int = 
 
 
 def _scales_safely(weight: Tensor, factor: Array) -> bool:
+    sizes = np.abs(factor)
+    if weight.dtype in (dtypes.FLOAT, dtypes.DOUBLE) and ((sizes > 0) & (sizes <= 1)).all():
+        return True  # Nothing can overflow, so the weight need not be read.
     if not (weight.all_finite and np.isfinite(factor).all()):
         return False
     if weight.dtype != dtypes.FLOAT16:
-        return fits(np.abs(factor).max(initial=0) * np.float64(weight.max_abs), weight.dtype)
+        return fits(sizes.max(initial=0) * np.float64(weight.max_abs), weight.dtype)
     largest = np.abs(weight.numpy() * factor).max(initial=0)
     return fits(largest, weight.dtype) and not 0 < largest < min(_SMALLEST_HALF_WEIGHT, weight.max_abs)

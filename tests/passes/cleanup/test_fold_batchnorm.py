@@ -90,3 +90,8 @@ def test_per_activation_statistics_stay():
 def test_a_gemm_of_higher_rank_has_its_columns_on_another_axis():
     model = after("Gemm(x, w)", "5,3,4", {"w": normal(4, 3)}, 3, opset=29)
     assert rewritten(model, **ONLY).rules == {}
+
+
+def test_a_gemm_bias_for_each_row_does_not_grow_to_a_matrix():
+    model = after("Gemm(x, w, b)", "5000,4", {"w": normal(4, 3), "b": normal(5000, 1)}, 3)
+    assert check(model, **ONLY).rules == {}
