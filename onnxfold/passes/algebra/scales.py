@@ -56,7 +56,10 @@ def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
         product = gated.sole_producer("Mul")
         if product is None or product.graph is not node.graph or product.inputs.count(x) != 1:
             continue
-        found = absorb_backward(product, 1 - product.inputs.index(x), Affine(ONE, ONE), build)
+        index = 1 - product.inputs.index(x)
+        if (factor := product.inputs[index].const) is not None and not factor.summary.min > 0:
+            continue  # An infinite `x` gives NaN here, as in `x + x * 0`.
+        found = absorb_backward(product, index, Affine(ONE, ONE), build)
         if found is not None and not found[1] and not feeds_a_step(node.output):
             return build.like(product, x, found[0])
     return None

@@ -92,10 +92,12 @@ def test_rounding_is_seen_across_a_subgraph(body):
     [
         "a = Add(x, zero) c = Neg(a) y = Reciprocal(c)",
         "a = Add(x, zero) y = Pow(a, minus)",
+        "a = Mul(x, zero) y = Add(x, a)",
+        "a = Mul(x, b) y = Add(x, a)",
         "p = Abs(x) a = Mul(x, half) c = Mul(p, half) y = Add(a, c)",
     ],
 )
-def test_zeros_keep_their_sign_and_a_midpoint_its_range(body):
+def test_signed_zeros_and_infinities_fall_where_they_did(body):
     stays(body, AWKWARD.reshape(-1, 4), rtol=0)
 
 
