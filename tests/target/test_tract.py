@@ -60,3 +60,18 @@ def test_a_gru_that_tract_runs_stays(tmp_path):
     result, feed = onnxfold.optimize(model, target="tract", verify=False).model, make_feed(model)
     assert operators(result) == ["GRU"]
     assert is_right_in_tract(result, tmp_path / "model.onnx", feed, run(model, feed))
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+def test_a_squeeze_names_the_axes_that_the_shape_proves(opset, tmp_path):
+    model = parse("(float[1,3,1] x) => (float[3] y) { y = Squeeze(x) }", opset=opset, ir=8)
+    result, feed = onnxfold.optimize(model, target="tract", verify=False).model, make_feed(model)
+    (node,) = result.graph.node
+    assert len(node.input) + len(node.attribute) == 2
+    assert is_right_in_tract(result, tmp_path / "model.onnx", feed, run(model, feed))
+
+
+def test_a_squeeze_of_a_size_that_may_be_1_is_reported():
+    model = parse("(float[n,3,1] x) => (float[?] y) { s = Squeeze(x) y = Sin(s) }", opset=9, ir=8)
+    (finding,) = onnxfold.optimize(model, target="tract", verify=False).report["models"][0]["left_alone"]
+    assert "--dim n=N" in finding["reason"]

@@ -129,10 +129,19 @@ class Layout:
         if build.opset >= 14:
             return build.op("Reshape", view, shape, allowzero=1)
         if leading is not None and not all(map(is_nonzero, leading[1:])):
-            # A 0 in the target copies the input's size at its place, so that size is made 0 too.
-            repeats = build.cast(build.cast(shape, dtypes.BOOL), dtypes.INT64)
-            view = build.op("Tile", arranged(build, view, [0, *[None] * (len(leading) - 1), 1], 4), repeats)
+            view = _emptied_like(build, view, shape, len(leading) + 1)
         return build.reshape(view, shape)
 
     def _leading(self) -> tuple[Dim, ...] | None:
         return None if self.rows is None or self.rows.shape is None else self.rows.shape[:-1]
+
+
+def _emptied_like(build: Builder, view: Value, shape: Value, rank: int) -> Value:
+    """Make each axis 0 where the shape has a 0, since a Reshape without `allowzero` copies that size."""
+    build.context.note(
+        "matmul-to-conv adds a Tile after each layer, only for the case of an empty axis; "
+        "--opset 14 or fixed sizes would save it."
+    )
+    sizes = build.concat([shape, build.const([1] * (4 - rank))], 0) if rank < 4 else shape
+    repeats = build.cast(build.cast(sizes, dtypes.BOOL), dtypes.INT64)
+    return build.op("Tile", build.unsqueeze(view, range(4, rank)), repeats)

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.passes.lower.common import arranged
 from onnxfold.passes.lower.conv_layout import Layout
 from onnxfold.passes.lower.conv_product import PRODUCTS, Product, read_product
 from onnxfold.passes.lower.quantization import DEQUANTIZE, QUANTIZE, is_single
@@ -17,7 +18,8 @@ from onnxfold.rewrite import Builder
 _QDQ = (*QUANTIZE, *DEQUANTIZE)
 _OVER_ALL_INPUTS = BROADCASTING | {"Concat", "PRelu"}
 _SOFTMAXES = ("Softmax", "LogSoftmax")
-_ALONG_AXIS = ("Concat", "Split", *_SOFTMAXES)
+_NORMS = ("LayerNormalization", "RMSNormalization")
+_ALONG_AXIS = ("Concat", "Split", *_SOFTMAXES, *_NORMS)
 
 
 @dataclass
@@ -109,6 +111,12 @@ class Region:
             return bool(axes and node.attr("keepdims")) and None not in map(self._layout.axis, axes or ())
         if node.op in _SOFTMAXES and node.version < 13:
             return False
+        if node.op in _NORMS:  # They take in all axes from theirs on, so the height and the width must be 1.
+            is_flat = self._layout.rows is not None or self._layout.rank == 2
+            plain = all(
+                value.rank == 1 and value.const is not None for value in node.inputs[1:] if value.name
+            )
+            return is_flat and plain and len(node.outputs) == 1 and self._layout.axis(node.attr("axis")) == 1
         return node.op in _ALONG_AXIS and self._layout.axis(node.attr("axis")) is not None
 
     def _comes_first(self, value: Value) -> bool:
@@ -126,10 +134,14 @@ class Region:
             if is_goal or any(reader in kept for v in node.outputs for reader, _ in v.uses):
                 kept.add(node)
         for node in nodes:
-            if node not in kept and _is_tail(node, kept):
+            if node not in kept and _is_tail(node, kept) and not self._is_lowered_pair(node):
                 kept.add(node)
         self._earlier.dead_ends.update(node for node in nodes if node not in kept)
         return [node for node in nodes if node in kept]
+
+    def _is_lowered_pair(self, node: Node) -> bool:
+        """A Q that is to be lowered stays beside its DQ, so that no integers are needed between them."""
+        return node.op in QUANTIZE and self._build.context.is_unwanted(node)
 
     def _feeding_splits(self, nodes: list[Node]) -> list[Node]:
         """Return the Splits before the region whose input is cheaper to lay out than their pieces."""
@@ -158,6 +170,8 @@ class Region:
             *map(self._view, node.inputs[:count]),
             *[v if v.name else None for v in node.inputs[count:]],
         ]
+        if node.op in _NORMS:
+            inputs[1:] = [value and arranged(build, value, (0, None, None), 1) for value in inputs[1:]]
         changes: dict[str, Any] = {}
         if node.op in _ALONG_AXIS:
             changes["axis"] = self._layout.axis(node.attr("axis"))

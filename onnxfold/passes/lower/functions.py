@@ -8,6 +8,8 @@ from onnx import defs
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Node, dtypes
+from onnxfold.ir.dim_bounds import at_least
+from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.function_bodies import body_for
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
@@ -70,6 +72,21 @@ def gemm_to_matmul(node: Node, build: Builder) -> Outcome:
         if term is not None and (factor or index == 0)
     ]
     return build.op("Add", product, *addend) if addend else product
+
+
+@PASS.rule("Squeeze", keeps_bits=True)
+def name_squeezed_axes(node: Node, build: Builder) -> Outcome:
+    """For a target, a Squeeze without axes names those that the shape proves, as small runtimes demand."""
+    if build.context.target is None or node.ints("axes", 1) != [] or node.input(1) is not None:
+        return None
+    x = node.inputs[0]
+    open_sizes = [size for size in x.shape or () if not isinstance(size, int) and not at_least(size, 2)]
+    if x.shape is None or open_sizes:
+        flag = how_to_fix(build.model, x, open_sizes)
+        return "it names no axes, and which sizes are 1 is not known" + (
+            f"; {flag} would fix it" if flag else ""
+        )
+    return build.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
 
 
 @PASS.rule(ANY_OPERATOR)

@@ -195,3 +195,30 @@ def test_left_alone(inputs, reason):
     result = rewritten(parse(f"({inputs}) => (y) {{ y = MatMul(a, b) }}"), **ON)
     assert result.ops == ["MatMul"]
     assert reason in result.log.skips[0].reason
+
+
+@pytest.mark.parametrize(("shape", "moves"), [("n,4", 2), ("2,2,2,3,4", 2), ("n,3,4", 8)])
+@pytest.mark.parametrize("norm", ["LayerNormalization(h, g, g)", "RMSNormalization(h, g)"])
+def test_a_normalization_stays_in_the_layout_where_that_has_no_width(shape, moves, norm):
+    text = f"""(float[{shape}] x) => (float[{shape}] y) {{
+        h = MatMul(x, w) a = {norm} r = Relu(a) y = MatMul(r, u) }}"""
+    model = parse(text, {"w": normal(4, 8), "u": normal(8, 4), "g": normal(8)}, opset=23, ir=11)
+    assert len(lowered(model).ops) == 4 + moves
+
+
+def test_a_lowered_quantizer_after_a_product_needs_no_integers():
+    text = """(float[n,4] x) => (float[n,8] y) {
+        h = MatMul(x, w) q = QuantizeLinear(h, s) y = DequantizeLinear(q, s) }"""
+    model = parse(text, {"w": normal(4, 8), "s": np.float32(0.3)})
+    assert "Cast" not in check(model, enable=["matmul-to-conv", "lower-qdq"]).ops
+
+
+@pytest.mark.parametrize("dims", ["a,b,4", "a,b,c,4", "a,b,c,d,e,4"])
+@pytest.mark.parametrize("empty", "abce")
+def test_an_empty_axis_costs_one_tile_before_opset_14(dims, empty):
+    model = parse(
+        f"(float[{dims}] x) => (float[{dims}] y) {{ y = MatMul(x, w) }}", {"w": normal(4, 4)}, opset=13
+    )
+    result = lowered(model, feeds=[make_feed(model), make_feed(model, **{empty: 0})])
+    assert result.counts["Tile"] == 1
+    assert "--opset 14" in " ".join(result.log.notes)
