@@ -152,7 +152,11 @@ def _carry(
     for value, first in zip(inputs, firsts, strict=True):
         copy_type(value, first)
     kept: Sequence[Partial] = [first.shape for first in firsts]
-    if any(first.shape not in (None, value.shape) for value, first in zip(inputs, firsts, strict=True)):
+    # That every trip starts with a shape does not show that the last one ends with it.
+    if any(
+        first.shape is not None and not first.shape == value.shape == following.shape
+        for value, first, following in zip(inputs, firsts, nexts, strict=False)
+    ):
         kept = _invariant_shapes(body, inputs, nexts, kept, infer_body)
     for value, shape in zip(inputs, kept, strict=True):
         refine_shape(value, shape)

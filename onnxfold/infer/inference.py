@@ -97,9 +97,13 @@ class Inference:
         if self.take_revised():
             self._infer_graph(self._model.graph)
 
+    def cannot_run(self, body: Graph) -> bool:
+        """Tell whether a body has a node that fails whenever it is reached."""
+        return bool(self._failing) and any(map(self._fails, body))
+
     def dooms_the_run(self, node: Node, branch: Graph) -> bool:
         """Tell whether a run fails if this If takes this branch: there, or soon after by its shapes."""
-        if self._failing and any(map(self._fails, branch)):
+        if self.cannot_run(branch):
             return True
         ranks = [
             result.rank
@@ -118,7 +122,7 @@ class Inference:
     def _fails(self, node: Node) -> bool:
         if node.op == "If" and (taken := taken_branch(node)) is not None:
             return any(map(self._fails, taken))
-        return node in self._failing
+        return node in self._failing and not self._lessons.is_idle(node)
 
     def _infer_graph(self, graph: Graph) -> None:
         for node in graph:
@@ -161,7 +165,10 @@ class Inference:
         except _UNSUITABLE:
             return ()
         if found is not None and node.op == "Shape":
-            self._sizes.update(dim for dim in found if isinstance(dim, Poly))
+            if (
+                node.graph is self._model.graph and not self._supposing
+            ):  # Else it is a size on some runs only.
+                self._sizes.update(dim for dim in found if isinstance(dim, Poly))
         elif found is not None and node.op in _ARITHMETIC:
             found = [dim if dim is not None and self._fits(dim, node.output.dtype) else None for dim in found]
         return (found,)

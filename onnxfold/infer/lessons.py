@@ -28,6 +28,9 @@ class Lessons:
         self._quotients = Quotients()
         self.revised: dict[Value, None] = {}
 
+    def is_idle(self, node: Node) -> bool:
+        return node in self._idle
+
     def learn(self, node: Node, demands: Demands) -> bool:
         """Tell whether any fact changed, in which case the demands are out of date."""
         if not node.attached or node.graph is not self._graph or node in self._idle or self._visits_left < 0:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onnxfold.infer.elements import elements, elements_of, listed, listed_numbers
 from onnxfold.infer.registry import (
+    CannotRunError,
     Demands,
     Partial,
     UnknownError,
@@ -22,7 +23,7 @@ from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, maximum, minimum
 
-_BEYOND_ANY_AXIS = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
 class Cut(NamedTuple):
@@ -44,9 +45,14 @@ def slice_cuts(node: Node) -> list[Cut]:
     return [Cut(*cut) for cut in zip(axes, starts, ends, steps, strict=True)]
 
 
+def _means_the_end(index: int) -> bool:
+    """Tell whether an index is the extreme of its type, which is how exporters leave a bound open."""
+    return abs(index) >= 2**62 or abs(index) in (_INT32_MAX, _INT32_MAX + 1)
+
+
 def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim:
     """Count an index from the front, and clamp it."""
-    if isinstance(size, Poly) and not isinstance(index, Poly) and abs(index) >= _BEYOND_ANY_AXIS:
+    if isinstance(size, Poly) and not isinstance(index, Poly) and _means_the_end(index):
         return greatest if index > 0 else least
     if index == size:
         return greatest
@@ -67,7 +73,7 @@ def cut_span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
         start, end = _position(cut.start, size, 0, size), _position(cut.end, size, 0, size)
         # No size is negative, though its polynomial may not show that.
         return start, ceil_div(end if start == 0 else maximum(end - start, 0), step)
-    if not at_least(_BEYOND_ANY_AXIS - 1, cut.end):
+    if not at_least(_INT32_MAX - 1, cut.end):
         return None  # onnxruntime reads this as "to the front", against the specification.
     start, end = _position(cut.start, size, -1, size - 1), _position(cut.end, size, -1, size - 1)
     if not at_least(cut.start, -1):
@@ -81,6 +87,8 @@ def slice_shape(node: Node, demands: Demands) -> Partial:
     result: list[Dim | None] = list(shape)
     try:
         cuts = slice_cuts(node)
+    except CannotRunError:
+        raise
     except UnknownError:
         return [None] * len(shape)
     for cut in cuts:

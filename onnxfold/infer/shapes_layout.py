@@ -26,6 +26,8 @@ from onnxfold.ir.dim_math import ceil_div, floor_div, nonzero_or
 @shape_rule("Reshape")
 def reshape(node: Node, demands: Demands) -> Partial:
     source, target = node.inputs[0].shape, elements_of(node.inputs[1])
+    if target.count(-1) > 1 or any(not isinstance(size, Poly) and size < -1 for size in target):
+        raise CannotRunError
     sizes = [_requested(node, size, axis) for axis, size in enumerate(target)]
     if source is not None and sizes != list(target):
         _rule_out_copies(source, target, sizes, demands)
@@ -37,18 +39,20 @@ def reshape(node: Node, demands: Demands) -> Partial:
     if -1 in target:
         # With a 0 among the other sizes, nothing would decide the missing one. Under `allowzero`
         # onnxruntime cancels the zeros instead, and people rely on that for empty batches.
-        cancelled = source if source is not None and node.attributes.get("allowzero") else ()
         for size in known:
-            if size not in cancelled and size != 0:
-                demands.nonzero(size)
-            elif isinstance(size, Poly):
+            if isinstance(size, Poly) and node.attributes.get("allowzero"):
                 demands.presumed += (size,)
+            elif size != 0:
+                demands.nonzero(size)
     if source is None or len(known) < len(sizes) - 1:
         return sizes
     if len(known) == len(sizes):
         _demand_equal_counts(source, known, demands)
     elif -1 in target or all(map(is_nonzero, known)):
-        sizes[sizes.index(None)] = demands.quotient(*_cancelled(source, known))
+        had, asked = _cancelled(source, known)
+        if isinstance(had, int) and isinstance(asked, int) and asked and had % asked:
+            demands.same(product(source), 0)  # Only an empty tensor can still be divided so.
+        sizes[sizes.index(None)] = None if asked == 0 else demands.quotient(had, asked)
     return sizes
 
 
@@ -135,17 +139,26 @@ def transpose(node: Node, demands: Demands) -> Partial:
 @shape_rule("Concat")
 def concat(node: Node, demands: Demands) -> Partial:
     shapes = [value.shape for value in node.inputs if value.shape is not None]
-    rank = len(shapes[0])
+    complete, rank = len(shapes) == len(node.inputs), len(shapes[0])
+    # onnxruntime skips an empty operand, and callers do pass empty caches of another batch size.
+    if (not complete or len(set(map(len, shapes))) > 1) and any(0 in shape for shape in shapes):
+        raise UnknownError
     axis = axis_in(node.attr("axis"), rank)
     for shape in shapes:
         demand_rank(shape, rank)
-    # onnxruntime skips an empty operand, and callers do pass empty caches of another batch size.
-    binding = [shape for shape in shapes if is_nonzero(shape[axis])] or shapes
+    length = total(shape[axis] for shape in shapes) if complete else None
+    if rank == 1:
+        return [length]
+    binding = [shape for shape in shapes if is_nonzero(shape[axis])]
+    if not binding:
+        agreed = [
+            sizes[0] if complete and len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)
+        ]
+        return [*agreed[:axis], length, *agreed[axis + 1 :]]
     result = binding[0]
-    for shape in binding[1:] if rank > 1 else ():
+    for shape in binding[1:]:
         result = tuple(result[i] if i == axis else demands.same(result[i], shape[i]) for i in range(rank))
-    complete = len(shapes) == len(node.inputs)
-    return replaced(result, axis, total(shape[axis] for shape in shapes) if complete else None)
+    return replaced(result, axis, length)
 
 
 @shapes_rule("Split")
@@ -197,6 +210,7 @@ def pad(node: Node, demands: Demands) -> Partial:
     if pads is None or (axes is not None and known_elements(axes) is None):
         return [None] * len(shape)
     padded = range(len(shape)) if axes is None else listed_numbers(node, "axes", 3)
+    demand_rank(pads, 2 * len(padded))
     for axis, before, after in zip(padded, pads[: len(padded)], pads[len(padded) :], strict=True):
         shape[axis] = shape[axis] + before + after
     return shape

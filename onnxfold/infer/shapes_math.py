@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from onnxfold.infer.elements import elements_of, known_elements, listed_numbers
 from onnxfold.infer.registry import (
+    CannotRunError,
     Demands,
     Partial,
     UnknownError,
@@ -17,6 +18,7 @@ from onnxfold.infer.registry import (
     shapes_rule,
 )
 from onnxfold.ir import Dim, Node, Shape
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ir.dim_math import broadcast, broadcast_shapes
 
 
@@ -35,11 +37,19 @@ def same_shape(node: Node, demands: Demands) -> Partial:
 
 # PRelu's slope may not enlarge the data by the specification, but does so in onnxruntime.
 @shape_rule(
-    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max
-    Mean Min Mod Mul Or PRelu Pow StringConcat Sub Sum Where Xor"""
+    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual Less LessOrEqual Max
+    Mean Min Mul Or PRelu Pow StringConcat Sub Sum Where Xor"""
 )
 def broadcast_inputs(node: Node, demands: Demands) -> Partial:
     return demands.broadcast([value.shape for value in node.inputs])
+
+
+@shape_rule("Div Mod")
+def divide(node: Node, demands: Demands) -> Partial:
+    shape = demands.broadcast([value.shape for value in node.inputs])
+    if 0 in (known_elements(node.inputs[1]) or ()) and shape is not None and all(map(is_nonzero, shape)):
+        raise CannotRunError  # An integer division by zero.
+    return shape
 
 
 @shapes_rule("Dropout")
@@ -94,7 +104,11 @@ def arg_extreme(node: Node, demands: Demands) -> Partial:
 @shapes_rule("TopK")
 def top_k(node: Node, demands: Demands) -> Sequence[Partial]:
     count = node.attr("k") if node.version < 10 else elements_of(node.inputs[1])[0]
-    return [replaced(shape_of(node.inputs[0]), node.attr("axis"), count)] * 2
+    shape = shape_of(node.inputs[0])
+    axis = axis_in(node.attr("axis"), len(shape))
+    if isinstance(count, int) and isinstance(size := shape[axis], int) and count > size:
+        raise CannotRunError
+    return [replaced(shape, axis, count)] * 2
 
 
 def matmul_shape(left: Shape, right: Shape, demands: Demands) -> Partial:
@@ -129,6 +143,8 @@ def gemm(node: Node, demands: Demands) -> Partial:
 
 
 def gemm_shape(node: Node, left: Shape | None, right: Shape | None, demands: Demands) -> Partial:
+    if left is not None and len(left) == 1:
+        raise UnknownError  # onnxruntime takes a vector for a row, against the specification.
     demand_rank(left, 2)
     demand_rank(right, 2)
     rows, left_inner = (left or (None, None))[:: -1 if node.attr("transA") else 1]

@@ -16,7 +16,7 @@ from onnxfold.infer.registry import Partial, UnknownError, elements_rule, number
 from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
 from onnxfold.ir import Array, Dim, Node, Value, dtypes
 from onnxfold.ir.dim import Poly, product
-from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero
+from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero, probes_the_limit
 from onnxfold.ir.dim_math import exact_div, floor_div, maximum, minimum
 
 
@@ -190,7 +190,9 @@ _MAX_OPERANDS = 8
 def elementwise(node: Node) -> Partial:
     if len(node.inputs) > _MAX_OPERANDS:
         raise UnknownError
-    return list(map(_ELEMENTWISE[node.op], *[_spread(value, node) for value in node.inputs]))
+    operands = zip(*[_spread(value, node) for value in node.inputs], strict=True)
+    function = _ELEMENTWISE[node.op]
+    return [None if probes_the_limit(dims) else function(*dims) for dims in operands]
 
 
 @elements_rule("Mod")
@@ -198,7 +200,9 @@ def modulo(node: Node) -> Partial:
     truncates = node.attr("fmod")  # onnxruntime then goes through doubles, which hold 53 bits.
     return [
         dividend - divisor * floor_div(dividend, divisor)
-        if at_least(divisor, 1) and (not truncates or (at_least(dividend, 0) and at_least(2**53, dividend)))
+        if at_least(divisor, 1)
+        and not probes_the_limit((dividend, divisor))
+        and (not truncates or (at_least(dividend, 0) and at_least(2**53, dividend)))
         else None
         for dividend, divisor in zip(*[_spread(value, node) for value in node.inputs], strict=True)
     ]
@@ -209,6 +213,8 @@ def clip(node: Node) -> Partial:
     found = elements_of(node.inputs[0])
     for index, bound in ((1, maximum), (2, minimum)):
         if (limit := node.input(index)) is not None:
+            if probes_the_limit((*found, *elements_of(limit))):
+                return None
             found = tuple(bound(dim, elements_of(limit)[0]) for dim in found)
     return found
 
@@ -224,6 +230,6 @@ _REDUCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 @elements_rule(" ".join(_REDUCTIONS))
 def reduce_all(node: Node) -> Partial:
     found = elements_of(node.inputs[0])
-    if not 0 < len(found) <= _MAX_OPERANDS or product(_static(node.output)) != 1:
+    if not 0 < len(found) <= _MAX_OPERANDS or product(_static(node.output)) != 1 or probes_the_limit(found):
         return None
     return [reduce(_REDUCTIONS[node.op], found)]

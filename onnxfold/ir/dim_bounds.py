@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from onnxfold.ir.dim import Atom, Dim, Monomial, Poly, from_atom, from_terms, product, remembered, weight
+from onnxfold.ir.dim import (
+    MAX_SIZE,
+    Atom,
+    Dim,
+    Monomial,
+    Poly,
+    from_atom,
+    from_terms,
+    product,
+    remembered,
+    weight,
+)
 
 _PROOF_DEPTH = 3
 _MAX_DEEP_WEIGHT = 14  # A proof branches at each atom, so a heavier dim gets one step only.
@@ -41,6 +53,12 @@ def lower_bound(dim: Dim) -> float:
 
 def upper_bound(dim: Dim) -> float:
     return bounds(dim)[1]
+
+
+def probes_the_limit(dims: Sequence[Dim]) -> bool:
+    """Tell whether a dynamic dim meets a number so large that only the assumed limit on sizes orders them."""
+    huge = any(not isinstance(dim, Poly) and MAX_SIZE <= abs(dim) < 2**62 for dim in dims)
+    return huge and any(isinstance(dim, Poly) for dim in dims)
 
 
 def at_least(dim: Dim, other: Dim) -> bool:

@@ -28,9 +28,22 @@ def drop_needless_broadcast(node: Node, build: Builder) -> Outcome:
         return None
     for index, value in enumerate(node.inputs[:1] if node.op == "Expand" else node.inputs):
         spread = spread_of(value)
-        if spread is not None and _keeps_shape(node, index, spread.shape):
+        if (
+            spread is not None
+            and _keeps_shape(node, index, spread.shape)
+            and not _may_hide_zero(node, index, spread)
+        ):
             return build.like(node, *node.inputs[:index], spread.small, *node.inputs[index + 1 :])
     return None
+
+
+def _may_hide_zero(node: Node, index: int, spread: Spread) -> bool:
+    """Tell whether an integer divisor might be 0 before it is spread, and empty after."""
+    if index == 0 or node.op not in ("Div", "Mod") or node.output.dtype in dtypes.FLOATS:
+        return False
+    if spread.constant is not None and spread.constant.uniform not in (None, 0):
+        return False
+    return not all(map(is_nonzero, node.inputs[index].shape or (0,)))
 
 
 def _keeps_shape(node: Node, index: int, small: Shape | None) -> bool:

@@ -41,6 +41,17 @@ def drop_impossible_branch(node: Node, build: Builder) -> Outcome:
     return dict(zip(node.outputs, build.inline(viable[0], {}, keep_names=True), strict=True))
 
 
+@PASS.rule("Loop", keeps_bits=True)
+def drop_impossible_loop(node: Node, build: Builder) -> Outcome:
+    """A Loop whose body cannot run makes no trip, and so returns what it starts with."""
+    firsts = node.inputs[2:]
+    if not build.context.inference.cannot_run(node.subgraphs[0]):
+        return None
+    if any(value.uses for value in node.outputs[len(firsts) :]):
+        return None
+    return {last: first for last, first in zip(node.outputs, firsts, strict=False) if last.uses}
+
+
 @PASS.rule("Reshape", "Flatten", "Squeeze", "Expand", "Tile", keeps_bits=True)
 def remove_same_shape(node: Node, build: Builder) -> Outcome:
     """A Reshape, Flatten, Squeeze, Expand or Tile that gives its input's shape goes."""

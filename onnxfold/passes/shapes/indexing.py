@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly, operands_of, product
-from onnxfold.ir.dim_bounds import at_least, is_nonzero
+from onnxfold.ir.dim_bounds import at_least, is_nonzero, probes_the_limit
 from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.shapes.index_grids import Grid, coordinates_of, grid_of
 from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
@@ -69,6 +69,10 @@ def _partial(runs: Sequence[_Run], shape: Shape) -> list[_Run]:
     return [run for run in runs if (run.start, run.length) != (0, shape[run.axis])]
 
 
+def _differ_by_ones(first: Shape, second: Shape) -> bool:
+    return [size for size in first if size != 1] == [size for size in second if size != 1]
+
+
 def _with_ones(build: Builder, x: Value, had: Shape, wanted: Shape) -> tuple[Value, int]:
     """Go between shapes that differ only in axes of size 1; also count the nodes that it takes."""
     if had == wanted:
@@ -98,6 +102,8 @@ def _end(run: _Run, size: Dim) -> Dim:
 def _slice_instead(node: Node, data: Value, runs: Sequence[_Run], build: Builder) -> Value | None:
     shape, result = data.shape, node.output.shape
     if shape is None or result is None or build.opset < 10:
+        return None
+    if not _differ_by_ones(_box_shape(runs, shape), result):
         return None
     cut = _partial(runs, shape)
     doomed = doomed_with([node])
@@ -168,7 +174,7 @@ def scatter_range_to_concat(node: Node, build: Builder) -> Outcome:
     if not runs or not _is_inside(runs, shape) or len(cut := _partial(runs, shape)) > 1:
         return None
     box = _box_shape(runs, shape)
-    if [size for size in box if size != 1] != [size for size in updates.shape if size != 1]:
+    if not _differ_by_ones(box, updates.shape):
         return None
     if (reshape := updates.made_by(*RESHAPES)) is not None and reshape.inputs[0].shape == box:
         updates = reshape.inputs[0]
@@ -218,7 +224,9 @@ def fold_range_comparison(node: Node, build: Builder) -> Outcome:
 def _gap(left: Grid, right: Grid) -> tuple[float, float] | None:
     """Return bounds on `left - right`, unless either may have wrapped around."""
     (left_low, left_high), (right_low, right_high) = left.ends(), right.ends()
-    if max(-left_low, left_high, -right_low, right_high) >= 2**63:
+    if not all(abs(end) < 2**63 for end in (left_low, left_high, right_low, right_high)):
+        return None
+    if probes_the_limit((left.start, right.start, *left.shape, *right.shape)):
         return None
     return left_low - right_high, left_high - right_low
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxfold.infer.elements import RANGES
 from onnxfold.infer.registry import UnknownError
 from onnxfold.infer.reshape_target import constant_target, with_copies
 from onnxfold.infer.shapes_indexing import Cut, slice_cuts
@@ -50,6 +51,23 @@ def make_slice_bounds_constant(node: Node, build: Builder) -> Outcome:
     if starts is operands[0] and ends is operands[1]:
         return None
     return build.like(node, x, starts, ends, *operands[2:])
+
+
+@PASS.rule("Slice", keeps_bits=True)
+def end_backward_slice_at_front(node: Node, build: Builder) -> Outcome:
+    """A backward Slice to the largest integer, which onnxruntime runs to the front, says so plainly."""
+    # Shape inference expects an empty result, and may refuse the model once all bounds are constant.
+    steps = None if (given := node.input(4)) is None else given.ints
+    if not steps or min(steps) > 0 or (ends := node.inputs[2].ints) is None or len(ends) != len(steps):
+        return None
+    dtype = node.inputs[2].dtype
+    front = RANGES[dtype][0]
+    plain = [
+        front if step < 0 and end in (2**31 - 1, END) else end for end, step in zip(ends, steps, strict=True)
+    ]
+    if plain == ends:
+        return None
+    return build.like(node, *node.inputs[:2], build.const(plain, dtype), *node.inputs[3:])
 
 
 def _constant_bounds(cuts: list[Cut], bounds: list[Dim], shape: Shape, given: Value, build: Builder) -> Value:
