@@ -36,6 +36,7 @@ PASS = define_pass(
 def convert_to_float16(context: Context) -> bool:
     """Weights and operators become float16 where their ranges allow, with one Cast at each border."""
     options = context.options(HalfOptions)
+    context.reset_facts()  # No earlier pass may have run to infer the types.
     choice = choose_precisions(context, options.ranges, options.float32_ops, options.float32_nodes)
     if not (choice.half or any(map(is_layer, choice.half_weights))):
         context.note("--fp16 found no float32 operator that it could convert.")

@@ -161,3 +161,8 @@ def test_the_magnitudes_of_each_step_of_a_loop_can_be_fetched():
     peaks = run(probe, {"x": x})[1]
     assert peaks.shape == (20,)
     assert peaks[0] == pytest.approx(np.abs(x @ normal(4, 4)).max())
+
+
+def test_it_converts_without_any_other_pass():
+    result = rewritten(between_layers("b = Relu(a)"), only=["convert-fp16"]).model
+    assert half_operators(result) == ["MatMul", "Relu", "MatMul"]
