@@ -83,7 +83,8 @@ def check_signature(node: Node, target: Operator) -> None:
         ("output", node.outputs, schema.outputs, schema.max_output),
     ):
         for index, formal in enumerate(formals):
-            if formal.option != _OPTIONAL and not (index < len(values) and values[index].name):
+            is_required = formal.option != _OPTIONAL and formal.min_arity > 0
+            if is_required and not (index < len(values) and values[index].name):
                 raise UnconvertibleError(f"that opset requires the {kind} {formal.name!r}")
         for index, value in enumerate(values):
             if index >= most:

@@ -124,6 +124,15 @@ def test_a_float64_clip_still_loads(target):
     assert check(model, **to(target)).ops == ["Min"]
 
 
+@pytest.mark.parametrize("target", [11, 23])
+def test_a_loop_needs_no_carried_value(target):
+    model = parse(
+        """(float[2] x) => (float[3,2] y) <int64 n = {3}, bool go = {1}> { y = Loop(n, go) <body =
+        b (int64 i, bool c) => (bool d, float[2] row) { d = Identity(c) row = Neg(x) }> }"""
+    )
+    assert "Loop" in check(model, **to(target)).ops
+
+
 def test_batchnorm_keeps_a_variance_that_its_input_type_cannot_hold():
     weights = {"one": np.float32([1, 1]), "variance": np.float32([1e6, 1])}
     body = "y = BatchNormalization(x, one, one, one, variance)"
