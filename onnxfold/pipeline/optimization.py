@@ -69,7 +69,11 @@ class Optimization:
             if any(selected.requested and not selected.by_target for selected in plan.passes):
                 raise OptionError("it has training graphs, which an edit or a lowering would break.")
             plan = replace(plan, passes=[])
-        check = self._lazy_check.start(pinned_arrays(loaded, options.pin)) if options.verify else None
+        check = None
+        if options.verify:
+            check = self._lazy_check.start(
+                pinned_arrays(loaded, options.pin, options.input_shape, options.dim)
+            )
         while True:
             self._progress("rewriting")
             model, log = self._replay.rewrite(plan, loaded)

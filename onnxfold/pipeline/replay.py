@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from onnxfold.errors import OptionError
 from onnxfold.io import ModelSource, load_model
 from onnxfold.ir import Model
-from onnxfold.passes.edit import HalfOptions
+from onnxfold.passes.edit import HalfOptions, expose_loop_ranges
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.options import Options
 from onnxfold.rewrite import Plan, rewrite
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.plan import Ban
-from onnxfold.verification import Check
+from onnxfold.verification import Check, CheckOptions
 
 
 class Replay:
@@ -44,12 +45,39 @@ class Replay:
         if plan.bans not in self._ranges:
             passes = [selected for selected in plan.passes if not isinstance(selected.options, HalfOptions)]
             model, _ = self.rewrite(replace(plan, passes=passes, stop_after=None))
-            options = self._options.check_options()
+            expose_loop_ranges(model)
             with temporary_file(model) as path:
                 try:
-                    with Check(path, options) as check:
-                        self._ranges[plan.bans] = check.source_ranges()
-                except OptionError:  # The user's inputs fit the source, and edits changed the interface.
-                    with Check(path, replace(options, data=None, test_shapes={})) as check:
-                        self._ranges[plan.bans] = check.source_ranges()
+                    self._ranges[plan.bans] = _measure(path, self._runs_for(model))
+                except OptionError:  # A cut made inputs for which the user has no data.
+                    generated = replace(self._options.check_options(), data=None, test_shapes={})
+                    self._ranges[plan.bans] = _measure(path, [generated])
         return self._ranges[plan.bans]
+
+    def _runs_for(self, edited: Model) -> list[CheckOptions]:
+        """The user's inputs fit the source: leave out those that the edits took away."""
+        options = self._options.check_options()
+        names = {value.name for value in edited.graph.inputs}
+        shapes = {name: shape for name, shape in options.test_shapes.items() if name in names}
+        options = replace(options, test_shapes=shapes)
+        if options.data is None:
+            return [options]
+        source = self.load().graph.inputs
+        if all(value.name in names for value in source):
+            return [options]
+        from onnxfold.verification.inputs.user_data import read_feeds
+
+        types = {value.name: value.declared.type for value in source if value.declared is not None}
+        required = [v.name for v in source if v.stored is None and v.name not in self._options.pin]
+        return [
+            replace(options, data={name: value for name, value in feed.items() if name in names})
+            for feed in read_feeds(options.data, types, required).values()
+        ]
+
+
+def _measure(path: Path, runs: Sequence[CheckOptions]) -> dict[str, float]:
+    ranges: dict[str, float] = {}
+    for options in runs:
+        with Check(path, options) as check:
+            ranges |= {name: max(peak, ranges.get(name, 0)) for name, peak in check.source_ranges().items()}
+    return ranges
