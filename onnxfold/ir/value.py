@@ -96,10 +96,12 @@ class Value:
         return node if node is not None and node.op in ops and not node.frozen else None
 
     def sole_producer(self, *ops: str) -> Node | None:
-        """Like `made_by`, but only if this value is read once and the other outputs not at all."""
+        """Like `made_by`, but only if this value is read once, in its own graph, and no other output is."""
         node = self.producer
         if node is None or node.op not in ops or node.frozen or len(self.uses) != 1:
             return None
+        if next(iter(self.uses))[0].graph is not self.graph:
+            return None  # Merging the two would move work into a body, which may run many times.
         return node if all(out is self or not out.uses for out in node.outputs) else None
 
     def sole_user(self, *ops: str) -> Node | None:

@@ -180,6 +180,8 @@ def reduction(make: Maker, x: Tensor) -> Tensor:
     axes = sorted({make.axis(x), make.axis(x)} if make.chance(0.3) else {make.axis(x)})
     keep = make.pick([0, 1])
     op = make.pick(["ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2"])
+    if op in ("ReduceMax", "ReduceMin") and any(isinstance(x.shape[axis], str) for axis in axes):
+        make.allows_empty = False  # That gives an infinity, which merged layers may turn into NaN or not.
     shape = [1 if axis in axes else dim for axis, dim in enumerate(x.shape) if keep or axis not in axes]
     return make.track(
         make.with_axes(op, x, [make.spelt(axis, x.rank) for axis in axes], keepdims=keep), shape

@@ -110,7 +110,7 @@ def _is_ill_conditioned(source: Any, feed: Feed, expected: list[Any], error: flo
 
 def try_seed(seed: int, source_only: bool = False, **options: Any) -> Outcome:
     model, feeds = random_model(seed)
-    if "opset" in options:  # docs/opsets.md: a converted model may refuse empty inputs.
+    if options.get("opset", 0) >= 23:  # docs/opsets.md: Attention refuses empty inputs.
         feeds = [feed for feed in feeds if feed["x"].size]
     try:
         onnx.checker.check_model(model, full_check=True)

@@ -13,7 +13,11 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 class BatchNormOptions:
     max_copy: int = field(
         default=256 * 1024,
-        metadata={"help": "Bytes that the copies of one shared weight may add."},
+        metadata={"help": "Bytes of the largest weight that is copied if two layers share it."},
+    )
+    max_copies: int = field(
+        default=16 * 1024,
+        metadata={"help": "Bytes that all copies of a weight may add if more layers share it."},
     )
 
 
@@ -32,4 +36,6 @@ def fold_batchnorm_into_layer(bn: Node, build: Builder) -> Outcome:
     affine = batchnorm_affine(bn) if layer is not None else None
     if layer is None or affine is None:
         return None
-    return absorb_output_affine(layer, affine, build, build.context.options(BatchNormOptions).max_copy)
+    options = build.context.options(BatchNormOptions)
+    limit = options.max_copy if len(layer.inputs[1].uses) <= 2 else options.max_copies
+    return absorb_output_affine(layer, affine, build, limit)

@@ -95,3 +95,18 @@ def test_a_gemm_of_higher_rank_has_its_columns_on_another_axis():
 def test_a_gemm_bias_for_each_row_does_not_grow_to_a_matrix():
     model = after("Gemm(x, w, b)", "5000,4", {"w": normal(4, 3), "b": normal(5000, 1)}, 3)
     assert check(model, **ONLY).rules == {}
+
+
+def test_a_conv_is_not_pulled_into_a_loop():
+    text = """(float[1,2,3,3] x, int64 n) => (float[?,1,3,3,3] y) { c = Conv(x, w)
+        y = Loop(n, "") <body = b (int64 i, bool go) => (bool more, float[1,3,3,3] z) {
+            more = Identity(go) z = BatchNormalization(c, s, o, m, v) }> }"""
+    assert rewritten(parse(text, {"w": normal(3, 2, 1, 1), **statistics(3)}), **ONLY).rules == {}
+
+
+def test_a_weight_that_many_layers_share_is_not_copied_for_each():
+    layers = " ".join(
+        f"c{i} = Conv(x{i}, w) x{i + 1} = BatchNormalization(c{i}, s, o, m, v)" for i in range(8)
+    )
+    text = f"(float[1,64,2,2] x0) => (float[1,64,2,2] x8) {{ {layers} }}"
+    assert rewritten(parse(text, {"w": normal(64, 64, 1, 1), **statistics(64)}), **ONLY).rules == {}
