@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxfold.errors import OptionError
+from onnxfold.errors import ModelError, OptionError
 from onnxfold.pipeline import Job, Options, document, optimize_model, verify_models
+from onnxfold.pipeline.config import load_config, split_run_options
+from onnxfold.pipeline.naming import single_output
+from onnxfold.report.files import check_report_path, write_report
+from onnxfold.report.run import Command, Run
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
     from onnxfold.io import ModelSource
     from onnxfold.rewrite.registry import RuleFunction
+
+_Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 _CHECK_OPTIONS = frozenset({
     "allow_outside_weights", "atol", "check_memory", "check_timeout", "custom_ops", "data", "debug",
@@ -27,17 +33,21 @@ class Result:
     """What `optimize` returns. `report` is the JSON report, as plain data."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        output = job.report["output"]
+        self._result = job.model if output is None else Path(output).absolute()
         self.report: dict[str, Any] = document([job.report])
         self.status: str = job.report["status"]
+
+    def __repr__(self) -> str:
+        return "<Result: {status}, {nodes_before} to {nodes_after} nodes>".format(**self.report["models"][0])
 
     @cached_property
     def model(self) -> ModelProto:
         """The result in memory. It is made on first use, from the output or else the source's files."""
         from onnxfold.io import export_proto, load_model
 
-        output, model = self._job.report["output"], self._job.model
-        return export_proto(model if model is not None and output is None else load_model(output or ""))
+        assert self._result is not None
+        return export_proto(load_model(self._result) if isinstance(self._result, Path) else self._result)
 
 
 def optimize(
@@ -45,6 +55,7 @@ def optimize(
     output: str | os.PathLike[str] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
+    report: _Paths = (),
     **options: Any,
 ) -> Result:
     """Optimize a model given as a path, bytes or a ModelProto, check the result, and write it to `output`.
@@ -52,33 +63,63 @@ def optimize(
     The options are the command's flags with underscores, and `verify=False` for `--no-verify`. They
     win over `config`, the path of a config file; none is read unless it is named.
     """
-    layers = [] if config is None else _config_layers(Path(config), model)
-    job = optimize_model(
-        model, None if output is None else Path(output), Options.from_settings(*layers, options)
-    )
-    if job.error is not None:
-        raise job.error
-    return Result(job)
+    _refuse_other_sources(model)
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    layers = [] if config is None else load_config(Path(config)).layers_for(path)
+    parsed = _parse(layers, options)
+    destination = None if output is None else single_output(path or Path("model.onnx"), os.fspath(output))
+    reports = _report_paths(report, path, destination)
+    job = optimize_model(model, destination, parsed)
+    _finish(job, reports, "optimize")
+    result = Result(job)
+    if path is None and not isinstance(model, bytes) and job.report["output"] is None:
+        result.model  # noqa: B018  # The graph reads from the caller's proto, which they may now change.
+    return result
 
 
-def _config_layers(path: Path, model: ModelSource) -> list[Mapping[str, Any]]:
-    from onnxfold.pipeline.config import load_config
-
-    return load_config(path).layers_for(Path(model) if isinstance(model, str | os.PathLike) else None)
-
-
-def verify(first: ModelSource, second: ModelSource, **options: Any) -> dict[str, Any]:
+def verify(first: ModelSource, second: ModelSource, *, report: _Paths = (), **options: Any) -> dict[str, Any]:
     """Compare two models from any tool, and return the report if they agree.
 
     Raises MismatchError if they differ, and UnverifiedError if they cannot be compared.
     """
-    parsed = Options.from_settings(options)
+    _refuse_other_sources(first, second)
+    parsed = _parse([], options)
     if foreign := sorted(options.keys() - _CHECK_OPTIONS):
         raise OptionError(f"{foreign[0]!r} is an option of optimize, and means nothing to verify.")
+    reports = _report_paths(report, first, second)
     job = verify_models(first, second, parsed)
+    _finish(job, reports, "verify")
+    return document([job.report])
+
+
+def _refuse_other_sources(*sources: object) -> None:
+    for source in sources:
+        if not isinstance(source, str | os.PathLike | bytes):
+            from onnx import ModelProto
+
+            if not isinstance(source, ModelProto):
+                raise ModelError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
+
+
+def _parse(layers: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> Options:
+    run, rest = split_run_options({key: value for key, value in options.items() if value is not None})
+    if foreign := sorted(run.keys() - {"quiet"}):  # The library is always quiet.
+        raise OptionError(f"{foreign[0]!r} is an option of the command's batches. A call does one model.")
+    return Options.from_settings(*layers, rest)
+
+
+def _report_paths(report: _Paths, *models: object) -> Sequence[Path]:
+    paths: Sequence[Path] = split_run_options({"report": report or ()})[0]["report"]
+    for path in paths:
+        check_report_path(path, [os.fspath(m) for m in models if isinstance(m, str | os.PathLike)])
+    return paths
+
+
+def _finish(job: Job, reports: Sequence[Path], command: Command) -> None:
+    for path in reports:
+        write_report(path, Run([job.report], command))
     if job.error is not None:
         raise job.error
-    return document([job.report])
 
 
 def rule(*operators: str, name: str) -> Callable[[RuleFunction], RuleFunction]:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -83,3 +84,46 @@ def test_verify_returns_a_report_or_raises():
 def test_importing_the_package_loads_nothing_heavy():
     code = "import sys, onnxfold; onnxfold.optimize; print({'numpy', 'onnx', 'rich'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_result_does_not_follow_later_changes_to_the_callers_proto():
+    proto = onnx.load(CNN)
+    result = onnxfold.optimize(proto, only="none", verify=False)
+    proto.doc_string = "changed"
+    for weight in proto.graph.initializer:
+        weight.raw_data = bytes(len(weight.raw_data))
+    assert result.model == onnx.load(CNN)
+
+
+def test_an_output_may_be_a_folder_and_is_found_from_another(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = onnxfold.optimize(CNN, "new/", verify=False)
+    monkeypatch.chdir("new")
+    assert result.model == onnx.load(CNN.name)
+    assert repr(result).startswith("<Result: unverified, ")
+
+
+def test_reports_are_written_on_failure_too(tmp_path):
+    reports = [tmp_path / "r.json", tmp_path / "r.xml"]
+    with pytest.raises(onnxfold.GateError) as raised:
+        onnxfold.optimize(CNN, max_nodes=1, verify=False, report=reports, quiet=True)
+    assert json.loads(reports[0].read_text()) == raised.value.report
+    assert 'failures="1"' in reports[1].read_text()
+    report = onnxfold.verify(CNN, CNN, report=reports[0])
+    assert json.loads(reports[0].read_text()) == report
+
+
+def test_what_a_call_cannot_take_is_named():
+    with pytest.raises(onnxfold.ModelError, match="a path, bytes or a ModelProto, not GraphProto"):
+        onnxfold.optimize(UNRUNNABLE.graph)
+    with pytest.raises(onnxfold.OptionError, match="'jobs' is an option of the command"):
+        onnxfold.optimize(CNN, jobs=2)
+    with pytest.raises(onnxfold.OptionError, match="goes along with every pass"):
+        onnxfold.optimize(CNN, disable="remove-dead-nodes", verify=False)
+
+
+def test_a_misspelt_operator_to_keep_gets_a_warning():
+    result = onnxfold.optimize(UNRUNNABLE, keep_ops=["identity", "Op", "Conv", "Scaler"], verify=False)
+    assert result.report["models"][0]["warnings"] == [
+        "--keep-ops: neither ONNX nor the model has an operator 'identity'. Did you mean 'Identity'?"
+    ]

@@ -14,6 +14,7 @@ from pathlib import Path
 from onnxfold.batch.fingerprints import Fingerprint, confirm, take_fingerprint
 from onnxfold.batch.task import Task
 from onnxfold.pipeline import ModelReport, Options, new_report
+from onnxfold.pipeline.parsing import is_array_file
 from onnxfold.report.files import replace_text
 from onnxfold.version import __version__
 
@@ -38,7 +39,8 @@ class Keys:
     def key_of(self, options: Options) -> str:
         settings = asdict(options)
         del settings["debug"]
-        named = (options.target, options.data, *options.custom_ops)
+        pin_files = filter(is_array_file, options.pin.values())
+        named = (options.target, options.data, *options.custom_ops, *pin_files)
         contents = [self._digest_of(Path(item)) for item in named if isinstance(item, str | Path)]
         text = json.dumps([__version__, _packages(), settings, contents], default=str, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxfold.batch.cache import entry_path
-from onnxfold.batch.naming import OUTPUT_SUFFIX, default_output, is_glob
 from onnxfold.errors import OptionError, OutputError
+from onnxfold.pipeline.naming import OUTPUT_SUFFIX, default_output, is_glob
 
 _MODEL_SUFFIX = ".onnx"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -15,6 +15,7 @@ from onnxfold.version import __version__
 COMMANDS = ("optimize", "verify", "inspect", "bench", "passes")
 DEBUG = "onnxfold.debug"  # A key of click's `meta`.
 INTERRUPTED = 130
+_ANYWHERE = ("--debug", "--quiet", "-q")
 
 
 class _LazyGroup(click.Group):
@@ -33,12 +34,20 @@ class _LazyGroup(click.Group):
             )
         raise click.UsageError(f"Unknown command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}", ctx)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Flags that come before the command are the command's."""
+        start = next((index for index, word in enumerate(args) if word not in _ANYWHERE), 0)
+        args = [*args[start : start + 1], *args[:start], *args[start + 1 :]]
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            _refuse(error, ctx)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            print_error(f"{error.format_message()} See `{(error.ctx or ctx).command_path} --help`.")
-            ctx.exit(error.exit_code)
+            _refuse(error, ctx)
         except (click.exceptions.Exit, BrokenPipeError):
             raise
         except (Exception, KeyboardInterrupt) as error:
@@ -47,6 +56,11 @@ class _LazyGroup(click.Group):
             message, status = explain(error)
             print_error(message)
             ctx.exit(status)
+
+
+def _refuse(error: click.UsageError, ctx: click.Context) -> NoReturn:
+    print_error(f"{error.format_message()} See `{(error.ctx or ctx).command_path} --help`.")
+    ctx.exit(error.exit_code)
 
 
 def explain(error: BaseException) -> tuple[str, int]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from onnxfold.batch.naming import is_batch, single_output
 from onnxfold.cli import flags
 from onnxfold.cli.console import print_warning
 from onnxfold.cli.flags import PATH, complete_passes, complete_targets, flag, listed, repeatable, switch
@@ -18,6 +17,7 @@ from onnxfold.cli.progress import ProgressLine
 from onnxfold.errors import OptionError
 from onnxfold.pipeline import ModelReport, Options, optimize_model
 from onnxfold.pipeline.config import Config, RunOptions, find_config, load_config, split_run_options
+from onnxfold.pipeline.naming import is_batch, single_output
 
 
 @click.command()

@@ -149,6 +149,9 @@ def _anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             anchored[name] = folder / value
         elif name in ("report", "custom_ops"):
             anchored[name] = tuple(folder / item for item in value)
+        elif name == "pin":
+            files = {key: str(folder / pin) for key, pin in value.items() if parsing.is_array_file(pin)}
+            anchored[name] = value | files
         elif name == "output" or (name == "target" and _is_target_file(value, folder)):
             anchored[name] = os.path.join(folder, os.path.expanduser(value)).removeprefix(f".{os.sep}")
     return anchored

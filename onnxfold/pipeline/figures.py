@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, cast
 
+from onnx import defs
+
+from onnxfold.errors import did_you_mean
 from onnxfold.ir import Model
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
-from onnxfold.pipeline.report import Finding, ModelReport
+from onnxfold.pipeline.report import DEAD_NODES, Finding, ModelReport
 from onnxfold.rewrite.log import Log
 from onnxfold.verification import Verdict
 
@@ -25,7 +29,7 @@ def record_figures(report: ModelReport, side: str, model: Model) -> None:
 
 
 def record_log(report: ModelReport, log: Log, model: Model) -> None:
-    dead = {"remove-dead-nodes": log.dead_nodes} if log.dead_nodes else {}
+    dead = {DEAD_NODES: log.dead_nodes} if log.dead_nodes else {}
     report["rewrites"] = dead | log.counts_by_pass()
     report["rules"] = log.counts_by_rule()
     report["samples"] = list(log.samples.values())
@@ -49,6 +53,17 @@ def record_log(report: ModelReport, log: Log, model: Model) -> None:
         report["warnings"].append(
             "The model's training graphs refer to its values by name, so it is left alone."
         )
+
+
+def warn_of_unknown_operators(report: ModelReport, kept: Iterable[str]) -> None:
+    """An operator that this model lacks is no mistake, since one config serves many models."""
+    present = {name.rpartition("::")[2] for name in report["operators_before"]}
+    for name in kept:
+        if name not in present and not defs.has(name) and not defs.has(name, "ai.onnx.ml"):
+            hint = did_you_mean(name, sorted(present))
+            report["warnings"].append(
+                f"--keep-ops: neither ONNX nor the model has an operator {name!r}.{hint}"
+            )
 
 
 def record_verdict(report: ModelReport, verdict: Verdict) -> None:

@@ -15,7 +15,7 @@ from onnxfold.ir import Model
 from onnxfold.passes.edit.pin import pinned_arrays
 from onnxfold.pipeline.blame import Blame, describe, find_guilty
 from onnxfold.pipeline.checking import LazyCheck
-from onnxfold.pipeline.figures import record_figures, record_log, record_verdict
+from onnxfold.pipeline.figures import record_figures, record_log, record_verdict, warn_of_unknown_operators
 from onnxfold.pipeline.gates import enforce_bytes, enforce_graph_limits
 from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.replay import Replay
@@ -79,6 +79,7 @@ class Optimization:
             model, log = self._replay.rewrite(plan, loaded)
             record_figures(report, "after", model)
             record_log(report, log, model)
+            warn_of_unknown_operators(report, options.keep_ops)
             enforce_graph_limits(model, plan.target, options, report)
             mismatch = self._deliver(model, output, check)
             if mismatch is None:

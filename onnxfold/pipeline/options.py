@@ -36,7 +36,7 @@ class Options:
 
     input_shape: Mapping[str, ShapeSpec] = _table(parsing.shapes)
     dim: Mapping[str, int] = _table(parsing.sizes)
-    pin: Mapping[str, Any] = _table(parsing.assignments)
+    pin: Mapping[str, Any] = _table(parsing.pins)
     inputs: tuple[str, ...] = _option(parsing.names, ())
     outputs: tuple[str, ...] = _option(parsing.names, ())
     freeze_initializers: bool = _option(parsing.switch, False)

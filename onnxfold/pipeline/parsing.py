@@ -48,7 +48,10 @@ def count(value: Any) -> int:
 def number(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real | str):
         raise ValueError(f"expected a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except ValueError:
+        raise ValueError(f"expected a number, not {value!r}") from None
 
 
 def byte_count(value: Any) -> int:
@@ -92,6 +95,15 @@ def assignments(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     return _without_conflicts(_split(text(item), "=", "NAME=VALUE") for item in _items(value))
+
+
+def is_array_file(pin: Any) -> bool:
+    return isinstance(pin, str) and pin.endswith(".npy")
+
+
+def pins(value: Any) -> dict[str, Any]:
+    given = assignments(value)
+    return {name: os.fspath(pin) if isinstance(pin, os.PathLike) else pin for name, pin in given.items()}
 
 
 def sizes(value: Any) -> dict[str, int]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 from onnxfold.version import __version__
 
 SCHEMA = 1
+DEAD_NODES = "remove-dead-nodes"  # Counted among the passes, though it is none.
 
 Status = Literal["verified", "unverified", "mismatch", "gate-failed", "error"]
 

@@ -13,6 +13,7 @@ from onnxfold.passes import load_lowerings
 from onnxfold.passes.edit import Edits
 from onnxfold.pipeline import parsing
 from onnxfold.pipeline.options import Options
+from onnxfold.pipeline.report import DEAD_NODES
 from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
 
@@ -99,6 +100,8 @@ def _find(name: str) -> Pass:
 def _chosen_names(options: Options) -> list[str]:
     only = [name for name in options.only or () if name != "none"]
     for name in (*only, *(options.pipeline or ()), *options.enable, *options.disable):
+        if name == DEAD_NODES:
+            raise OptionError(f"{name!r} is not chosen by name: it goes along with every pass.")
         if _find(name).name in FLAGS:
             raise OptionError(f"The pass {name!r} is not chosen by name: {FLAGS[name]} turns it on.")
     defaults = [name for name, definition in PASSES.items() if definition.default]

@@ -19,7 +19,7 @@ def terminal_blocks(run: Run) -> list[Block]:
     if run.is_batch:
         return [batch_table(run.models), batch_verdict(run)]
     (model,) = run.models
-    if model["nodes_after"] is None:
+    if model["nodes_after"] is None or model["status"] == "error":
         return []
     differs = model["status"] == "mismatch" or run.command == "verify"
     return [

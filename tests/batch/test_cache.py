@@ -79,3 +79,11 @@ def test_a_check_that_was_cut_short_is_tried_again():
     task = task_for(Options(check_timeout=1e-9))
     assert worker._perform(task)["status"] == "unverified"
     assert cache.look_up(task) is None
+
+
+def test_the_key_covers_the_content_of_a_pinned_file():
+    keys = set()
+    for content in (b"one", b"two"):
+        Path("mask.npy").write_bytes(content)
+        keys.add(cache.Keys().key_of(Options.from_settings({"pin": ["mask=mask.npy"]})))
+    assert len(keys) == 2

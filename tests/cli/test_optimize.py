@@ -148,3 +148,21 @@ def test_a_rollback_is_shown_and_fails_a_strict_run(monkeypatch):
     assert ran.err.startswith("warning: m.onnx: rolled back drop-relu") and "--save-repro" in ran.err
     ran = cli("optimize", "m.onnx", "--enable", "wrong", "--strict", "-o", "strict.onnx")
     assert ran.status == 1 and "drop-relu" in ran.err and not Path("strict.onnx").exists()
+
+
+def test_quiet_and_debug_may_come_before_the_command():
+    ran = cli("-q", "--debug", "optimize", "m.onnx", "--no-verify")
+    assert (ran.status, ran.out, ran.err) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["--strict", "optimize", "m.onnx"], 2),
+        (["optimize", "m.onnx", "-o", "-"], 2),
+        (["optimize", "m.onnx", "--no-verify", "-o", "m.onnx/out.onnx"], 3),
+    ],
+)
+def test_an_error_is_all_that_is_printed(arguments, status):
+    ran = cli(*arguments)
+    assert (ran.status, ran.out, len(ran.err.splitlines())) == (status, "", 1)

@@ -141,3 +141,9 @@ def test_python_reads_a_config_only_if_it_is_named():
         onnxfold.optimize(save(small_model(), "a.onnx"), config=config)
     assert onnxfold.optimize("a.onnx", config=config, max_nodes=1).status == "unverified"
     assert onnxfold.optimize("a.onnx", verify=False).status == "unverified"
+
+
+def test_a_pinned_file_is_found_from_the_configs_folder(tmp_path):
+    (tmp_path / "c.toml").write_text('pin = { mask = "mask.npy", rate = "8000" }')
+    pins = load_config(tmp_path / "c.toml").settings["pin"]
+    assert pins == {"mask": str(tmp_path / "mask.npy"), "rate": "8000"}

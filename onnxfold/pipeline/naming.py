@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxfold.errors import OptionError
+
 OUTPUT_SUFFIX = ".opt.onnx"
 
 
@@ -28,6 +30,10 @@ def single_output(source: Path, output: str | None) -> Path:
     """Where `output` is a folder the model keeps its name, unless it would then replace its source."""
     if output is None:
         return default_output(source)
+    if output in ("", "-"):
+        raise OptionError(
+            f"The output {output!r} names no file. A model is never written to standard output."
+        )
     if not (os.path.isdir(output) or output.endswith(("/", os.sep))):
         return Path(output)
     is_home = os.path.realpath(output) == os.path.realpath(source.parent)
