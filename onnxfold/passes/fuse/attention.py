@@ -17,7 +17,7 @@ from onnxfold.passes.fuse.hidden_rows import keeping_hidden_rows
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
 from onnxfold.passes.fuse.scores import Scores, Weighted, read_scores, read_weighted
 from onnxfold.passes.fuse.sizes import AttentionOptions, Sizes, accepts_float16, assumes_regular_inputs
-from onnxfold.passes.fuse.views import origins, whole
+from onnxfold.passes.fuse.views import lineage, origins, whole
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 from onnxfold.rewrite.patch import Patch
 
@@ -85,6 +85,9 @@ def _fuse(softmax: Node, build: Builder, sizes: Sizes) -> Outcome:
     dtype = tensors[0].dtype
     if dtype not in FUSED_TYPES or any(v.dtype != dtype or v.made_by("DequantizeLinear") for v in tensors):
         return None
+    for tensor in tensors[1:] if sizes.assume else ():
+        if concat := lineage(tensor)[-1].made_by("Concat"):
+            sizes.bind_to_last_operand(concat)
     shapes = _head_shapes(tensors, scores, sizes)
     if shapes is None or not _keeps_batch(softmax, scores, weighted, sizes):
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from onnxfold.ir import Dim, Shape, Value
+from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Atom, Poly, symbol
 from onnxfold.ir.dim_math import substitute
 from onnxfold.passes.convert.opset import OpsetOptions
@@ -58,6 +58,14 @@ class Sizes:
             return substitute(size, {atom: self._regular(atom) for atom in sorted(size.symbols)})
         except ZeroDivisionError:
             return size
+
+    def bind_to_last_operand(self, concat: Node) -> None:
+        """What is appended to a cache is not empty on regular inputs, so it decides the other sizes."""
+        joined, last = concat.output.shape or (), self.of(concat.inputs[-1]) or ()
+        for axis, (size, own) in enumerate(zip(joined, last, strict=False)):
+            atom = size.atom if isinstance(size, Poly) and axis != concat.attr("axis") % len(joined) else None
+            if atom is not None and not atom.kind and atom.name in _NO_NAME:
+                self._symbols[atom] = own
 
     def _regular(self, atom: Atom) -> Dim:
         key = atom if atom.name in _NO_NAME else atom.name

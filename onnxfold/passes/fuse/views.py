@@ -168,8 +168,8 @@ def _gathered(view: View, axis: int, indices: list[int]) -> View | None:
     return narrowed and narrowed.with_axis(axis, [*narrowed.axes[axis], Run(copies, 0)])
 
 
-def origins(value: Value, sizes: Sizes) -> Iterator[tuple[Value, View]]:
-    """Yield the value itself and each base that it is a view of, nearest first."""
+def lineage(value: Value) -> list[Value]:
+    """Return the value and those before it that are only moved or scaled on the way, nearest first."""
     chain = [value]
     while len(chain) < _MAX_CHAIN and (node := chain[-1].made_by(*_TRACED)) and node.graph is value.graph:
         if node.op not in ("Mul", "Div"):
@@ -178,6 +178,12 @@ def origins(value: Value, sizes: Sizes) -> Iterator[tuple[Value, View]]:
             chain.append(scaled[0])
         else:
             break
+    return chain
+
+
+def origins(value: Value, sizes: Sizes) -> Iterator[tuple[Value, View]]:
+    """Yield the value itself and each base that it is a view of, nearest first."""
+    chain = lineage(value)
     for depth, base in enumerate(chain):
         shape = sizes.of(base)
         view = None if shape is None else whole(shape)
