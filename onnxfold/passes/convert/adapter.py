@@ -97,10 +97,6 @@ def copies_only_zeros(x: Value, target: Value) -> bool:
     sizes, own = known_elements(target), x.shape or ()
     if x.shape is not None and all(map(is_nonzero, own)):
         return True  # A tensor with elements fits no size of 0.
-    # Beside a -1, the specification allows no size of 0.
-    return sizes is not None and (
-        -1 in sizes
-        or all(
-            zero_implies_zero(size, own[axis] if axis < len(own) else 1) for axis, size in enumerate(sizes)
-        )
+    return sizes is not None and all(
+        zero_implies_zero(size, own[axis] if axis < len(own) else 1) for axis, size in enumerate(sizes)
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.common.operators import REDUCTIONS, is_inference_dropout
 from onnxfold.passes.convert.adapter import (
     Converted,
@@ -195,9 +197,16 @@ def slice_shape(node: Node, build: Builder) -> Converted:
 def spell_out_allow_zero(node: Node, build: Builder) -> Converted:
     if build.opset >= 14 or not node.attr("allowzero"):
         return None
-    if copies_only_zeros(*node.inputs):
-        return rebuild(node, build, *node.inputs, allowzero=None)
-    return reshape_literally(build, *node.inputs)
+    x, target = node.inputs
+    sizes, shape = known_elements(target) or (), node.output.shape
+    if shape and -1 in sizes and not all(map(is_nonzero, sizes)):
+        # Only with `allowzero` does onnxruntime work out a -1 that stands beside a 0.
+        missing = shape[sizes.index(-1)]
+        if isinstance(missing, int):
+            target = build.op("Add", target, [missing + 1 if size == -1 else 0 for size in sizes])
+    if copies_only_zeros(x, target):
+        return rebuild(node, build, x, target, allowzero=None)
+    return reshape_literally(build, x, target)
 
 
 @adapts("Gather")

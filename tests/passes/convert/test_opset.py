@@ -111,6 +111,14 @@ def test_a_size_of_zero_keeps_its_meaning_without_allowzero(body, opset, passes)
     check(model, feeds=[{"x": normal(*shape)} for shape in shapes], **passes)
 
 
+def test_a_minus_one_beside_a_size_of_zero_is_spelt_out():
+    body = "n = Shape<end=1>(x) s = Concat<axis=0>(n, last, two) y = Reshape<allowzero=1>(x, s)"
+    model = model_of(body, 15, "N,4,4,4", "?,?,?")
+    feeds = [make_feed(model, N=3)]
+    result = check(model, feeds=feeds, **to(13))
+    assert run(result.model, make_feed(model, N=0))[0].shape == (0, 32, 2)
+
+
 @pytest.mark.parametrize(
     ("body", "shape"), [("s = Shape(x)", "N,4,H,W"), ("t = Transpose(x) s = Shape(t)", "2,3,4,5")]
 )
