@@ -14,6 +14,9 @@ from onnxfold.pipeline import Job, ModelReport, Options
 from onnxfold.report.blocks import Line
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run, failed_report, warnings_of
+from onnxfold.report.text import capped
+
+_WARNINGS_SHOWN = 12  # For each model. A rule that fails may do so on every node.
 
 
 def report_of(job: Job, options: Options) -> ModelReport:
@@ -56,7 +59,7 @@ class Outcome:
 
             print_blocks([Line(f"Config: {config}" if config else ""), *terminal_blocks(run)])
         for model in models:
-            for warning in warnings_of(model):
+            for warning in capped(warnings_of(model), _WARNINGS_SHOWN):
                 print_warning(f"{model['source']}: {warning}")
         for message in dict.fromkeys(model["message"] for model in models if model["exit_status"]):
             print_error(message)

@@ -124,11 +124,7 @@ def remarks(model: ModelReport, limit: int, with_covered: bool = True) -> list[I
         "Left alone": [f"{source}: {line}" for source, line in _by_source(model["left_alone"])],
         "Notes": model["notes"],
     }
-    return [Items(title, capped(items, limit)) for title, items in lists.items()]
-
-
-def capped(items: Sequence[str], limit: int) -> Sequence[str]:
-    return items if len(items) <= limit + 1 else [*items[:limit], f"and {len(items) - limit:,} more"]
+    return [Items(title, text.capped(items, limit)) for title, items in lists.items()]
 
 
 def grouped(findings: Iterable[Finding]) -> list[str]:
@@ -143,7 +139,7 @@ def _by_source(findings: Iterable[Finding]) -> list[tuple[str, str]]:
         nodes += filter(None, [finding["node"]])
     lines = []
     for (source, operator, reason), nodes in groups.items():
-        names = ", ".join(capped([repr(node) for node in nodes], _NAMES_SHOWN))
+        names = ", ".join(text.capped([repr(node) for node in nodes], _NAMES_SHOWN))
         lines.append((source, f"{reason} ({f'{operator} {names}'.strip()})" if nodes else reason))
     return lines
 
@@ -186,7 +182,7 @@ def document_blocks(model: ModelReport, command: Command, limit: int) -> list[Bl
         Line(finding_of(model) if model["exit_status"] else ""),
         Line(first_difference(model)),
         Line(delivery(model, command)),
-        Items("Warnings", capped(model["warnings"], limit)),
+        Items("Warnings", text.capped(model["warnings"], limit)),
         operator_table(model, command, limit),
         pass_table(model),
         output_table(model, limit),

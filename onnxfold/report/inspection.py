@@ -8,7 +8,7 @@ from typing import Any
 from onnxfold.pipeline.report import Finding
 from onnxfold.report import text
 from onnxfold.report.blocks import Block, Items, Line, Table
-from onnxfold.report.content import capped, grouped
+from onnxfold.report.content import grouped
 
 _ROWS = 40
 
@@ -25,7 +25,7 @@ def inspection_blocks(model: Mapping[str, Any]) -> list[Block]:
         _ports("Input", model["inputs"]),
         _ports("Output", model["outputs"]),
         Table("", ("Operator", "Nodes", "Work"), operators, (1, 2)),
-        Items("Metadata", capped(metadata, _ROWS)),
+        Items("Metadata", text.capped(metadata, _ROWS)),
         Items("Notes", _notes(model)),
         *(_target(**model["target"]) if model["target"] else []),
     ]
@@ -60,11 +60,13 @@ def _notes(model: Mapping[str, Any]) -> list[str]:
     notes = []
     if names := model["flops_at_size_one"]:
         notes.append(
-            f"FLOPs are for a size of 1 in {', '.join(capped(names, 5))}. "
+            f"FLOPs are for a size of 1 in {', '.join(text.capped(names, 5))}. "
             "--dim and --input-shape give others."
         )
     if uncounted := [f"{count:,} {name}" for name, count in model["flops_uncounted"].items()]:
-        notes.append(f"FLOPs leave out what has an unknown shape or cost: {', '.join(capped(uncounted, 5))}.")
+        notes.append(
+            f"FLOPs leave out what has an unknown shape or cost: {', '.join(text.capped(uncounted, 5))}."
+        )
     if defaults := model["inputs_with_defaults"]:
         notes.append(f"Initializers that are also inputs: {len(defaults):,}.")
     return notes
@@ -77,6 +79,6 @@ def _target(name: str, violations: Sequence[Mapping[str, str]]) -> list[Block]:
         Finding(source=name, node=v["node"], operator=v["operator"], reason=v["reason"]) for v in violations
     ]
     return [
-        Items(f"What {name} lacks", capped(grouped(findings), _ROWS)),
+        Items(f"What {name} lacks", text.capped(grouped(findings), _ROWS)),
         Line(f"The target {name} is not met. `onnxfold optimize --target` lowers what it can.", "bad"),
     ]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from onnxfold.report import content
 from onnxfold.report.blocks import Block, Items, Line, Table, is_empty
 from onnxfold.report.run import Run, finding_of, warnings_of
-from onnxfold.report.text import plain
+from onnxfold.report.text import capped, plain
 
 ROWS = 30
 MAX_MODELS = 1000  # GitHub drops a summary of over 1 MiB.
@@ -36,8 +36,8 @@ def render(run: Run) -> str:
     warnings = [f"{model['source']}: {warning}" for model in models for warning in warnings_of(model)]
     blocks: list[Block] = [
         content.batch_verdict(run),
-        Items("Failures", content.capped(failures, 100)),
-        Items("Warnings", content.capped(warnings, 100)),
+        Items("Failures", capped(failures, 100)),
+        Items("Warnings", capped(warnings, 100)),
         content.batch_table(models),
         Line(f"{hidden:,} more are in the JSON and HTML reports." if hidden else ""),
     ]

@@ -103,7 +103,7 @@ def _model(model: ModelReport, command: Command, drawn: bool) -> str:
         Line(content.first_difference(model)),
         Line(content.delivery(model, command)),
     ]
-    remarks = [Items("Warnings", content.capped(model["warnings"], ROWS)), *content.remarks(model, ROWS)]
+    remarks = [Items("Warnings", text.capped(model["warnings"], ROWS)), *content.remarks(model, ROWS)]
     operators = content.operator_table(model, command, ROWS)
     left = _section(operators, _operator_bars(model, operators))
     right = _sections([content.output_table(model, ROWS // 8), *remarks, content.pass_table(model)])

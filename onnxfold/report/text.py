@@ -16,6 +16,10 @@ def plain(text: str, limit: int = MAX_TEXT) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def capped(items: Sequence[str], limit: int) -> Sequence[str]:
+    return items if len(items) <= limit + 1 else [*items[:limit], f"and {len(items) - limit:,} more"]
+
+
 def count(number: int | None) -> str:
     return "-" if number is None else f"{number:,}"
 

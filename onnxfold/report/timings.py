@@ -7,7 +7,6 @@ from typing import Any
 
 from onnxfold.report import text
 from onnxfold.report.blocks import Block, Line, Table
-from onnxfold.report.content import capped
 
 
 def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
@@ -22,7 +21,7 @@ def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
             f"{text.counted(first['run']['count'], 'run')}. onnxruntime {result['onnxruntime']}, "
             f"{result['provider']}, optimizations: {result['level']}, {threads}."
         ),
-        Line(f"Inputs: {', '.join(capped(inputs, 6))}" if inputs else ""),
+        Line(f"Inputs: {', '.join(text.capped(inputs, 6))}" if inputs else ""),
         *(_comparison(verb, ratios) for verb, ratios in (result["speedup"] or {}).items()),
     ]
 

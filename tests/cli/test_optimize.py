@@ -166,3 +166,10 @@ def test_quiet_and_debug_may_come_before_the_command():
 def test_an_error_is_all_that_is_printed(arguments, status):
     ran = cli(*arguments)
     assert (ran.status, ran.out, len(ran.err.splitlines())) == (status, "", 1)
+
+
+def test_a_flood_of_warnings_is_cut_short_but_not_in_the_report():
+    names = ",".join(f"missing{number}" for number in range(40))
+    ran, (model,) = reported("optimize", "m.onnx", "--no-verify", "--keep-nodes", names)
+    assert len(model["warnings"]) == 40
+    assert ran.err.splitlines()[12:] == ["warning: m.onnx: and 28 more"]
