@@ -166,3 +166,12 @@ def test_the_magnitudes_of_each_step_of_a_loop_can_be_fetched():
 def test_it_converts_without_any_other_pass():
     result = rewritten(between_layers("b = Relu(a)"), only=["convert-fp16"]).model
     assert half_operators(result) == ["MatMul", "Relu", "MatMul"]
+
+
+@pytest.mark.parametrize(("gain", "casts"), [(1, 2), (1e5, 0)])
+def test_a_body_is_converted_if_its_measured_values_fit(gain, casts):
+    source = looped(40)
+    source.graph.initializer[0].CopyFrom(
+        onnx.numpy_helper.from_array(WEIGHTS["w"] * np.float32(gain) / 8, "w")
+    )
+    assert operators(halved(source).model).count("Cast") == casts
