@@ -7,7 +7,7 @@ import pytest
 
 from onnxfold.ir.dim import Poly
 from tests.infer.random_shapes import feeds, random_model
-from tests.infer.witness import Witness
+from tests.infer.witness import SURVIVES_EMPTY, Witness, makes_empty_tensors
 from tests.support import make_feed, normal, parse
 
 END = 2**63 - 1
@@ -61,7 +61,7 @@ CASES = {
     "y = MaxPool<kernel_shape=[2,1], strides=[2,1]>(image)": "N, 2, ?, M",
     "y = GlobalMaxPool(image)": "N, 2, 1, 1",
     'y = Resize(image, "", twice)': "N, 2, 2*T, div(M, 2)",
-    "r, y, d = LayerNormalization<axis=1>(x, one_float)": "N, 1, 1",
+    "r, y, d = LayerNormalization(x, g)": "N, T, 1",
     'y, h = LSTM<hidden_size=3, direction="bidirectional">(x, gates, state)': "N, 2, T, 3",
     "y = NonZero(z)": "2, ?",
     "y = com.microsoft.QuickGelu(x)": "N, T, 4",
@@ -82,16 +82,18 @@ def test_operator(body):
     shapes = {"x": "N,T,4", "z": "M,4", "image": "N,2,T,M"}
     words = body.replace("(", " ").replace(")", " ").replace(",", " ").split()
     inputs = ", ".join(f"float[{dims}] {name}" for name, dims in shapes.items() if name in words)
-    weights = {name: array for name, array in (WEIGHTS | {"one_float": normal(1)}).items() if name in words}
+    weights = {name: array for name, array in WEIGHTS.items() if name in words}
     model = parse(f"({inputs}) => (float y) {{ {body} }}", weights, domains=["com.microsoft"])
     witness = Witness(model)
     assert spelt(witness.values["y"].shape) == CASES[body]
     # onnxruntime's recurrent and attention kernels end the process on an empty input.
-    sizes = [size for size in SIZES if all(size) or not ("LSTM" in body or "Attention" in body)]
+    takes_empty = SURVIVES_EMPTY and not ("LSTM" in body or "Attention" in body)
+    sizes = [size for size in SIZES if all(size) or takes_empty]
     accepted = [witness.check(make_feed(model, N=n, T=t, M=m)) for n, t, m in sizes]
     assert sum(accepted) >= 3
 
 
+@makes_empty_tensors
 @pytest.mark.parametrize("first", range(0, 90, 30))
 def test_random_shape_programs(first):
     accepted = 0

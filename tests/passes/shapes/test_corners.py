@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.shapes.shape_cases import operand, simplified
+from tests.passes.shapes.shape_cases import CONSTANTS, PASSES, operand, simplified
 from tests.support import check, normal, parse
 
 X = "(float[N,T,4] x) => (float[?,?,?] y)"
@@ -18,6 +18,12 @@ FAILING = [
     "u = Concat<axis=0>(one, back, f) v = Reshape(three, u) r = Cast<to=1>(v)",
     "u = Sub(f, one) r = Expand(x, u)",
 ]
+
+
+def without_failing_runs(text, *shape, dtype=np.float32):
+    """Check one feed only, as an older onnxruntime ends the process on a division by zero."""
+    weights = {name: np.int64(value) for name, value in CONSTANTS.items() if name in text}
+    return check(parse(text, weights), feeds=[{"x": normal(*shape, dtype=dtype)}], only=PASSES)
 
 
 @pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1])
@@ -50,25 +56,25 @@ def test_a_size_beside_minus_one_may_be_zero_under_allowzero():
 
 @pytest.mark.parametrize("body", FAILING)
 def test_a_branch_that_cannot_run_does_not_stop_the_model_from_loading(body):
-    result = simplified(f"""{X} {{ {DIMS} c = Equal(t, one)
+    text = f"""{X} {{ {DIMS} c = Equal(t, one)
         y = If(c) <then_branch = a () => (float[?,?,?] r) {{ {body} }},
-                   else_branch = b () => (float[?,?,?] q) {{ q = Neg(x) }}> }}""")
-    assert result.ops == ["Neg"]
+                   else_branch = b () => (float[?,?,?] q) {{ q = Neg(x) }}> }}"""
+    assert without_failing_runs(text, 2, 3, 4).ops == ["Neg"]
 
 
 @pytest.mark.parametrize("body", FAILING)
 def test_a_loop_that_cannot_run_makes_no_trip(body):
-    result = simplified(f"""{X} {{ {DIMS} n = Squeeze(t)
+    text = f"""{X} {{ {DIMS} n = Squeeze(t)
         z = Loop(n, "", x) <body = b (int64 j, bool c, float[?,?,?] a) => (bool d, float[?,?,?] r) {{
             d = Identity(c) {body} }}>
-        y = Neg(z) }}""")
-    assert result.ops == ["Neg"]
+        y = Neg(z) }}"""
+    assert without_failing_runs(text, 2, 0, 4).ops == ["Neg"]
 
 
 def test_a_zero_divisor_stays_hidden_in_an_empty_tensor():
-    result = simplified("""(int64[N,T] x) => (int64[?,?] y) {
-        s = Shape(x) z = ConstantOfShape<value = int64[1] {0}>(s) y = Div(x, z) }""")
-    assert "ConstantOfShape" in result.ops
+    text = """(int64[N,T] x) => (int64[?,?] y) {
+        s = Shape(x) z = ConstantOfShape<value = int64[1] {0}>(s) y = Div(x, z) }"""
+    assert "ConstantOfShape" in without_failing_runs(text, 0, 3, dtype=np.int64).ops
 
 
 def test_the_last_trip_may_end_in_another_shape():

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.infer.random_shapes import feeds, random_model
-from tests.infer.witness import Witness, session_of
+from tests.infer.witness import Witness, makes_empty_tensors, session_of
 from tests.passes.shapes.shape_cases import PASSES, simplified
 from tests.support import assert_same, rewritten
 
@@ -56,11 +56,12 @@ def test_a_shape_leaves_a_tensor_that_has_one_other_reader():
 
 def test_a_target_copies_and_infers_what_it_can():
     result = simplified("""(float[N,T,4] x, float[M] z) => (float[?,?,?] y) {
-        n = Shape<end=1>(x) t = Shape<start=1, end=2>(x) m = Shape(z) w = Mul(t, four) rest = Div(w, m)
+        n = Shape<end=1>(x) m = Shape(z)
         s = Concat<axis=0>(n, m, back) y = Reshape(x, s) }""")
     assert result.ops == ["Shape", "Concat", "Reshape"]
 
 
+@makes_empty_tensors
 @pytest.mark.parametrize("first", range(100, 190, 30))
 def test_random_shape_programs_keep_their_results(first):
     for seed in range(first, first + 30):
