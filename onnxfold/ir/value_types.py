@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import count, islice
+from collections.abc import Iterator
+from functools import lru_cache
 
-from onnx import GraphProto, TypeProto, ValueInfoProto
+from onnx import GraphProto, TypeProto, ValueInfoProto, helper
 
-from onnxfold.ir.dim import Dim, Poly, Shape, symbol
 from onnxfold.ir.graph import Graph
 from onnxfold.ir.node import Node
 from onnxfold.ir.value import Value
 
 
 def inferred_type(value: Value) -> TypeProto | None:
-    """Return the value's type, with symbolic dims left blank; None if the type is unknown."""
+    """Return the value's type, which must not be changed; None if it is unknown."""
     if value.container is not None or not value.dtype:
         return value.container
-    proto = TypeProto()
-    proto.tensor_type.elem_type = value.dtype
-    if value.shape is not None:
-        shape = proto.tensor_type.shape
-        shape.SetInParent()
-        for dim in value.shape:
-            if isinstance(dim, int):
-                shape.dim.add(dim_value=dim)
-            else:
-                shape.dim.add()
-    return proto
+    return _tensor_type(value.dtype, _sizes(value))
+
+
+def _sizes(value: Value) -> tuple[int | None, ...] | None:
+    """Leave dynamic dims blank. Given names, onnxruntime picks slower fusions and shares more buffers."""
+    return (
+        None if value.shape is None else tuple([dim if isinstance(dim, int) else None for dim in value.shape])
+    )
+
+
+@lru_cache(maxsize=1024)
+def _tensor_type(dtype: int, sizes: tuple[int | None, ...] | None) -> TypeProto:
+    return helper.make_tensor_type_proto(dtype, sizes)
 
 
 def complete_type(value: Value, info: ValueInfoProto) -> None:
@@ -40,9 +41,10 @@ def write_value_infos(graph: Graph, into: GraphProto) -> None:
     """Describe the inner values of a rewritten graph. The main graph does so for its bodies too."""
     if graph.owner is None:
         graphs = list(_with_protos(graph, into))
-        describer = _Describer([graph for graph, _ in graphs])
+        # Shapes would let a checker or a runtime find a flaw of the source that it used to overlook.
+        with_shapes = not any(_contradicts_itself(inner) for inner, _ in graphs)
         for inner, proto in graphs:
-            describer.describe(inner, proto)
+            _describe(inner, proto, with_shapes)
 
 
 def _with_protos(graph: Graph, proto: GraphProto) -> Iterator[tuple[Graph, GraphProto]]:
@@ -57,77 +59,20 @@ def _with_protos(graph: Graph, proto: GraphProto) -> Iterator[tuple[Graph, Graph
                     yield from _with_protos(body, body_proto)
 
 
-class _Describer:
-    """Writes `value_info`. onnxruntime shares buffers by dim names, so a name stands for one dim only."""
-
-    def __init__(self, graphs: Sequence[Graph]) -> None:
-        self._types: dict[tuple[int, Shape | None], TypeProto] = {}
-        # Shapes would let a checker or a runtime find a flaw of the source that it used to overlook.
-        self._with_shapes = not any(map(_contradicts_itself, graphs))
-        self._names: dict[Dim, str] = {}
-        self._taken = {
-            dim.dim_param
-            for graph in graphs
-            for _, info in _declarations(graph)
-            for dim in info.type.tensor_type.shape.dim
-        }
-        self._numbers = count()
-
-    def describe(self, graph: Graph, into: GraphProto) -> None:
-        add, returned = into.value_info.add, graph.returned
-        for node in graph:
-            for value in node.outputs:
-                if not value.name or value in returned or value.const is not None:
-                    continue
-                if _keeps_declaration(value):
-                    info = add()
-                    info.CopyFrom(value.declared)  # type: ignore[arg-type]
-                    info.name = value.name
-                elif value.container is not None:
-                    add(name=value.name, type=value.container)
-                elif value.dtype:
-                    shape = value.shape if self._with_shapes else None
-                    if shape is not None and len(shape) == 3 and _is_added_before_a_norm(value):
-                        shape = tuple(dim if isinstance(dim, int) else symbol() for dim in shape)
-                    add(name=value.name, type=self._type(value.dtype, shape))
-
-    def _type(self, dtype: int, shape: Shape | None) -> TypeProto:
-        proto = self._types.get((dtype, shape))
-        if proto is None:
-            proto = self._types[dtype, shape] = TypeProto()
-            proto.tensor_type.elem_type = dtype
-            if shape is not None:
-                proto.tensor_type.shape.SetInParent()
-            for dim in shape or ():
-                if isinstance(dim, int):
-                    proto.tensor_type.shape.dim.add(dim_value=dim)
-                else:
-                    proto.tensor_type.shape.dim.add(dim_param=self._name(dim))
-        return proto
-
-    def _name(self, dim: Poly) -> str:
-        """Use onnx's own prefix for made-up names: tract takes any other for a size that differs from all."""
-        if dim not in self._names:
-            stem = dim.atom.name if dim.atom is not None else ""
-            name = f"unk__{stem if stem.isidentifier() and stem.isascii() else next(self._numbers)}"
-            while name in self._taken:
-                name = f"unk__{next(self._numbers)}"
-            self._taken.add(name)
-            self._names[dim] = name
-        return self._names[dim]
-
-
-def _is_added_before_a_norm(value: Value) -> bool:
-    """Such a value gets dim names of its own.
-
-    Given equal names on both sides of the Add, onnxruntime makes a SkipLayerNormalization, which on a CPU
-    takes about four times as long as the two nodes.
-    """
-    add = value.sole_user("Add")
-    if add is None or any(other.const is not None for other in add.inputs):
-        return False
-    readers = islice(add.output.uses, 8)
-    return any(reader.operator.name in ("LayerNormalization", "ReduceMean") for reader, _ in readers)
+def _describe(graph: Graph, into: GraphProto, with_shapes: bool) -> None:
+    add, returned = into.value_info.add, graph.returned
+    for node in graph:
+        for value in node.outputs:
+            if not value.name or value in returned or value.const is not None:
+                continue
+            if _keeps_declaration(value):
+                info = add()
+                info.CopyFrom(value.declared)  # type: ignore[arg-type]
+                info.name = value.name
+            elif value.container is not None:
+                add(name=value.name, type=value.container)
+            elif value.dtype:
+                add(name=value.name, type=_tensor_type(value.dtype, _sizes(value) if with_shapes else None))
 
 
 def _keeps_declaration(value: Value) -> bool:

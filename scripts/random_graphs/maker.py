@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import FunctionProto, NodeProto, TensorProto, helper, numpy_helper
 
 T = TypeVar("T")
 Dim = int | str  # A name stands for a size that is known only at run time.
@@ -73,6 +73,7 @@ class Maker:
         self.opset = self.pick([9, 10, 11, 12, 13, 13, 14, 15, 17, 17, 18, 18, 20, 21, 23, 23])
         self.nodes: list[NodeProto] = []
         self.weights: list[TensorProto] = []
+        self.functions: list[FunctionProto] = []  # Of the domain "local".
         self.tensors: list[Tensor] = []  # Those in scope, which later motifs may read again.
         self.depth = 0
         self.allows_empty = True  # Whether the spec defines the graph on an empty batch.

@@ -71,7 +71,8 @@ def random_model(seed: int) -> tuple[ModelProto, list[Feed]]:
         dims = [sizes[dim] if isinstance(dim, str) else dim for dim in shape]
         arrays = {tensor.name: make.numbers.standard_normal(dims).astype(np.float32) for tensor in inputs}
         feeds.append({**arrays, "flag": np.array(index % 2 == 0)})
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", make.opset)]), feeds
+    opsets = [helper.make_opsetid("", make.opset), helper.make_opsetid("local", 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets, functions=make.functions), feeds
 
 
 def _session(model: ModelProto) -> Any:
