@@ -13,7 +13,7 @@ from onnxfold.verification.baseline import Baseline
 from onnxfold.verification.comparison import Comparison
 from onnxfold.verification.protocol import Compare, FirstFeed, IfLost, Job, MeasureRanges
 from onnxfold.verification.reference import Reference
-from onnxfold.verification.runtime import RunError, Runtime
+from onnxfold.verification.runtime import MisfitError, RunError, Runtime
 from onnxfold.verification.subject import read_proto
 from onnxfold.verification.verdict import Verdict
 
@@ -63,7 +63,7 @@ class Judge:
 
     def _why_not(self, source: str) -> Verdict:
         error = self._failure
-        if error.node is None:
+        if error.node is None and not isinstance(error, MisfitError):
             reason = f"onnxruntime cannot run {source}: {error}"
             return Verdict("unverified", reason, cut_short=error.exhausted)
         advice = "ran on none of the inputs tried, so give --data or --test-shape"

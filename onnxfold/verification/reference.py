@@ -23,7 +23,7 @@ from onnxfold.verification.probes.protos import all_graphs, copy_of
 from onnxfold.verification.probes.randomness import seed_like
 from onnxfold.verification.probes.stand_ins import Guess, StandIns, lacking_operator
 from onnxfold.verification.protocol import Job
-from onnxfold.verification.runtime import RunError, Runtime, Session, Values
+from onnxfold.verification.runtime import MisfitError, RunError, Runtime, Session, Values
 from onnxfold.verification.subject import Subject, branches_taken, read_proto
 
 _LIGHT_NODES = 2000
@@ -74,9 +74,24 @@ class Reference:
         self._runs += 1
         self._session = self._session or self.subject.counting_session()[0]
         values = self._session.run(feed, names, self.run_seconds)
+        self._check_fit(values)
         taken = branches_taken(self._counter, values[counts] if counts else ())
         feed = feed | {name: values[name] for name in self._job.edits.inputs}
         return Case(feed, {name: values[name] for name in self.outputs}, taken, time.process_time() - start)
+
+    def _check_fit(self, values: Values) -> None:
+        edits = self._job.edits
+        dims = [
+            (name, size, wanted)
+            for name in edits.inputs
+            for size, wanted in zip(
+                getattr(values[name], "shape", ()), edits.input_shapes.get(name, ()), strict=False
+            )
+            if wanted is not None
+        ]
+        for fitted, (name, size, wanted) in enumerate(dims):
+            if size != wanted:
+                raise MisfitError(name, size, wanted, fitted)
 
     def rewind(self) -> None:
         if self._session is not None:

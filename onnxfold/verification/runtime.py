@@ -45,6 +45,14 @@ class RunError(Exception):
         super().__init__(f"{failed[-1][0]} node {self.node!r}: {self.cause}" if failed else self.cause)
 
 
+class MisfitError(RunError):
+    """A run gave an inner value that does not fit the input made of it. `fitted` dims were right."""
+
+    def __init__(self, name: str, size: int, wanted: int, fitted: int) -> None:
+        super().__init__(f"a dim of size {size} that must be {wanted}, in the new input {name!r}")
+        self.fitted = fitted
+
+
 class Runtime:
     """Makes sessions on the provider that the user chose."""
 

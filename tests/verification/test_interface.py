@@ -46,6 +46,13 @@ def test_an_edit_is_checked_through_its_mapping(text, edits):
     assert status(SOURCE, parse(text), foreign=False) == "mismatch"
 
 
+def test_sizes_are_found_that_fit_an_input_made_by_a_cut():
+    source = parse("(float[N, M] x) => (float[M, N] y) { h = Transpose(x)  y = Cos(h) }")
+    how = {"edits": InterfaceEdits(inputs=("h",), input_shapes={"h": (40, 2)}), "foreign": False}
+    right, wrong = (parse(f"(float[40, 2] h) => (float[40, 2] y) {{ y = {op}(h) }}") for op in ("Cos", "Sin"))
+    assert (status(source, right, **how), status(source, wrong, **how)) == ("verified", "mismatch")
+
+
 def test_a_test_shape_allows_a_fixed_dim():
     fixed = parse(f"(float[2, 4] x, float k) => (float[2, 4] y) {BODY}")
     assert status(SOURCE, fixed, test_shapes={"x": (2, 4)}) == "verified"

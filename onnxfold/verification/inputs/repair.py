@@ -103,7 +103,7 @@ def _size_changes(
     inner = [key for key in keys if signature.sizes[key].kind in ("plain", "spatial")]
     spatial = [key for key in keys if signature.sizes[key].kind == "spatial"]
     # A size that the message quotes may have to equal another number in it.
-    quoted = [key for key in keys if now[key] in numbers and now[key] != 1]
+    quoted = [key for key in keys if now[key] in numbers and (now[key] != 1 or len(numbers) == 2)]
     for number in numbers:
         yield from ({key: number} for key in quoted if number != 1)
     yield _aligned(signature, recipe)

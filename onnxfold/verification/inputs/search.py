@@ -14,7 +14,7 @@ from onnxfold.verification.inputs.repair import repairs
 from onnxfold.verification.inputs.values import FeedMaker, Recipe, settings_of
 from onnxfold.verification.measure import is_float
 from onnxfold.verification.probes.branches import Branch
-from onnxfold.verification.runtime import RunError, Values
+from onnxfold.verification.runtime import MisfitError, RunError, Values
 
 _FIRST_ATTEMPTS = 400  # Most failed runs end at an early node.
 _LATER_ATTEMPTS = 24
@@ -148,6 +148,7 @@ class Search:
                 if error.exhausted and len(seen) == 1:
                     raise
                 depth, node = self._nodes.get(error.node or "", (-1, None))
+                depth = len(self._nodes) + error.fitted if isinstance(error, MisfitError) else depth
                 leads.setdefault(depth, (error, repairs(self.signature, current, error.cause, node)))
                 attempts //= 4 if error.exhausted else 1
             changes = (change for depth in sorted(leads, reverse=True) for change in leads[depth][1])
