@@ -9,11 +9,11 @@ import numpy as np
 
 from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
 from onnxfold.passes.common.matching import operand_orders, permutation, with_constant
 from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import (
+    MAX_INDICES,
     MAX_READERS,
     axis_of,
     holds_sizes,
@@ -24,6 +24,9 @@ from onnxfold.passes.layout.passes import ATTENTION
 from onnxfold.passes.layout.pieces import cuts_of, static_sizes
 from onnxfold.passes.layout.spelling import follow, reshape_route
 from onnxfold.rewrite import Builder, Outcome
+
+# Each width takes a table of signs, which all layers share.
+_WIDEST_HEAD = 256
 
 
 @ATTENTION.rule(*sorted(RESHAPES), keeps_bits=True)
@@ -40,10 +43,7 @@ def gather_repeated_heads(node: Node, build: Builder) -> Outcome:
     if len(grown) != 1 or (new := grown[0]) == 0 or narrow[new] != 1 or new == len(narrow) - 1:
         return None
     heads, copies = wide[new - 1], wide[new]
-    if (
-        not (isinstance(heads, int) and isinstance(copies, int))
-        or not 0 < heads * copies <= MAX_SYMBOLIC_SIZE
-    ):
+    if not (isinstance(heads, int) and isinstance(copies, int)) or not 0 < heads * copies <= MAX_INDICES:
         return None
     if x.shape != (*narrow[:new], *narrow[new + 1 :]):
         return None
@@ -159,7 +159,7 @@ def _unsigned_halves(concat: Node, build: Builder) -> tuple[Value, list[int]] | 
     if -1 not in signs or axis is None or axis + 1 != concat.output.rank:
         return None
     sizes = static_sizes(concat.inputs, axis)
-    if sizes is None or sum(sizes) > MAX_SYMBOLIC_SIZE:
+    if sizes is None or sum(sizes) > _WIDEST_HEAD:
         return None
     return build.like(concat, *parts), np.repeat(signs, sizes).tolist()
 
@@ -171,7 +171,7 @@ def _unsigned_pairs(reshape: Node, build: Builder) -> tuple[Value, list[int]] | 
     if concat is None or len(concat.inputs) != 2 or axis_of(concat) != len(shape):
         return None
     size = shape[-1]
-    if not isinstance(size, int) or size % 2 or not 0 < size <= MAX_SYMBOLIC_SIZE:
+    if not isinstance(size, int) or size % 2 or not 0 < size <= _WIDEST_HEAD:
         return None
     sources, starts, signs = [], [], []
     for value in concat.inputs:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import product
-from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
 from onnxfold.passes.common.operators import RESHAPES, UNARY
 from onnxfold.passes.layout.neighbours import (
+    MAX_INDICES,
     MAX_READERS,
     MOVABLE,
     axis_of,
@@ -110,7 +110,7 @@ def gather_reordered_pieces(node: Node, build: Builder) -> Outcome:
         start, stop = piece.start, piece.stop
         if (
             not (isinstance(start, int) and isinstance(stop, int))
-            or len(indices) + stop - start > MAX_SYMBOLIC_SIZE
+            or len(indices) + stop - start > MAX_INDICES
         ):
             return None
         indices += range(start, stop)

@@ -12,7 +12,7 @@ from onnxfold.ir import Graph, Node, Value
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.layout.bodies import behind_identity, can_copy, copy_body, is_movable
 from onnxfold.passes.layout.failures import cannot_fail
-from onnxfold.passes.layout.neighbours import is_quantized
+from onnxfold.passes.layout.neighbours import MOVABLE, is_quantized
 from onnxfold.passes.layout.passes import HOIST, PRUNE, SEQUENCES
 from onnxfold.passes.layout.sequences import stacked_along
 from onnxfold.rewrite import Builder, Outcome
@@ -64,6 +64,15 @@ def _live_values(loop: _Loop, wanted: Iterable[Value]) -> set[Value]:
     return live
 
 
+def _needed(
+    loop: _Loop, changing: list[_Carried], wanted: list[_Carried], results: list[Value]
+) -> list[_Carried]:
+    """Return the wanted carried values, and the changing ones that they or these results depend on."""
+    live = _live_values(loop, results + [item.following for item in wanted])
+    needed = {*wanted, *[item for item in changing if item.current in live]}
+    return [item for item in loop.carried if item in needed]
+
+
 @PRUNE.rule("Loop", "Scan", keeps_bits=True)
 def prune_loop_values(node: Node, build: Builder) -> Outcome:
     """Carried values that never change become captures; those and the outputs that nothing needs go."""
@@ -74,10 +83,9 @@ def prune_loop_values(node: Node, build: Builder) -> Outcome:
     collected = [index for index, (_, stack) in enumerate(loop.collected) if stack.uses]
     steps = [loop.collected[index][0] for index in collected]
     changing = [item for item in loop.carried if not _never_changes(item)]
-    live = _live_values(loop, condition + steps + [item.following for item in changing if item.last.uses])
-    kept = [item for item in changing if item.last.uses or item.current in live]
+    kept = _needed(loop, changing, [item for item in changing if item.last.uses], condition + steps)
     if not kept and _needs_carried_value(node):
-        kept = loop.carried[:1]
+        kept = _needed(loop, changing, loop.carried[:1], [])
     if len(kept) + len(collected) == len(node.outputs):
         return None
     dropped = set(loop.carried).difference(kept)
@@ -171,6 +179,9 @@ def collect_instead_of_appending(node: Node, build: Builder) -> Outcome:
         ):
             continue
         if append.inputs[0] is not item.current or len(item.current.uses) > 1 or append.input(2):
+            continue
+        # onnxruntime collects bytes, and keeps the trip number in one buffer that it overwrites.
+        if append.inputs[1].dtype not in MOVABLE or append.inputs[1] is loop.body.inputs[0]:
             continue
         kept = [other for other in loop.carried if other is not item]
         returned = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
+from functools import lru_cache
 
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.passes.common.operators import BROADCASTING, RESHAPES
@@ -11,6 +12,8 @@ from onnxfold.passes.common.operators import BROADCASTING, RESHAPES
 LAYOUT = RESHAPES | {"Transpose"}
 # Siblings are looked for among at most this many readers, which keeps the work linear.
 MAX_READERS = 64
+# The most indices that a rule writes out for a Gather, since each such table enlarges the file.
+MAX_INDICES = 128
 # Every runtime can move elements of these types with any layout operator.
 MOVABLE = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 
@@ -70,6 +73,7 @@ def is_fused_at_load(node: Node) -> bool:
     )
 
 
+@lru_cache(maxsize=256)
 def typical_count(shape: Shape) -> float:
     """Return about how many elements a tensor has, to compare costs."""
     return math.prod(float(size) if isinstance(size, int) else _TYPICAL_SIZE for size in shape)

@@ -24,7 +24,7 @@ from onnxfold.passes.layout.neighbours import (
     siblings,
 )
 from onnxfold.passes.layout.passes import SPLITS
-from onnxfold.passes.layout.pieces import cuts_of, static_sizes
+from onnxfold.passes.layout.pieces import listed_cuts, static_sizes
 from onnxfold.passes.layout.reductions import reduced_axes
 from onnxfold.rewrite import Builder, Outcome
 
@@ -88,7 +88,7 @@ class _Lanes:
                 (value.rank or self._rank) < self._rank - self._axis for value in shared
             )
         if node.op == "Slice":
-            cuts = cuts_of(node)
+            cuts = listed_cuts(node)  # Bounds that keep a whole piece would still cut the joined ones.
             return cuts is not None and all(cut.axis != self._axis for cut in cuts)
         return node.op in UNARY or axis_of(node) not in (None, self._axis)
 
@@ -194,7 +194,8 @@ def work_before_slices(node: Node, build: Builder) -> Outcome:
     work = node.output.sole_user(*UNARY, "Where") if len(x.uses) > 1 and not holds_sizes(x) else None
     if work is None or work.inputs[0] is not node.output or not all(map(is_single, work.inputs[1:])):
         return None
-    if work.output.rank != x.rank or work.output.dtype not in MOVABLE or x.rank is None:
+    # A Cast of strings can fail on those that the Slices leave out.
+    if x.rank is None or work.output.rank != x.rank or not {x.dtype, work.output.dtype} <= MOVABLE:
         return None
 
     def is_alike(other: Node | None) -> bool:

@@ -16,7 +16,7 @@ from onnxfold.passes.layout.neighbours import (
     typical_count,
     would_broadcast_slowly,
 )
-from onnxfold.passes.layout.reductions import ARG_REDUCTIONS, reduced_axes, with_axes
+from onnxfold.passes.layout.reductions import ARG_REDUCTIONS, reduced_axes, spelt_alike, with_axes
 from onnxfold.passes.layout.regions import Bypass, Change
 from onnxfold.passes.layout.routes import Hop, inverse, permuted, transpose_hop
 from onnxfold.rewrite import Builder
@@ -68,8 +68,8 @@ class Permutation(Change):
             if value.shape is None or value.dtype not in MOVABLE or (value.const and not can_rewrite(value)):
                 return None
         # The rank must come from a variable that is converted, and PRelu's from its first input.
-        varies = any(node.inputs[index].const is None for index in carried)
-        return carried if varies and (node.op != "PRelu" or carried[0] == 0) else None
+        variables = [index for index in carried if node.inputs[index].const is None]
+        return carried if variables and (node.op != "PRelu" or variables[0] == 0) else None
 
     def _knows_axes(self, node: Node) -> bool:
         op = node.op
@@ -131,10 +131,7 @@ class Permutation(Change):
 
     def _reduce(self, node: Node, x: Value, build: Builder) -> Value:
         axes = sorted(self._place[axis] for axis in reduced_axes(node) or ())
-        if node.op in ARG_REDUCTIONS:
-            return build.like(node, x, axis=axes[0])
-        # Runtimes recognise a spelt-out norm by its axis, -1.
-        return with_axes(node, x, [-1] if axes == [self._rank - 1] and build.opset >= 11 else axes, build)
+        return with_axes(node, x, spelt_alike(node, axes), build)
 
     def absorbing(self, reader: Node) -> Bypass | None:
         """A node that drops axes can read any layout that has the remaining ones in their order."""

@@ -20,12 +20,18 @@ class Piece(NamedTuple):
     stop: Dim
 
 
+def listed_cuts(node: Node) -> list[Cut] | None:
+    """Return what a Slice asks of each axis that it names."""
+    try:
+        return slice_cuts(node)
+    except (UnknownError, ValueError):
+        return None
+
+
 def cuts_of(node: Node) -> list[Cut] | None:
     """Return what a Slice asks of each axis that it does not keep whole."""
-    shape = node.inputs[0].shape or ()
-    try:
-        cuts = slice_cuts(node)
-    except (UnknownError, ValueError):
+    shape, cuts = node.inputs[0].shape or (), listed_cuts(node)
+    if cuts is None:
         return None
     return [cut for cut in cuts if cut.step != 1 or cut_span(cut, shape[cut.axis]) != (0, shape[cut.axis])]
 

@@ -22,11 +22,22 @@ def reduced_axes(node: Node) -> list[int] | None:
     return sorted(axes) or list(range(rank))
 
 
-def with_axes(reduction: Node, x: Value, axes: list[int], build: Builder) -> Value:
-    """Stage a reduction again, over other axes of another tensor."""
+def with_axes(reduction: Node, x: Value, axes: list[int], build: Builder, **attributes: int) -> Value:
+    """Stage a reduction, ArgMax or ArgMin again, over other axes of another tensor."""
+    if reduction.op in ARG_REDUCTIONS:
+        return build.like(reduction, x, axis=axes[0], **attributes)
     if "axes" in (reduction.operator.schema.attributes if reduction.operator.schema else ()):
-        return build.like(reduction, x, axes=axes)
-    return build.like(reduction, x, axes)
+        return build.like(reduction, x, axes=axes, **attributes)
+    return build.like(reduction, x, axes, **attributes)
+
+
+def spelt_alike(reduction: Node, axes: list[int]) -> list[int]:
+    """Write the last axis as -1 only if the reduction counts from the back already.
+
+    Runtimes recognise a spelt-out norm by that -1, but onnxruntime 1.23 ignores it on an empty tensor.
+    """
+    is_last = [axis + 1 for axis in axes] == [reduction.inputs[0].rank]
+    return [-1] if is_last and min(reduction.ints("axes", 1) or [0]) < 0 else axes
 
 
 @MOVE.rule(*_KEEP_ONE_ELEMENT)
@@ -45,10 +56,10 @@ def remove_unit_reduction(node: Node, build: Builder) -> Outcome:
 def fold_reshape_into_reduction(node: Node, build: Builder) -> Outcome:
     """Dropping or restoring the axes that were just reduced is the reduction's `keepdims`."""
     reduction = sole_producer_beside(node.inputs[0], node, *REDUCTIONS, *ARG_REDUCTIONS)
-    if reduction is None or holds_sizes(node.output) or (axes := reduced_axes(reduction)) is None:
+    if reduction is None or holds_sizes(node.output) or not (axes := reduced_axes(reduction)):
         return None
     source, keeps = reduction.inputs[0].shape or (), not reduction.attr("keepdims")
     sizes = [1 if axis in axes else size for axis, size in enumerate(source) if keeps or axis not in axes]
     if node.output.shape != tuple(sizes) or is_quantized(reduction):
         return None
-    return build.like(reduction, *reduction.inputs, keepdims=int(keeps))
+    return with_axes(reduction, reduction.inputs[0], axes, build, keepdims=int(keeps))

@@ -103,8 +103,9 @@ class Region:
         for value in values:
             price = self._exit_price(value) if value.producer in self.members else self._entry_price(value)
             before, self._prices[value] = self._prices.get(value, 0), price
-            self.nodes_added += price - before
-            self.traffic_added += (_weighed(price) - _weighed(before)) * self.change.traffic(value)
+            if price != before:
+                self.nodes_added += price - before
+                self.traffic_added += (_weighed(price) - _weighed(before)) * self.change.traffic(value)
         return values
 
     def _entry_price(self, value: Value) -> int:
@@ -152,7 +153,8 @@ class Region:
     def _outside_readers(self, value: Value) -> tuple[list[Bypass], bool]:
         """Return the ways to the readers that can use the new layout, and whether others need the old."""
         shortcuts, is_needed = [], False
-        for reader, index in sorted(value.uses, key=lambda use: use[0].order):
+        uses = value.uses
+        for reader, index in sorted(uses, key=lambda use: use[0].order) if len(uses) > 1 else uses:
             if index in self.members.get(reader, ()):
                 continue
             usable = index == 0 and reader.graph is value.graph and not reader.frozen

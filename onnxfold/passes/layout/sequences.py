@@ -11,6 +11,8 @@ _EDITS = ("SequenceInsert", "SequenceErase")
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence", *_EDITS)
 # A longer split stays a sequence: its pieces would each need a name, and often a node.
 _MAX_PIECES = 256
+# A sequence that others still read is listed again only up to this length, or the file would grow as n².
+_MAX_RELISTED = 16
 
 
 def _position(node: Node, length: int) -> int | None:
@@ -27,7 +29,7 @@ def _position(node: Node, length: int) -> int | None:
 def construct_edited_sequence(node: Node, build: Builder) -> Outcome:
     """Insertions and erasures at constant places, from a known start, become one SequenceConstruct."""
     first = node.inputs[0].made_by("SequenceConstruct", "SequenceEmpty")
-    if first is None:
+    if first is None or (len(first.output.uses) > 1 and len(first.inputs) > _MAX_RELISTED):
         return None
     items, last = list(first.inputs), None
     edit: Node | None = node

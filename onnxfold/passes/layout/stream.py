@@ -14,7 +14,7 @@ from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, readers_among
 from onnxfold.passes.layout.passes import STREAM
 from onnxfold.passes.layout.pieces import cuts_of
-from onnxfold.passes.layout.reductions import reduced_axes, with_axes
+from onnxfold.passes.layout.reductions import reduced_axes, spelt_alike, with_axes
 from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.regions import Change
 from onnxfold.passes.layout.reshapes import reshaped_constant
@@ -130,10 +130,10 @@ class _Rows(Change):
     def rebuild(self, node: Node, inputs: list[Value], build: Builder) -> list[Value]:
         if self._first is None:
             self._first, self._sample = node, node.inputs[(self.carried(node) or [0])[0]]
-        # Runtimes recognise a spelt-out norm by its axis, -1.
         op, axis = node.op, -1 if build.opset >= 11 else 1
         if op in REDUCTIONS:
-            return [with_axes(node, inputs[0], [axis], build)]
+            axes = [min(last, 1) for last in spelt_alike(node, [len(self._batch)])]
+            return [with_axes(node, inputs[0], axes, build)]
         if op == "Slice":
             return [build.like(node, *inputs[:3], build.const([1], inputs[3].dtype), *inputs[4:])]
         for index, value in enumerate(inputs):

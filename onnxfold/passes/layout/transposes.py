@@ -89,6 +89,8 @@ def fold_transpose_into_einsum(node: Node, build: Builder) -> Outcome:
     terms = operands.split(",")
     if not arrow or "." in operands or len(terms) != len(node.inputs) or is_quantized(node):
         return None
+    if len(terms) == 1:
+        return None  # onnxruntime 1.23 fails on some orders of one operand's axes, if one has size 1.
     # onnxruntime divides by zero on some equations when an operand is empty.
     if not all(value.shape is not None and all(map(is_nonzero, value.shape)) for value in node.inputs):
         return None
