@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import onnxfold
 from tests.support import assert_same, normal, parse, run
@@ -29,16 +30,17 @@ def test_one_number_fills_a_pin_whose_shape_a_flag_fixes():
     assert_same([normal(3) * 2], run(result.model, {"x": normal(3)}))
 
 
-def test_fp16_sees_an_overflow_inside_a_loop():
+def test_fp16_reaches_into_a_loop_whose_ranges_it_measured():
     model = parse(
-        """(float[2,16] x) => (float[2,16] y) {
-        y = Loop(trips, go, x) <body = b (int64 i, bool c, float[2,16] s) => (bool d, float[2,16] t) {
-            d = Identity(c) p = MatMul(s, w) q = MatMul(p, w) r = MatMul(q, v) t = Sin(r) }> }""",
-        {
-            "w": normal(16, 16) * 200,
-            "v": normal(16, 16) * 1e-7,
-            "trips": np.array(2),
-            "go": np.array(True),
-        },
+        """(float[2,128] x) => (float[2,128] y) {
+        y = Loop(trips, go, x) <body = b (int64 i, bool c, float[2,128] s) => (bool d, float[2,128] t) {
+            d = Identity(c) p = MatMul(s, w) t = Softsign(p) }> }""",
+        {"w": normal(128, 128) / 12, "trips": np.array(3), "go": np.array(True)},
     )
-    assert onnxfold.optimize(model, fp16=True, only="none").status == "verified"
+    result = onnxfold.optimize(model, fp16=True)
+    assert result.status == "verified"
+    (loop,) = (node for node in result.model.graph.node if node.op_type == "Loop")
+    body = loop.attribute[0].g
+    stored = {weight.name: weight.data_type for weight in body.initializer}
+    (product,) = (node for node in body.node if node.op_type == "MatMul")
+    assert stored.get(product.input[1]) == TensorProto.FLOAT16
