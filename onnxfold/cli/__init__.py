@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import io
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 
@@ -18,9 +20,21 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    statuses: list[object] = []
+    atexit.register(_leave_at_once, statuses)  # Registered first, so every other handler runs before it.
     from onnxfold.cli.group import onnxfold
 
     try:
         onnxfold.main(prog_name="onnxfold", windows_expand_args=False)
-    finally:
-        gc.freeze()  # Else the interpreter takes the graph apart, node by node, on its way out.
+    except SystemExit as leaving:
+        statuses.append(leaving.code)
+        raise
+
+
+def _leave_at_once(statuses: list[object]) -> None:
+    """Spare taking apart the graph, the modules and onnx's schemas: a tenth of a small model's time."""
+    if statuses and isinstance(statuses[0], int):
+        with suppress(OSError):  # Then the interpreter meets the error again, and reports it.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(statuses[0])

@@ -129,6 +129,12 @@ def _reshape(node: Node, inputs: Sequence[Tensor], shape: tuple[int, ...]) -> Ke
     return (lambda x, *_: x.reshape(shape)) if inputs[0].size == np.prod(shape) else None
 
 
+@_chooses("Shape")
+def _shape(node: Node, inputs: Sequence[Tensor], shape: tuple[int, ...]) -> Kernel | None:
+    dims = inputs[0].shape[node.attr("start", 0) : node.attr("end")]
+    return lambda _: np.array(dims, np.int64)
+
+
 @_chooses("Transpose")
 def _transpose(node: Node, inputs: Sequence[Tensor], shape: tuple[int, ...]) -> Kernel | None:
     perm = node.attr("perm")

@@ -34,6 +34,9 @@ def cases():
     yield "Not", [TRUTHS], {}
     yield "Where", [TRUTHS[:, None, None], BLOCK, np.float32(3)], {}
     yield "Identity", [BLOCK], {}
+    yield from (
+        ("Shape", [BLOCK], span) for span in ({}, {"start": -2}, {"start": -9, "end": -1}, {"end": 0})
+    )
     yield "Reshape", [BLOCK, [0, -1, 2]], {}
     yield "Flatten", [BLOCK], {"axis": -1}
     yield "Unsqueeze", [BLOCK, [-1, 0]], {}
