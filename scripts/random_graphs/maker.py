@@ -15,6 +15,7 @@ from onnx import FunctionProto, NodeProto, TensorProto, helper, numpy_helper
 T = TypeVar("T")
 Dim = int | str  # A name stands for a size that is known only at run time.
 END = 2**63 - 1
+MAX_NESTING = 4  # Motifs grow motifs inside them, which would not always end.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Maker:
         self.tensors: list[Tensor] = []  # Those in scope, which later motifs may read again.
         self.depth = 0
         self.allows_empty = True  # Whether the spec defines the graph on an empty batch.
-        self._names = 0
+        self._names = self._nesting = 0
 
     def pick(self, choices: Sequence[T]) -> T:
         need(choices)
@@ -193,7 +194,8 @@ class Maker:
 
     def grow(self, x: Tensor, same_shape: bool = False) -> Tensor:
         """Apply one motif that fits."""
-        for _ in range(30):
+        for _ in range(30 if self._nesting < MAX_NESTING else 0):
+            self._nesting += 1
             marks = len(self.nodes), len(self.weights), len(self.tensors)
             try:
                 y = self.pick(MOTIFS)(self, x)
@@ -202,6 +204,8 @@ class Maker:
                 return y
             except UnfitError:
                 del self.nodes[marks[0] :], self.weights[marks[1] :], self.tensors[marks[2] :]
+            finally:
+                self._nesting -= 1
         return self.op("Tanh", x)
 
     @contextmanager
