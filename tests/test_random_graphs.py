@@ -1,6 +1,6 @@
 import pytest
 
-from scripts.random_graphs.trial import try_seed
+from scripts.random_graphs.trial import IS_OLD_RUNTIME, try_seed
 
 
 @pytest.mark.parametrize(
@@ -9,7 +9,7 @@ from scripts.random_graphs.trial import try_seed
         (range(100), {}),
         (range(100, 200), {}),
         (range(200, 300), {}),
-        (range(300, 350), {"opset": 23}),
+        (range(300, 350), {"opset": 21 if IS_OLD_RUNTIME else 23}),
         (range(350, 400), {"enable": ["matmul-to-conv", "lower-qdq", "lower-batchnorm"]}),
     ],
 )

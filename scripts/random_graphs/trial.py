@@ -29,6 +29,8 @@ SIZES = [
     {"N": 0, "T": 4, "S": 3},
 ]
 TOLERANCE = 2e-4
+# onnxruntime 1.23 ends the process on some empty tensors, and lacks some kernels of opset 23.
+IS_OLD_RUNTIME = onnxruntime.__version__.startswith("1.23.")
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
     if _module.name.startswith("motifs_"):
@@ -111,7 +113,7 @@ def _is_ill_conditioned(source: Any, feed: Feed, expected: list[Any], error: flo
 
 def try_seed(seed: int, source_only: bool = False, **options: Any) -> Outcome:
     model, feeds = random_model(seed)
-    if options.get("opset", 0) >= 23:  # docs/opsets.md: Attention refuses empty inputs.
+    if IS_OLD_RUNTIME or options.get("opset", 0) >= 23:  # Attention refuses empty inputs.
         feeds = [feed for feed in feeds if feed["x"].size]
     try:
         onnx.checker.check_model(model, full_check=True)

@@ -3,7 +3,7 @@ import pytest
 
 from tests.support import check, normal, parse, rewritten
 
-WEIGHTS = {"half": np.float32(0.5), "yes": True, "no": False}
+WEIGHTS = {"half": np.float32(0.5), "yes": True, "no": False, "none": np.zeros(0, np.int64)}
 
 
 def through(node):
@@ -22,7 +22,7 @@ def through(node):
         "t = Max(x)",
         "t = Split<num_outputs=1>(x)",
         "t = AveragePool<kernel_shape=[1]>(x)",
-        "t = ReduceSum<noop_with_empty_axes=1>(x)",
+        "t = ReduceSum<noop_with_empty_axes=1>(x, none)",
     ],
 )
 def test_no_ops_go(node):
@@ -73,7 +73,7 @@ def test_a_branch_reuses_an_outer_twin_and_never_one_from_the_other_branch():
 
 
 def differing_last(array):
-    return np.append(array[:-1], array[-1] + 1)
+    return np.append(array[:-1], array[-1:] + 1)
 
 
 @pytest.mark.parametrize(

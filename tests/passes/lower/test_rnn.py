@@ -18,7 +18,8 @@ def agrees_with_the_oracles(seed, dynamic_steps=False, **selection):
     onnx.checker.check_model(result.model, full_check=True)
     got, want = run(result.model, feed), by_the_spec(op, attributes, arrays)
     for info, array in zip(model.graph.output, got, strict=True):
-        np.testing.assert_allclose(array, want[info.name], rtol=2e-4, atol=2e-5, strict=True)
+        assert (array.dtype, array.shape) == (want[info.name].dtype, want[info.name].shape)
+        np.testing.assert_allclose(array, want[info.name], rtol=2e-4, atol=2e-5)
     # onnxruntime refuses layout 1, and once returned stale states for an empty sequence.
     if not attributes.get("layout") and not (IS_OLD_RUNTIME and 0 in arrays.get("lengths", ())):
         for theirs, ours in zip(run(model, feed), got, strict=True):
