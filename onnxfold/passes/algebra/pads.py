@@ -115,9 +115,9 @@ def _pool_can_pad(pool: Node, pads: list[int]) -> bool:
 
 
 def _has_pixels(image: Value) -> bool:
-    """Tell whether no spatial axis can be empty. A Conv or a pool fails rather than give an empty one."""
+    """Tell whether no spatial axis can be empty. A Conv fails rather than give one; a pool does not."""
     for _ in range(_MAX_STEPS_BACK):
-        if image.made_by(*_WINDOWED) or (image.shape is not None and all(map(is_nonzero, image.shape[2:]))):
+        if image.made_by("Conv") or (image.shape is not None and all(map(is_nonzero, image.shape[2:]))):
             return True
         node = image.made_by("BatchNormalization", "Concat", *UNARY)
         if node is None or (node.op == "Concat" and node.attr("axis") != 1):
