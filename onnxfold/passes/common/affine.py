@@ -105,7 +105,9 @@ def scaled_weight(weight: Value, factor: Array, build: Builder, max_copy: int = 
 
     def multiply(array: Array) -> Array:
         # Writing into the result spares a float64 copy of the whole tensor.
-        return np.multiply(array, factor, out=np.empty(array.shape, array.dtype), casting="unsafe")
+        return np.multiply(
+            array, factor, out=np.empty(array.shape, array.dtype), dtype=np.float64, casting="unsafe"
+        )
 
     return build.derive(multiply, weight)
 
@@ -118,5 +120,5 @@ def _scales_safely(weight: Tensor, factor: Array) -> bool:
         return False
     if weight.dtype != dtypes.FLOAT16:
         return fits(sizes.max(initial=0) * np.float64(weight.max_abs), weight.dtype)
-    largest = np.abs(weight.numpy() * factor).max(initial=0)
+    largest = np.abs(np.multiply(weight.numpy(), factor, dtype=np.float64)).max(initial=0)
     return fits(largest, weight.dtype) and not 0 < largest < min(_SMALLEST_HALF_WEIGHT, weight.max_abs)
