@@ -127,8 +127,8 @@ def rule(*operators: str, name: str) -> Callable[[RuleFunction], RuleFunction]:
 
     Several rules may share a name. Like ours, a rule that changes the outputs is rolled back.
     """
-    from onnxfold.passes import load_lowerings
+    from onnxfold.passes import load_topics
     from onnxfold.rewrite.registry import user_rule
 
-    load_lowerings()  # Ours are registered first, so that their names are taken.
+    load_topics()  # Ours are registered first, so that their names are taken.
     return user_rule(operators, name)

@@ -8,12 +8,14 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper, parser
 
-import onnxfold.passes.lower  # noqa: F401  Registers the passes.
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.ir.to_proto import model_to_proto
+from onnxfold.passes import load_topics
 from onnxfold.rewrite import Plan, Selected, rewrite
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.registry import PASSES
+
+load_topics()
 
 SIZES = ((2, 3, 5, 7, 4), (5, 1, 3, 2, 6))
 

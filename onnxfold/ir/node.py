@@ -25,10 +25,11 @@ class Node:
 
     __slots__ = (
         "_decoded", "_key", "attached", "frozen", "generation", "graph", "inputs", "name", "next", "op",
-        "operator", "order", "origin", "outputs", "overrides", "prev", "proto", "subgraphs",
+        "operator", "order", "origin", "output", "outputs", "overrides", "prev", "proto", "subgraphs",
     )  # fmt: skip
     prev: Node
     next: Node
+    output: Value  # The first of `outputs`, and unset without any.
 
     def __init__(
         self,
@@ -61,10 +62,6 @@ class Node:
     def version(self) -> int:
         """The opset in which this form of the operator appeared."""
         return self.operator.version
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
 
     @property
     def label(self) -> str:
@@ -132,6 +129,7 @@ class Node:
     def add_output(self, name: str) -> Value:
         value = Value(name, self.graph, self)
         self.outputs.append(value)
+        self.output = self.outputs[0]
         return value
 
     def adopt(self, subgraphs: Sequence[Graph]) -> None:
@@ -187,7 +185,7 @@ class Node:
 
 def _exact_key(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return (value.dtype, value.shape, value.digest)
+        return value.content_key()
     if isinstance(value, float) or (isinstance(value, tuple) and value and isinstance(value[0], float)):
         return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
     return value.SerializeToString() if hasattr(value, "SerializeToString") else value

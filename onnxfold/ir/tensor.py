@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnxfold.ir.dtypes import Array
 SMALL_BYTES = 16 * 1024
 CHUNK_BYTES = 1024 * 1024
 HEAD_BYTES = 64
+_COPIED_BYTES = 256
 # A deferred tensor is recomputed on each read, so long recipes are computed once instead.
 MAX_DEFERRED_STEPS = 24
 
@@ -25,6 +26,21 @@ class Summary(NamedTuple):
 
     min: Any
     max: Any
+
+
+class _SameBytes:
+    """Compares like an array's bytes, without keeping a copy of them."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __hash__(self) -> int:
+        return hash(self._array.tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _SameBytes) and self._array.tobytes() == other._array.tobytes()
 
 
 class Tensor(ABC):
@@ -82,6 +98,14 @@ class Tensor(ABC):
                     state.update(chunk)
             self._digest = state.digest()
         return self._digest
+
+    def content_key(self) -> Hashable:
+        """Return a key that is equal only for equal tensors. Small ones spare the import of hashlib."""
+        nbytes = self.nbytes
+        if nbytes > SMALL_BYTES or self.dtype == dtypes.STRING:
+            return self.dtype, self.shape, self.digest
+        array = self.numpy()
+        return self.dtype, self.shape, array.tobytes() if nbytes <= _COPIED_BYTES else _SameBytes(array)
 
     @property
     def summary(self) -> Summary:

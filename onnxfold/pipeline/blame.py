@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from onnxfold.pipeline.checking import temporary_file
@@ -23,7 +22,7 @@ def find_guilty(replay: Replay, plan: Plan, log: Log, check: Check, verdict: Ver
     """Bisect the log of a mismatching run. None means that it differs before any pass has run."""
 
     def verdict_after(count: int) -> Verdict:
-        with temporary_file(replay.rewrite(replace(plan, stop_after=count))[0]) as path:
+        with temporary_file(replay.rewrite(plan._replace(stop_after=count))[0]) as path:
             return check.compare(path)
 
     # A replay always makes the edits, which come first.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +18,7 @@ OWN_FILE = "onnxfold.toml"
 PROJECT_FILE = "pyproject.toml"
 
 
-@dataclass(frozen=True)
-class RunOptions:
+class RunOptions(NamedTuple):
     """The options of `optimize` that belong to the whole run, where `Options` belong to one model."""
 
     output: str | None = None  # Text, as a final slash says that it is a folder.
@@ -37,13 +35,12 @@ class Override(NamedTuple):
     settings: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     """Its settings are parsed, and its paths lead from the current folder."""
 
     path: Path | None = None
-    run: Mapping[str, Any] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    run: Mapping[str, Any] = {}
+    settings: Mapping[str, Any] = {}
     overrides: tuple[Override, ...] = ()
 
     def layers_for(self, source: Path | None) -> list[Mapping[str, Any]]:

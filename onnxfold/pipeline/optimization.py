@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onnxfold.errors import GateError, MismatchError, OptionError, UnverifiedError
 from onnxfold.io import ModelSource, StagedOutput
-from onnxfold.ir import Model
-from onnxfold.passes.edit.pin import pinned_arrays
+from onnxfold.ir import Array, Model
 from onnxfold.pipeline.blame import Blame, describe, find_guilty
 from onnxfold.pipeline.checking import LazyCheck
 from onnxfold.pipeline.figures import record_figures, record_log, record_verdict, warn_of_unknown_operators
@@ -68,12 +66,8 @@ class Optimization:
         if loaded.proto.training_info:
             if any(selected.requested and not selected.by_target for selected in plan.passes):
                 raise OptionError("it has training graphs, which an edit or a lowering would break.")
-            plan = replace(plan, passes=[])
-        check = None
-        if options.verify:
-            check = self._lazy_check.start(
-                pinned_arrays(loaded, options.pin, options.input_shape, options.dim)
-            )
+            plan = plan._replace(passes=[])
+        check = self._lazy_check.start(self._pins(loaded)) if options.verify else None
         while True:
             self._progress("rewriting")
             model, log = self._replay.rewrite(plan, loaded)
@@ -88,6 +82,14 @@ class Optimization:
             self._progress("finding the wrong rewrite")
             plan, loaded = self._roll_back(plan, log, check, mismatch), None
             gc.collect()
+
+    def _pins(self, model: Model) -> Mapping[str, Array]:
+        options = self._options
+        if not options.pin:
+            return {}
+        from onnxfold.passes.edit.pin import pinned_arrays
+
+        return pinned_arrays(model, options.pin, options.input_shape, options.dim)
 
     def _deliver(self, model: Model, output: Path | None, check: Check | None) -> Verdict | None:
         """Stage, check and commit; or return the verdict if the outputs differ."""
@@ -142,7 +144,7 @@ class Optimization:
         )
         if self._options.strict:
             raise MismatchError(f"{found}. --strict allows no rollback; try --disable {guilty.pass_name}.")
-        return replace(plan, bans=plan.bans | {(guilty.rule, EVERYWHERE if everywhere else guilty.origin)})
+        return plan._replace(bans=plan.bans | {(guilty.rule, EVERYWHERE if everywhere else guilty.origin)})
 
     def _save_repro(self, plan: Plan, blame: Blame) -> str | None:
         if self._options.save_repro is None:

@@ -9,10 +9,9 @@ from pathlib import Path
 from onnxfold.errors import OptionError
 from onnxfold.io import ModelSource, load_model
 from onnxfold.ir import Model
-from onnxfold.passes.edit import HalfOptions, expose_loop_ranges
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.options import Options
-from onnxfold.rewrite import Plan, rewrite
+from onnxfold.rewrite import Phase, Plan, Selected, rewrite
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.plan import Ban
 from onnxfold.verification import Check, CheckOptions
@@ -32,19 +31,21 @@ class Replay:
     def rewrite(self, plan: Plan, model: Model | None = None) -> tuple[Model, Log]:
         """Run the plan on the source, or on a copy of it that is already loaded."""
         passes = [
-            replace(selected, options=replace(selected.options, ranges=self._ranges_for(plan)))
-            if isinstance(selected.options, HalfOptions)
+            selected._replace(options=replace(selected.options, ranges=self._ranges_for(plan)))
+            if _is_half(selected)
             else selected
             for selected in plan.passes
         ]
         model = model or self.load()
-        return model, rewrite(model, replace(plan, passes=passes))
+        return model, rewrite(model, plan._replace(passes=passes))
 
     def _ranges_for(self, plan: Plan) -> Mapping[str, float]:
         """Measure the tensors of the optimized float32 model, to tell which overflow float16."""
+        from onnxfold.passes.edit import expose_loop_ranges
+
         if plan.bans not in self._ranges:
-            passes = [selected for selected in plan.passes if not isinstance(selected.options, HalfOptions)]
-            model, _ = self.rewrite(replace(plan, passes=passes, stop_after=None))
+            passes = [selected for selected in plan.passes if not _is_half(selected)]
+            model, _ = self.rewrite(plan._replace(passes=passes, stop_after=None))
             expose_loop_ranges(model)
             with temporary_file(model) as path:
                 try:
@@ -73,6 +74,10 @@ class Replay:
             replace(options, data={name: value for name, value in feed.items() if name in names})
             for feed in read_feeds(options.data, types, required).values()
         ]
+
+
+def _is_half(selected: Selected) -> bool:
+    return selected.definition.phase is Phase.PRECISION
 
 
 def _measure(path: Path, runs: Sequence[CheckOptions]) -> dict[str, float]:

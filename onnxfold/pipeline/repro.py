@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from onnxfold.io import StagedOutput, load_model
@@ -23,7 +22,7 @@ def save_repro(replay: Replay, plan: Plan, blame: Blame, folder: Path, stem: str
     passes = [selected for selected in plan.passes if selected.definition.name == guilty.pass_name]
     size = len(guilty.nodes)
     while True:
-        model, _ = replay.rewrite(replace(plan, stop_after=blame.position))
+        model, _ = replay.rewrite(plan._replace(stop_after=blame.position))
         is_whole = guilty.origin < 0 or size >= model.graph.node_count
         if is_whole:
             break

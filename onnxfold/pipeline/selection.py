@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
-from onnxfold.passes import load_lowerings
-from onnxfold.passes.edit import Edits
+from onnxfold.passes import OPTIONAL_TOPICS, load_topics
 from onnxfold.pipeline import parsing
 from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.report import DEAD_NODES
@@ -45,7 +44,7 @@ def load_plugins() -> None:
 
 def all_passes() -> list[Pass]:
     """Return every pass, those of plugins too, in the order in which they run."""
-    load_lowerings()
+    load_topics()
     load_plugins()
     return sorted(PASSES.values(), key=lambda definition: definition.phase)
 
@@ -71,17 +70,6 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
     )
 
 
-def edits_of(options: Options) -> Edits:
-    return Edits(
-        options.input_shape,
-        options.dim,
-        options.pin,
-        options.inputs,
-        options.outputs,
-        options.freeze_initializers,
-    )
-
-
 def _target_of(options: Options) -> Target | None:
     if options.target is None:
         return None
@@ -91,9 +79,11 @@ def _target_of(options: Options) -> Target | None:
 
 
 def _find(name: str) -> Pass:
-    for load in (load_lowerings, load_plugins):
+    for topic in OPTIONAL_TOPICS:
         if name not in PASSES:
-            load()
+            load_topics(topic)
+    if name not in PASSES:
+        load_plugins()
     return find_pass(name)
 
 
@@ -147,9 +137,11 @@ def _select(name: str, settings: Mapping[str, Mapping[str, Any]], by_target: boo
 
 
 def _asked_by_flags(options: Options, target: Target | None, source_opset: int) -> list[Selected]:
-    asked = []
-    if (edits := edits_of(options)) != Edits():
-        asked.append(Selected(PASSES["edit-interface"], edits))
+    asked, sizes = [], (options.input_shape, options.dim, options.pin)
+    if any(edits := (*sizes, options.inputs, options.outputs, options.freeze_initializers)):
+        from onnxfold.passes.edit import Edits
+
+        asked.append(Selected(_find("edit-interface"), Edits(*edits)))
     opset, highest = options.opset, target.max_opset if target else None
     if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise OptionError(

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from onnxfold.ir import Graph, Tensor, Value, dtypes
+from collections.abc import Hashable
+
+from onnxfold.ir import Graph, Tensor, Value
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.rewrite.names import NameSupply
-
-Key = tuple[int, tuple[int, ...], bytes]
-
-
-def content_key(tensor: Tensor) -> Key:
-    """Return a key that is equal only for equal tensors."""
-    short = tensor.nbytes <= 256 and tensor.dtype != dtypes.STRING
-    return tensor.dtype, tensor.shape, tensor.numpy().tobytes() if short else tensor.digest
 
 
 class ConstantPool:
@@ -21,17 +15,17 @@ class ConstantPool:
     def __init__(self, graph: Graph, names: NameSupply) -> None:
         self._graph = graph
         self._names = names
-        self._values: dict[Key, Value] = {}
+        self._values: dict[Hashable, Value] = {}
         self.unnamed: set[Value] = set()  # Made here, and free to take the name of what they replace.
 
     def canonical(self, value: Value) -> Value:
         """Return the first small constant seen with this one's contents."""
         assert value.const is not None
-        return self._values.setdefault(content_key(value.const), value)
+        return self._values.setdefault(value.const.content_key(), value)
 
     def get(self, tensor: Tensor, stem: str = "const") -> Value:
         """Return a value for the tensor. It joins the graph when a commit makes something read it."""
-        key = content_key(tensor) if tensor.nbytes <= SMALL_BYTES else None
+        key = tensor.content_key() if tensor.nbytes <= SMALL_BYTES else None
         value = self._values.get(key) if key else None
         if value is None or value.const is None:
             value = Value(self._names.fresh(stem), self._graph)

@@ -13,7 +13,7 @@ from onnxfold.rewrite.context import Context
 from onnxfold.rewrite.log import Log, Rewrite, Skip, sample
 from onnxfold.rewrite.patch import Patch
 from onnxfold.rewrite.plan import EVERYWHERE, Plan, Selected
-from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, name_of
+from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, RuleFunction, name_of
 from onnxfold.rewrite.removal import is_dead, remove_dead, sweep
 from onnxfold.rewrite.worklist import Worklist
 
@@ -23,7 +23,7 @@ MAX_GENERATIONS = 300
 FEW_READERS = 2
 MAX_CONFIRMATIONS = 8
 
-ActiveRule = tuple[Selected, Rule]
+ActiveRule = tuple[RuleFunction, Selected, Rule]
 
 
 def rewrite(model: Model, plan: Plan) -> Log:
@@ -44,12 +44,16 @@ class _RuleTable(dict[str, list[ActiveRule]]):
     """The rules to try on each operator, in the order of the passes."""
 
     def __init__(self, passes: Iterable[Selected]) -> None:
-        self._rules = [(selected, rule) for selected in passes for rule in selected.definition.rules]
+        self[ANY_OPERATOR] = []
+        for selected in passes:
+            for rule in selected.definition.rules:
+                active = rule.function, selected, rule
+                for op in self if ANY_OPERATOR in rule.operators else set(rule.operators):
+                    self[op].append(active)
 
     def __missing__(self, op: str) -> list[ActiveRule]:
-        found = [pair for pair in self._rules if op in pair[1].operators or ANY_OPERATOR in pair[1].operators]
-        self[op] = found
-        return found
+        self[op] = list(self[ANY_OPERATOR])
+        return self[op]
 
 
 class _Driver:
@@ -63,6 +67,7 @@ class _Driver:
         self._stale: set[Node] = set()
         self._skips: dict[Node, Skip] = {}
         self._rules = _RuleTable([])
+        self._is_selective = bool(self._plan.bans) or any(each.by_target for each in self._plan.passes)
 
     def run(self) -> None:
         active: list[Selected] = []
@@ -146,18 +151,15 @@ class _Driver:
         if node in self._context.kept or self._is_stopped():
             return
         self._skips.pop(node, None)
-        build, bans = self._build, self._plan.bans
-        for selected, rule in self._rules[node.op]:
-            if (node.frozen and not rule.keeps_bits) or (
-                bans and {(rule.name, node.origin), (rule.name, EVERYWHERE)} & bans
-            ):
-                continue
-            if selected.by_target and node.op in selected.definition.removes:  # noqa: SIM102
-                if not self._context.is_unwanted(node):
-                    continue
-            build.start(node)
+        build, rules = self._build, self._rules[node.op]
+        if node.frozen or self._is_selective:
+            rules = [active for active in rules if self._may_try(node, *active[1:])]
+        build.start(node)
+        for function, selected, rule in rules:
+            if build.is_touched:
+                build.start(node)
             try:
-                outcome = rule.function(node, build)
+                outcome = function(node, build)
                 patch = None if outcome is None else self._checked(node, outcome, selected)
             except (OnnxfoldError, MemoryError, OSError):
                 raise
@@ -171,6 +173,14 @@ class _Driver:
             if patch is not None:
                 self._commit(node, patch, selected, rule)
                 return
+
+    def _may_try(self, node: Node, selected: Selected, rule: Rule) -> bool:
+        if node.frozen and not rule.keeps_bits:
+            return False
+        if not self._plan.bans.isdisjoint([(rule.name, node.origin), (rule.name, EVERYWHERE)]):
+            return False
+        is_lowering = selected.by_target and node.op in selected.definition.removes
+        return not is_lowering or self._context.is_unwanted(node)
 
     def _infer(self, node: Node) -> None:
         self._stale.discard(node)

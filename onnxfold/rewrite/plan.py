@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxfold.rewrite.registry import Pass, Phase
 
@@ -15,8 +14,7 @@ Ban = tuple[str, int]  # A rule's name, and the origin of the node that it must 
 EVERYWHERE = -1
 
 
-@dataclass(frozen=True, eq=False)
-class Selected:
+class Selected(NamedTuple):
     """A pass with its options. One chosen `by_target` lowers only what the target lacks."""
 
     definition: Pass
@@ -29,8 +27,7 @@ class Selected:
         return self.definition.phase in (Phase.EDIT, Phase.OPSET, Phase.LOWER, Phase.PRECISION)
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """Rewriting is deterministic, so `stop_after` and `bans` can replay part of an earlier run."""
 
     passes: Sequence[Selected]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from onnxfold.errors import OptionError, did_you_mean
 
@@ -36,8 +36,7 @@ class Phase(IntEnum):
     PRECISION = 6
 
 
-@dataclass(frozen=True, eq=False)
-class Rule:
+class Rule(NamedTuple):
     """A local rewrite. Its function reads the graph, stages nodes and never mutates."""
 
     name: str

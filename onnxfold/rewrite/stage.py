@@ -28,12 +28,13 @@ class Stage:
         self.staged: list[Node] = []  # Those for graphs that exist; a new body holds its own.
         self.templates: list[Node] = []
         self.freezing = False
+        self.is_touched = False  # Whether there is anything for `start` to drop.
 
     def start(self, root: Node) -> None:
         """Begin a rewrite of this node, dropping whatever was staged before."""
         self.root, self.graph, self.freezing = root, root.graph, root.frozen
-        if self.staged or self.templates:
-            self.staged, self.templates = [], []
+        if self.is_touched:
+            self.staged, self.templates, self.is_touched = [], [], False
 
     @property
     def opset(self) -> int:
@@ -90,15 +91,14 @@ class Stage:
         self, node: Node, *inputs: Operand, outputs: int | None = None, **attributes: Any
     ) -> list[Value]:
         """Like `like`, returning every output. Bodies are not copied: pass each as an attribute."""
-        self.templates.append(node)
         copy = self._node(node.operator, inputs, node.name, node, attributes)
         return self._finish(
             copy, [bool(v.name) for v in node.outputs] if outputs is None else [True] * outputs
         )
 
-    def freeze(self) -> None:
+    def freeze(self, exact: bool = True) -> None:
         """Mark what this rewrite stages from now on as exact: no later rule reorders or absorbs it."""
-        self.freezing = True
+        self.freezing, self.is_touched = exact, True
 
     @contextmanager
     def inside(self, graph: Graph) -> Iterator[Graph]:
@@ -153,7 +153,6 @@ class Stage:
                 for name, body in (node.overrides or {}).items()
                 if isinstance(body, Graph)
             }
-            self.templates.append(node)
             clone = self._node(node.operator, [read(v) for v in node.inputs], node.name, node, bodies)
             clone.frozen |= node.frozen
             if node in self.context.kept:
@@ -182,6 +181,9 @@ class Stage:
         template: Node | None,
         attributes: Mapping[str, Any],
     ) -> Node:
+        self.is_touched = True
+        if template is not None:
+            self.templates.append(template)
         inputs = [
             item if isinstance(item, Value) else Value("", self.graph) if item is None else self.const(item)
             for item in operands

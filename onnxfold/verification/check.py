@@ -59,7 +59,7 @@ class Check:
             return cast(Verdict, self._ask(Compare(Path(candidate).absolute())))
         except WorkerLostError as lost:
             if (verdict := lost.note.verdict) is not None:
-                return replace(verdict, reason=f"{verdict.reason}, and before that was explained {lost}")
+                return verdict._replace(reason=f"{verdict.reason}, and before that was explained {lost}")
             if lost.crashed and lost.note.blames_candidate:
                 return Verdict("mismatch", f"{lost} on the second model, where the first one ran")
             return Verdict("unverified", str(lost), cut_short=not lost.crashed)

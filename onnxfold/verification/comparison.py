@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from onnx import ModelProto
@@ -66,7 +65,7 @@ class Comparison:
             is_too_new = self._baseline.runtime.opset_ran_as is not None and error.node is None
             status: Status = "mismatch" if is_stuck or not (error.exhausted or is_too_new) else "unverified"
             verdict = self._concluded(status, f"{self._label} does not run where the other does: {error}")
-            return replace(verdict, cut_short=status == "unverified" and error.exhausted)
+            return verdict._replace(cut_short=status == "unverified" and error.exhausted)
         return self._judged(candidate, suspects)
 
     def _lowered(self, candidate: Subject) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxfold.errors import OptionError
 
@@ -37,15 +37,14 @@ class CheckOptions:
             raise OptionError(f"the seed must be 0 or more, not {self.seed}")
 
 
-@dataclass(frozen=True)
-class InterfaceEdits:
+class InterfaceEdits(NamedTuple):
     """How the inputs and outputs of an edited result map to those of its source."""
 
-    input_shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)  # Dims now fixed.
-    pins: Mapping[str, Any] = field(default_factory=dict)  # Inputs that became constants.
+    input_shapes: Mapping[str, tuple[int | None, ...]] = {}  # Dims now fixed.
+    pins: Mapping[str, Any] = {}  # Inputs that became constants.
     inputs: tuple[str, ...] = ()  # Inner values that became inputs.
     outputs: tuple[str, ...] = ()  # The values that are now the outputs; empty if they are unchanged.
     frozen: bool = False  # Overridable initializers are no longer inputs.
     half: bool = False  # Converted to float16.
-    dim_sizes: Mapping[str, int] = field(default_factory=dict)  # Named dims now fixed.
+    dim_sizes: Mapping[str, int] = {}  # Named dims now fixed.
     trust_dim_names: bool = False  # The result need only hold where dims of one name are equal.

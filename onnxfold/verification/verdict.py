@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Status = Literal["verified", "unverified", "mismatch"]
 
 
-@dataclass(frozen=True)
-class OutputDifference:
+class OutputDifference(NamedTuple):
     """One output's worst error over all runs, relative to the output's own scale.
 
     The error is infinite where types, shapes or the places of NaN and Inf differ.
@@ -21,8 +19,7 @@ class OutputDifference:
     tolerance: float
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """What a check found. Its lines quote names from the model, so show them as plain text."""
 
     status: Status

@@ -27,7 +27,7 @@ def test_a_default_run_verifies_writes_and_tells():
 
 
 def test_every_option_has_a_flag():
-    options = {item.name for kind in (Options, RunOptions) for item in fields(kind)} - {"pipeline", "passes"}
+    options = {*RunOptions._fields, *(item.name for item in fields(Options))} - {"pipeline", "passes"}
     assert {parameter.name for parameter in optimize.params} == options | {"sources", "config", "no_config"}
 
 

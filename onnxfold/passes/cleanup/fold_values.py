@@ -74,7 +74,7 @@ class Folder:
         if value.const is None or value.dtype != dtypes.FLOAT16:
             return value
         rounded, source = self._unrounded.get((node, index), (value.const, value.const))
-        if (rounded.shape, rounded.digest) != (value.const.shape, value.const.digest):
+        if rounded.content_key() != value.const.content_key():
             source = value.const  # A rewrite has changed this input since.
         wide = Value(value.name, value.graph)
         wide.set_const(derive(dtypes.FLOAT, source.shape, lambda array: array, source))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from onnx import FunctionProto, helper
 
@@ -11,6 +10,7 @@ from onnxfold.errors import GateError, OptionError
 from onnxfold.ir import Node, Value
 from onnxfold.ir.operators import DEFAULT_DOMAINS, NEWEST_OPSET, OLDEST_OPSET, Operator
 from onnxfold.passes.cleanup.inline import drop_uncalled_functions
+from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
 from onnxfold.passes.convert.bodies import schema_body
 from onnxfold.passes.convert.kernels import first_without_kernel, loses_kernel
@@ -20,15 +20,6 @@ from onnxfold.rewrite.functions import expand_call
 from onnxfold.rewrite.patch import BrokenRuleError, Patch
 
 _NO_KERNEL = "onnxruntime has no kernel for its type there; the option force of convert-opset accepts that"
-
-
-@dataclass(frozen=True)
-class OpsetOptions:
-    opset: int = field(default=0, metadata={"help": "The opset to convert to; 0 keeps the model's."})
-    force: bool = field(
-        default=False,
-        metadata={"help": "Convert even where onnxruntime lacks an operator's version."},
-    )
 
 
 PASS = define_pass(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node
-from onnxfold.passes.convert.opset import OpsetOptions
+from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.passes.fuse.activations import PASS
 from onnxfold.passes.fuse.formula import ARITHMETIC, sources
 from onnxfold.passes.fuse.savings import FUSED_TYPES

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Atom, Poly, symbol
 from onnxfold.ir.dim_math import substitute
-from onnxfold.passes.convert.opset import OpsetOptions
+from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.rewrite import Context
 
 _NO_NAME = ("", "?", "-1", "None", "unk", "unknown")

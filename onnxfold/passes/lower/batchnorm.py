@@ -86,7 +86,7 @@ def batchnorm_on_4d_view(bn: Node, build: Builder) -> Outcome:
     # Frozen, or the rules that move work across a change of shape would take the view away.
     build.freeze()
     y = build.like(bn, view, *parameters, **({} if _is_per_activation(bn) else {"spatial": None}))
-    build.freezing = False
+    build.freeze(False)
     return build.squeeze(y, added)
 
 

@@ -80,7 +80,7 @@ def lower_dynamic_quantize(node: Node, build: Builder) -> Outcome:
     scale = op("Where", op("Equal", high, low), one, op("Div", op("Sub", high, low), top))
     offset = build.clip(op("Sub", zero, op("Div", low, scale)), 0, 255)
     zero_point = build.cast(_rounded(offset, build), dtypes.UINT8)
-    build.freezing = False  # The rule above takes this node in turn, unless the target has it.
+    build.freeze(False)  # The rule above takes this node in turn, unless the target has it.
     return dict(
         zip(node.outputs, (op("QuantizeLinear", x, scale, zero_point), scale, zero_point), strict=True)
     )
