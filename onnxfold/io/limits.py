@@ -33,7 +33,7 @@ _INSIDE = {
 }
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Expansion:
     """What some nodes come to once every call among them is inlined."""
 

@@ -38,7 +38,7 @@ def walk_protos(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
                 yield from walk_protos(graph.node)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Model:
     """Functions stay protos: they are either inlined or written back as they came."""
 

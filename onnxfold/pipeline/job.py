@@ -30,7 +30,7 @@ _STATUS: dict[type, Status] = {
 }
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Job:
     """A finished run. `error` says why it failed; `model` is the result, where it did not."""
 

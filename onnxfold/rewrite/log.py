@@ -32,7 +32,7 @@ class Skip(NamedTuple):
     reason: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Log:
     rewrites: list[Rewrite] = field(default_factory=list)
     dead_nodes: int = 0

@@ -46,7 +46,7 @@ class Rule(NamedTuple):
     keeps_bits: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Pass:
     """What users select: local rules, a step over the whole graph, or both."""
 

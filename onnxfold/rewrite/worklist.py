@@ -18,7 +18,7 @@ class Worklist:
     """
 
     def __init__(self) -> None:
-        self._heap: list[tuple[tuple[int, ...], int, Node]] = []
+        self._heap: list[tuple[int, tuple[int, ...], int, Node]] = []
         self._waiting: set[Node] = set()
         self._pushes = 0
         self._wide_visited: set[Node] = set()
@@ -33,17 +33,17 @@ class Worklist:
             if node in self._wide_visited:
                 self._parked.append(node)
                 continue
-            position: tuple[int, ...] = (node.order,)
-            owner = node.graph.owner
-            while owner is not None:
-                position, owner = (owner.order, *position), owner.graph.owner
+            within: tuple[int, ...] = ()
+            outermost = node
+            while (owner := outermost.graph.owner) is not None:
+                within, outermost = (outermost.order, *within), owner
             self._pushes += 1
-            heapq.heappush(self._heap, (position, self._pushes, node))
+            heapq.heappush(self._heap, (outermost.order, within, self._pushes, node))
 
     def pop(self) -> Node | None:
         """Return the earliest node that is still in the graph."""
         while self._heap or self._unpark():
-            node = heapq.heappop(self._heap)[2]
+            node = heapq.heappop(self._heap)[3]
             self._waiting.discard(node)
             if node.attached:
                 if len(node.inputs) + len(node.outputs) > MANY_EDGES:

@@ -9,7 +9,7 @@ from onnxfold.passes.common.affine import absorb_output_affine, batchnorm_affine
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class BatchNormOptions:
     max_copy: int = field(
         default=256 * 1024,

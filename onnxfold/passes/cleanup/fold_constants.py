@@ -15,7 +15,7 @@ from onnxfold.rewrite import ANY_OPERATOR, Builder, Outcome, Phase, define_pass
 MAX_GROUP = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class FoldOptions:
     max_growth: int = field(default=16 * 1024, metadata={"help": "Bytes that one fold may add to the model."})
     max_total_growth: int = field(default=128 * 2**20, metadata={"help": "Bytes that all folds may add."})
@@ -27,7 +27,7 @@ PASS = define_pass(
 )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Spent:
     outlives_facts = True
     growth: int = 0

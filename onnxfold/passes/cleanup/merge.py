@@ -55,6 +55,14 @@ class _Seen(dict[tuple[Any, ...], Node]):
     """The first node seen in each graph with each signature. An entry may have changed since."""
 
 
+class _LoneReaders(dict[Value, Node]):
+    """Nodes that alone read a value. They have no twin, and wait to be seen until it gains a reader."""
+
+
+def _may_merge(node: Node) -> bool:
+    return bool(node.inputs) and not node.subgraphs and is_pure(node)
+
+
 def _signature(node: Node) -> tuple[Any, ...]:
     operands: Hashable
     if node.op in COMMUTATIVE:
@@ -69,9 +77,18 @@ def _signature(node: Node) -> tuple[Any, ...]:
 @TWINS.rule(ANY_OPERATOR, keeps_bits=True)
 def merge_twin_nodes(node: Node, build: Builder) -> Outcome:
     """A node gives way to an equal one that comes before it, unless either may be random."""
-    if not node.inputs or node.subgraphs or not is_pure(node):
+    lone = build.context.state(_LoneReaders)
+    for value in node.inputs:
+        if len(value.uses) == 1 and value.name:
+            lone[value] = node
+            return None
+    if not _may_merge(node):
         return None
     seen, signature = build.context.state(_Seen), _signature(node)
+    for value in node.inputs:
+        waiting = lone.pop(value, node)
+        if waiting is not node and waiting.attached and value in waiting.inputs and _may_merge(waiting):
+            seen[waiting.graph, _signature(waiting)] = waiting
     graph = node.graph
     while True:
         twin = seen.get((graph, signature))

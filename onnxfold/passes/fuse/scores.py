@@ -23,7 +23,7 @@ class Masking(NamedTuple):
     factor: float = 1.0
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Scores:
     """`softcap(scale * product)`, and then the masking steps."""
 

@@ -13,7 +13,7 @@ from onnxfold.rewrite import Context
 _NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class AttentionOptions:
     regular_inputs: bool = field(
         default=False,

@@ -60,7 +60,11 @@ def is_quantized(node: Node) -> bool:
     for value in node.inputs:
         if value.producer is not None and value.producer.operator.name == "DequantizeLinear":
             return True
-    return any(reader.operator.name == "QuantizeLinear" for value in node.outputs for reader, _ in value.uses)
+    for value in node.outputs:
+        for reader, _ in value.uses:
+            if reader.operator.name == "QuantizeLinear":
+                return True
+    return False
 
 
 def is_fused_at_load(node: Node) -> bool:

@@ -8,23 +8,25 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
+from operator import attrgetter
 
 from onnxfold.ir import Node, Value
 from onnxfold.passes.layout.neighbours import LAYOUT, MAX_READERS, is_quantized
-from onnxfold.passes.layout.regions import IMPOSSIBLE, Change, Region
+from onnxfold.passes.layout.regions import IMPOSSIBLE, Borders, Change, Region
 from onnxfold.rewrite import Builder
 
 _FEW_READERS = 6
+_BY_ORDER = attrgetter("order")
 
 
-def _trimmed(change: Change, members: Mapping[Node, Sequence[int]], price: int) -> Region:
+def _trimmed(borders: Borders, members: Mapping[Node, Sequence[int]], price: int) -> Region:
     """Drop the last nodes and then the first, as far as that costs nothing.
 
     The search stops anywhere, and runtimes cannot fuse a spelt-out norm or Gelu with a border inside it.
     """
-    nodes = sorted(members, key=lambda member: member.order)
+    nodes = sorted(members, key=_BY_ORDER)
     for _ in range(2):
-        region = Region(change)
+        region = Region(borders)
         for node in nodes:
             region.add(node, members[node])
             if region.nodes_added <= price and region.traffic_added <= 0 and region.price() <= price:
@@ -42,7 +44,8 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
     hopeless = build.context.state(_Hopeless)
     if all((seed, change.key) in hopeless for seed in seeds):
         return None
-    region = Region(change)
+    borders = Borders(change)
+    region = Region(borders)
     waiting, seen = deque(seeds), set(seeds)
     best_size = best_price = 0
     lowest, limit = IMPOSSIBLE, change.patience
@@ -59,11 +62,11 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
             most = MAX_READERS if value.producer is node or value.made_by(*LAYOUT) else _FEW_READERS
             if len(value.uses) > most:
                 continue
-            around = [reader for reader, _ in value.uses] + ([value.producer] if value.producer else [])
-            for neighbour in sorted(around, key=lambda other: other.order):
-                if neighbour not in seen:
-                    seen.add(neighbour)
-                    waiting.append(neighbour)
+            around = [reader for reader, _ in value.uses if reader not in seen]
+            if value.producer is not None and value.producer not in seen:
+                around.append(value.producer)
+            waiting.extend(sorted(dict.fromkeys(around), key=_BY_ORDER) if len(around) > 1 else around)
+            seen.update(around)
         if region.nodes_added < lowest:
             lowest, limit = region.nodes_added, len(region.members) + change.patience
         if region.nodes_added >= best_price or region.traffic_added > 0:
@@ -71,7 +74,7 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
         if (price := region.price()) < best_price:
             best_size, best_price = len(region.members), price
     joined = list(region.members.items())
-    replacements = _trimmed(change, dict(joined[:best_size]), best_price).stage(build) if best_size else None
+    replacements = _trimmed(borders, dict(joined[:best_size]), best_price).stage(build) if best_size else None
     if replacements is None and waiting:
         hopeless.update((node, change.key) for node, _ in joined[: len(joined) - change.patience // 2])
     return replacements

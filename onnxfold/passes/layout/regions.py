@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -76,96 +75,48 @@ def _weighed(conversions: int) -> int:
 
 
 def _best(options: Sequence[Bypass]) -> Bypass | None:
-    return min(options, key=lambda option: len(option.route) - option.replaced, default=None)
+    if len(options) < 2:
+        return options[0] if options else None
+    return min(options, key=lambda option: len(option.route) - option.replaced)
 
 
-class Region:
+class Borders:
+    """The ways into and out of a new layout. They are the same for every region that is tried."""
+
     def __init__(self, change: Change) -> None:
         self.change = change
-        self.members: dict[Node, Sequence[int]] = {}
-        self.nodes_added = 0
-        self.traffic_added = 0.0
-        self._reads: Counter[Value] = Counter()
-        self._prices: dict[Value, int] = {}
+        self._ways_in: dict[Shape, Route | None] = {}
+        self._ways_out: dict[Shape, Route | None] = {}
         self._entries: dict[Value, Bypass | None] = {}
-        self._exits: dict[Value, Route | None] = {}
         self._shortcuts: dict[Node, Bypass | None] = {}
-        self._steps_out: dict[Value, list[Step]] = {}
-        self.step_counts: Counter[Step] = Counter()
 
-    def add(self, node: Node, carried: Sequence[int]) -> list[Value]:
-        """Let a node join, and return the values through which the region may grow."""
-        self.nodes_added -= self.change.saving(node, self.members)
-        self.members[node] = carried
-        values = [node.inputs[index] for index in carried if node.inputs[index].const is None]
-        self._reads.update(values)
-        values += [value for value in node.outputs if value.uses]
-        for value in values:
-            price = self._exit_price(value) if value.producer in self.members else self._entry_price(value)
-            before, self._prices[value] = self._prices.get(value, 0), price
-            if price != before:
-                self.nodes_added += price - before
-                self.traffic_added += (_weighed(price) - _weighed(before)) * self.change.traffic(value)
-        return values
-
-    def _entry_price(self, value: Value) -> int:
-        entry = self._entry(value)
-        if entry is None:
-            return IMPOSSIBLE
-        return len(entry.route) - entry.replaced * (self._reads[value] == len(value.uses))
-
-    def _exit_price(self, value: Value) -> int:
-        shortcuts, is_needed = self._outside_readers(value)
-        routes = [shortcut.route for shortcut in shortcuts]
-        if is_needed:
-            if (route := self._exit(value)) is None:
-                return IMPOSSIBLE
-            routes.append(route)
-        steps = [step for route in routes for step in route]
-        for step in steps:
-            self.step_counts[step] += 1
-        for step in self._steps_out.get(value, ()):
-            self.step_counts[step] -= 1
-        self._steps_out[value] = steps
-        return len(steps) - sum(shortcut.replaced for shortcut in shortcuts)
-
-    def _entry(self, value: Value) -> Bypass | None:
+    def entry(self, value: Value, reader: Node) -> Bypass | None:
         """Plan the way in: from the value, or from before the layout nodes that make it."""
         if value not in self._entries:
-            hops, end, replaced = self.change.hops_in(value.shape or ()), value, 0
-            route = self.change.route(hops)
+            shape = value.shape or ()
+            if shape not in self._ways_in:
+                self._ways_in[shape] = self.change.route(self.change.hops_in(shape))
+            route, end = self._ways_in[shape], value
             options = [] if route is None else [Bypass(route, value, 0)]
-            while replaced < _LONGEST_BYPASS and (end is value or len(end.uses) == 1):
-                maker = producer_beside(end, next(iter(self.members)), *LAYOUT)
+            hops: list[Hop] = []
+            while len(hops) < _LONGEST_BYPASS and (end is value or len(end.uses) == 1):
+                maker = producer_beside(end, reader, *LAYOUT)
                 if maker is None or is_quantized(maker) or (hop := hop_of(maker)) is None:
                     break
-                hops, end, replaced = [hop, *hops], maker.inputs[0], replaced + 1
-                if (route := self.change.route(hops)) is not None and len(route) <= 1:
-                    options.append(Bypass(route, end, replaced))
+                hops, end = [hop, *hops], maker.inputs[0]
+                route = self.change.route(hops + self.change.hops_in(shape))
+                if route is not None and len(route) <= 1:
+                    options.append(Bypass(route, end, len(hops)))
             self._entries[value] = _best(options)
         return self._entries[value]
 
-    def _exit(self, value: Value) -> Route | None:
-        if value not in self._exits:
-            self._exits[value] = self.change.route([self.change.hop_out(value.shape or ())])
-        return self._exits[value]
+    def exit(self, value: Value) -> Route | None:
+        shape = value.shape or ()
+        if shape not in self._ways_out:
+            self._ways_out[shape] = self.change.route([self.change.hop_out(shape)])
+        return self._ways_out[shape]
 
-    def _outside_readers(self, value: Value) -> tuple[list[Bypass], bool]:
-        """Return the ways to the readers that can use the new layout, and whether others need the old."""
-        shortcuts, is_needed = [], False
-        uses = value.uses
-        for reader, index in sorted(uses, key=lambda use: use[0].order) if len(uses) > 1 else uses:
-            if index in self.members.get(reader, ()):
-                continue
-            usable = index == 0 and reader.graph is value.graph and not reader.frozen
-            shortcut = self._shortcut(reader) if usable and reader not in self.members else None
-            if shortcut is None:
-                is_needed = True
-            else:
-                shortcuts.append(shortcut)
-        return shortcuts, is_needed
-
-    def _shortcut(self, reader: Node) -> Bypass | None:
+    def shortcut(self, reader: Node) -> Bypass | None:
         if reader not in self._shortcuts:
             absorbed = self.change.absorbing(reader)
             options = [] if absorbed is None or is_quantized(reader) else [absorbed]
@@ -182,8 +133,80 @@ class Region:
             self._shortcuts[reader] = _best(options)
         return self._shortcuts[reader]
 
+
+class Region:
+    def __init__(self, borders: Borders) -> None:
+        self.change = borders.change
+        self._borders = borders
+        self.members: dict[Node, Sequence[int]] = {}
+        self.nodes_added = 0
+        self.traffic_added = 0.0
+        self._reads: dict[Value, int] = {}
+        self._prices: dict[Value, int] = {}
+        self._steps_out: dict[Value, list[Step]] = {}
+        self._step_counts: dict[Step, int] = {}
+
+    def add(self, node: Node, carried: Sequence[int]) -> list[Value]:
+        """Let a node join, and return the values through which the region may grow."""
+        self.nodes_added -= self.change.saving(node, self.members)
+        self.members[node] = carried
+        values = [node.inputs[index] for index in carried if node.inputs[index].const is None]
+        for value in values:
+            self._reads[value] = self._reads.get(value, 0) + 1
+        values += [value for value in node.outputs if value.uses]
+        for value in values:
+            is_made = value.producer in self.members
+            price = self._exit_price(value) if is_made else self._entry_price(value, node)
+            before, self._prices[value] = self._prices.get(value, 0), price
+            if price != before:
+                self.nodes_added += price - before
+                self.traffic_added += (_weighed(price) - _weighed(before)) * self.change.traffic(value)
+        return values
+
+    def _entry_price(self, value: Value, reader: Node) -> int:
+        entry = self._borders.entry(value, reader)
+        if entry is None:
+            return IMPOSSIBLE
+        return len(entry.route) - entry.replaced * (self._reads[value] == len(value.uses))
+
+    def _exit_price(self, value: Value) -> int:
+        shortcuts, is_needed = self._outside_readers(value)
+        steps: list[Step] = []
+        replaced = 0
+        for shortcut in shortcuts:
+            steps += shortcut.route
+            replaced += shortcut.replaced
+        if is_needed:
+            if (route := self._borders.exit(value)) is None:
+                return IMPOSSIBLE
+            steps += route
+        counts = self._step_counts
+        for step in steps:
+            counts[step] = counts.get(step, 0) + 1
+        for step in self._steps_out.get(value, ()):
+            counts[step] -= 1
+        self._steps_out[value] = steps
+        return len(steps) - replaced
+
+    def _outside_readers(self, value: Value) -> tuple[list[Bypass], bool]:
+        """Return the ways to the readers that can use the new layout, and whether others need the old."""
+        shortcuts, is_needed = [], False
+        uses = value.uses
+        for reader, index in sorted(uses, key=lambda use: use[0].order) if len(uses) > 1 else uses:
+            if index in self.members.get(reader, ()):
+                continue
+            usable = index == 0 and reader.graph is value.graph and not reader.frozen
+            shortcut = self._borders.shortcut(reader) if usable and reader not in self.members else None
+            if shortcut is None:
+                is_needed = True
+            else:
+                shortcuts.append(shortcut)
+        return shortcuts, is_needed
+
     def price(self) -> int:
-        return self.nodes_added + self.change.overhead(+self.step_counts)
+        return self.nodes_added + self.change.overhead(
+            step for step, uses in self._step_counts.items() if uses
+        )
 
     def stage(self, build: Builder) -> dict[Value, Value] | None:
         converted: dict[Value, Value] = {}
@@ -193,7 +216,7 @@ class Region:
             for index in self.members[node]:
                 value = inputs[index]
                 if value.const is None and value not in converted:
-                    entry = self._entry(value)
+                    entry = self._borders.entry(value, node)
                     assert entry is not None
                     converted[value] = follow(entry.route, entry.end, build)
                 inputs[index] = converted.get(value, value)
@@ -203,7 +226,7 @@ class Region:
                 for shortcut in shortcuts:
                     replacements[shortcut.end] = follow(shortcut.route, new, build)
                 if is_needed:
-                    replacements[old] = follow(self._exit(old) or [], new, build)
+                    replacements[old] = follow(self._borders.exit(old) or [], new, build)
         # Reading a value that is to go would keep the old region alive beside the new.
         read = [value for node in build.staged for value in node.inputs] + list(replacements.values())
         if any(value in replacements or self._comes_from_members(value) for value in read):

@@ -74,10 +74,8 @@ class Planner:
             recipe = waiting.pop()
             part = recipe.producer if isinstance(recipe, Value) else recipe
             if (
-                isinstance(part, Step | Node)
-                and part not in found
-                and (isinstance(part, Step) or part in self._doomed)
-            ):
+                isinstance(part, Step) or (isinstance(part, Node) and part in self._doomed)
+            ) and part not in found:
                 found.add(part)
                 waiting.extend(part.inputs)
         return found
@@ -96,6 +94,12 @@ class Planner:
             self._known[dims, rank] = None  # Ends a search that comes back to the same dims.
             self._known[dims, rank] = self.cheapest(self._ways(dims, rank))
         return self._known[dims, rank]
+
+    def ready(self, dims: Shape) -> Recipe | None:
+        """Return a list of these dims that takes no node at all, which needs no search."""
+        if not any(isinstance(dim, Poly) for dim in dims):
+            return self.plan(dims, 1)
+        return next((value for value in self._held(dims, 1) if value.producer not in self._doomed), None)
 
     def _ways(self, dims: Shape, rank: int) -> Iterator[Recipe | None]:
         for value in self._held(dims, rank):

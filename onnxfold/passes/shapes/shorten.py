@@ -10,7 +10,7 @@ from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero, zero_implies_zero
 from onnxfold.passes.shapes.catalog import Catalog, data_readers, key_of
 from onnxfold.passes.shapes.operands import expand_factors
-from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, Recipe, doomed_with
+from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 SHARE = define_pass("share-shapes", Phase.SIMPLIFY, "Compute equal dims once, however they are spelt.")
@@ -125,8 +125,10 @@ def shorten_target(node: Node, build: Builder) -> Outcome:
     spellings = [list(_spellings(reader)) for reader in group]
     doomed = doomed_with([], [target] * len(group))
     planner = Planner(build, group[0], doomed, [target])
-    shared = [dims for dims in spellings[0] if all(dims in others for others in spellings[1:])]
-    best: Recipe | None = planner.cheapest(planner.plan(dims, 1) for dims in shared)
+    shared = [dims for dims in dict.fromkeys(spellings[0]) if all(dims in others for others in spellings[1:])]
+    best = planner.cheapest(
+        planner.plan(dims, 1) if len(doomed) > 1 else planner.ready(dims) for dims in shared
+    )
     if best is None or len(planner.parts([best])) >= len(doomed):
         # A list that is made further on anyway costs nothing to make here: that one then gives way.
         made_later = (
