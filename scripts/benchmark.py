@@ -13,6 +13,7 @@ import compileall
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -109,7 +110,11 @@ def run_once(tool: str, source: Path, args: argparse.Namespace, earlier: Measure
 
 def measure(name: str, source: Path, args: argparse.Namespace) -> ModelResult:
     """Take the tools in turn, round after round, so that a slow moment falls on all alike."""
-    nbytes = sum(file.stat().st_size for file in source.parent.glob(f"{source.name}*"))
+    files = list(source.parent.glob(f"{source.name}*"))
+    for file in files:  # Or the first tool would read from the disk, and the others from memory.
+        with file.open("rb") as contents, open(os.devnull, "wb") as nowhere:
+            shutil.copyfileobj(contents, nowhere)
+    nbytes = sum(file.stat().st_size for file in files)
     result = ModelResult(name, name in GENERATED, nbytes, count_nodes(source), {})
     for _ in range(args.rounds):
         for tool in commands("", ""):

@@ -13,6 +13,7 @@ UNCHECKED, CHECKED, ORT = "onnxfold --no-verify", "onnxfold", "onnxruntime"
 SIMPLIFIERS = ("onnxsim", "onnxslim")
 PEERS = (*SIMPLIFIERS, ORT)
 COLOURS = {UNCHECKED: "#0072b2", CHECKED: "#56b4e9", "onnxsim": "#d55e00", "onnxslim": "#e69f00", ORT: "#777"}
+SMALL_MIB = 16  # Below this, start-up is most of the time.
 START, END = "<!-- scripts/benchmark.py writes from here -->", "<!-- to here -->"
 
 
@@ -62,10 +63,13 @@ def summary(real: list[ModelResult]) -> str:
         ("Peak memory of onnxruntime's optimizer", (ORT,), "peak_mib"),
         ("Nodes left by the best peer on each model", PEERS, "nodes"),
     ]
-    rows = (
+    rows = [
         [label, *(ratio(real, ours, peers, figure) for ours in (UNCHECKED, CHECKED))]
         for label, peers, figure in comparisons
-    )
+    ]
+    small = [result for result in real if result.nbytes < SMALL_MIB * 2**20]
+    label = f"The same, on the {len(small)} models under {SMALL_MIB} MiB"
+    rows.insert(1, [label, *(ratio(small, ours, SIMPLIFIERS, "seconds") for ours in (UNCHECKED, CHECKED))])
     intro = f"Geometric means over {len(real)} real models. Above 1, onnxfold is ahead."
     return f"{intro}\n\n{table(['The peer over onnxfold', f'`{UNCHECKED}`', 'With the check'], rows)}"
 

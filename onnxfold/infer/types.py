@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from onnx import NodeProto, TensorProto, TypeProto, helper
+from onnx import TensorProto, TypeProto
+from onnx.shape_inference import InferenceError
 
 from onnxfold.infer.registry import Partial
+from onnxfold.infer.second_opinion import types_by_onnx
 from onnxfold.infer.shapes_vendor import TYPE_SOURCES
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
-from onnxfold.ir.to_proto import GraphWriter, write_inline
-from onnxfold.ir.value_types import inferred_type
 
 # onnx guesses in places, and differs from runtimes in others. Its shapes are taken only for these.
 _TRUSTED = frozenset({
@@ -20,7 +20,7 @@ _TRUSTED = frozenset({
     "MaxRoiPool", "MelWeightMatrix", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss",
 })  # fmt: skip
 _BY_NAME = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
-_MAX_OPERAND_SIZE = 64
+_OPERAND_SIZE = 64
 
 
 @cache
@@ -64,33 +64,15 @@ def needs_onnx_shapes(node: Node) -> bool:
 
 def ask_onnx(node: Node, opsets: Mapping[str, int]) -> Iterator[tuple[Value, Partial]]:
     """Type the outputs by onnx's inference, and yield those shapes of it that can be trusted."""
-    given = [value for value in node.inputs if value.name]
-    types = [inferred_type(value) for value in given]
-    if node.operator.schema is None or any(known is None for known in types):
-        return
-    from onnx import checker, shape_inference
-
-    proto = NodeProto()
-    GraphWriter().node(node, proto)
-    # A staged value's name may not be unique yet.
-    proto.input[:] = [f"i{index}" if value.name else "" for index, value in enumerate(node.inputs)]
-    proto.output[:] = [f"o{index}" if value.name else "" for index, value in enumerate(node.outputs)]
-    names = [name for name in proto.input if name]
-    data: dict[str, TensorProto] = {}
-    for name, value in zip(names, given, strict=True):
-        if needs_onnx_shapes(node) and value.const is not None and value.const.size <= _MAX_OPERAND_SIZE:
-            write_inline(value.const, data.setdefault(name, TensorProto()))
-    known = {name: kind for name, kind in zip(names, types, strict=True) if kind is not None}
-    imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+    is_trusted = needs_onnx_shapes(node)
     try:
-        found = shape_inference.infer_node_outputs(node.operator.schema, proto, known, data, None, imports)
-    except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError, IndexError):
+        found = types_by_onnx(node, opsets, _OPERAND_SIZE if is_trusted else 0)
+    except (InferenceError, ValueError, RuntimeError, IndexError):
         return
-    for name, value in zip(proto.output, node.outputs, strict=True):
-        if name in found:
-            shape = adopt_type(value, found[name])
-            if needs_onnx_shapes(node):
-                yield value, shape
+    for value, proto in found.items():
+        shape = adopt_type(value, proto)
+        if is_trusted:
+            yield value, shape
 
 
 def adopt_type(value: Value, proto: TypeProto) -> Partial:

@@ -111,6 +111,15 @@ def _is_ill_conditioned(source: Any, feed: Feed, expected: list[Any], error: flo
     return False
 
 
+def _is_undefined(model: ModelProto, feed: Feed) -> bool:
+    """Tell whether a Reshape with `allowzero` gets a 0 beside a -1, which onnxruntime lets pass."""
+    reshapes = [node for node in model.graph.node if any(a.name == "allowzero" for a in node.attribute)]
+    targets = list({node.input[1] for node in reshapes})
+    probed = ModelProto.FromString(model.SerializeToString())
+    probed.graph.output.extend(map(helper.make_empty_tensor_value_info, targets))
+    return bool(targets) and any({0, -1} <= set(sizes) for sizes in _session(probed).run(targets, feed))
+
+
 def try_seed(seed: int, source_only: bool = False, **options: Any) -> Outcome:
     model, feeds = random_model(seed)
     if IS_OLD_RUNTIME or options.get("opset", 0) >= 23:  # Attention refuses empty inputs.
@@ -147,7 +156,9 @@ def _judge(
     optimized = _session(result.model)
     for feed, expected in runs:
         error = _error(expected, optimized.run(None, feed))
-        if error > TOLERANCE and not _is_ill_conditioned(source, feed, expected, error):
+        if error <= TOLERANCE or _is_undefined(model, feed):
+            continue
+        if not _is_ill_conditioned(source, feed, expected, error):
             return f"off by {error:.2g} at the shape {feed['x'].shape}"
     if not options:
         again = onnxfold.optimize(result.model, verify=False, debug=True)

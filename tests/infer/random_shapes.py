@@ -5,7 +5,8 @@ import random
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
-from tests.infer.witness import run_if_accepted, session_of
+from tests.infer.witness import run_if_accepted
+from tests.support import session
 
 END = 2**63 - 1
 INPUTS = {"a": ("N", "T", 6), "b": ("M", "U", 6), "c": ("K", "V")}
@@ -52,7 +53,7 @@ class _Grower:
         x = self.pick(list(self.tensors)[-3:] if self.rng.random() < 0.7 else list(self.tensors))
         made = self.pick(_MOTIFS)(self, x, len(self.tensors[x]))
         try:
-            found = run_if_accepted(session_of(self.model([made])), feed_of(BASE))
+            found = run_if_accepted(session(self.model([made])), feed_of(BASE))
         except Exception as error:
             if "ONNXRuntimeError" not in str(error):
                 raise

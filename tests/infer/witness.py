@@ -11,6 +11,7 @@ from onnxfold.infer import Inference
 from onnxfold.ir import dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.from_proto import model_from_proto
+from tests.support import session
 
 # Several kernels of onnxruntime 1.23 end the process on an empty tensor.
 SURVIVES_EMPTY = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
@@ -47,17 +48,9 @@ def inferred(proto, **options):
     return model
 
 
-def session_of(proto):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
-
-
-def run_if_accepted(session, feed):
+def run_if_accepted(loaded, feed):
     try:
-        return session.run(None, feed)
+        return loaded.run(None, feed)
     except Exception as error:
         if "ONNXRuntimeError" not in str(error):
             raise
@@ -83,7 +76,7 @@ class Witness:
         del exposed.graph.output[:], exposed.graph.value_info[:]
         self.names = [name for node in proto.graph.node for name in node.output if name]
         exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.names)
-        self.session = session_of(exposed)
+        self.session = session(exposed)
         self.model = inferred(exposed)
         self.values = {value.name: value for value in self.model.graph.values()}
 

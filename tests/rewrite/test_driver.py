@@ -38,6 +38,18 @@ def test_a_replay_stops_after_so_many_rewrites_and_obeys_bans():
     assert "Abs" not in operators(apply(to_abs, bans={("to-abs", EVERYWHERE)})[0])
 
 
+def test_a_rule_that_gives_up_passes_nothing_on_to_the_next():
+    def hesitant(node, build):
+        build.freeze()
+
+    definition = Pass("trial", Phase.SIMPLIFY, "")
+    for function in (hesitant, to_abs):
+        definition.rule("Relu")(function)
+    model = model_from_proto(parse(CHAIN))
+    assert len(rewrite(model, Plan([Selected(definition)])).rewrites) == 3
+    assert not any(node.frozen for node in model.graph)
+
+
 def test_a_rule_that_gives_up_midway_leaves_no_trace():
     def hesitant(node, build):
         build.op("Mul", node.inputs[0], build.const(np.float32(3)))

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from onnx.shape_inference import InferenceError
 
+from onnxfold.infer.second_opinion import shapes_by_onnx
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.common.onnx_inference import shapes_by_onnx
 
 # The size of their outputs depends on the data, but stays within a small multiple of the inputs.
 _SHRINKING = frozenset({

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
-from onnxfold.ir import Dim, Node, Shape, Value, dtypes
+from onnxfold.ir import Dim, Graph, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
 
 # Bounds on each look-up, so that the work stays linear in the nodes.
@@ -50,6 +50,7 @@ class Catalog:
         self._lists = _Index()
         self._tensors = _Index()
         self._traced: set[tuple[Dim, Value]] = set()
+        self._has_looked_ahead = False
 
     def add(self, value: Value) -> None:
         self._equal.add(key_of(value), value)
@@ -66,6 +67,14 @@ class Catalog:
                 if not any(_is_free_to_measure(other) for other in self._tensors.get(dim)):
                     self._tensors.add(dim, _upstream(tensor, dim))
                 self._tensors.add(dim, tensor)
+
+    def look_ahead(self, graph: Graph) -> None:
+        """Note, once, what later nodes measure. A second run would know it from its earlier phases."""
+        if not self._has_looked_ahead:
+            self._has_looked_ahead = True
+            for node in graph.all_nodes():
+                if node.op == "Shape" and node.inputs:
+                    self.add_measured(node.inputs[0])
 
     def equal_to(self, key: Key) -> Iterator[Value]:
         return (value for value in self._equal.get(key) if key_of(value) == key)

@@ -59,6 +59,7 @@ class Planner:
     def __init__(self, build: Builder, place: Node, doomed: set[Node], replaced: Iterable[Value]) -> None:
         self._build = build
         self._catalog = build.context.state(Catalog)
+        self._catalog.look_ahead(build.model.graph)
         self._place = place
         self._doomed = doomed
         self._replaced = set(replaced)

@@ -72,6 +72,12 @@ def test_a_branch_reuses_an_outer_twin_and_never_one_from_the_other_branch():
     assert (counts["Sin"], counts["Cos"]) == (1, 2)
 
 
+def test_a_node_that_read_a_value_alone_is_found_by_a_later_twin(monkeypatch):
+    monkeypatch.setattr("onnxfold.rewrite.driver.MAX_CONFIRMATIONS", 0)
+    text = "(float[2] x) => (float[2] y) { a = Sin(x) c = Cos(a) b = Sin(x) d = Cos(b) y = Sub(c, d) }"
+    assert check(parse(text), only=["merge-twins"]).ops == ["Sin", "Cos", "Sub"]
+
+
 def differing_last(array):
     return np.append(array[:-1], array[-1:] + 1)
 
@@ -80,6 +86,9 @@ def differing_last(array):
     ("a", "b", "stored"),
     [
         (normal(3), normal(3), 1),
+        (normal(900), normal(900), 1),
+        (normal(900), differing_last(normal(900)), 2),
+        (np.zeros(900, np.float32), -np.zeros(900, np.float32), 2),
         (normal(9000), normal(9000), 1),
         (normal(9000), differing_last(normal(9000)), 2),
         (np.float32([0.0]), np.float32([-0.0]), 2),

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.infer.random_shapes import feeds, random_model
-from tests.infer.witness import Witness, makes_empty_tensors, session_of
+from tests.infer.witness import Witness, makes_empty_tensors
 from tests.passes.shapes.shape_cases import PASSES, simplified
-from tests.support import assert_same, rewritten
+from tests.support import assert_same, rewritten, session
 
 X = "(float[N,T,4] x) => (int64[?] y)"
 DIMS = """s = Shape(x) a = Gather(s, i0) b = Gather(s, i1) n = Unsqueeze(a, zero) t = Unsqueeze(b, zero)"""
@@ -67,7 +67,7 @@ def test_random_shape_programs_keep_their_results(first):
     for seed in range(first, first + 30):
         model = random_model(seed)
         result = rewritten(model, only=PASSES)
-        witness, source, optimized = Witness(model), session_of(model), session_of(result.model)
+        witness, source, optimized = Witness(model), session(model), session(result.model)
         for feed in filter(witness.check, feeds(seed)):
             assert_same(source.run(None, feed), optimized.run(None, feed))
         assert rewritten(result.model, only=PASSES).ops == result.ops, seed
