@@ -26,7 +26,7 @@ from onnxfold.ir.dim import Poly, symbol
 
 # A node whose inputs or attributes do not suit its operator fails in one of these ways. That is no
 # error in the model where the node sits in a branch that is never taken.
-_UNSUITABLE = (UnknownError, IndexError, ValueError, TypeError, ArithmeticError, AttributeError)
+UNSUITABLE = (UnknownError, IndexError, ValueError, TypeError, ArithmeticError, AttributeError)
 _NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
 _MAX_LESSONS = 8
 _MAX_SUPPOSITIONS = 1000
@@ -151,7 +151,7 @@ class Inference:
             except CannotRunError:
                 self._failing.add(node)
                 return ()
-            except _UNSUITABLE:
+            except UNSUITABLE:
                 return ()
             if not demands or self._supposing or not self._lessons.learn(node, demands):
                 break
@@ -162,7 +162,7 @@ class Inference:
             if node.op == "Split":
                 return split_elements(node)
             found = ELEMENTS[node.op](node) if node.op in ELEMENTS else None
-        except _UNSUITABLE:
+        except UNSUITABLE:
             return ()
         if found is not None and node.op == "Shape":
             if (

@@ -43,7 +43,8 @@ def assign_types(node: Node) -> bool:
         if value.dtype or value.container is not None or not value.name:
             continue
         if node.op == "Cast":
-            value.dtype = node.attr("to", 0)
+            wanted = node.attr("to")
+            value.dtype = wanted if isinstance(wanted, int) and 0 < wanted < 2**31 else 0  # Else malformed.
         elif node.op == "ConstantOfShape":
             value.dtype = getattr(node.attr("value"), "dtype", dtypes.FLOAT)
         elif index < len(sources) or node.op == "Split":

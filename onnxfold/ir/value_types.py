@@ -21,9 +21,9 @@ def inferred_type(value: Value) -> TypeProto | None:
 
 def _sizes(value: Value) -> tuple[int | None, ...] | None:
     """Leave dynamic dims blank. Given names, onnxruntime picks slower fusions and shares more buffers."""
-    return (
-        None if value.shape is None else tuple([dim if isinstance(dim, int) else None for dim in value.shape])
-    )
+    if value.shape is None:
+        return None
+    return tuple([dim if isinstance(dim, int) and dim < 2**63 else None for dim in value.shape])
 
 
 @lru_cache(maxsize=1024)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from onnx import FunctionProto, helper
 
 from onnxfold.errors import GateError, OptionError
+from onnxfold.infer.inference import UNSUITABLE
 from onnxfold.ir import Node, Value
 from onnxfold.ir.operators import DEFAULT_DOMAINS, NEWEST_OPSET, OLDEST_OPSET, Operator
 from onnxfold.passes.cleanup.inline import drop_uncalled_functions
@@ -14,11 +15,17 @@ from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
 from onnxfold.passes.convert.bodies import schema_body
 from onnxfold.passes.convert.kernels import first_without_kernel, loses_kernel
-from onnxfold.passes.convert.signature import UnconvertibleError, carried_attributes, check_signature
+from onnxfold.passes.convert.signature import (
+    UnconvertibleError,
+    carried_attributes,
+    check_attribute_types,
+    check_signature,
+)
 from onnxfold.rewrite import Builder, Context, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
 from onnxfold.rewrite.patch import BrokenRuleError, Patch
 
+_MALFORMED = "its inputs or attributes do not suit its operator"
 _NO_KERNEL = "onnxruntime has no kernel for its type there; the option force of convert-opset accepts that"
 
 
@@ -78,12 +85,13 @@ class _Converter:
             node, source = pending.pop()
             try:
                 added = self._convert(node) if node.attached else []
-            except UnconvertibleError as error:
+            except (UnconvertibleError, *UNSUITABLE) as error:
                 part = "" if node is source else f"it is defined through {node.operator.name}, and "
+                reason = error if isinstance(error, UnconvertibleError) else _MALFORMED
                 raise GateError(
                     f"Cannot convert the {source.operator.name} node {source.label!r} "
-                    f"to opset {self._opset}: {part}{error}."
-                ) from None
+                    f"to opset {self._opset}: {part}{reason}."
+                ) from error
             pending.extend((inner, source) for inner in reversed(added))
 
     def _convert(self, node: Node) -> list[Node]:
@@ -97,6 +105,7 @@ class _Converter:
         if node.operator.schema is None or (target.schema and target.version == node.version):
             node.set_operator(target)
             return []
+        check_attribute_types(node)
         self._build.start(node)
         adapter = (ADAPTERS if target.schema else EXPANSIONS).get(node.op)
         try:

@@ -32,6 +32,16 @@ class UnconvertibleError(Exception):
     """A node has no equivalent at the new opset. The message says why."""
 
 
+def check_attribute_types(node: Node) -> None:
+    """Refuse a malformed attribute, which could not be written again under the schema's type."""
+    specs = node.operator.schema.attributes if node.operator.schema else {}
+    for attribute in node.proto.attribute if node.proto else ():
+        spec = specs.get(attribute.name)
+        is_own = attribute.name not in (node.overrides or ())
+        if is_own and spec is not None and attribute.type != int(spec.type):  # type: ignore[call-overload]
+            raise UnconvertibleError(f"its attribute {attribute.name!r} has the wrong type")
+
+
 def carried_attributes(node: Node, target: Operator, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return the attributes that mean at the target what the node's do now, with the changes applied."""
     if target.schema is None:
