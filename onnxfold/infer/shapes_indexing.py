@@ -92,6 +92,8 @@ def slice_shape(node: Node, demands: Demands) -> Partial:
     except UnknownError:
         return [None] * len(shape)
     for cut in cuts:
+        if cut.step == 0:
+            raise CannotRunError
         span = cut_span(cut, shape[cut.axis])
         result[cut.axis] = None if span is None else span[1]
     return result
@@ -141,6 +143,8 @@ def range_shape(node: Node, demands: Demands) -> Partial:
     if any(elements(value) is None for value in node.inputs):
         return [None]
     (start,), (limit,), (step,) = map(elements_of, node.inputs)
-    if isinstance(step, Poly) or step == 0:
+    if step == 0:
+        raise CannotRunError
+    if isinstance(step, Poly):
         return [None]
     return [ceil_div(maximum(limit - start if step > 0 else start - limit, 0), abs(step))]

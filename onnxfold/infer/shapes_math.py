@@ -24,15 +24,23 @@ from onnxfold.ir.dim_math import broadcast, broadcast_shapes
 
 @shape_rule(
     """Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh CumProd
-    CumSum DequantizeLinear Elu Erf Exp EyeLike Floor Gelu GroupNormalization HardSigmoid HardSwish Hardmax
-    Identity InstanceNormalization IsInf IsNaN LRN LeakyRelu Log LogSoftmax LpNormalization
+    CumSum DequantizeLinear Elu Erf Exp EyeLike Floor Gelu GroupNormalization HardSigmoid HardSwish
+    Identity InstanceNormalization IsInf IsNaN LRN LeakyRelu Log LpNormalization
     MeanVarianceNormalization Mish Neg Not QuantizeLinear RMSNormalization RandomNormalLike RandomUniformLike
     Bernoulli Reciprocal RegexFullMatch Relu ReverseSequence RotaryEmbedding Round Scatter ScatterElements
-    ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh TensorScatter
+    ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh TensorScatter
     ThresholdedRelu Trilu Expm1 Log1p LogCumSumExp"""
 )
 def same_shape(node: Node, demands: Demands) -> Partial:
     return node.inputs[0].shape
+
+
+@shape_rule("Hardmax LogSoftmax Softmax")
+def softmax(node: Node, demands: Demands) -> Partial:
+    shape = node.inputs[0].shape
+    if shape and node.version >= 11:  # Earlier opsets state no range for the axis.
+        axis_in(node.attr("axis"), len(shape))
+    return shape
 
 
 # PRelu's slope may not enlarge the data by the specification, but does so in onnxruntime.
@@ -156,7 +164,9 @@ def gemm_shape(node: Node, left: Shape | None, right: Shape | None, demands: Dem
 
 @shape_rule("Det")
 def determinant(node: Node, demands: Demands) -> Partial:
-    return shape_of(node.inputs[0])[:-2]
+    shape = shape_of(node.inputs[0])
+    demands.same(shape[-1], shape[-2])
+    return shape[:-2]
 
 
 @shape_rule("Einsum")

@@ -33,6 +33,8 @@ FLOATS = frozenset({FLOAT, DOUBLE, FLOAT16, BFLOAT16})
 SIGNED = frozenset({INT8, INT16, INT32, INT64})
 UNSIGNED = frozenset({UINT8, UINT16, UINT32, UINT64})
 INTEGERS = SIGNED | UNSIGNED
+# The rest, such as float8 and int4, have kernels for far fewer operators than the schemas allow.
+ORDINARY = FLOATS | INTEGERS | {BOOL, STRING}
 
 _NAMES: dict[int, str] = {number: name.lower() for name, number in TensorProto.DataType.items()}
 _PACKED_BITS = {

@@ -51,6 +51,11 @@ class Operator:
         """Tell whether the schema allows this element type for the input at `index`."""
         return f"tensor({dtypes.name(dtype)})" in _input_types(self, index)
 
+    def gives(self, dtype: int) -> bool:
+        """Tell whether the schema allows this element type for any output."""
+        formals = self.schema.outputs if self.schema else []
+        return any(f"tensor({dtypes.name(dtype)})" in formal.types for formal in formals)
+
     def __repr__(self) -> str:
         return f"{self.key}-{self.version}"
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnxfold.ir import Graph, Node, Value
+from onnxfold.ir import Graph, Node, Value, dtypes
 from onnxfold.rewrite.removal import drop_if_unused, remove_dead
 from onnxfold.rewrite.stage import Stage
+
+_BROADCASTS_FROM_OPSET_8 = frozenset({"Max", "Mean", "Min", "Sum"})
 
 
 class BrokenRuleError(Exception):
@@ -48,9 +50,11 @@ class Patch:
         for node in nodes:
             if node.operator.schema is None and node.operator not in copied:
                 raise BrokenRuleError(f"opset {self._stage.opset} has no {node.operator.name}")
-            if node.operator.schema is not None and not _accepts_inputs(node):
+            if node.operator.schema is not None and not _suits_schema(node):
                 return False
-        return (lowering or not self._adds_unwanted(nodes)) and self._find_places()
+        if not lowering and (self._adds_unwanted(nodes) or self._needs_rare_kernel(nodes)):
+            return False
+        return self._find_places()
 
     def _lacks_identity(self, old: Value, new: Value) -> bool:
         """Tell whether an output would need an Identity, which takes sequences and optionals only lately."""
@@ -67,9 +71,16 @@ class Patch:
         unwanted = {node.op for node in nodes if is_unwanted(node)}
         if not unwanted:
             return False
-        sources = [self._stage.root, *self._stage.templates]
-        sources += [old.producer for old in self.replacements if old.producer is not None]
-        return not unwanted <= {node.op for node in sources if is_unwanted(node)}
+        return not unwanted <= {node.op for node in self._sources() if is_unwanted(node)}
+
+    def _needs_rare_kernel(self, nodes: list[Node]) -> bool:
+        """Tell whether an operator would meet a type like int4 that it did not meet in the source."""
+        needed = _rare_kernels(nodes)
+        return bool(needed) and not needed <= _rare_kernels(self._sources())
+
+    def _sources(self) -> list[Node]:
+        producers = [old.producer for old in self.replacements if old.producer is not None]
+        return [self._stage.root, *self._stage.templates, *producers]
 
     def _find_places(self) -> bool:
         """Place nodes before the first value replaced, or else right after their inputs.
@@ -204,6 +215,22 @@ def _check_same_type(old: Value, new: Value) -> None:
         raise BrokenRuleError(f"it would replace {old} with {new}")
 
 
-def _accepts_inputs(node: Node) -> bool:
+def _rare_kernels(nodes: list[Node]) -> set[tuple[str, int]]:
+    return {
+        (node.op, value.dtype)
+        for node in nodes
+        for value in node.inputs + node.outputs
+        if value.dtype not in dtypes.ORDINARY and value.dtype
+    }
+
+
+def _suits_schema(node: Node) -> bool:
+    if node.op in _BROADCASTS_FROM_OPSET_8 and node.version < 8:
+        shapes = {value.shape for value in node.inputs}
+        if len(shapes) > 1 or None in shapes:
+            return False
+    # Other outputs have the types that their inputs imply.
+    if node.subgraphs and not all(not v.dtype or node.operator.gives(v.dtype) for v in node.outputs):
+        return False
     accepts = node.operator.accepts
     return all(not v.dtype or v.container or accepts(v.dtype, index) for index, v in enumerate(node.inputs))

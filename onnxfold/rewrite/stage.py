@@ -120,9 +120,9 @@ class Stage:
         value.dtype, value.shape = dtype, shape
         return value
 
-    def copy_input(self, source: Value) -> Value:
+    def copy_input(self, source: Value, keep_name: bool = True) -> Value:
         """Give the new body an input that is declared like one of another body."""
-        value = self.graph.add_input(source.name)
+        value = self.graph.add_input(source.name if keep_name else self.context.names.fresh(source.name))
         value.dtype, value.container, value.declared = source.dtype, source.container, source.declared
         return value
 
@@ -136,7 +136,8 @@ class Stage:
             if source.const is None and source not in values:
                 if self.graph.sink.attached:
                     raise ValueError("a body with a sparse initializer cannot be inlined")
-                values[source] = Value(source.name, self.graph)
+                name = source.name if keep_names else self.context.names.fresh(source.name)
+                values[source] = Value(name, self.graph)
             if source.const is None and (copy := values[source]).graph is self.graph:
                 copy.stored, self.graph.initializers[copy] = source.stored, None
 
@@ -169,7 +170,7 @@ class Stage:
 
     def _copy_body(self, graph: Graph, outer: Mapping[Value, Value], keep_names: bool) -> Graph:
         with self.body(like=graph) as copy:
-            inputs = {value: self.copy_input(value) for value in graph.inputs}
+            inputs = {value: self.copy_input(value, keep_names) for value in graph.inputs}
             copy.set_outputs(self.inline(graph, {**outer, **inputs}, keep_names), graph.output_infos)
         return copy
 

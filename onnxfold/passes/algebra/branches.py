@@ -10,10 +10,10 @@ from onnxfold.ir import Array, Node, Value
 from onnxfold.passes.algebra.definitions import LAYERS
 from onnxfold.passes.algebra.dense import Dense, dense_before, matrix, stage_dense
 from onnxfold.passes.algebra.layer_chains import are_moderate, bias_of, is_plain_conv, sum_of
-from onnxfold.passes.algebra.readers import feeds_a_step
 from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, IDENTITY, along, can_centre_later, read_affine
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.readers import feeds_a_step
 from onnxfold.rewrite import Builder, Outcome
 
 

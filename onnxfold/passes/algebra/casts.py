@@ -6,6 +6,7 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import CASTS
 from onnxfold.passes.algebra.ranges import NUMBERS, holds_exactly, range_of
 from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.common.readers import shows_sign_of_zero
 from onnxfold.rewrite import Builder, Outcome
 
 _MAX_MOVES = 4
@@ -38,6 +39,8 @@ def merge_casts(node: Node, build: Builder) -> Outcome:
     if first is None or target not in NUMBERS or not _can_skip(first.inputs[0], value.dtype, target):
         return None
     x = first.inputs[0]
+    if x.dtype in dtypes.FLOATS and value.dtype not in dtypes.FLOATS and shows_sign_of_zero(node.output):
+        return None  # An integer has no -0.
     for move in reversed(moves):
         x = build.like(move, x, *move.inputs[1:])
     return build.cast(x, target)

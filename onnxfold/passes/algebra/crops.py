@@ -9,8 +9,8 @@ from onnxfold.ir.dim import MAX_SIZE
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.algebra.branches import window_of
 from onnxfold.passes.algebra.definitions import PADS
-from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.common.matching import from_front
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.common.matching import with_constant
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder
 

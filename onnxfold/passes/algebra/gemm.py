@@ -6,8 +6,8 @@ from onnxfold.ir import Node
 from onnxfold.passes.algebra.definitions import LAYERS
 from onnxfold.passes.algebra.dense import GEMM_TYPES
 from onnxfold.passes.algebra.identities import is_filled_with, keeps_shape
-from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 

@@ -10,8 +10,8 @@ from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.passes.algebra.commuting import is_padded
 from onnxfold.passes.algebra.definitions import LAYERS
 from onnxfold.passes.algebra.dense import dense_before, matrix, read_dense, stage_dense
-from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
 from onnxfold.passes.algebra.scaling import can_centre_later, limits_of
+from onnxfold.passes.common.readers import feeds_a_step, is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder, Outcome
 

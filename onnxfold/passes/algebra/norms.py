@@ -10,13 +10,13 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra import absorbing
 from onnxfold.passes.algebra.definitions import SCALES
 from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.algebra.reductions import reduced_axes
 from onnxfold.passes.algebra.scale_forward import absorb_forward
 from onnxfold.passes.algebra.scaling import ONE, ZERO, affine_of, fits_shape, read_affine
 from onnxfold.passes.algebra.squares import base_of_square
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders, with_constant
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 

@@ -19,7 +19,6 @@ from onnxfold.passes.algebra.commuting import (
     side_by_side,
 )
 from onnxfold.passes.algebra.ranges import as_clamp
-from onnxfold.passes.algebra.readers import is_quantized
 from onnxfold.passes.algebra.scaling import (
     AFFINE_OPERATORS,
     IDENTITY,
@@ -42,6 +41,7 @@ from onnxfold.passes.algebra.scaling import (
     varying_axes,
 )
 from onnxfold.passes.common.affine import Affine
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.rewrite import Builder
 
 _MAX_VISITS = 40

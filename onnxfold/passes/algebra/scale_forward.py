@@ -18,7 +18,6 @@ from onnxfold.passes.algebra.commuting import (
     pieces_of,
     side_by_side,
 )
-from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
 from onnxfold.passes.algebra.scale_backward import absorb_backward
 from onnxfold.passes.algebra.scaling import (
     AFFINE_OPERATORS,
@@ -42,6 +41,7 @@ from onnxfold.passes.algebra.scaling import (
     shifts,
 )
 from onnxfold.passes.common.affine import Affine, scaled_weight
+from onnxfold.passes.common.readers import feeds_a_step, is_quantized
 from onnxfold.rewrite import Builder
 
 _MAX_VISITS = 40

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import SCALES
-from onnxfold.passes.algebra.readers import feeds_a_step, is_quantized
 from onnxfold.passes.algebra.scale_backward import absorb_backward, may_absorb_backward
 from onnxfold.passes.algebra.scale_forward import absorb_forward, may_absorb_forward
 from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, ONE, is_half, read_affine
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.readers import feeds_a_step, is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 

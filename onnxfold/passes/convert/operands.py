@@ -115,10 +115,13 @@ def move_clip_bounds(node: Node, build: Builder) -> Converted:
         return None
     x = node.inputs[0]
     if node.version < 11:
-        # The old defaults are the ends of float32, which a float64 can pass.
-        given = node.attr if _known_type(node) == dtypes.DOUBLE else node.attributes.get
+        # The old defaults are the ends of float32, and the new ones those of the input's type.
+        given = node.attributes.get if _known_type(node) == dtypes.FLOAT else node.attr
         return build.clip(x, given("min"), given("max"))
     low, high = node.input(1), node.input(2)
+    if x.dtype == dtypes.FLOAT16:
+        end = np.finfo(np.float16).max
+        low, high = low or build.const(-end), high or build.const(end)
     if x.dtype != dtypes.DOUBLE and all(bound is None or bound.scalar is not None for bound in (low, high)):
         bounds = [bound.scalar for bound in (low, high) if bound is not None]
         # The upper bound wins where they cross, which the old operator does not allow.

@@ -44,6 +44,10 @@ def _constant(value: Value, name: str) -> Array:
 def _operands(node: Node, build: Builder, spread: bool) -> tuple[Value | None, Value | None, Value | None]:
     """Return roi, scales and sizes; with `spread`, for every axis rather than for the listed ones."""
     roi, scales, sizes = (v if v and v.shape != (0,) else None for v in map(node.input, (1, 2, 3)))
+    if scales is not None and sizes is not None:  # Opset 11 spells the missing one as an empty tensor.
+        if sizes.static_shape is None and scales.static_shape is None:
+            raise UnconvertibleError("it is not known whether its scales or its sizes are empty")
+        scales, sizes = (None, sizes) if scales.static_shape is None else (scales, None)
     if not spread or node.attr("axes") is None:
         return roi, scales, sizes
     x = node.inputs[0]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from onnxfold.ir import Array, Dim, Shape, Value, dtypes
-from onnxfold.ir.dim import Poly
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.scores import Masking
 from onnxfold.passes.fuse.sizes import Sizes
@@ -90,7 +89,7 @@ def _aligned(build: Builder, operand: Value, scores: Value, shape: Shape, sizes:
         raise UnfitMaskError
     for size, wanted in zip(own[::-1], shape[::-1], strict=False):
         # A dynamic size could be 1 at run time, and so be enlarged; the operator would refuse that.
-        if size not in (1, wanted) and not (sizes.assume and isinstance(wanted, Poly)):
+        if size not in (1, wanted):
             raise UnfitMaskError
     return operand
 

@@ -85,10 +85,14 @@ class _Ending:
             return None
         if not all(is_movable(node, self._build) and not is_quantized(node) for node in (first, second)):
             return None
+        if first.op == "DequantizeLinear":  # It stays beside its QuantizeLinear.
+            return None
         given = zip(first.inputs, second.inputs, strict=True)
         pairs = list(dict.fromkeys((a, b) for a, b in given if a is not b and (a.name or b.name)))
         for a, b in pairs:
             if not a.dtype or a.rank is None or (a.dtype, a.rank) != (b.dtype, b.rank):
+                return None
+            if self._build.opset < 11 and a.shape != b.shape:  # The branches had to agree then.
                 return None
             if a.const is not None and b.const is not None:
                 is_small = (

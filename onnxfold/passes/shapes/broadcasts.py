@@ -7,6 +7,7 @@ from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ir.dim_math import broadcast_shapes
 from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.passes.common.readers import shows_sign_of_zero
 from onnxfold.passes.shapes.spreads import Spread, broadcasts, may_read_spread, spread_of
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
@@ -70,6 +71,8 @@ def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
             continue
         if fill.uniform != _NEUTRAL[node.op]:
             continue
+        if node.op in ("Add", "Sub") and shows_sign_of_zero(node.output):
+            return None
         if x.shape is not None and x.shape == node.output.shape:
             return x
         if spread.target is not None and x.dtype in _EXPANDABLE and _adds_no_axes(spread):
