@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -10,7 +11,7 @@ from onnx import TensorProto
 from onnxfold.io.lifting import Payload
 from onnxfold.io.varints import decode_varints
 from onnxfold.io.wire import field_header
-from onnxfold.ir import Array, Tensor, dtypes
+from onnxfold.ir import Array, Tensor, derive, dtypes
 from onnxfold.ir.tensor import HEAD_BYTES, from_raw
 
 VARINT_FIELDS = frozenset(
@@ -58,6 +59,13 @@ class FileTensor(Tensor):
         if self.is_raw:
             return self.payload.span.chunks()
         return (part.view(np.uint8).data for part in decode_varints(self.payload.span, self._entry_bytes))
+
+    def stretch(self, start: int, shape: Sequence[int]) -> Tensor | None:
+        if not self.is_raw or dtypes.is_packed(self.dtype):
+            return None
+        skipped, length = (dtypes.byte_count(self.dtype, count) for count in (start, math.prod(shape)))
+        span, dtype = self.payload.span.after(skipped).first(length), self.dtype
+        return derive(dtype, shape, lambda: from_raw(span.read(), dtype, shape))
 
     def head(self) -> bytes:
         return self.payload.span.first(HEAD_BYTES).read() if self.is_raw else super().head()

@@ -19,6 +19,8 @@ HEAD_BYTES = 64
 _COPIED_BYTES = 256
 # A deferred tensor is recomputed on each read, so long recipes are computed once instead.
 MAX_DEFERRED_STEPS = 24
+# A large tensor that is read whole this often, as for one piece at a time, then stays in memory.
+_MAX_WHOLE_READS = 64
 
 
 class Summary(NamedTuple):
@@ -46,7 +48,7 @@ class _SameBytes:
 class Tensor(ABC):
     """An immutable constant. `header` is its source proto, which has the fields we only pass on."""
 
-    __slots__ = ("_array", "_digest", "_summary", "dtype", "header", "shape", "size")
+    __slots__ = ("_array", "_digest", "_reads", "_summary", "dtype", "header", "shape", "size")
     steps = 0
 
     def __init__(self, dtype: int, shape: Sequence[int], header: TensorProto | None = None) -> None:
@@ -57,6 +59,7 @@ class Tensor(ABC):
         self._array: Array | None = None
         self._summary: Summary | None = None
         self._digest: bytes | None = None
+        self._reads = 0
 
     @abstractmethod
     def _read(self) -> Array: ...
@@ -70,9 +73,14 @@ class Tensor(ABC):
         array = self._array
         if array is None:
             array = self._read()
-            if array.nbytes <= SMALL_BYTES:
+            self._reads += 1
+            if array.nbytes <= SMALL_BYTES or self._reads >= _MAX_WHOLE_READS:
                 self._array = array
         return array
+
+    def stretch(self, start: int, shape: Sequence[int]) -> Tensor | None:
+        """Return the elements from `start` on as a tensor, if they can be read without the rest."""
+        return None
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         """Yield the bytes that `raw_data` would hold, in whole elements. Not for strings."""

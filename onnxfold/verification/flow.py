@@ -67,12 +67,14 @@ class Flow:
         rounding = own if ops[0] in ("Shape", "Size") or (own and not data) else max(own, inherited)
         is_container = any(word in op for op in ops for word in _CONTAINER_WORDS)
         is_container = is_container or not self.containers.isdisjoint(read)
+        is_data = bool(data) or not RANDOM_OPS.isdisjoint(ops)
+        is_step = inherited and any(map(_is_step, inside))
         for value in node.outputs:
             name = value.name
             self.rounding[name] = rounding
             if is_container and ops[0] not in ("SequenceAt", "ConcatFromSequence"):
                 self.containers.add(name)
-            if not name or not (data or not RANDOM_OPS.isdisjoint(ops)):
+            if not name or not is_data:
                 continue
             self._data.add(name)
             self.parents[name] = data
@@ -80,7 +82,7 @@ class Flow:
                 self.children[parent].append(name)
             if ops[0] in _SQUASHING or (ops[0] in LAYOUT_OPS and not self.squashed.isdisjoint(data)):
                 self.squashed.add(name)
-            if inherited and any(map(_is_step, inside)):
+            if is_step:
                 self.steps[name] = None if node.subgraphs else node.op
 
     def above(self, names: Iterable[str], stop_at: Collection[str] = ()) -> set[str]:

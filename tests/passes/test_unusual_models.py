@@ -167,8 +167,8 @@ def test_converted_float16_clip_keeps_its_default_bound(clip, source, target, to
     assert run(converted(model, target, feed), feed)[0].tolist() == [top, 0]
 
 
-RESIZE = """(float[1,1,4,4] x, float[Z] scales, int64[{}] sizes) => (float[?,?,?,?] y) <float[0] roi = {{}}> {{
-    y = Resize(x, roi, scales, sizes) }}"""
+RESIZE = """(float[1,1,4,4] x, float[Z] scales, int64[{}] sizes) => (float[?,?,?,?] y)
+    <float[0] roi = {{}}> {{ y = Resize(x, roi, scales, sizes) }}"""
 
 
 def test_converted_resize_drops_scales_that_must_be_empty():

@@ -38,7 +38,9 @@ class Folder:
         sources = [value.const for value in node.inputs if value.const is not None]
         first = node.output
         if first.dtype and (kernel := numpy_kernel(node)) is not None:
-            return {first: derive(first.dtype, first.static_shape or (), kernel, *sources)}
+            shape, row = first.static_shape or (), _first_row(node)
+            rows = None if row is None else _rows(sources[0], row, shape)
+            return {first: rows or derive(first.dtype, shape, kernel, *sources)}
         if node.op == "Split" and (pieces := _split(node, sources[0])) is not None:
             return pieces
         arrays = self._runtime.run(node, model)
@@ -94,7 +96,28 @@ def _split(node: Node, whole: Tensor) -> dict[Value, Tensor] | None:
     axis, start, pieces = node.attr("axis") % len(whole.shape), 0, {}
     for value, shape in zip(node.outputs, shapes, strict=True):
         index = (*[slice(None)] * axis, slice(start, start + shape[axis]))
-        start += shape[axis]
         if value.uses:
-            pieces[value] = derive(whole.dtype, shape, lambda x, index=index: x[index], whole)
+            rows = None if axis else _rows(whole, start, shape)
+            pieces[value] = rows or derive(whole.dtype, shape, lambda x, index=index: x[index], whole)
+        start += shape[axis]
     return pieces
+
+
+def _first_row(node: Node) -> int | None:
+    """Return where a valid Gather or Slice starts, if it takes adjacent rows of a large tensor."""
+    whole = node.inputs[0].const
+    if node.op not in ("Gather", "Slice") or whole is None or whole.nbytes <= SMALL_BYTES:
+        return None
+    leading, count = (0, -len(whole.shape)), whole.shape[0]
+    if node.op == "Gather":
+        index = node.inputs[1].scalar
+        return int(index) % count if index is not None and node.attr("axis") in leading else None
+    starts, axes = node.ints("starts", 1) or [], node.ints("axes", 3) or [0]
+    if len(starts) != 1 or axes[0] not in leading or node.ints("steps", 4) not in ([], [1]):
+        return None
+    return slice(starts[0], None).indices(count)[0]
+
+
+def _rows(whole: Tensor, first: int, shape: tuple[int, ...]) -> Tensor | None:
+    """One layer of a stack of weights then costs its own bytes, and not those of the stack."""
+    return whole.stretch(first * math.prod(whole.shape[1:]), shape)

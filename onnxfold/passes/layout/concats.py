@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import product
@@ -25,6 +26,8 @@ from onnxfold.rewrite import Builder, Outcome
 
 # A Gather copies one block for each index, and is slower than a Slice when the blocks are short.
 _SHORTEST_GATHERED_BLOCK = 16
+# A longer Concat is not listed again at each step of a chain that appends to it, which would take n² time.
+_MAX_RELISTED = 64
 
 
 def _same_axis(first: Node, second: Node) -> bool:
@@ -45,12 +48,19 @@ def flatten_concats(node: Node, build: Builder) -> Outcome:
         value = waiting.pop()
         inner = sole_producer_beside(value, node, "Concat")
         if inner is not None and _same_axis(inner, node):
+            if len(inner.inputs) > _MAX_RELISTED and _is_appended_to(node):
+                return None
             waiting += inner.inputs[::-1]
         elif axis is None or value.shape is None or value.shape[axis : axis + 1] != (0,):
             parts.append(value)
     if parts == node.inputs or not parts:
         return None
     return parts[0] if len(parts) == 1 else build.like(node, *parts)
+
+
+def _is_appended_to(concat: Node) -> bool:
+    uses = islice(concat.output.uses, MAX_READERS)
+    return any(reader.op == "Concat" and _same_axis(concat, reader) for reader, _ in uses)
 
 
 def _stays(concat: Node, build: Builder) -> bool:

@@ -136,10 +136,12 @@ def work_before_split(node: Node, build: Builder) -> Outcome:
     axis = axis_of(node)
     if axis is None or holds_sizes(node.inputs[0]) or (sizes := static_sizes(node.outputs, axis)) is None:
         return None
+    if is_quantized(node):
+        return None
     start = 0
     for ops, group in groupby(node.outputs, lambda v: sorted(r.op for r in readers_among(v, _PER_PIECE))):
         count = len(list(group))
-        if ops and count > 1 and not is_quantized(node):
+        if ops and count > 1:
             shared = _share(node, axis, sizes, slice(start, start + count), build)
             if shared:
                 return shared

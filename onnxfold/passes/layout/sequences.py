@@ -39,7 +39,11 @@ def construct_edited_sequence(node: Node, build: Builder) -> Outcome:
         else:
             del items[position]
         last, edit = edit, edit.output.sole_user(*_EDITS)
-    return {last.output: build.op("SequenceConstruct", *items)} if last is not None and items else None
+    if last is None or not items:
+        return None
+    if len(items) > _MAX_PIECES and any(reader.op in _EDITS for reader, _ in last.output.uses):
+        return None  # Listing it again at each further edit would take n² time.
+    return {last.output: build.op("SequenceConstruct", *items)}
 
 
 @SEQUENCES.rule("SequenceAt", "SequenceLength", "ConcatFromSequence", keeps_bits=True)

@@ -32,6 +32,8 @@ def merge_splits(node: Node, build: Builder) -> Outcome:
     waiting = node.outputs[::-1]
     while waiting:
         value = waiting.pop()
+        if value.shape is None:
+            return None  # Perhaps not inferred yet, and then neither is the rest of a long chain.
         inner = value.sole_user("Split")
         if inner is not None and inner.inputs[0] is value and axis_of(inner) == axis:
             waiting += inner.outputs[::-1]

@@ -39,6 +39,7 @@ _COMMON_SIZES = (
 _SIGNAL_SIZES = (2048, 4096, 16000, 48000)
 _LARGEST = {"batch": 512, "past": 4096, "plain": 4096, "spatial": 1 << 19}
 _MOST_NUMBERS = 10
+_MOST_CHANGES = 2000  # Far more than are ever tried. Each costs time for every dim of the model.
 
 
 def repairs(signature: Signature, recipe: Recipe, cause: str, node: Node | None) -> Iterator[Recipe]:
@@ -48,7 +49,7 @@ def repairs(signature: Signature, recipe: Recipe, cause: str, node: Node | None)
     about_values = re.search(r"(?i)\bind(ex|ices)|bounds|out of range|seq(uence)?_?len|zero", cause)
     changes = [
         change
-        for change in _size_changes(signature, recipe, keys, numbers)
+        for change in itertools.islice(_size_changes(signature, recipe, keys, numbers), _MOST_CHANGES)
         if all(0 < size <= _LARGEST[signature.sizes[key].kind] for key, size in change.items())
     ]
     # Large batches and images are slow to try, and rarely what is wanted.
