@@ -56,6 +56,9 @@ class Comparison:
         candidate = reference.subject_like_source(proto, config)
         returned = {info.name for info in proto.graph.output}
         self._outputs = [name for name in reference.outputs if name in returned]
+        lost = [name for name in reference.outputs if name not in returned]
+        if lost and not reference.stand_ins.operators:
+            return self._concluded("unverified", f"the output {lost[0]!r} could not be read from both models")
         self._standard = Standard(self._job.options, self._job.foreign, self._lowered(candidate))
         try:
             suspects = self._compare_outputs(candidate)

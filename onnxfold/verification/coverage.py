@@ -6,7 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+from onnx import NodeProto
+
 from onnxfold.verification.inputs.search import Case
+from onnxfold.verification.measure import is_float
+from onnxfold.verification.probes.protos import all_nodes
 from onnxfold.verification.probes.stand_ins import Guess
 from onnxfold.verification.reference import Reference
 
@@ -19,13 +24,14 @@ def covered(reference: Reference, cases: Sequence[Case], provider: str) -> Itera
     required = [info.name for info in reference.proto.graph.input if info.name not in reference.stored]
     lines = (_listed([_described(n, case.feed[n]) for n in required if n in case.feed]) for case in cases)
     yield from (f"inputs {line}" for line in dict.fromkeys(lines) if line)
-    if reference.branches:
+    if sides := {branch for branch in reference.branches if not branch.is_loop}:
         taken = {branch for case in cases for branch in case.taken}
-        yield f"{len(taken)} of {len(reference.branches)} If branches"
+        yield f"{len(taken & sides)} of {len(sides)} If branches"
     if count := len(reference.subject.random_nodes):
         yield f"{counted(count, 'random operator')}, with the same draws in both models"
     if any(case is reference.overriding for case in cases):
-        yield "other values for the initializers that are also inputs"
+        some = "" if len(reference.overridden) == len(reference.overridable) else "some of "
+        yield f"other values for {some}the initializers that are also inputs"
 
 
 def not_covered(reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
@@ -39,8 +45,23 @@ def not_covered(reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
     for op, count in Counter(node.op_type for node in reference.stand_ins.nodes).items():
         rest = "all after that" if reference.stand_ins.guess is Guess.NONE else "made-up values stood in"
         yield f"{counted(count, f'{op} node')}, which onnxruntime cannot run, and {rest}"
-    if reference.overridable and not any(case is reference.overriding for case in cases):
-        yield f"{counted(len(reference.overridable), 'overridable initializer')} ran only as stored"
+    varied = reference.overridden if any(case is reference.overriding for case in cases) else ()
+    if count := len(reference.overridable) - len(varied):
+        yield f"{counted(count, 'overridable initializer')} ran only as stored"
+    if void := [repr(name) for name in reference.outputs if all(_is_void(c.outputs[name]) for c in cases)]:
+        yield f"in every run, {_listed(void)} was empty or NaN"
+    if any(node.op_type == "SequenceMap" and _has_control_flow(node) for node in reference.nodes):
+        yield "it is not known which branches and loops ran inside SequenceMap"
+
+
+def _is_void(value: Any) -> bool:
+    if not isinstance(value, np.ndarray):
+        return False
+    return not value.size or (is_float(value) and bool(np.isnan(value.flat[0]) and np.isnan(value).all()))
+
+
+def _has_control_flow(node: NodeProto) -> bool:
+    return any(inner.op_type in ("If", "Loop") for item in node.attribute for inner in all_nodes(item.g))
 
 
 def counted(count: int, noun: str) -> str:

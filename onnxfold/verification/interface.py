@@ -8,6 +8,7 @@ from onnx import GraphProto, TypeProto
 
 from onnxfold.ir import dtypes
 from onnxfold.verification.inputs.specs import declared_dims, tensor_type_in
+from onnxfold.verification.probes.taps import lacks_numpy_type
 from onnxfold.verification.protocol import Job
 
 
@@ -30,6 +31,12 @@ def interface_faults(
     returned = [info.name for info in candidate.output]
     yield from (f"lacks the output {name!r}" for name in outputs if name not in returned)
     common = set(outputs)
+    promised = {info.name: info.type for info in source.output if info.name in common}
+    for info in candidate.output:  # The runs compare other types, and see these only as float32.
+        pair = (promised.get(info.name, info.type), info.type)
+        before, after = (kind.tensor_type.elem_type for kind in pair)
+        if before and after and before != after and any(map(lacks_numpy_type, pair)):
+            yield f"returns {info.name!r} as {dtypes.name(after)}, not {dtypes.name(before)}"
     order = list(dict.fromkeys(name for name in returned if name in common))
     if not job.foreign and order != list(dict.fromkeys(outputs)):
         yield "returns its outputs in another order"

@@ -51,7 +51,9 @@ class Yardstick:
     def _rtol(self, want: Any) -> float:
         rounding = self.rounding_for(want)
         automatic = next(tolerance for limit, tolerance in _TOLERANCES if rounding <= limit)
-        return automatic * (2 if self.lowered else 1) if self.rtol is None else self.rtol
+        if self.lowered:
+            automatic = min(2 * automatic, _TOLERANCES[-1][1])
+        return automatic if self.rtol is None else self.rtol
 
     def gap(self, want: Any, got: Any) -> Gap:
         if isinstance(want, np.ndarray) and isinstance(got, np.ndarray):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -46,7 +47,7 @@ class Reference:
         self.search: Search | None = None
         self._session: Session | None = None
         graphs = all_graphs(self.proto.graph)
-        nodes = [node for graph in graphs for node in graph.node]
+        self.nodes = nodes = [node for graph in graphs for node in graph.node]
         tensors = [a.t for node in nodes if node.op_type == "Constant" for a in node.attribute]
         weights = sum(math.prod(t.dims) for t in tensors + [t for graph in graphs for t in graph.initializer])
         self.has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
@@ -126,6 +127,8 @@ class Reference:
             if name not in returned:
                 graph.output.add(name=name)
         self.interface_outputs = list(edits.outputs or [info.name for info in self.proto.graph.output])
+        if not self.interface_outputs:
+            raise RunError("it has no outputs")
         rare = {info.name for info in graph.output if taps.lacks_numpy_type(info.type)}
         self.outputs = [taps.as_float(name) if name in rare else name for name in self.interface_outputs]
         if self.stand_ins.operators:
@@ -157,6 +160,7 @@ class Reference:
         options, edits = self._job.options, self._job.edits
         self._runs = 0
         self.overriding: Case | None = None
+        self.overridden: set[str] = set()
         if self._given and not self.stand_ins.operators:
             self.cases = [self._run_given(origin, feed) for origin, feed in self._given.items()]
             return
@@ -223,7 +227,7 @@ class Reference:
         if any(tensor.external_data for tensor in tensors.values()):
             stored = {value.name: value.stored for value in self.weights.graph.initializers}
         random = np.random.default_rng(self._job.options.seed)
-        floats, others = {}, {}
+        floats, scalars, rolled = {}, {}, {}
         for name, tensor in tensors.items():
             lazy = stored.get(name)
             array = lazy.numpy() if isinstance(lazy, Tensor) else numpy_helper.to_array(tensor)
@@ -232,11 +236,12 @@ class Reference:
                     array * random.uniform(0.8, 1.2, array.shape) + 0.01 * (array == 0), array.dtype
                 )
             elif array.dtype.kind in "bi" and array.size == 1:
-                others[name] = np.asarray(~array if array.dtype == bool else array + 1, array.dtype)
-        for changes in [floats | others, floats] if others else [floats]:
-            try:
-                self.overriding = self.run(self.cases[0].feed | changes) if changes else None
-            except RunError:
-                continue
-            self.cases += filter(None, [self.overriding])
-            return
+                scalars[name] = np.asarray(~array if array.dtype == bool else array + 1, array.dtype)
+            elif array.dtype.kind in "biu" and not np.array_equal(moved := np.roll(array, 1), array):
+                rolled[name] = moved  # Indices stay valid in another order.
+        attempts = (floats | scalars | rolled, floats | scalars, floats)
+        for changes in {len(changes): changes for changes in attempts if changes}.values():
+            with suppress(RunError):
+                self.overriding, self.overridden = self.run(self.cases[0].feed | changes), set(changes)
+                self.cases.append(self.overriding)
+                return

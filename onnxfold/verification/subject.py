@@ -41,6 +41,7 @@ class Subject:
 
         self.random_nodes: Sequence[NodeProto] = [node for node in nodes if is_random(node)]
         self.has_branches = any(node.op_type == "If" for node in nodes)
+        self._has_counted = self.has_branches or any(node.op_type == "Loop" for node in nodes)
 
     @cached_property
     def model(self) -> Model:
@@ -69,9 +70,9 @@ class Subject:
 
     def counting_session(self) -> tuple[Session, BranchCounter]:
         """Return a session that also says which branches it takes."""
-        probe = copy_of(self.proto) if self.has_branches else ModelProto()
+        probe = copy_of(self.proto) if self._has_counted else ModelProto()
         counter = BranchCounter(probe.graph)
-        return self.session(probe if self.has_branches else None), counter
+        return self.session(probe if self._has_counted else None), counter
 
     def along_path_of(self, feed: Values) -> Subject:
         """Return the model as one flat graph for this feed, so that its branches can be probed."""

@@ -20,6 +20,7 @@ _FIRST_ATTEMPTS = 400  # Most failed runs end at an early node.
 _LATER_ATTEMPTS = 24
 _MOST_ELEMENTS = 1 << 24  # In a feed, unless the model's fixed dims ask for more.
 _MOST_CASES = 24
+_MOST_FLAGS = 4
 _LIGHT_ELEMENTS = 100_000
 _LIGHT_SECONDS = 0.1  # Few weights and small inputs can still mean much work.
 _TINY_NODES = 200
@@ -86,6 +87,9 @@ class Search:
         if wide_values and self.base.floats == "normal":
             wide = self.attempt(replace(self.base, floats="wide", draw=3))
             self._keep(wide if wide and _nan_share(wide, infinite=True) == 0 else None)
+        flags = [s.name for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)]
+        for name in flags[:_MOST_FLAGS] if len(flags) > 1 else ():  # So far they were all off or all on.
+            self._keep(self.attempt(replace(self.base, choices={flag: flag == name for flag in flags})))
         if split_names and len(self._nodes) <= _TINY_NODES:
             for recipe in self._with_names_split():
                 self._keep(self.attempt(recipe))

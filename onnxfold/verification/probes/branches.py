@@ -22,11 +22,17 @@ _SIDES = ("then_branch", "else_branch")
 
 
 class Branch(NamedTuple):
-    node: str  # The If's name.
+    """A side of an If, or the body of a Loop."""
+
+    node: str  # The If's or the Loop's name.
     side: str
 
+    @property
+    def is_loop(self) -> bool:
+        return self.side not in _SIDES
+
     def __str__(self) -> str:
-        return f"the {self.side.replace('_', ' ')} of If {self.node!r}"
+        return f"the {self.side.replace('_', ' ')} of {'Loop' if self.is_loop else 'If'} {self.node!r}"
 
 
 class BranchCounter:
@@ -70,11 +76,13 @@ class BranchCounter:
         if node.op_type == "Scan" and len(node.input) != len(body.input):
             return [], ""  # Opset 8's Scan, whose variables have a batch axis.
         branches, parts = self._count_in(body)
+        is_loop = node.op_type == "Loop"
+        if is_loop:
+            branches, parts = [Branch(node.name, "body"), *branches], [self._filled(body, 1, 1), *parts]
         if not branches:
             return [], ""
         before, after = self._fresh(), self._fresh()
         add_node(body, "Add", [before, self._joined(body, parts)], after)
-        is_loop = node.op_type == "Loop"
         body.input.insert(2 * is_loop, helper.make_tensor_value_info(before, dtypes.FLOAT, [len(branches)]))
         body.output.insert(int(is_loop), helper.make_tensor_value_info(after, dtypes.FLOAT, [len(branches)]))
         node.input.extend([""] * (2 * is_loop - len(node.input)))
