@@ -64,6 +64,8 @@ def optimize(
     win over `config`, the path of a config file; none is read unless it is named.
     """
     _refuse_other_sources(model)
+    if not isinstance(output, str | os.PathLike | None):
+        raise OptionError(f"the output must be a path, not {type(output).__name__}.")
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     layers = [] if config is None else load_config(Path(config)).layers_for(path)
     parsed = _parse(layers, options)

@@ -127,3 +127,8 @@ def test_a_misspelt_operator_to_keep_gets_a_warning():
     assert result.report["models"][0]["warnings"] == [
         "--keep-ops: neither ONNX nor the model has an operator 'identity'. Did you mean 'Identity'?"
     ]
+
+
+def test_an_output_that_is_no_path_is_refused():
+    with pytest.raises(onnxfold.OptionError, match="must be a path, not int"):
+        onnxfold.optimize(parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), 5)

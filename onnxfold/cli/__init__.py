@@ -15,20 +15,24 @@ from typing import NoReturn
 def main() -> NoReturn:
     """Run as a program: what is set here holds for the whole process."""
     gc.disable()  # Imports and graphs make a great many objects, and hardly any garbage.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled job cleans up too.
+    for name in ("SIGTERM", "SIGHUP"):  # So that a cancelled job and a closed terminal clean up too.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Else importing numpy starts a thread for each core.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     statuses: list[object] = []
     atexit.register(_leave_at_once, statuses)  # Registered first, so every other handler runs before it.
-    from onnxfold.cli.group import onnxfold
-
     try:
+        from onnxfold.cli.group import onnxfold
+
         onnxfold.main(prog_name="onnxfold", windows_expand_args=False)
     except SystemExit as leaving:
         statuses.append(leaving.code)
         raise
+    except KeyboardInterrupt:  # Before a command has started, or while one reports the first.
+        sys.exit(128 + signal.SIGINT)
 
 
 def _leave_at_once(statuses: list[object]) -> None:

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -75,12 +76,15 @@ def test_a_single_model_under_a_time_limit_is_not_cached(zoo):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-@pytest.mark.parametrize(("signal_name", "status"), [("SIGKILL", -9), ("SIGTERM", 130)])
+@pytest.mark.parametrize(("signal_name", "status"), [("SIGKILL", -9), ("SIGTERM", 130), ("SIGHUP", 130)])
 def test_a_run_killed_midway_leaves_no_process_and_resumes(zoo, plugin, signal_name, status):
     zoo("Relu", "Cos", "Abs")
     environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(plugin)])}
     command = [*PROGRAM, *MISBEHAVING, "--jobs", "1"]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as batch:
+    heed_hangups = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    with subprocess.Popen(
+        command, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=heed_hangups
+    ) as batch:
         wait_until(Path("stuck").exists)
         batch.send_signal(getattr(signal, signal_name))
         _, errors = batch.communicate(timeout=60)  # Workers share this pipe, so they have ended too.
