@@ -94,15 +94,19 @@ def _declarations(graph: Graph) -> Iterator[tuple[Value, ValueInfoProto]]:
 
 def _contradicts_itself(graph: Graph) -> bool:
     """Tell whether a declared shape is wrong, or a body has a node that seems unable to run."""
-    for value, info in _declarations(graph):
-        if value.shape is not None and info.type.tensor_type.HasField("shape"):
-            dims = info.type.tensor_type.shape.dim
-            if len(dims) != len(value.shape) or any(
-                isinstance(size, int) and dim.HasField("dim_value") and dim.dim_value != size
-                for size, dim in zip(value.shape, dims, strict=True)
-            ):
-                return True
+    if any(declares_wrong_shape(info, value) for value, info in _declarations(graph)):
+        return True
     return graph.owner is not None and any(map(_seems_unable_to_run, graph))
+
+
+def declares_wrong_shape(info: ValueInfoProto, value: Value) -> bool:
+    if value.shape is None or not info.type.tensor_type.HasField("shape"):
+        return False
+    dims = info.type.tensor_type.shape.dim
+    return len(dims) != len(value.shape) or any(
+        isinstance(size, int) and dim.HasField("dim_value") and dim.dim_value != size
+        for size, dim in zip(value.shape, dims, strict=True)
+    )
 
 
 def _seems_unable_to_run(node: Node) -> bool:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from onnx import FunctionProto, NodeProto, TypeProto, helper
+from onnx import FunctionProto, NodeProto
 
-from onnxfold.ir import Node, Value
+from onnxfold.ir import Node
 from onnxfold.ir.to_proto import GraphWriter
+from onnxfold.passes.common.schema_bodies import operand_type, why_body_differs
 
 
 def schema_body(node: Node) -> FunctionProto | None:
     """Return the body for the oldest opset that has one. Some depend on the node's attributes and types."""
     schema = node.operator.schema
-    if schema is None:
+    if schema is None or why_body_differs(node):
         return None
     if schema.function_opset_versions:  # type: ignore[attr-defined]
         oldest = min(schema.function_opset_versions)  # type: ignore[attr-defined]
@@ -21,7 +22,7 @@ def schema_body(node: Node) -> FunctionProto | None:
         return None
     proto = NodeProto()
     GraphWriter().node(node, proto)
-    types = [_type_of(value).SerializeToString() for value in node.inputs]
+    types = [operand_type(value).SerializeToString() for value in node.inputs]
     body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
         min(versions), proto.SerializeToString(), types
     )
@@ -32,10 +33,3 @@ def schema_body(node: Node) -> FunctionProto | None:
     defined = {name for inner in function.node for name in inner.output}
     function.output[:] = [name if name in defined else function.input[0] for name in function.output]
     return function
-
-
-def _type_of(value: Value) -> TypeProto:
-    if value.container is not None or not value.name:
-        return value.container or TypeProto()
-    shape = None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
-    return helper.make_tensor_type_proto(value.dtype, shape)

@@ -83,7 +83,10 @@ def _standardize(
     wide = x if x.dtype == dtypes.DOUBLE else build.cast(x, node.attr("stash_type", dtypes.FLOAT))
     mean = build.reduce("ReduceMean", wide, axes)
     deviation = build.op("Sub", wide, mean) if centered else wide
-    variance = build.reduce("ReduceMean", _with(build, "Pow", deviation, 2), axes)
+    # Runtimes know the pattern by its Pow, which small devices lack.
+    has_pow = build.context.target is None or build.context.target.has("Pow")
+    square = _with(build, "Pow", deviation, 2) if has_pow else build.op("Mul", deviation, deviation)
+    variance = build.reduce("ReduceMean", square, axes)
     spread = build.op("Sqrt", _with(build, "Add", variance, node.attr("epsilon")))
     return build.cast(build.op("Div", deviation, spread), x.dtype), mean, spread
 

@@ -8,6 +8,7 @@ from onnx import TensorShapeProto, ValueInfoProto
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Model, Tensor, Value
+from onnxfold.ir.value_types import declares_wrong_shape
 from onnxfold.passes.edit.pin import find_input
 
 
@@ -93,3 +94,19 @@ def declare_known_output_dims(model: Model) -> None:
         for dim, size in zip(shape.dim, value.shape, strict=True):
             if isinstance(size, int):
                 dim.dim_value = size
+
+
+def forget_wrong_body_shapes(model: Model) -> None:
+    """Exporters declare the sizes that they traced. Runtimes object once other sizes are fixed."""
+
+    def corrected(info: ValueInfoProto, value: Value) -> ValueInfoProto:
+        if declares_wrong_shape(info, value):
+            info = editable(info)
+            info.type.tensor_type.ClearField("shape")
+        return info
+
+    for body in model.graph.graphs():
+        if body.owner is not None:
+            body.output_infos[:] = map(corrected, body.output_infos, body.outputs)
+            for value in body.inputs:
+                value.declared = value.declared and corrected(value.declared, value)

@@ -14,6 +14,8 @@ HALF_SMALLEST_NORMAL = 2.0**-14
 SMALLEST_EPSILON = 2.0**-17
 # Real inputs go further than test inputs.
 HEADROOM = 4
+_NEAR_ONE = 2.0**-7  # Float16 holds a smaller distance from 1 to no better than 3 %.
+_BOUNDING = frozenset({"Clip", "Dropout", "Max", "Min"})
 _RANGE_SUFFIX = " (range)"
 
 
@@ -49,6 +51,10 @@ def has_extreme_number(node: Node) -> bool:
     floats = [item for item in tensors if isinstance(item, Tensor) and item.dtype == dtypes.FLOAT]
     if not all(_is_in_range(_largest_finite(tensor)) for tensor in floats):
         return True
+    if node.op in _BOUNDING and any(map(_is_nearly_one, _scalars(node))):
+        return True
+    if node.op in ("Add", "Max") and any(0 < t.summary.min < SMALLEST_EPSILON for t in floats if t.size > 1):
+        return True
     if node.op == "Div" and (divisor := node.inputs[1].array) is not None:
         return bool(((divisor != 0) & (np.abs(divisor) < HALF_SMALLEST_NORMAL)).any())
     if node.op == "BatchNormalization" and (variance := node.inputs[4].const) is not None:
@@ -59,6 +65,16 @@ def has_extreme_number(node: Node) -> bool:
         return True
     numbers = [abs(number) for number in node.attributes.values() if isinstance(number, float)]
     return any(0 < number < SMALLEST_EPSILON or HALF_MAX < number < np.inf for number in numbers)
+
+
+def _scalars(node: Node) -> list[float]:
+    given = [*(value.scalar for value in node.inputs), *node.attributes.values()]
+    return [number for number in given if isinstance(number, float)]
+
+
+def _is_nearly_one(bound: float) -> bool:
+    """A bound of `1 - epsilon` keeps `Log(1 - p)` finite, and float16 would lose the epsilon."""
+    return 0 < 1 - abs(bound) < _NEAR_ONE
 
 
 def _is_in_range(largest: float) -> bool:

@@ -9,7 +9,11 @@ from typing import Any
 from onnxfold.ir import ArrayTensor, Tensor
 from onnxfold.passes.edit.contradictions import refuse_contradictions
 from onnxfold.passes.edit.cut import cut_at_names
-from onnxfold.passes.edit.fix_shapes import declare_known_output_dims, fix_input_shapes
+from onnxfold.passes.edit.fix_shapes import (
+    declare_known_output_dims,
+    fix_input_shapes,
+    forget_wrong_body_shapes,
+)
 from onnxfold.passes.edit.pin import make_constant, pinned_arrays
 from onnxfold.rewrite import Context, Phase, define_pass
 
@@ -93,7 +97,8 @@ def settle_shapes(context: Context) -> None:
     edits, graph = context.options(Edits), context.model.graph
     if edits.changes_shapes:
         refuse_contradictions(context.model)
-    if edits.input_shapes or edits.dims or edits.outputs:
+        forget_wrong_body_shapes(context.model)
+    if edits.changes_shapes or edits.outputs:
         declare_known_output_dims(context.model)
     for info in [*[value.declared for value in graph.inputs], *graph.output_infos]:
         is_new = info is not None and info.name in (*edits.inputs, *edits.outputs)

@@ -61,7 +61,10 @@ def _typed(given: Any, dtype: int) -> Array:
     if isinstance(given, str) and given.endswith(".npy"):
         given = np.load(given)
     elif dtype == dtypes.STRING:
-        return np.array(given, object)
+        texts = np.array(given, object)
+        if not all(isinstance(text, str | bytes) for text in texts.flat):
+            raise ValueError("the input takes strings, so put the value in quotes")
+        return texts
     elif isinstance(given, str):
         try:
             given = json.loads(f"[{given.lower()}]")
@@ -71,6 +74,8 @@ def _typed(given: Any, dtype: int) -> Array:
             ) from None
         given = given[0] if len(given) == 1 else given
     exact = np.asarray(given)
+    if exact.dtype == np.float64 and dtype in dtypes.INTEGERS and not isinstance(given, np.ndarray):
+        exact = np.array(given, object)  # numpy rounds a list that mixes signed and very large integers.
     with np.errstate(all="ignore"):
         array = exact.astype(dtypes.to_numpy(dtype))
         same = np.isfinite(array) == np.isfinite(exact) if dtype in dtypes.FLOATS else array == exact

@@ -41,10 +41,10 @@ def _movable_dequantize(value: Value) -> Node | None:
     node = value.made_by(*DEQUANTIZE)
     if node is None:
         return None
-    # Runtimes move packed integers only as constants.
+    # Runtimes move types like int4 and float8 only as constants.
     levels = node.inputs[0]
     source = levels.producer.inputs[0] if levels.producer and levels.made_by("QuantizeLinear") else levels
-    return node if source.const is not None or (levels.dtype and not dtypes.is_packed(levels.dtype)) else None
+    return node if source.const is not None or levels.dtype in dtypes.ORDINARY else None
 
 
 def _requantized(build: Builder, node: Node, spread: Spread, x: Value, axes: Axes) -> Value:
@@ -69,13 +69,18 @@ class Layout:
 
     rank: int | None
     rows: Value | None = None
+    nonempty: bool = False
 
     @staticmethod
     def of(x: Value, nonempty: bool) -> Layout:
-        # onnxruntime's Conv takes an empty batch, but no empty height or width.
-        if x.shape is not None and len(x.shape) <= 4 and (nonempty or all(map(is_nonzero, x.shape[1:-1]))):
-            return Layout(len(x.shape))
-        return Layout(x.rank, x)
+        spatial = Layout(x.rank, None, nonempty)
+        return spatial if x.rank is not None and x.rank <= 4 and spatial.convolves(x) else Layout(x.rank, x)
+
+    def convolves(self, x: Value) -> bool:
+        """onnxruntime's Conv takes an empty batch, but no empty height or width."""
+        if self.rows is not None or self.nonempty:
+            return True
+        return x.shape is not None and all(map(is_nonzero, x.shape[1:-1]))
 
     def axis(self, axis: int) -> int | None:
         """Return where an axis goes; None if it is merged."""
@@ -128,7 +133,8 @@ class Layout:
         shape = build.concat([sizes, axis_size(build, view, 1)], 0)
         if build.opset >= 14:
             return build.op("Reshape", view, shape, allowzero=1)
-        if leading is not None and not all(map(is_nonzero, leading[1:])):
+        channels = view.shape[1:2] if view.shape else ()
+        if leading is not None and not all(map(is_nonzero, (*leading[1:], *channels))):
             view = _emptied_like(build, view, shape, len(leading) + 1)
         return build.reshape(view, shape)
 

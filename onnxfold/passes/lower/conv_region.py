@@ -82,6 +82,9 @@ class Region:
             return False
         if node.op in PRODUCTS:
             return self._is_layer(node, inside)
+        # Runtimes have no Squeeze or Transpose for types like float8.
+        if any(value.dtype and value.dtype not in dtypes.ORDINARY for value in node.inputs + node.outputs):
+            return False
         if not self._works_in_layout(node):
             return False
         operands = _operands(node)
@@ -97,6 +100,8 @@ class Region:
             return False
         if any(value in inside for value in node.inputs[1:]) or not product.suits(self._layout):
             return False
+        if not self._layout.convolves(product.data):
+            return False
         self._products[node] = product
         return product.data in inside or product.data is self._data
 
@@ -104,8 +109,7 @@ class Region:
         if node.op in UNARY or (node.op in _OVER_ALL_INPUTS and node.op != "Concat"):
             return True
         if node.op in _QDQ:
-            packed = any(dtypes.is_packed(v.dtype) for v in (node.inputs[0], node.output) if v.dtype)
-            return is_single(node.inputs[1]) and not node.attr("block_size") and not packed
+            return is_single(node.inputs[1]) and not node.attr("block_size")
         if node.op in REDUCTIONS:
             axes = node.ints("axes", 1)
             return bool(axes and node.attr("keepdims")) and None not in map(self._layout.axis, axes or ())

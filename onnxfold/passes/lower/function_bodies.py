@@ -9,11 +9,12 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from onnx import FunctionProto, NodeProto, TypeProto, helper
+from onnx import FunctionProto, NodeProto, helper
 
-from onnxfold.ir import Model, Node, Value
+from onnxfold.ir import Model, Node
 from onnxfold.ir.operators import NEWEST_OPSET, Operator, operator
 from onnxfold.ir.to_proto import GraphWriter
+from onnxfold.passes.common.schema_bodies import operand_type, why_body_differs
 
 # Their meaning changed at this opset, though their inputs and attributes did not.
 _REDEFINED = {"GroupNormalization": 21, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
@@ -24,6 +25,8 @@ def body_for(node: Node, model: Model) -> FunctionProto | str | None:
     owner = _first_with_body(node.operator)
     if owner is None:
         return None
+    if reason := why_body_differs(node):
+        return reason
     schema: Any = owner.schema  # Its stubs lack the calls that are needed here.
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
     version = max((number for number in versions if number <= model.opset), default=min(versions))
@@ -37,7 +40,7 @@ def body_for(node: Node, model: Model) -> FunctionProto | str | None:
     else:
         proto = NodeProto()
         GraphWriter().node(node, proto)
-        types = [_type_of(value).SerializeToString() for value in node.inputs]
+        types = [operand_type(value).SerializeToString() for value in node.inputs]
         make = schema.get_context_dependent_function_with_opset_version
         function = FunctionProto.FromString(make(version, proto.SerializeToString(), types))
     if not function.node:
@@ -102,10 +105,3 @@ def _fit(function: FunctionProto, call: Node, model: Model) -> str | None:
     for entry in function.opset_import:
         entry.version = entry.version if entry.domain else model.opset
     return None
-
-
-def _type_of(value: Value) -> TypeProto:
-    if value.container is not None or not value.name:
-        return value.container or TypeProto()
-    sizes = None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
-    return helper.make_tensor_type_proto(value.dtype, sizes)

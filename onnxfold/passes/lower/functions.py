@@ -11,6 +11,7 @@ from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.function_bodies import body_for
+from onnxfold.passes.lower.stable_bodies import has_stable_body, stable_body
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
 
@@ -94,10 +95,13 @@ def expand_schema_function(node: Node, build: Builder) -> Outcome:
     """An unwanted operator becomes the function body of its schema, for the node's attributes and types."""
     if node.op in _LEFT_TO_OTHERS or not _is_chosen(node, build.context):
         return None
-    function = body_for(node, build.model)
-    if function is None or isinstance(function, str):
-        return function
-    outcome = expand_call(node, function, build)
+    if has_stable_body(node):
+        outcome = stable_body(node, build)
+    else:
+        function = body_for(node, build.model)
+        if function is None or isinstance(function, str):
+            return function
+        outcome = expand_call(node, function, build)
     for staged in build.staged:
         staged.name = f"{node.name}/{staged.operator.name}" if node.name else ""
     return outcome

@@ -47,6 +47,8 @@ def unroll_recurrence(node: Node, build: Builder) -> Outcome:
     activations = activations_of(node, _DIRECTIONS[node.attr("direction")], build.context)
     if isinstance(activations, str):
         return activations
+    if node.attr("clip", 1) <= 0:
+        return "its clip is not positive"
     lengths = node.input(4)
     if lengths is not None and lengths.const is not None and lengths.const.summary.min < 0:
         return "one of its sequence_lens is negative"

@@ -175,3 +175,20 @@ def test_a_body_is_converted_if_its_measured_values_fit(gain, casts):
         onnx.numpy_helper.from_array(WEIGHTS["w"] * np.float32(gain) / 8, "w")
     )
     assert operators(halved(source).model).count("Cast") == casts
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weights"),
+    [
+        (
+            "p = Sigmoid(a) c = Clip(p, low, high) n = Sub(one, c) b = Log(n)",
+            {"low": 1e-4, "high": 0.9999, "one": 1},
+        ),
+        ("p = Tanh(a) c = Clip(p, low, high) b = Atanh(c)", {"low": -0.9999, "high": 0.9999}),
+        ("r = Relu(a) c = Add(r, floor) b = Log(c)", {"floor": [1e-10] + [1] * 39}),
+    ],
+)
+def test_guards_against_infinities_keep_their_margin(nodes, weights):
+    model = halved(between_layers(nodes, weights)).model
+    assert "MatMul" in half_operators(model) and not {"Clip", "Add"} & set(half_operators(model))
+    assert np.isfinite(run(model, {"x": normal(8, 40) * 100})[0]).all()

@@ -148,3 +148,35 @@ def test_one_number_fills_an_input_whose_shape_a_flag_fixes(fixed):
 def test_an_input_that_a_cut_makes_can_be_given_a_shape():
     model = onnxfold.optimize(NET, verify=False, inputs="s", outputs="c", input_shape="s:1,4,9").model
     assert interface(model) == {"s": [1, 4, 9], "c": [1, 2, 7]}
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        """y = If(c) <then_branch = a () => (float[1,3] p) { p = Neg(x) },
+                      else_branch = b () => (float[?,?] q) { q = Abs(x) }>""",
+        """y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
+                    body = b (float[1] column) => (float[1] p) { p = Neg(column) }>(x)""",
+    ],
+)
+def test_sizes_that_a_body_declares_give_way_to_the_fixed_ones(node):
+    model = parse(f"(float[N,3] x, bool c) => (float[?,?] y) {{ {node} }}")
+    result = onnxfold.optimize(model, verify=False, dim={"N": 5}).model
+    onnx.checker.check_model(result, full_check=True)
+    assert_same(run(result, {"x": normal(5, 3), "c": np.array(True)}), [-normal(5, 3)])
+
+
+def test_a_pin_corrects_the_shape_of_an_output():
+    model = parse("(float[6] x, int64[2] p) => (float[3,2] y) { y = Reshape(x, p) }")
+    assert interface(onnxfold.optimize(model, pin={"p": "2,3"}).model)["y"] == [2, 3]
+
+
+def test_a_pin_keeps_every_bit_of_a_large_integer():
+    model = parse("(uint64[2] p) => (uint64[2] y) { y = Identity(p) }")
+    result = onnxfold.optimize(model, verify=False, pin={"p": f"{2**63 + 1},1"}).model
+    assert run(result, {})[0].tolist() == [2**63 + 1, 1]
+
+
+def test_a_number_is_no_pin_for_a_string():
+    with pytest.raises(onnxfold.OptionError, match="in quotes"):
+        onnxfold.optimize(parse("(string p) => (string y) { y = Identity(p) }"), pin={"p": 3})

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 
 from onnxfold.errors import OptionError
 from onnxfold.target import Target
-from tests.support import check, normal, parse, rewritten
+from tests.support import check, make_feed, normal, parse, rewritten, run
 
 ON = {"enable": ["lower-functions"]}
 WEIGHTS = {"g": normal(6), "b": normal(6, seed=1)}
@@ -75,3 +76,74 @@ def test_an_output_left_out_before_one_that_is_read():
         '(float[n,6] x) => (float[n,6] y, float[n,1] s) { y, "", s = LayerNormalization(x, g) }', WEIGHTS
     )
     assert "LayerNormalization" not in check(model, **ON).ops
+
+
+def without(op):
+    return {"target": Target("t", denied=frozenset({op})), **ON}
+
+
+@pytest.mark.parametrize(("axis", "scale"), [(1, (2,)), (1, (2, 1, 2)), (-1, (2, 1, 2))])
+def test_layer_normalization_broadcasts_its_scale(axis, scale):
+    text = f"(float[2,2,2] x) => (float[2,2,2] y) {{ y = LayerNormalization<axis={axis}>(x, w) }}"
+    result = rewritten(parse(text, {"w": normal(*scale)}), **ON)
+    x, axes = normal(2, 2, 2), tuple(range(axis % 3, 3))
+    want = (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5) * normal(*scale)
+    assert "LayerNormalization" not in result.ops
+    np.testing.assert_allclose(run(result.model, {"x": x})[0], want, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "LayerNormalization<axis=1>(x, one)",
+        "GroupNormalization<num_groups=1>(x, one, zero)",
+        "MeanVarianceNormalization<axes=[1,2]>(x)",
+    ],
+)
+def test_normalizations_hold_far_from_zero(call):
+    weights = {"one": np.float32([1]), "zero": np.float32([0])}
+    model = parse(f"(float[1,1,4] x) => (float[1,1,4] y) {{ y = {call} }}", weights, opset=21)
+    result = rewritten(model, **ON)
+    (y,) = run(result.model, {"x": np.float32([[[9999, 10001, 9999, 10001]]])})
+    assert name_in(call) not in result.ops
+    np.testing.assert_allclose(y.ravel(), [-1, 1, -1, 1], rtol=1e-4)
+
+
+def test_layer_normalization_takes_an_empty_sequence():
+    result = rewritten(model_of("LayerNormalization(x, g)", 17, "n,s,6"), **ON)
+    assert run(result.model, make_feed(result.model, n=2, s=0))[0].shape == (2, 0, 6)
+
+
+@pytest.mark.parametrize("opset", [9, 13, 17])
+@pytest.mark.parametrize(
+    ("call", "shape", "want"),
+    [
+        ("Softplus(x)", "3,2", [0, 800, 0, 0, np.inf, np.log(2)]),
+        ("ReduceLogSumExp<axes=[1]>(x)", "3,1", [800, -np.inf, np.inf]),
+        ("ReduceLogSumExp<axes=[1], keepdims=0>(x)", "3", [800, -np.inf, np.inf]),
+    ],
+)
+def test_exponentials_do_not_overflow(call, shape, want, opset):
+    model = parse(f"(float[3,2] x) => (float[{shape}] y) {{ y = {call} }}", opset=opset)
+    result = check(model, **without(name_in(call)))
+    (y,) = run(result.model, {"x": np.float32([[-300, 800], [-np.inf, -np.inf], [np.inf, 0]])})
+    assert name_in(call) not in result.ops
+    np.testing.assert_allclose(y.ravel(), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "op", "reason"),
+    [
+        ("(float[3] x) => (float[3] y) { y = Celu<alpha=-2.0>(x) }", "Celu", "positive alpha"),
+        ("(int32[3] x) => (int32[3] y) { y = Shrink<lambd=1.5>(x) }", "Shrink", "rounds its attributes"),
+        ("(int64 a, int64 b) => (int64[?] y) { y = Range(a, b, a) }", "Range", "counts the elements"),
+        ("(double[3] x) => (double[1] y) { y = ReduceL2(x) }", "ReduceL2", "root in float32"),
+    ],
+)
+def test_a_body_that_gives_other_values_is_not_used(text, op, reason):
+    result = rewritten(parse(text), **without(op))
+    assert result.ops == [op] and reason in result.log.skips[0].reason
+
+
+def test_a_body_that_broadcasts_in_max_is_not_used_at_opset_7():
+    assert "Max" not in check(model_of("Relu(x)", 7), **without("Relu")).ops

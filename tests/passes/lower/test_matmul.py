@@ -222,3 +222,29 @@ def test_an_empty_axis_costs_one_tile_before_opset_14(dims, empty):
     result = lowered(model, feeds=[make_feed(model), make_feed(model, **{empty: 0})])
     assert result.counts["Tile"] == 1
     assert "--opset 14" in " ".join(result.log.notes)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = MatMul(x, w) q = QuantizeLinear<output_dtype=17>(a, s) y = DequantizeLinear(q, s)",
+        "a = MatMul(x, w) q = Cast<to=17>(a) y = DequantizeLinear(q, s)",
+        "q = QuantizeLinear<output_dtype=17>(x, s) d = DequantizeLinear(q, s) y = MatMul(d, w)",
+    ],
+)
+def test_float8_is_never_moved(nodes):
+    weights = {"w": np.eye(4, dtype=np.float32)[::-1] * 2, "s": np.float32(0.25)}
+    result = lowered(parse(f"(float[2,4] x) => (float[2,4] y) {{ {nodes} }}", weights, opset=21))
+    assert [node.op_type for node in result.model.graph.node if "q" in node.input] == ["DequantizeLinear"]
+
+
+def test_a_later_layer_may_get_an_empty_axis():
+    text = """(float[N,1,4] x, float[N,S,4] p) => (float[N,S,3] y) {
+        a = MatMul(x, w) b = Add(a, p) c = Relu(b) y = MatMul(c, v) }"""
+    model = parse(text, {"w": normal(4, 4), "v": normal(4, 3)})
+    assert lowered(model, feeds=[make_feed(model), make_feed(model, S=0)]).counts["Conv"] == 2
+
+
+def test_a_dynamic_number_of_columns_may_be_zero():
+    model = parse("(float[N,2,2,2,4] x, float[4,K] w) => (float[N,2,2,2,K] y) { y = MatMul(x, w) }", opset=13)
+    assert lowered(model, feeds=[make_feed(model), make_feed(model, K=0)]).counts["Conv"] == 1

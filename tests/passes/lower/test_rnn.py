@@ -159,3 +159,8 @@ def test_float16():
 
 def test_is_off_by_default():
     assert rewritten(gru()).ops == ["GRU"]
+
+
+def test_a_negative_clip_is_left_alone():
+    (skip,) = rewritten(gru(attributes=", clip=-1.0"), **ON).log.skips
+    assert skip.reason == "its clip is not positive"
