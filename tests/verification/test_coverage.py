@@ -82,3 +82,14 @@ def test_branches_inside_a_sequence_map_are_listed_as_unknown():
 def test_a_model_without_outputs_is_unverified():
     found = verdict(parse("(float[4] x) => () { y = Neg(x) }"))
     assert found.status == "unverified" and "it has no outputs" in found.reason
+
+
+def test_a_loop_inside_a_branch_is_counted_too():
+    found = verdict(
+        parse("""(float[4] x, bool c) => (float[4] y) <int64 n = {3}> {
+            y = If<else_branch = e () => (float[4] q) { q = Neg(x) }, then_branch = t () => (float[4] p) {
+                p = Loop<body = b (int64 i, bool go, float[4] v) => (bool on, float[4] o) {
+                    on = Identity(go) o = Sin(v) }>(n, c, x) }>(c) }""")
+    )
+    assert (found.status, found.not_covered) == ("verified", ())
+    assert "2 of 2 If branches" in found.covered

@@ -96,7 +96,9 @@ class BranchCounter:
 
     def _filled(self, graph: GraphProto, count: int, value: float) -> str:
         tensor = numpy_helper.from_array(np.full(count, value, np.float32))
-        return add_node(graph, "Constant", [], self._fresh(), value=tensor)
+        name = self._fresh()
+        graph.node.insert(0, helper.make_node("Constant", [], [name], value=tensor))  # A body must be sorted.
+        return name
 
     def _joined(self, graph: GraphProto, parts: list[str]) -> str:
         return add_node(graph, "Concat", parts, self._fresh(), axis=0)

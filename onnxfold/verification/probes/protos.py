@@ -1,4 +1,4 @@
-"""Small tools for the protos that probes change. onnxruntime sorts nodes, so order is free."""
+"""Small tools for the protos that probes change. onnxruntime sorts the main graph's nodes itself."""
 
 from __future__ import annotations
 
