@@ -76,7 +76,9 @@ class Patch:
     def _needs_rare_kernel(self, nodes: list[Node]) -> bool:
         """Tell whether an operator would meet a type like int4 that it did not meet in the source."""
         needed = _rare_kernels(nodes)
-        return bool(needed) and not needed <= _rare_kernels(self._sources())
+        if not needed or self._stage.model.function_of(self._stage.root):  # A call had its body's types.
+            return False
+        return not needed <= _rare_kernels(self._sources())
 
     def _sources(self) -> list[Node]:
         producers = [old.producer for old in self.replacements if old.producer is not None]
@@ -230,7 +232,9 @@ def _suits_schema(node: Node) -> bool:
         if len(shapes) > 1 or None in shapes:
             return False
     # Other outputs have the types that their inputs imply.
-    if node.subgraphs and not all(not v.dtype or node.operator.gives(v.dtype) for v in node.outputs):
+    if node.subgraphs and not all(
+        not value.dtype or value.container or node.operator.gives(value.dtype) for value in node.outputs
+    ):
         return False
     accepts = node.operator.accepts
     return all(not v.dtype or v.container or accepts(v.dtype, index) for index, v in enumerate(node.inputs))

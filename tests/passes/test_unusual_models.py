@@ -180,3 +180,10 @@ def test_converted_resize_drops_scales_that_must_be_empty():
 def test_resize_is_not_converted_where_either_operand_may_be_empty():
     with pytest.raises(GateError, match="scales or its sizes"):
         onnxfold.optimize(parse(RESIZE.format("Y"), opset=11), verify=False, opset=18)
+
+
+def test_function_with_a_rare_type_inside_is_inlined():
+    text = f"""(float[2] x) => (float[2] y) {{ y = local.f(x) }}
+        <domain: "local", opset_import: ["": 21]>
+        f (a) => (r) {{ q = Cast<to={FLOAT8}>(a) r = Cast<to=1>(q) }}"""
+    assert check(parse(text, opset=21, domains=["local"])).ops == ["Cast", "Cast"]
