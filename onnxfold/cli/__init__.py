@@ -11,6 +11,8 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+INTERRUPTED = 130
+
 
 def main() -> NoReturn:
     """Run as a program: what is set here holds for the whole process."""
@@ -32,7 +34,7 @@ def main() -> NoReturn:
         statuses.append(leaving.code)
         raise
     except KeyboardInterrupt:  # Before a command has started, or while one reports the first.
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(INTERRUPTED)
 
 
 def _leave_at_once(statuses: list[object]) -> None:

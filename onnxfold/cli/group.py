@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 import click
 
+from onnxfold.cli import INTERRUPTED
 from onnxfold.cli.console import print_error, print_traceback
 from onnxfold.errors import OnnxfoldError, did_you_mean
 from onnxfold.version import __version__
 
 COMMANDS = ("optimize", "verify", "inspect", "bench", "passes")
 DEBUG = "onnxfold.debug"  # A key of click's `meta`.
-INTERRUPTED = 130
 _ANYWHERE = ("--debug", "--quiet", "-q")
 
 

@@ -53,6 +53,11 @@ def is_known(dtype: int) -> bool:
     return dtype != UNKNOWN and dtype in _NAMES
 
 
+def is_rare(dtype: int) -> bool:
+    """Tell whether a type is neither ordinary nor still unknown."""
+    return dtype != UNKNOWN and dtype not in ORDINARY
+
+
 def name(dtype: int) -> str:
     """Return the name that ONNX's schemas and text syntax use, such as `float16`."""
     return _NAMES.get(dtype) or f"type{dtype}"

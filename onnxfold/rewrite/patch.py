@@ -222,7 +222,7 @@ def _rare_kernels(nodes: list[Node]) -> set[tuple[str, int]]:
         (node.op, value.dtype)
         for node in nodes
         for value in node.inputs + node.outputs
-        if value.dtype not in dtypes.ORDINARY and value.dtype
+        if dtypes.is_rare(value.dtype)
     }
 
 

@@ -29,8 +29,8 @@ def covered(reference: Reference, cases: Sequence[Case], provider: str) -> Itera
         yield f"{len(taken & sides)} of {len(sides)} If branches"
     if count := len(reference.subject.random_nodes):
         yield f"{counted(count, 'random operator')}, with the same draws in both models"
-    if any(case is reference.overriding for case in cases):
-        some = "" if len(reference.overridden) == len(reference.overridable) else "some of "
+    if varied := _varied_defaults(reference, cases):
+        some = "" if varied == len(reference.overridable) else "some of "
         yield f"other values for {some}the initializers that are also inputs"
 
 
@@ -45,13 +45,16 @@ def not_covered(reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
     for op, count in Counter(node.op_type for node in reference.stand_ins.nodes).items():
         rest = "all after that" if reference.stand_ins.guess is Guess.NONE else "made-up values stood in"
         yield f"{counted(count, f'{op} node')}, which onnxruntime cannot run, and {rest}"
-    varied = reference.overridden if any(case is reference.overriding for case in cases) else ()
-    if count := len(reference.overridable) - len(varied):
+    if count := len(reference.overridable) - _varied_defaults(reference, cases):
         yield f"{counted(count, 'overridable initializer')} ran only as stored"
     if void := [repr(name) for name in reference.outputs if all(_is_void(c.outputs[name]) for c in cases)]:
         yield f"in every run, {_listed(void)} was empty or NaN"
     if any(node.op_type == "SequenceMap" and _has_control_flow(node) for node in reference.nodes):
         yield "it is not known which branches and loops ran inside SequenceMap"
+
+
+def _varied_defaults(reference: Reference, cases: Sequence[Case]) -> int:
+    return len(reference.overridden) if any(case is reference.overriding for case in cases) else 0
 
 
 def _is_void(value: Any) -> bool:

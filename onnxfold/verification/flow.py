@@ -68,7 +68,7 @@ class Flow:
         is_container = any(word in op for op in ops for word in _CONTAINER_WORDS)
         is_container = is_container or not self.containers.isdisjoint(read)
         is_data = bool(data) or not RANDOM_OPS.isdisjoint(ops)
-        is_step = inherited and any(map(_is_step, inside))
+        is_step = is_data and inherited and any(map(_is_step, inside))
         for value in node.outputs:
             name = value.name
             self.rounding[name] = rounding

@@ -239,8 +239,9 @@ class Reference:
                 scalars[name] = np.asarray(~array if array.dtype == bool else array + 1, array.dtype)
             elif array.dtype.kind in "biu" and not np.array_equal(moved := np.roll(array, 1), array):
                 rolled[name] = moved  # Indices stay valid in another order.
-        attempts = (floats | scalars | rolled, floats | scalars, floats)
-        for changes in {len(changes): changes for changes in attempts if changes}.values():
+        # Where a run fails, the riskiest group is left out. An empty group would repeat a run.
+        attempts = [(rolled, floats | scalars | rolled), (scalars, floats | scalars), (floats, floats)]
+        for changes in (changes for riskiest, changes in attempts if riskiest):
             with suppress(RunError):
                 self.overriding, self.overridden = self.run(self.cases[0].feed | changes), set(changes)
                 self.cases.append(self.overriding)

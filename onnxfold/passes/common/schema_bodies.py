@@ -1,17 +1,29 @@
-"""What is needed to ask ONNX for an operator's function body, and where that body is not the operator."""
+"""Ask ONNX for an operator's function body, and tell where that body is not the operator."""
 
 from __future__ import annotations
 
-from onnx import TypeProto, helper
+from typing import Any
 
-from onnxfold.ir import Node, Value, dtypes
+from onnx import FunctionProto, NodeProto, TypeProto
+
+from onnxfold.ir import Node, dtypes
+from onnxfold.ir.to_proto import GraphWriter
+from onnxfold.ir.value_types import inferred_type
 
 
-def operand_type(value: Value) -> TypeProto:
-    if value.container is not None or not value.name:
-        return value.container or TypeProto()
-    sizes = None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
-    return helper.make_tensor_type_proto(value.dtype, sizes)
+def body_at(schema: Any, version: int, node: Node) -> FunctionProto:
+    """Return the body written for this opset. It may depend on the node's attributes and types."""
+    if version in schema.function_opset_versions:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    proto = NodeProto()
+    GraphWriter().node(node, proto)
+    types = [(inferred_type(value) or TypeProto()).SerializeToString() for value in node.inputs]
+    make = schema.get_context_dependent_function_with_opset_version
+    return FunctionProto.FromString(make(version, proto.SerializeToString(), types))
+
+
+def has_typed_inputs(node: Node) -> bool:
+    return all(value.dtype or value.container for value in node.inputs if value.name)
 
 
 def why_body_differs(node: Node) -> str | None:

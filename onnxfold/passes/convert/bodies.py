@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from onnx import FunctionProto, NodeProto
+from typing import Any
+
+from onnx import FunctionProto
 
 from onnxfold.ir import Node
-from onnxfold.ir.to_proto import GraphWriter
-from onnxfold.passes.common.schema_bodies import operand_type, why_body_differs
+from onnxfold.passes.common.schema_bodies import body_at, has_typed_inputs, why_body_differs
 
 
 def schema_body(node: Node) -> FunctionProto | None:
     """Return the body for the oldest opset that has one. Some depend on the node's attributes and types."""
-    schema = node.operator.schema
+    schema: Any = node.operator.schema  # Its stubs lack the calls that are needed here.
     if schema is None or why_body_differs(node):
         return None
-    if schema.function_opset_versions:  # type: ignore[attr-defined]
-        oldest = min(schema.function_opset_versions)  # type: ignore[attr-defined]
-        return FunctionProto.FromString(schema.get_function_with_opset_version(oldest))  # type: ignore[attr-defined]
-    versions = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-    if not versions or not all(value.dtype or value.container or not value.name for value in node.inputs):
+    if schema.function_opset_versions:
+        return body_at(schema, min(schema.function_opset_versions), node)
+    versions = schema.context_dependent_function_opset_versions
+    if not versions or not has_typed_inputs(node):
         return None
-    proto = NodeProto()
-    GraphWriter().node(node, proto)
-    types = [operand_type(value).SerializeToString() for value in node.inputs]
-    body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-        min(versions), proto.SerializeToString(), types
-    )
-    if not body:
+    function = body_at(schema, min(versions), node)
+    if not function.ByteSize():
         return None
-    function = FunctionProto.FromString(body)
     # It lists every output of the schema, and defines only those that this node has.
     defined = {name for inner in function.node for name in inner.output}
     function.output[:] = [name if name in defined else function.input[0] for name in function.output]

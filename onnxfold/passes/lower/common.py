@@ -15,12 +15,6 @@ Axes: TypeAlias = Sequence[int | None]
 _NOTABLE_BYTES = 1024
 
 
-def can_use(build: Builder, *operators: str) -> bool:
-    """Tell whether the opset has these operators, and the target too if there is one."""
-    target = build.context.target
-    return all(build.has(op) and (target is None or target.has(op)) for op in operators)
-
-
 def why_no_conv(build: Builder, dtype: int) -> str | None:
     if not dtype:
         return "the type of its input is not known"

@@ -83,7 +83,7 @@ class Region:
         if node.op in PRODUCTS:
             return self._is_layer(node, inside)
         # Runtimes have no Squeeze or Transpose for types like float8.
-        if any(value.dtype and value.dtype not in dtypes.ORDINARY for value in node.inputs + node.outputs):
+        if any(dtypes.is_rare(value.dtype) for value in node.inputs + node.outputs):
             return False
         if not self._works_in_layout(node):
             return False

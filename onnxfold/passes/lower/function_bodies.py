@@ -9,12 +9,11 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from onnx import FunctionProto, NodeProto, helper
+from onnx import FunctionProto, helper
 
 from onnxfold.ir import Model, Node
 from onnxfold.ir.operators import NEWEST_OPSET, Operator, operator
-from onnxfold.ir.to_proto import GraphWriter
-from onnxfold.passes.common.schema_bodies import operand_type, why_body_differs
+from onnxfold.passes.common.schema_bodies import body_at, has_typed_inputs, why_body_differs
 
 # Their meaning changed at this opset, though their inputs and attributes did not.
 _REDEFINED = {"GroupNormalization": 21, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
@@ -33,16 +32,9 @@ def body_for(node: Node, model: Model) -> FunctionProto | str | None:
     advice = f"; --opset {version} would allow it" if version > model.opset else ""
     if not _is_alike(node.operator, owner, list(node.attributes), len(node.inputs)):
         return f"ONNX defines no function body for it at opset {model.opset}{advice}"
-    if not all(value.dtype or value.container for value in node.inputs if value.name):
+    if not has_typed_inputs(node):
         return "the types of its inputs are not known"
-    if version in schema.function_opset_versions:
-        function = FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    else:
-        proto = NodeProto()
-        GraphWriter().node(node, proto)
-        types = [operand_type(value).SerializeToString() for value in node.inputs]
-        make = schema.get_context_dependent_function_with_opset_version
-        function = FunctionProto.FromString(make(version, proto.SerializeToString(), types))
+    function = body_at(schema, version, node)
     if not function.node:
         return "ONNX defines no function body for these attributes and inputs"
     misfit = _fit(function, node, model)

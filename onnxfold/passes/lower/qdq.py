@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.lower.common import arranged, axis_size, can_use, converted
+from onnxfold.passes.common.availability import can_use
+from onnxfold.passes.lower.common import arranged, axis_size, converted
 from onnxfold.passes.lower.qdq_weights import dequantized_weight, quantized_weight
 from onnxfold.passes.lower.quantization import (
     DEQUANTIZE,

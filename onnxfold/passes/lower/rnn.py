@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
+from onnxfold.passes.common.availability import can_use
 from onnxfold.passes.lower import rnn_steps
 from onnxfold.passes.lower.advice import how_to_fix
-from onnxfold.passes.lower.common import can_use
 from onnxfold.passes.lower.rnn_activations import activations_of
 from onnxfold.passes.lower.rnn_frame import Frame
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass

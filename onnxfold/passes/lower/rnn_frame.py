@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.lower.common import axis_size, can_use
+from onnxfold.passes.common.availability import can_use
+from onnxfold.passes.lower.common import axis_size
 from onnxfold.passes.lower.rnn_activations import Activation
 from onnxfold.passes.lower.rnn_cells import Cell, cell_class
 from onnxfold.rewrite import Builder

@@ -46,6 +46,7 @@ class Search:
         for top in model.graph:
             for node in top.walk():
                 self._nodes[node.name] = (len(self._nodes), node)
+        self._flags = [s.name for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)]
         self._tried: set[str] = set()
         self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(Recipe(self.signature.preferred(0))))
         self.is_light = is_light
@@ -87,7 +88,7 @@ class Search:
         if wide_values and self.base.floats == "normal":
             wide = self.attempt(replace(self.base, floats="wide", draw=3))
             self._keep(wide if wide and _nan_share(wide, infinite=True) == 0 else None)
-        flags = [s.name for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)]
+        flags = self._flags
         for name in flags[:_MOST_FLAGS] if len(flags) > 1 else ():  # So far they were all off or all on.
             self._keep(self.attempt(replace(self.base, choices={flag: flag == name for flag in flags})))
         if split_names and len(self._nodes) <= _TINY_NODES:
@@ -188,7 +189,7 @@ class Search:
 
     def _second(self) -> Case | None:
         start, wanted = self.signature.preferred(0), self.signature.preferred(1)
-        flags = {s.name: True for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)}
+        flags = dict.fromkeys(self._flags, True)
         # Flags go with the sizes, as a decoder's does with its cache. Sizes that had to be mended stay.
         sizes = {key: wanted[key] if size == start[key] else size for key, size in self.base.sizes.items()}
         recipe = replace(self.base, draw=1)

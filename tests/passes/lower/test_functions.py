@@ -21,6 +21,10 @@ def model_of(call, opset, shape="n,6,6"):
     return parse(f"(float[{shape}] x) => (float[{shape}] y) {{ y = {call} }}", WEIGHTS, opset=opset)
 
 
+def without(op):
+    return {"target": Target("t", denied=frozenset({op})), **ON}
+
+
 def name_in(call):
     return call.split("(")[0].split("<")[0]
 
@@ -45,7 +49,7 @@ def test_composites_are_expanded_and_not_fused_again(call, opset):
     ],
 )
 def test_a_body_serves_opsets_before_its_own(call, opset):
-    result = check(model_of(call, opset), target=Target("t", denied=frozenset({name_in(call)})), **ON)
+    result = check(model_of(call, opset), **without(name_in(call)))
     assert name_in(call) not in result.ops, result.log.skips
 
 
@@ -56,7 +60,7 @@ def test_plain_operators_stay_unless_they_are_named():
 
 
 def test_bodies_are_expanded_in_turn():
-    result = check(model_of("HardSwish(x)", 18), target=Target("t", denied=frozenset({"HardSigmoid"})), **ON)
+    result = check(model_of("HardSwish(x)", 18), **without("HardSigmoid"))
     assert not {"HardSwish", "HardSigmoid"} & set(result.ops)
 
 
@@ -66,8 +70,7 @@ def test_an_unknown_name_is_refused():
 
 
 def test_an_older_meaning_gets_no_newer_body():
-    target = Target("t", denied=frozenset({"Softmax"}))
-    (skip,) = check(model_of("Softmax<axis=1>(x)", 11), target=target, **ON).log.skips
+    (skip,) = check(model_of("Softmax<axis=1>(x)", 11), **without("Softmax")).log.skips
     assert skip.reason.endswith("--opset 13 would allow it")
 
 
@@ -76,10 +79,6 @@ def test_an_output_left_out_before_one_that_is_read():
         '(float[n,6] x) => (float[n,6] y, float[n,1] s) { y, "", s = LayerNormalization(x, g) }', WEIGHTS
     )
     assert "LayerNormalization" not in check(model, **ON).ops
-
-
-def without(op):
-    return {"target": Target("t", denied=frozenset({op})), **ON}
 
 
 @pytest.mark.parametrize(("axis", "scale"), [(1, (2,)), (1, (2, 1, 2)), (-1, (2, 1, 2))])
