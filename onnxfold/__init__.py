@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxfold.errors import (
     GateError,
+    InternalError,
     MismatchError,
     ModelError,
     OnnxfoldError,
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
     from onnxfold.rewrite import Builder
 
 __all__ = [
-    "Builder", "GateError", "MismatchError", "ModelError", "Node", "OnnxfoldError", "OptionError",
-    "OutputError", "Result", "UnverifiedError", "Value", "__version__", "optimize", "rule", "verify",
+    "Builder", "GateError", "InternalError", "MismatchError", "ModelError", "Node", "OnnxfoldError",
+    "OptionError", "OutputError", "Result", "UnverifiedError", "Value", "__version__", "optimize", "rule",
+    "verify",
 ]  # fmt: skip
 
 # Imported on first use, since every command and every worker starts by importing this package.

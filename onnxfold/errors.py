@@ -37,6 +37,12 @@ class OutputError(OnnxfoldError):
     exit_status = 3
 
 
+class InternalError(OnnxfoldError):
+    """A bug in a rule or in the check."""
+
+    exit_status = 3
+
+
 class GateError(OnnxfoldError):
     """A target, an opset or a budget is not met."""
 

@@ -67,6 +67,7 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
         frozenset(options.keep_nodes),
         frozenset(options.keep_ops),
         debug=options.debug,
+        strict=options.strict,
     )
 
 
@@ -143,6 +144,9 @@ def _asked_by_flags(options: Options, target: Target | None, source_opset: int) 
 
         asked.append(Selected(_find("edit-interface"), Edits(*edits)))
     opset, highest = options.opset, target.max_opset if target else None
+    conversion = options.passes.get("convert-opset", {})
+    if opset is None and "opset" in conversion:
+        opset = _select("convert-opset", options.passes).options.opset or None
     if opset is not None and not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise OptionError(
             f"--opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, the newest that onnx knows."
@@ -152,7 +156,7 @@ def _asked_by_flags(options: Options, target: Target | None, source_opset: int) 
     if opset is None and highest is not None and source_opset > highest:
         opset = highest
     if opset is not None:
-        asked.append(_select("convert-opset", {"convert-opset": {"opset": opset}}))
+        asked.append(_select("convert-opset", {"convert-opset": {**conversion, "opset": opset}}))
     if options.fp16:
         asked.append(_select("convert-fp16", options.passes))
     return asked

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
-from onnxfold.errors import OnnxfoldError
+from onnxfold.errors import InternalError, OnnxfoldError
 from onnxfold.ir import Model, Node, Value
 from onnxfold.rewrite import normal_form
 from onnxfold.rewrite.builder import Builder
@@ -168,7 +168,12 @@ class _Driver:
                 # costs one rewrite and not the run.
                 if self._plan.debug:
                     raise
-                self._context.warn(f"The rule {rule.name} failed on {node.label!r} and was skipped: {error}")
+                failure = f"internal error: the rule {rule.name} failed on {node.label!r}"
+                cause = f"({type(error).__name__}: {error}). --debug shows where"
+                if self._plan.strict:
+                    advice = f"--disable {selected.definition.name} leaves it out"
+                    raise InternalError(f"{failure} {cause}, and {advice}.") from error
+                self._context.warn(f"{failure} and was skipped {cause}.")
                 continue
             if patch is not None:
                 self._commit(node, patch, selected, rule)

@@ -38,3 +38,4 @@ class Plan(NamedTuple):
     stop_after: int | None = None
     bans: frozenset[Ban] = frozenset()
     debug: bool = False  # Raise a rule's own failure, where a normal run warns and goes on.
+    strict: bool = False  # Fail the run on it.
