@@ -44,7 +44,7 @@ class Runtime:
 
     def _session(self, model: bytes) -> Any:
         if model not in self._sessions:
-            import onnxruntime
+            from onnxfold.evaluate.ort import onnxruntime
 
             options = onnxruntime.SessionOptions()
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from onnxfold.collector import collector_paused
 from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError, UnverifiedError
+from onnxfold.installation import broken_mix
 from onnxfold.pipeline.checking import LazyCheck, as_file
 from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.report import ModelReport, Status, document, new_report
@@ -50,6 +51,8 @@ def optimize_model(
         from onnxfold.pipeline.optimization import Optimization
 
         job.model = Optimization(source, options, job.report, check, progress).run(output)
+        if options.verify and (mix := broken_mix()):
+            job.report["warnings"].append(mix)
     return job
 
 

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnxruntime as ort
 from onnx import ModelProto
 
 from onnxfold.errors import OptionError, did_you_mean
+from onnxfold.evaluate.ort import onnxruntime as ort
+from onnxfold.installation import broken_mix
 from onnxfold.verification.options import CheckOptions
 
 Values = dict[str, Any]  # Arrays, lists of arrays, maps and None, by name.
@@ -58,7 +59,6 @@ class Runtime:
 
     def __init__(self, options: CheckOptions) -> None:
         ort.set_default_logger_severity(4)
-        ort.disable_telemetry_events()
         self.provider = provider_named(options.provider or CPU)
         self._libraries = [Path(library).absolute() for library in options.custom_ops]
         self.opset_ran_as: int | None = None  # Set once a model has needed it.
@@ -134,6 +134,7 @@ def provider_named(name: str) -> str:
         if provider.lower() in (name.lower(), f"{name}ExecutionProvider".lower()):
             return provider
     hint = did_you_mean(name.upper(), [known.removesuffix("ExecutionProvider") for known in available])
+    hint = f" {mix}" if (mix := broken_mix()) else hint
     raise OptionError(f"this onnxruntime has no provider {name!r}, only {', '.join(available)}.{hint}")
 
 

@@ -12,9 +12,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import onnxruntime as ort
-
 from onnxfold.errors import ModelError, OptionError, UnverifiedError
+from onnxfold.evaluate.ort import onnxruntime as ort
 from onnxfold.io import weightless_proto
 from onnxfold.verification.check import Check
 from onnxfold.verification.options import CheckOptions
@@ -45,7 +44,6 @@ def time_models(
 ) -> dict[str, Any]:
     """Return plain data, in seconds. `speedup` is the first model's time over the second's, turn by turn."""
     ort.set_default_logger_severity(4)
-    ort.disable_telemetry_events()
     provider = provider_named(options.provider or CPU)
     for path in paths:  # Our own reader says better what is wrong with a file.
         weightless_proto(path, allow_outside_weights=options.allow_outside_weights)
