@@ -72,11 +72,16 @@ runs:
         REPORTS: ${{ inputs.reports }}
       run: |
         command=("$PYTHON" -I -m onnxfold optimize)
+        refuse() {
+          echo "error: $1" >&2
+          echo "exit-status=2" >> "$GITHUB_OUTPUT"
+          exit 2
+        }
         add_switch() {
           case "$2" in
             true | True | TRUE) command+=("--$1") ;;
             false | False | FALSE | "") ;;
-            *) echo "error: the input $1 takes true or false." >&2; exit 2 ;;
+            *) refuse "the input $1 takes true or false." ;;
           esac
         }
         add_switch check "$CHECK"
@@ -87,7 +92,7 @@ runs:
           rm -f -- "$REPORTS/report.$format"
           command+=("--report=$REPORTS/report.$format")
         done
-        words=$(printf '%s\n' "$ARGS" | xargs printf '%s\n')
+        words=$(printf '%s\n' "$ARGS" | xargs printf '%s\n') || refuse "the input args has an unmatched quote."
         add_lines() {
           while read -r line; do
             if [ -n "$line" ]; then command+=("$line"); fi

@@ -58,3 +58,13 @@ def test_the_main_step_passes_its_inputs_as_they_are(tmp_path, monkeypatch):
     assert ran.returncode == 4 and Path("outputs").read_text() == "exit-status=4\n"
     assert "gate-failed" in Path("summary").read_text(encoding="utf-8")
     assert len(list(Path("onnxfold-reports").iterdir())) == 4 and not Path("hacked").exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+def test_an_unmatched_quote_is_a_bad_option(tmp_path):
+    step = next(step for step in ACTION["runs"]["steps"] if step["id"] == "optimize")
+    inputs = {"ARGS": "--keep-nodes it's", "REPORTS": "reports", "GITHUB_OUTPUT": "outputs"}
+    command = ["bash", "-eo", "pipefail", "-c", step["run"]]
+    ran = subprocess.run(command, env=ENVIRONMENT | inputs, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 2 and "the input args has an unmatched quote" in ran.stderr
+    assert (tmp_path / "outputs").read_text() == "exit-status=2\n"

@@ -20,6 +20,7 @@ from onnxfold.verification.protocol import send
 # Not multiprocessing: its pools give up when a process dies, and Dask's workers may not use it.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.batch.worker import main; main()"
 _PATIENCE_SECONDS = 3.0
+_IN_THIS_PROCESS = threading.Lock()
 
 
 class Worker:
@@ -31,6 +32,11 @@ class Worker:
         self._closed = False
 
     def run(self, task: Task) -> ModelReport:
+        if getattr(sys, "frozen", False):  # Then `sys.executable` is the program itself, and no Python.
+            from onnxfold.batch.worker import perform
+
+            with _IN_THIS_PROCESS:
+                return perform(task)
         started = time.monotonic()
         try:
             process, is_new = self._ready_process()
@@ -104,4 +110,6 @@ def _cause(process: subprocess.Popen[bytes]) -> str:
     name = next((known.name for known in signal.Signals if -known == status), f"exit status {status}")
     if name == "SIGKILL":
         return "its process was killed (SIGKILL), perhaps for lack of memory. Try fewer --jobs."
+    if name == "SIGTERM":
+        return "its process was terminated (SIGTERM) by another program. Run the batch again to resume it."
     return f"its process died ({name}). Run it alone with --debug to see more."

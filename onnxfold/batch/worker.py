@@ -35,10 +35,13 @@ def main() -> None:
     try:
         replies.write(b"\0")
         while True:
-            send(replies, _perform(tasks.get()))
+            send(replies, perform(tasks.get()))
             gc.collect()
-    except (KeyboardInterrupt, BrokenPipeError):
+    except BrokenPipeError:
         os._exit(0)
+    except KeyboardInterrupt:  # The task has cleaned up. The parent may not have sent it, so let it see why.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _listen(incoming: IO[bytes], tasks: SimpleQueue[Task]) -> None:
@@ -50,7 +53,7 @@ def _listen(incoming: IO[bytes], tasks: SimpleQueue[Task]) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _perform(task: Task) -> ModelReport:
+def perform(task: Task) -> ModelReport:
     try:
         os.chdir(task.folder)
     except OSError as error:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from onnxfold.errors import OutputError
 from onnxfold.report.text import plain
 
 if TYPE_CHECKING:
@@ -32,7 +33,15 @@ def _print(text: str) -> None:
     try:
         click.echo(text, color=_has_color(sys.stdout))
     except BrokenPipeError:  # A reader such as `head` has had enough, which changes no exit status.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _give_up_on(sys.stdout)
+    except OSError as error:
+        _give_up_on(sys.stdout)
+        raise OutputError(f"standard output cannot be written: {error.strerror}.") from error
+
+
+def _give_up_on(stream: TextIO) -> None:
+    """What is still buffered would fail again as the program ends, and change its exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def print_traceback(error: BaseException) -> None:
@@ -51,7 +60,10 @@ def print_warning(message: str) -> None:
 
 def _print_labelled(label: str, color: str, message: str) -> None:
     line = f"{click.style(f'{label}:', fg=color, bold=True)} {plain(message)}"
-    click.echo(line, err=True, color=_has_color(sys.stderr))
+    try:
+        click.echo(line, err=True, color=_has_color(sys.stderr))
+    except OSError:  # The exit status is all that is left to tell how it went.
+        _give_up_on(sys.stderr)
 
 
 def is_terminal(stream: Any) -> bool:

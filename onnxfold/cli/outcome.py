@@ -10,6 +10,7 @@ import click
 
 from onnxfold.cli.console import print_blocks, print_error, print_traceback, print_warning
 from onnxfold.cli.group import explain
+from onnxfold.errors import OutputError
 from onnxfold.pipeline import Job, ModelReport, Options
 from onnxfold.report.blocks import Line
 from onnxfold.report.files import check_report_path, write_report
@@ -57,7 +58,10 @@ class Outcome:
         if not quiet:
             from onnxfold.report.content import terminal_blocks
 
-            print_blocks([Line(f"Config: {config}" if config else ""), *terminal_blocks(run)])
+            try:
+                print_blocks([Line(f"Config: {config}" if config else ""), *terminal_blocks(run)])
+            except OutputError as error:  # The exit status is about the models, which are done.
+                print_warning(str(error))
         for model in models:
             for warning in capped(warnings_of(model), _WARNINGS_SHOWN):
                 print_warning(f"{model['source']}: {warning}")

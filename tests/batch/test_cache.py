@@ -24,7 +24,7 @@ def task_for(options=OPTIONS):
 def _finished(_in_empty_folder):
     model = parse("(float[900] x) => (float[900] y) { y = Add(x, w) }", {"w": normal(900)})
     save(model, "in/m.onnx", save_as_external_data=True, location="w.bin")
-    assert worker._perform(task_for())["exit_status"] == 0
+    assert worker.perform(task_for())["exit_status"] == 0
 
 
 def test_a_hit_reads_no_model(monkeypatch):
@@ -71,13 +71,13 @@ def test_the_key_covers_options_their_files_and_versions(monkeypatch):
 
 def test_a_model_whose_weights_are_missing_is_tried_again():
     os.rename("in/w.bin", "in/away.bin")
-    assert worker._perform(task_for())["exit_status"] == 3
+    assert worker.perform(task_for())["exit_status"] == 3
     assert cache.look_up(task_for()) is None
 
 
 def test_a_check_that_was_cut_short_is_tried_again():
     task = task_for(Options(check_timeout=1e-9))
-    assert worker._perform(task)["status"] == "unverified"
+    assert worker.perform(task)["status"] == "unverified"
     assert cache.look_up(task) is None
 
 

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -92,3 +93,24 @@ def test_a_run_killed_midway_leaves_no_process_and_resumes(zoo, plugin, signal_n
     assert list(files_under("out")) == ["0/Relu.onnx"]
     resumed = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert resumed.returncode == 0 and "3 unverified (1 cached)" in resumed.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_a_worker_that_another_program_terminates_is_named_so(zoo, plugin):
+    zoo("Sin")
+
+    def terminate():
+        wait_until(Path("stuck").exists)
+        os.kill(int(Path("stuck").read_text().split()[0]), signal.SIGTERM)
+
+    threading.Thread(target=terminate, daemon=True).start()
+    ran = cli(*MISBEHAVING)
+    assert ran.status == 3 and "was terminated (SIGTERM)" in ran.err
+
+
+def test_a_frozen_program_does_a_batch_without_starting_itself(zoo, monkeypatch):
+    zoo("Relu", "Abs")
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(subprocess, "Popen", lambda *args, **details: pytest.fail("started a process"))
+    assert cli("optimize", "zoo", "-o", "out", "--no-verify").status == 0
+    assert list(files_under("out")) == ["0/Relu.onnx", "1/Abs.onnx"]

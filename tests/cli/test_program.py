@@ -75,3 +75,12 @@ def test_a_reader_that_goes_away_changes_no_status():
     ran = subprocess.run(command, env=ENVIRONMENT, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (ran.returncode, ran.stderr) == (0, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
+def test_a_full_output_stream_fails_only_a_command_whose_result_it_is():
+    with open("/dev/full", "w") as full:
+        streams = {"env": ENVIRONMENT, "stdout": full, "stderr": full}
+        assert subprocess.run([*PROGRAM, "optimize", "m.onnx", "--no-verify"], **streams).returncode == 0
+        assert subprocess.run([*PROGRAM, "inspect", "m.opt.onnx", "--json"], **streams).returncode == 3
+    assert os.path.exists("m.opt.onnx")
