@@ -44,6 +44,7 @@ class Rule(NamedTuple):
     operators: tuple[str, ...]
     function: RuleFunction
     keeps_bits: bool
+    may_round: bool  # Whether the driver must first ask what its results lead to.
 
 
 @dataclass(eq=False, repr=False)
@@ -64,15 +65,19 @@ class Pass:
     steps: list[StepFunction] = field(default_factory=list)
     finishers: list[Finisher] = field(default_factory=list)
 
-    def rule(self, *operators: str, keeps_bits: bool = False) -> Callable[[RuleFunction], RuleFunction]:
+    def rule(
+        self, *operators: str, keeps_bits: bool = False, exact: bool = False
+    ) -> Callable[[RuleFunction], RuleFunction]:
         """Add a rule that is tried on these operators. Its docstring's first line goes into the docs.
 
-        `keeps_bits` says that every result stays the same bit for bit, and that no arithmetic is
-        merged or moved. Only such rules are tried on frozen nodes.
+        `exact` says that each result comes from the same arithmetic on the same numbers. Any other rule
+        may round differently, and is refused where that could matter. `keeps_bits` says more: no arithmetic
+        is even merged or moved. Only such rules are tried on frozen nodes.
         """
 
         def register(function: RuleFunction) -> RuleFunction:
-            self.rules.append(Rule(name_of(function), summary_of(function), operators, function, keeps_bits))
+            name, may_round = name_of(function), not (exact or keeps_bits)
+            self.rules.append(Rule(name, summary_of(function), operators, function, keeps_bits, may_round))
             return function
 
         return register
@@ -113,7 +118,8 @@ def user_rule(operators: tuple[str, ...], name: str) -> Callable[[RuleFunction],
             _USER_PASSES.add(name)
         rules = PASSES[name].rules
         rules[:] = [rule for rule in rules if rule.name != name_of(function)]  # As a notebook does it.
-        return PASSES[name].rule(*operators)(function)
+        # Like a lowering, it is the user's own request.
+        return PASSES[name].rule(*operators, exact=True)(function)
 
     return register
 

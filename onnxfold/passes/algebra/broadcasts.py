@@ -14,7 +14,7 @@ from onnxfold.rewrite import Builder, Outcome
 _MANY_ELEMENTS = 1024
 
 
-@FORMULAS.rule("Add", "Sub", "Mul", "Div")
+@FORMULAS.rule("Add", "Sub", "Mul", "Div", exact=True)
 def give_scalar_full_rank(node: Node, build: Builder) -> Outcome:
     """A number beside a large tensor whose last axis is 1 gets that tensor's rank.
 

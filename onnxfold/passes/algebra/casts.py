@@ -25,7 +25,7 @@ def is_lossless(x: Value, dtype: int) -> bool:
     return dtype in _WIDER_FLOATS.get(x.dtype, ()) or holds_exactly(dtype, range_of(x))
 
 
-@CASTS.rule("Cast")
+@CASTS.rule("Cast", exact=True)
 def merge_casts(node: Node, build: Builder) -> Outcome:
     """A Cast reads past an earlier one that loses nothing, also through reshapes and Transposes."""
     value, target = node.inputs[0], node.attr("to")
@@ -57,7 +57,7 @@ def _can_skip(x: Value, middle: int, target: int) -> bool:
     return not (changes_kind and target in dtypes.INTEGERS) or is_lossless(x, target)
 
 
-@CASTS.rule("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
+@CASTS.rule("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", exact=True)
 def compare_without_cast(node: Node, build: Builder) -> Outcome:
     """Integers that are cast without loss only to be compared are compared as they are."""
     casts = [cast for value in node.inputs if (cast := value.sole_producer("Cast")) is not None]
@@ -75,7 +75,7 @@ def compare_without_cast(node: Node, build: Builder) -> Outcome:
     return build.like(node, *operands)
 
 
-@CASTS.rule("Gather", "GatherElements")
+@CASTS.rule("Gather", "GatherElements", exact=True)
 def index_without_cast(node: Node, build: Builder) -> Outcome:
     """Gather takes int32 indices as they are."""
     cast = node.inputs[1].sole_producer("Cast")
@@ -84,7 +84,7 @@ def index_without_cast(node: Node, build: Builder) -> Outcome:
     return build.like(node, node.inputs[0], cast.inputs[0])
 
 
-@CASTS.rule("OneHot")
+@CASTS.rule("OneHot", exact=True)
 def one_hot_without_cast(node: Node, build: Builder) -> Outcome:
     """OneHot into floats takes int32 indices as they are."""
     indices, depth, values = node.inputs

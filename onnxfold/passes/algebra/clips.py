@@ -22,7 +22,7 @@ def can_clip(dtype: int, build: Builder) -> bool:
     return dtype in (dtypes.FLOAT, dtypes.FLOAT16) or (build.opset >= 12 and dtype in _CLIPPED_SINCE_12)
 
 
-@ARITHMETIC.rule(*CLAMPS)
+@ARITHMETIC.rule(*CLAMPS, exact=True)
 def remove_idle_clip(node: Node, build: Builder) -> Outcome:
     """A Relu, Clip, Max or Min whose input always lies within its bounds goes."""
     clamp = as_clamp(node)
@@ -32,7 +32,7 @@ def remove_idle_clip(node: Node, build: Builder) -> Outcome:
     return clamp.x if clamp.low <= found.low and found.high <= clamp.high else None
 
 
-@ARITHMETIC.rule(*CLAMPS)
+@ARITHMETIC.rule(*CLAMPS, exact=True)
 def merge_clips(node: Node, build: Builder) -> Outcome:
     """Two of Relu, Clip, Max and Min with constant bounds become one."""
     outer = as_clamp(node)

@@ -14,7 +14,7 @@ from onnxfold.passes.common.readers import is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 
-@PADS.rule("Slice")
+@PADS.rule("Slice", exact=True)
 def fold_crop_into_padding(node: Node, build: Builder) -> Outcome:
     """Slicing off a Conv's edges, as causal convolutions do, reduces its padding or the Pad before it."""
     conv = node.inputs[0].sole_producer("Conv")

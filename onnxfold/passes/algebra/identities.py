@@ -33,7 +33,7 @@ def is_filled_with(value: Value, number: float) -> bool:
     return bool((const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number)
 
 
-@ARITHMETIC.rule(*_NEUTRAL)
+@ARITHMETIC.rule(*_NEUTRAL, exact=True)
 def remove_neutral_operand(node: Node, build: Builder) -> Outcome:
     """`x + 0`, `x - 0`, `x * 1`, `x / 1` and `x ** 1` are `x`, unless the constant enlarges the result."""
     for x, operand in operand_orders(node):
@@ -42,7 +42,7 @@ def remove_neutral_operand(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@ARITHMETIC.rule("Sum", "Max", "Min")
+@ARITHMETIC.rule("Sum", "Max", "Min", exact=True)
 def drop_neutral_operands(node: Node, build: Builder) -> Outcome:
     """Sum loses its zeros, and Max and Min their repeated operands and the infinities that never win."""
     neutral = {"Sum": 0, "Max": -math.inf, "Min": math.inf}[node.op]
@@ -55,7 +55,7 @@ def drop_neutral_operands(node: Node, build: Builder) -> Outcome:
     return needed[0] if len(needed) == 1 else build.like(node, *needed)
 
 
-@ARITHMETIC.rule("Neg")
+@ARITHMETIC.rule("Neg", exact=True)
 def cancel_negation(node: Node, build: Builder) -> Outcome:
     """`-(-x)` is `x`, and `-(a - b)` is `b - a`."""
     if (inner := node.inputs[0].made_by("Neg")) is not None:
@@ -66,7 +66,7 @@ def cancel_negation(node: Node, build: Builder) -> Outcome:
     return build.like(difference, *difference.inputs[::-1])
 
 
-@ARITHMETIC.rule("Add", "Sub")
+@ARITHMETIC.rule("Add", "Sub", exact=True)
 def absorb_negated_term(node: Node, build: Builder) -> Outcome:
     """`a + (-b)` is `a - b`, and `a - (-b)` is `a + b`."""
     for a, b in operand_orders(node):
@@ -75,7 +75,7 @@ def absorb_negated_term(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@ARITHMETIC.rule("Mul", "Div")
+@ARITHMETIC.rule("Mul", "Div", exact=True)
 def cancel_negated_factors(node: Node, build: Builder) -> Outcome:
     """`(-a) * (-b)` is `a * b`, and so for a quotient of floats."""
     left, right = (value.made_by("Neg") for value in node.inputs)
@@ -84,7 +84,7 @@ def cancel_negated_factors(node: Node, build: Builder) -> Outcome:
     return build.like(node, left.inputs[0], right.inputs[0])
 
 
-@ARITHMETIC.rule("Abs")
+@ARITHMETIC.rule("Abs", exact=True)
 def remove_needless_abs(node: Node, build: Builder) -> Outcome:
     """Abs of what cannot be negative goes, and so does a Neg before it."""
     x = node.inputs[0]
@@ -93,7 +93,7 @@ def remove_needless_abs(node: Node, build: Builder) -> Outcome:
     return x if range_of(x).low >= 0 and not shows_sign_of_zero(node.output) else None
 
 
-@ARITHMETIC.rule("Floor", "Ceil", "Round")
+@ARITHMETIC.rule("Floor", "Ceil", "Round", exact=True)
 def remove_needless_rounding(node: Node, build: Builder) -> Outcome:
     """Rounding what is already a whole number goes."""
     x = node.inputs[0]
@@ -102,7 +102,7 @@ def remove_needless_rounding(node: Node, build: Builder) -> Outcome:
     return x if from_integer or x.made_by("Floor", "Ceil", "Round", "Sign") or range_of(x).whole else None
 
 
-@ARITHMETIC.rule("Add", "Sub", "Mul", "Div")
+@ARITHMETIC.rule("Add", "Sub", "Mul", "Div", exact=True)
 def merge_integer_constants(node: Node, build: Builder) -> Outcome:
     """Two integer offsets, factors or positive divisors in a row become one."""
     dtype = node.output.dtype

@@ -17,14 +17,14 @@ _OPPOSITES = {
 }
 
 
-@LOGIC.rule("Not")
+@LOGIC.rule("Not", exact=True)
 def cancel_double_not(node: Node, build: Builder) -> Outcome:
     """Two Nots cancel."""
     inner = node.inputs[0].made_by("Not")
     return None if inner is None else inner.inputs[0]
 
 
-@LOGIC.rule("Not")
+@LOGIC.rule("Not", exact=True)
 def invert_comparison(node: Node, build: Builder) -> Outcome:
     """Not of a comparison is the opposite comparison, where no NaN can occur; `x != 0` is a Cast."""
     test = node.inputs[0].sole_producer("Equal", "Xor", *_OPPOSITES)
@@ -42,7 +42,7 @@ def invert_comparison(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@LOGIC.rule("And", "Or", "Xor", "Equal")
+@LOGIC.rule("And", "Or", "Xor", "Equal", exact=True)
 def remove_constant_truth(node: Node, build: Builder) -> Outcome:
     """And, Or, Xor or Equal with all true or all false is the other operand, its Not or the constant."""
     if node.inputs[0].dtype != dtypes.BOOL:
@@ -61,7 +61,7 @@ def remove_constant_truth(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@LOGIC.rule("And", "Or", "Xor")
+@LOGIC.rule("And", "Or", "Xor", exact=True)
 def merge_negated_operands(node: Node, build: Builder) -> Outcome:
     """`not a and not b` is `not (a or b)`, and so for Or; Xor drops both Nots."""
     left, right = (value.sole_producer("Not") for value in node.inputs)
@@ -73,7 +73,7 @@ def merge_negated_operands(node: Node, build: Builder) -> Outcome:
     return build.op("Not", build.op("Or" if node.op == "And" else "And", *operands))
 
 
-@LOGIC.rule("Or")
+@LOGIC.rule("Or", exact=True)
 def merge_less_or_equal(node: Node, build: Builder) -> Outcome:
     """`a < b or a == b` is `a <= b`, and so for Greater."""
     for first, second in operand_orders(node):
@@ -84,7 +84,7 @@ def merge_less_or_equal(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@LOGIC.rule("Where")
+@LOGIC.rule("Where", exact=True)
 def swap_negated_where(node: Node, build: Builder) -> Outcome:
     """Where on a Not swaps its branches instead."""
     condition, yes, no = node.inputs
@@ -92,7 +92,7 @@ def swap_negated_where(node: Node, build: Builder) -> Outcome:
     return None if negation is None else build.like(node, negation.inputs[0], no, yes)
 
 
-@LOGIC.rule("Where")
+@LOGIC.rule("Where", exact=True)
 def resolve_where(node: Node, build: Builder) -> Outcome:
     """Where with a uniform condition or equal branches is that branch, if it has the result's shape."""
     condition, yes, no = node.inputs
@@ -103,7 +103,7 @@ def resolve_where(node: Node, build: Builder) -> Outcome:
     return chosen if _decides_shape(chosen, node) else None
 
 
-@LOGIC.rule("Where")
+@LOGIC.rule("Where", exact=True)
 def merge_nested_where(node: Node, build: Builder) -> Outcome:
     """A Where inside a branch of one with the same condition has its choice made already."""
     for side in (1, 2):

@@ -21,7 +21,7 @@ _MAX_STEPS = 24
 _MAX_READERS = 8
 
 
-@LOOKUPS.rule("MatMul", "Gemm")
+@LOOKUPS.rule("MatMul", "Gemm", exact=True)
 def one_hot_product_to_gather(node: Node, build: Builder) -> Outcome:
     """One-hot rows times constant weights are a Gather. An index out of range still selects nothing."""
     source = node.inputs[0].sole_producer("OneHot", "Cast")
@@ -79,7 +79,7 @@ def _compared_indices(cast: Node, dense: Dense, build: Builder) -> Value | None:
     return build.squeeze(x, [-1]) if np.array_equal(classes.array.ravel(), np.arange(dense.inputs)) else None
 
 
-@LOOKUPS.rule("Gather")
+@LOOKUPS.rule("Gather", exact=True)
 def precompute_table(node: Node, build: Builder) -> Outcome:
     """Elementwise work on the rows gathered from a small table is done on the table instead."""
     table = node.inputs[0]

@@ -15,7 +15,18 @@ _CHOSEN_TYPES = frozenset({dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16, dtypes.I
 
 
 @FORMULAS.rule(
-    "Add", "Sub", "Mul", "Div", "Neg", "Cast", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Neg",
+    "Cast",
+    "Equal",
+    "Less",
+    "Greater",
+    "LessOrEqual",
+    "GreaterOrEqual",
+    exact=True,
 )
 def precompute_mask_values(node: Node, build: Builder) -> Outcome:
     """Scalar arithmetic on a cast mask, as in `(1 - mask) * -1e4`, becomes a Where, a Cast or the mask."""

@@ -43,7 +43,7 @@ def read_padding(value: Value) -> Padding | None:
     return Padding(x, amounts, fill)
 
 
-@PADS.rule("Pad")
+@PADS.rule("Pad", exact=True)
 def merge_pads(node: Node, build: Builder) -> Outcome:
     """Two Pads with the same constant become one."""
     first = node.inputs[0].sole_producer("Pad")
@@ -58,7 +58,7 @@ def merge_pads(node: Node, build: Builder) -> Outcome:
     return build.like(node, inner.x, amounts, node.input(2))
 
 
-@PADS.rule("Pad")
+@PADS.rule("Pad", exact=True)
 def fold_pad_into_windows(node: Node, build: Builder) -> Outcome:
     """Conv and AveragePool take over zero padding, and MaxPool padding that can never win."""
     padded = node.output

@@ -72,7 +72,7 @@ def _splits_on(trees: Node, columns: Columns) -> tuple[Array, Array, Array] | No
     return places, features[places], modes[places]
 
 
-@PREPROCESSING.rule(*_TREES)
+@PREPROCESSING.rule(*_TREES, exact=True)
 def fold_scaler_into_trees(node: Node, build: Builder) -> Outcome:
     """Each threshold becomes the raw float at which the scaled feature crosses it, so no decision changes."""
     for columns in _prepared_columns(node, _SCALER):
@@ -106,7 +106,7 @@ def _nth_float(ranks: Array) -> Array:
     return np.where(ranks < 0, -magnitudes, magnitudes)
 
 
-@PREPROCESSING.rule(*_TREES)
+@PREPROCESSING.rule(*_TREES, exact=True)
 def fold_imputer_into_trees(node: Node, build: Builder) -> Outcome:
     """Each split sends a missing value the way that the imputed value would go."""
     for columns in _prepared_columns(node, _IMPUTER):

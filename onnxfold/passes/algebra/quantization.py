@@ -15,7 +15,7 @@ _STORED_TYPES = frozenset({dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT1
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 
 
-@QUANTIZATION.rule("QuantizeLinear")
+@QUANTIZATION.rule("QuantizeLinear", exact=True)
 def remove_requantization(node: Node, build: Builder) -> Outcome:
     """Quantizing what was just dequantized with the same type, scale and zero point gives it back."""
     source = node.inputs[0].made_by("DequantizeLinear")
@@ -27,7 +27,7 @@ def remove_requantization(node: Node, build: Builder) -> Outcome:
     return source.inputs[0] if same else None
 
 
-@QUANTIZATION.rule("QuantizeLinear")
+@QUANTIZATION.rule("QuantizeLinear", exact=True)
 def remove_clip_before_saturation(node: Node, build: Builder) -> Outcome:
     """A Relu or Clip goes where the quantizer after it saturates no later."""
     clip = node.inputs[0].sole_producer("Relu", "Clip")

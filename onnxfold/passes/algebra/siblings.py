@@ -68,7 +68,7 @@ def _merges_otherwise(layer: Node) -> bool:
     return other is layer.inputs[0]
 
 
-@SIBLINGS.rule("MatMul", "Gemm")
+@SIBLINGS.rule("MatMul", "Gemm", exact=True)
 def merge_sibling_matmuls(node: Node, build: Builder) -> Outcome:
     """MatMuls and Gemms of one input with constant weights become one and a Split."""
     group = _siblings(node, _dense_kind, ("MatMul", "Gemm"))
@@ -96,7 +96,7 @@ def _conv_kind(conv: Node) -> Hashable | None:
     return conv.attribute_key(), (conv.inputs[1].shape or ())[1:]
 
 
-@SIBLINGS.rule("Conv")
+@SIBLINGS.rule("Conv", exact=True)
 def merge_sibling_convs(node: Node, build: Builder) -> Outcome:
     """Convs of one input with the same window become one and a Split."""
     # Runtimes keep images in a blocked layout from Conv to Conv, and would have to leave it for a Split.
@@ -121,7 +121,7 @@ def _integer_kind(node: Node) -> Hashable | None:
     return weight.dtype, shape[0], node.input(2)
 
 
-@SIBLINGS.rule("MatMulInteger")
+@SIBLINGS.rule("MatMulInteger", exact=True)
 def merge_sibling_integer_matmuls(node: Node, build: Builder) -> Outcome:
     """MatMulIntegers of one input become one, and so do the Casts, scales and biases after them."""
     group = _siblings(node, _integer_kind, (node.op,))
@@ -154,7 +154,7 @@ def _packed_kind(node: Node) -> Hashable | None:
     return layouts, tuple(item for item in node.attribute_key() if item[0] != "N")
 
 
-@SIBLINGS.rule(_NBITS)
+@SIBLINGS.rule(_NBITS, exact=True)
 def merge_sibling_packed_matmuls(node: Node, build: Builder) -> Outcome:
     """MatMulNBits of one input become one and a Split, with their packed weights side by side."""
     group = _siblings(node, _packed_kind, (_NBITS,))

@@ -57,7 +57,7 @@ def remove_single_split(node: Node, build: Builder) -> Outcome:
     return node.inputs[0] if len(node.outputs) == 1 else None
 
 
-@PASS.rule("MaxPool", "AveragePool")
+@PASS.rule("MaxPool", "AveragePool", exact=True)
 def remove_unit_pool(node: Node, build: Builder) -> Outcome:
     """A pool over single elements, without stride or padding, goes."""
     window = (*node.attr("kernel_shape"), *node.attr("strides", ()))

@@ -52,7 +52,7 @@ def _shuffle(build: Builder, x: Value, view: View) -> Value | None:
     return None
 
 
-@PASS.rule("Reshape")
+@PASS.rule("Reshape", exact=True)
 def fuse_block_shuffle(reshape: Node, build: Builder) -> Outcome:
     """Reshapes and Transposes that move square blocks become DepthToSpace or SpaceToDepth."""
     result, blocks = reshape.output, reshape.inputs[0]
@@ -93,7 +93,7 @@ def _phase(value: Value, block: int) -> tuple[Value, tuple[int, int]] | None:
     return value, (starts[2], starts[3])
 
 
-@PASS.rule("Concat")
+@PASS.rule("Concat", exact=True)
 def fuse_strided_slices(concat: Node, build: Builder) -> Outcome:
     """Every phase of a strided image, stacked on the channels as in YOLO's Focus, becomes SpaceToDepth."""
     block = math.isqrt(len(concat.inputs))

@@ -137,7 +137,7 @@ def _at_full_batch(build: Builder, table: Value, axis: int, x: Value, rows: Shap
     return build.op("Expand", table, build.concat([batch, *tail], 0))
 
 
-@PASS.rule("Concat")
+@PASS.rule("Concat", exact=True)
 def fuse_partial_rotation(concat: Node, build: Builder) -> Outcome:
     """The leading columns, rotated and joined with the rest again, become one RotaryEmbedding."""
     if len(concat.inputs) != 2 or concat.output.rank != 4 or concat.attr("axis") not in (3, -1):

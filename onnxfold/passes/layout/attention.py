@@ -54,7 +54,7 @@ def gather_repeated_heads(node: Node, build: Builder) -> Outcome:
     return follow(route, gathered, build)
 
 
-@ATTENTION.rule("MatMul")
+@ATTENTION.rule("MatMul", exact=True)
 def broadcast_single_head(node: Node, build: Builder) -> Outcome:
     """One head that all queries share need not be repeated, since MatMul broadcasts it."""
     queries, operand = node.inputs
@@ -78,7 +78,7 @@ def broadcast_single_head(node: Node, build: Builder) -> Outcome:
     return build.like(node, queries, build.like(swap, x)) if perm and perm[axis] == axis else None
 
 
-@ATTENTION.rule("Mul")
+@ATTENTION.rule("Mul", exact=True)
 def move_signs_into_sines(node: Node, build: Builder) -> Outcome:
     """The half that a rotary embedding negates in every layer is negated once, in the table of sines."""
     if node.output.dtype not in dtypes.FLOATS:

@@ -107,7 +107,7 @@ class _Ending:
         return pairs
 
 
-@HOIST.rule("If")
+@HOIST.rule("If", exact=True)
 def sink_common_end(node: Node, build: Builder) -> Outcome:
     """What both branches do last to their results is done once, after the If."""
     ending, longer = _Ending(node, build, returns_weights=False), _Ending(node, build, returns_weights=True)

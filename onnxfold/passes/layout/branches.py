@@ -75,7 +75,7 @@ def _signature(node: Node, moved: Mapping[Value, Value]) -> Hashable | None:
     return node.operator, inputs, tuple(bool(value.name) for value in node.outputs), node.attribute_key()
 
 
-@HOIST.rule("If")
+@HOIST.rule("If", exact=True)
 def hoist_common_start(node: Node, build: Builder) -> Outcome:
     """What both branches compute from outer values alone is computed before the If."""
     moved: dict[Value, Value] = {}

@@ -144,7 +144,7 @@ def joining_axis(shapes: Sequence[Shape], rows: Shape) -> int | None:
     return None
 
 
-@SPLITS.rule("Concat")
+@SPLITS.rule("Concat", exact=True)
 def concat_before_shared_work(node: Node, build: Builder) -> Outcome:
     """An elementwise operator or a change of shape on every operand of a Concat is done once, after it."""
     first = node.inputs[0].producer

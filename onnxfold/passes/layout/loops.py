@@ -208,7 +208,7 @@ def _always_runs(node: Node) -> bool:
     return starts and count is not None and len(count) == 1 and at_least(count[0], 1)
 
 
-@HOIST.rule("Loop", "Scan")
+@HOIST.rule("Loop", "Scan", exact=True)
 def hoist_loop_invariants(node: Node, build: Builder) -> Outcome:
     """What every trip would compute alike is computed before the loop, if that cannot make a run fail."""
     body, always_runs = node.attr("body"), _always_runs(node)

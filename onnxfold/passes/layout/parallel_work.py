@@ -130,7 +130,7 @@ def _side_by_side(weights: list[Value], sizes: list[int], back: int, build: Buil
     return build.const(np.concatenate(parts, -back), stem=weights[0].name)
 
 
-@SPLITS.rule("Split")
+@SPLITS.rule("Split", exact=True)
 def work_before_split(node: Node, build: Builder) -> Outcome:
     """Neighbouring pieces that go through the same operators go through them together."""
     axis = axis_of(node)
@@ -189,7 +189,7 @@ def _share(
     return replacements
 
 
-@SPLITS.rule("Slice")
+@SPLITS.rule("Slice", exact=True)
 def work_before_slices(node: Node, build: Builder) -> Outcome:
     """What is done to each trimmed copy of a tensor, such as a mask, is done once to all of it."""
     x = node.inputs[0]

@@ -40,7 +40,7 @@ def spelt_alike(reduction: Node, axes: list[int]) -> list[int]:
     return [-1] if is_last and min(reduction.ints("axes", 1) or [0]) < 0 else axes
 
 
-@MOVE.rule(*_KEEP_ONE_ELEMENT)
+@MOVE.rule(*_KEEP_ONE_ELEMENT, exact=True)
 def remove_unit_reduction(node: Node, build: Builder) -> Outcome:
     """A sum, mean, product or extreme over axes of size 1 only changes the shape."""
     x = node.inputs[0]
@@ -52,7 +52,7 @@ def remove_unit_reduction(node: Node, build: Builder) -> Outcome:
     return x if node.attr("keepdims") else build.squeeze(x, axes)
 
 
-@MOVE.rule(*sorted(RESHAPES))
+@MOVE.rule(*sorted(RESHAPES), exact=True)
 def fold_reshape_into_reduction(node: Node, build: Builder) -> Outcome:
     """Dropping or restoring the axes that were just reduced is the reduction's `keepdims`."""
     reduction = sole_producer_beside(node.inputs[0], node, *REDUCTIONS, *ARG_REDUCTIONS)

@@ -104,7 +104,7 @@ def reshaped_constant(value: Value, shape: Sequence[int], build: Builder) -> Val
     return build.derive(lambda array: array.reshape(shape), value, shape=shape)
 
 
-@MOVE.rule(*sorted(RESHAPES))
+@MOVE.rule(*sorted(RESHAPES), exact=True)
 def move_reshapes(node: Node, build: Builder) -> Outcome:
     """Elementwise operators work on another shape where that lets the Reshapes around them merge."""
     before, after = node.inputs[0].shape, node.output.shape
@@ -117,7 +117,7 @@ def move_reshapes(node: Node, build: Builder) -> Outcome:
     return None if maker is None else convert_region([maker], _View(before, after, build), build)
 
 
-@MOVE.rule("Unsqueeze", "Reshape")
+@MOVE.rule("Unsqueeze", "Reshape", exact=True)
 def drop_leading_ones(node: Node, build: Builder) -> Outcome:
     """Leading axes of size 1 need not be added where every reader would broadcast to them anyway."""
     x, padded = node.inputs[0], node.output
@@ -148,7 +148,7 @@ def drop_leading_ones(node: Node, build: Builder) -> Outcome:
     return replacements
 
 
-@MOVE.rule("Unsqueeze", "Reshape")
+@MOVE.rule("Unsqueeze", "Reshape", exact=True)
 def unsqueeze_before_pad(node: Node, build: Builder) -> Outcome:
     """Axes of size 1 are added before a Pad, where they meet another Reshape or let the Pad reach a Conv."""
     pad = sole_producer_beside(node.inputs[0], node, "Pad")

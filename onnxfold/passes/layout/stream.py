@@ -172,7 +172,7 @@ def _layer_before(add: Node) -> Node | None:
     return None
 
 
-@STREAM.rule("MatMul", *sorted(RESHAPES))
+@STREAM.rule("MatMul", *sorted(RESHAPES), exact=True)
 def flatten_batch_axes(node: Node, build: Builder) -> Outcome:
     """Linear layers, norms and activations work on one matrix of rows, where that saves nodes."""
     is_way_in = node.op != "MatMul" and node.output.rank == 2

@@ -18,7 +18,7 @@ from onnxfold.rewrite import Builder, Outcome
 GEMM_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
 
 
-@MOVE.rule("Transpose")
+@MOVE.rule("Transpose", exact=True)
 def move_transposes(node: Node, build: Builder) -> Outcome:
     """The operators between Transposes work on the other layout, where that leaves fewer Transposes."""
     readers, maker = readers_among(node.output, PERMUTABLE), node.inputs[0].made_by(*PERMUTABLE)
@@ -51,7 +51,7 @@ def _is_matrix_product(node: Node, build: Builder) -> bool:
     )
 
 
-@MOVE.rule("Gemm", "MatMul")
+@MOVE.rule("Gemm", "MatMul", exact=True)
 def fold_transpose_into_gemm(node: Node, build: Builder) -> Outcome:
     """A Transpose before a product of matrices becomes Gemm's `transA` or `transB`."""
     sources = [_swapped_matrix(value) for value in node.inputs[:2]]
@@ -63,7 +63,7 @@ def fold_transpose_into_gemm(node: Node, build: Builder) -> Outcome:
     return build.like(node, *inputs, **flags) if node.op == "Gemm" else build.op("Gemm", *inputs, **flags)
 
 
-@MOVE.rule("Transpose")
+@MOVE.rule("Transpose", exact=True)
 def fold_transpose_of_gemm(node: Node, build: Builder) -> Outcome:
     """The Transpose of a product of matrices is the product of their Transposes, in the other order."""
     product = sole_producer_beside(node.inputs[0], node, "Gemm", "MatMul")
@@ -82,7 +82,7 @@ def fold_transpose_of_gemm(node: Node, build: Builder) -> Outcome:
     return build.op("Gemm", right, left, **flags)
 
 
-@MOVE.rule("Einsum")
+@MOVE.rule("Einsum", exact=True)
 def fold_transpose_into_einsum(node: Node, build: Builder) -> Outcome:
     """A Transpose before or after an Einsum reorders the letters of its equation."""
     operands, arrow, result = node.attr("equation").replace(" ", "").partition("->")

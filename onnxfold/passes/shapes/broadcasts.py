@@ -22,7 +22,7 @@ _EXPANDABLE = dtypes.INTEGERS | {dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16, dt
 _NEUTRAL = {"Add": 0, "Or": 0, "Xor": 0, "Mul": 1, "And": 1, "Sub": 0, "Div": 1}
 
 
-@PASS.rule(*sorted(BROADCASTING), "Expand", "MatMul")
+@PASS.rule(*sorted(BROADCASTING), "Expand", "MatMul", exact=True)
 def drop_needless_broadcast(node: Node, build: Builder) -> Outcome:
     """An operand is read before its Expand, Tile or ConstantOfShape, if the result keeps its shape."""
     if node.output.shape is None or not may_read_spread(node):
@@ -60,7 +60,7 @@ def _keeps_shape(node: Node, index: int, small: Shape | None) -> bool:
     return small[-2:] == whole[-2:] and broadcast_shapes(left[:-2], right[:-2]) == result[:-2]
 
 
-@PASS.rule(*_NEUTRAL)
+@PASS.rule(*_NEUTRAL, exact=True)
 def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
     """Adding zeros or multiplying by ones, of any dynamic shape, is at most an Expand."""
     if not may_read_spread(node):
@@ -87,7 +87,7 @@ def _adds_no_axes(spread: Spread) -> bool:
     return spread.shape == () or bool(length and spread.shape and len(spread.shape) <= length[0])
 
 
-@PASS.rule(*sorted(BROADCASTING | UNARY))
+@PASS.rule(*sorted(BROADCASTING | UNARY), exact=True)
 def expand_last(node: Node, build: Builder) -> Outcome:
     """Elementwise work moves before an Expand, where there is less of it; on a filled tensor it folds."""
     if not may_read_spread(node) or node.output.dtype not in _EXPANDABLE or not build.has("Expand"):

@@ -86,7 +86,7 @@ def remove_empty_pad(node: Node, build: Builder) -> Outcome:
     return node.inputs[0] if pads is not None and all(pad == 0 for pad in pads) else None
 
 
-@PASS.rule("Resize", "Upsample")
+@PASS.rule("Resize", "Upsample", exact=True)
 def remove_same_size_resize(node: Node, build: Builder) -> Outcome:
     """A Resize that samples each element at its own place goes."""
     x = node.inputs[0]
