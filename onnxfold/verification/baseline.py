@@ -11,8 +11,6 @@ from onnxfold.verification.protocol import Job
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import Runtime
 
-_QUICK_SECONDS = 0.03  # A run this short cannot have made more tensors than memory holds.
-
 
 class Baseline:
     def __init__(self, job: Job, reference: Reference, runtime: Runtime) -> None:
@@ -21,6 +19,7 @@ class Baseline:
 
     def look_ahead(self) -> None:
         """Use the wait for the first candidate."""
+        _ = self.reference.edge_cases
         if self.blind:
             self.trace(self.blind[0])
         if self.job.edits.half:
@@ -57,6 +56,5 @@ class Baseline:
         if self._trace is None or self._trace[0] is not case:
             self._trace = None
             reference = self.reference
-            is_small = case.seconds < _QUICK_SECONDS
-            self._trace = case, Trace(reference.subject, case.feed, reference.outputs, is_small)
+            self._trace = case, Trace(reference.subject, case.feed, reference.outputs, case.is_quick)
         return self._trace[1]

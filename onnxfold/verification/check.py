@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from onnxfold.errors import UnverifiedError
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
-from onnxfold.verification.process import WorkerLostError, WorkerProcess
+from onnxfold.verification.process import TimeLimitError, WorkerLostError, WorkerProcess
 from onnxfold.verification.protocol import Compare, FirstFeed, IfLost, Job, MeasureRanges
 from onnxfold.verification.verdict import Verdict
 
@@ -55,14 +55,22 @@ class Check:
         Raises OptionError for bad data, test shapes or providers, and ModelError for an unreadable
         source or foreign candidate.
         """
+        request = Compare(Path(candidate).absolute())
         try:
-            return cast(Verdict, self._ask(Compare(Path(candidate).absolute())))
+            return cast(Verdict, self._ask(request))
         except WorkerLostError as lost:
             if (verdict := lost.note.verdict) is not None:
                 return verdict._replace(reason=f"{verdict.reason}, and before that was explained {lost}")
             if lost.crashed and lost.note.blames_candidate:
                 return Verdict("mismatch", f"{lost} on the second model, where the first one ran")
-            return Verdict("unverified", str(lost), cut_short=not lost.crashed)
+            verdict = Verdict("unverified", str(lost), cut_short=not lost.crashed)
+        return self._failure_to_load(request) or verdict
+
+    def _failure_to_load(self, request: Compare) -> Verdict | None:
+        with suppress(WorkerLostError), closing(WorkerProcess(self._job._replace(load_only=True))) as worker:
+            verdict = cast(Verdict, worker.ask(request))
+            return verdict if verdict.status == "mismatch" else None
+        return None
 
     def source_ranges(self) -> Mapping[str, float]:
         """Return the largest finite magnitude of each float tensor that the source computes.
@@ -91,8 +99,15 @@ class Check:
             return self._worker.ask(request)
         except (WorkerLostError, KeyboardInterrupt) as error:
             self.close()  # A late answer must not pass for the answer to the next question.
-            source_crashed = isinstance(error, WorkerLostError) and error.crashed and error.note == IfLost()
-            if self._job.cautious or not source_crashed:
+            if not isinstance(error, WorkerLostError) or isinstance(error, TimeLimitError):
                 raise
-        self._job = self._job._replace(cautious=True)
+            job, note = self._job, error.note
+            if error.crashed and note == IfLost() and not job.cautious:
+                self._job = job._replace(cautious=True)
+            elif (
+                note.trying and note.trying not in job.lost and not (error.crashed and note.blames_candidate)
+            ):
+                self._job = job._replace(lost={**job.lost, note.trying: error.crashed})
+            else:
+                raise
         return self._ask(request)

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from onnx import ModelProto
 
 from onnxfold.io import load_model
 from onnxfold.ir import dtypes
-from onnxfold.verification import coverage, half, tables
+from onnxfold.verification import coverage, default_session, half, long_sums, tables
 from onnxfold.verification.baseline import Baseline
 from onnxfold.verification.diagnosis import Finding, diagnose
+from onnxfold.verification.edges import EdgeComparison, Fault
 from onnxfold.verification.flow import rounding_of
+from onnxfold.verification.inputs.edge_cases import EMPTY, LEAST, SPLIT, EdgeCase
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.interface import interface_faults
-from onnxfold.verification.measure import Gap
+from onnxfold.verification.measure import Gap, is_void
 from onnxfold.verification.pairing import Pairing, Standard
 from onnxfold.verification.probes.stand_ins import NotComparableError
 from onnxfold.verification.protocol import IfLost
-from onnxfold.verification.runtime import RunError, Values
+from onnxfold.verification.runtime import RunError, Session, Values
 from onnxfold.verification.subject import Subject
 from onnxfold.verification.verdict import OutputDifference, Status, Verdict
 
@@ -29,16 +31,17 @@ _SLOWDOWN = 100  # A candidate that times out at this many times the source's ti
 class Comparison:
     """`label` is what lines call the candidate."""
 
-    def __init__(
-        self, baseline: Baseline, path: Path, label: str, announce: Callable[[IfLost], None]
-    ) -> None:
-        self._baseline, self._path, self._label, self._announce = baseline, path, label, announce
+    def __init__(self, baseline: Baseline, path: Path, label: str) -> None:
+        self._baseline, self._path, self._label = baseline, path, label
+        self._announce = baseline.reference.announce
         self._job, self._reference = baseline.job, baseline.reference
         self._cases = list(self._reference.cases)
         self._standard = Standard(self._job.options, self._job.foreign)
         self._worst: dict[str, tuple[Gap, float]] = {}
         self._findings: list[Finding] = []
         self._gaps_in_cover: list[str] = []
+        self._extras: list[str] = []
+        self._edges: list[EdgeCase] = []
 
     def verdict(self, proto: ModelProto, config: Mapping[str, str]) -> Verdict:
         reference = self._reference
@@ -61,7 +64,9 @@ class Comparison:
             return self._concluded("unverified", f"the output {lost[0]!r} could not be read from both models")
         self._standard = Standard(self._job.options, self._job.foreign, self._lowered(candidate))
         try:
-            suspects = self._compare_outputs(candidate)
+            with reference.risking(IfLost(blames_candidate=True)):
+                session = candidate.session()
+            suspects = self._compare_outputs(session)
         except RunError as error:
             slowest = max(case.seconds for case in self._cases)
             is_stuck = "finish" in error.cause and _SLOWDOWN * slowest < reference.run_seconds
@@ -69,7 +74,48 @@ class Comparison:
             status: Status = "mismatch" if is_stuck or not (error.exhausted or is_too_new) else "unverified"
             verdict = self._concluded(status, f"{self._label} does not run where the other does: {error}")
             return verdict._replace(cut_short=status == "unverified" and error.exhausted)
-        return self._judged(candidate, suspects)
+        if objection := self._objection(candidate, suspects):
+            return objection
+        self._announce(IfLost())
+        fault = self._edge_fault(candidate, session, bool(suspects))
+        del session
+        fault = fault or self._default_session_fault(candidate, bool(suspects))
+        if fault:
+            return self._concluded("mismatch", fault.reason, fault.tensor)
+        return self._agreement(bool(suspects))
+
+    def _edge_fault(self, candidate: Subject, session: Session, is_chaotic: bool) -> Fault | None:
+        reference, standard = self._reference, self._standard
+        edges = EdgeComparison(reference, candidate, self._outputs, standard, self._label)
+        fault = edges.first_fault(session, is_chaotic)
+        self._edges = edges.ran
+        self._extras += [f"edge cases: {', '.join(edges.covered)}"] if edges.covered else []
+        self._gaps_in_cover += edges.not_covered
+        self._gaps_in_cover += [f"{kind}, which onnxruntime did not survive" for kind in self._job.lost]
+        if fault or reference.search is None or standard.lowered or standard.is_strict:
+            return fault
+        if self._job.cautious or long_sums.KIND in self._job.lost:
+            return None
+        with reference.risking(IfLost(trying=long_sums.KIND)):
+            return long_sums.first_fault(reference.subject, candidate, reference.search, standard)
+
+    def _default_session_fault(self, candidate: Subject, is_chaotic: bool) -> Fault | None:
+        """A model that is not light runs once for each path, on its cheapest case, and on odd sizes."""
+        reference = self._reference
+        cases = [("", case) for case in self._cases]
+        sized = [(edge.kind, edge.case) for edge in self._edges if edge.case and edge.style is None]
+        if reference.search is None or not reference.search.is_light:
+            cases += [("", case) for kind, case in sized if kind == LEAST]
+            cases.sort(key=lambda item: -item[1].seconds)
+            cases = list({case.taken: (words, case) for words, case in cases}.values())
+            sized = [(kind, case) for kind, case in sized if kind in (EMPTY, SPLIT)]
+        if self._standard.lowered:  # See `is_known_limit`.
+            sized = [(kind, case) for kind, case in sized if kind != SPLIT]
+        cases += [(f" and {kind}", case) for kind, case in sized]
+        run = default_session.DefaultSession(reference, candidate, self._outputs, self._standard, self._label)
+        fault = run.first_fault(cases, is_chaotic, self._job.lost)
+        self._extras += [default_session.KIND] * run.ran
+        return fault
 
     def _lowered(self, candidate: Subject) -> float:
         if self._job.edits.half:
@@ -82,10 +128,9 @@ class Comparison:
         )
         return theirs if theirs > ours and theirs >= rounding_of(dtypes.FLOAT16) else 0.0
 
-    def _compare_outputs(self, candidate: Subject) -> list[Case]:
+    def _compare_outputs(self, session: Session) -> list[Case]:
         """Run the candidate as it is, and return the cases in which outputs differ."""
         self._announce(IfLost(blames_candidate=True))
-        session = candidate.session()
         seconds = self._reference.run_seconds
         results = [session.run(case.feed, self._outputs, seconds) for case in self._cases]
         self._announce(IfLost())
@@ -123,7 +168,8 @@ class Comparison:
             agrees = agrees and gap.peak <= tolerance
         return agrees
 
-    def _judged(self, candidate: Subject, suspects: Sequence[Case]) -> Verdict:
+    def _objection(self, candidate: Subject, suspects: Sequence[Case]) -> Verdict | None:
+        """Return a mismatch in the ordinary runs, or why they cannot be judged."""
         if self._standard.lowered and (overflow := self._overflow(candidate)):
             return self._concluded(
                 "mismatch", f"{self._label} loses {overflow[0]!r}: {overflow[1]}", overflow[0]
@@ -161,7 +207,7 @@ class Comparison:
             if finding.status == "unverified":
                 reason = f"the models differ at {finding.tensor!r}, but {finding.detail}"
                 return self._concluded("unverified", reason, finding.tensor)
-        return self._agreement(bool(suspects), bool(blind))
+        return None
 
     def _is_repeatable(self, case: Case) -> bool:
         """Tell whether probes leave a run as it was: they restart draws, and make float16 round."""
@@ -192,12 +238,15 @@ class Comparison:
         name = next(name for name, (gap, tolerance) in self._worst.items() if gap.peak > tolerance)
         return f"the output {name!r} has {self._worst[name][0]}"
 
-    def _agreement(self, outputs_differ: bool, blind: bool) -> Verdict:
+    def _agreement(self, outputs_differ: bool) -> Verdict:
+        blind = bool(self._baseline.blind)
         if operators := self._reference.stand_ins.operators:
             count = coverage.counted(len(self._outputs), "tensor")
             return self._concluded(
                 "unverified", f"onnxruntime lacks {', '.join(operators)}; {count} around it agree"
             )
+        if self._compared_nothing():
+            return self._concluded("unverified", "nothing was compared: the runs were empty or all NaN")
         if outputs_differ:
             return self._concluded("verified", "the model magnifies rounding, and agrees region by region")
         if blind and self._reference.has_loops:
@@ -210,6 +259,15 @@ class Comparison:
             )
         return self._concluded("verified", "the outputs agree")
 
+    def _compared_nothing(self) -> bool:
+        cases = [*self._cases, *(edge.case for edge in self._edges if edge.case and edge.kind != EMPTY)]
+        if self._job.options.data is not None and all(
+            case.feed and all(map(is_void, case.feed.values())) for case in cases
+        ):
+            return True
+        has_inner = any(finding.compared for finding in self._findings)
+        return not has_inner and all(is_void(case.outputs[name]) for case in cases for name in self._outputs)
+
     def _concluded(self, status: Status, reason: str, tensor: str | None = None) -> Verdict:
         reference = self._reference
         if status == "mismatch" and not reference.stand_ins.are_opaque:
@@ -220,6 +278,7 @@ class Comparison:
                 f"onnxruntime cannot run {lacking} here, and the graph around it changed",
             )
         covered = list(coverage.covered(reference, self._cases, self._baseline.runtime.provider))
+        covered += self._extras
         if inner := max((finding.compared for finding in self._findings), default=0):
             covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
         if regions := max((finding.regions for finding in self._findings), default=0):

@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from onnx import NodeProto
 
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.measure import is_float
+from onnxfold.verification.measure import is_void
 from onnxfold.verification.probes.protos import all_nodes
 from onnxfold.verification.probes.stand_ins import Guess
 from onnxfold.verification.reference import Reference
@@ -47,7 +46,7 @@ def not_covered(reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
         yield f"{counted(count, f'{op} node')}, which onnxruntime cannot run, and {rest}"
     if count := len(reference.overridable) - _varied_defaults(reference, cases):
         yield f"{counted(count, 'overridable initializer')} ran only as stored"
-    if void := [repr(name) for name in reference.outputs if all(_is_void(c.outputs[name]) for c in cases)]:
+    if void := [repr(name) for name in reference.outputs if all(is_void(c.outputs[name]) for c in cases)]:
         yield f"in every run, {_listed(void)} was empty or NaN"
     if any(node.op_type == "SequenceMap" and _has_control_flow(node) for node in reference.nodes):
         yield "it is not known which branches and loops ran inside SequenceMap"
@@ -55,12 +54,6 @@ def not_covered(reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
 
 def _varied_defaults(reference: Reference, cases: Sequence[Case]) -> int:
     return len(reference.overridden) if any(case is reference.overriding for case in cases) else 0
-
-
-def _is_void(value: Any) -> bool:
-    if not isinstance(value, np.ndarray):
-        return False
-    return not value.size or (is_float(value) and bool(np.isnan(value.flat[0]) and np.isnan(value).all()))
 
 
 def _has_control_flow(node: NodeProto) -> bool:

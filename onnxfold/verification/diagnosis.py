@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxfold.ir import Array, dtypes
-from onnxfold.verification.measure import Gap, is_float
-from onnxfold.verification.nudging import allowance, nudge
+from onnxfold.verification.measure import Gap, is_float, is_void, largest_finite
+from onnxfold.verification.nudging import allowance, is_exact, nudge
 from onnxfold.verification.pairing import Pairing
 from onnxfold.verification.probes import taps
 from onnxfold.verification.regions import Regions
@@ -18,6 +18,7 @@ from onnxfold.verification.runtime import RunError, Values
 from onnxfold.verification.verdict import Status
 
 _LOWERED_ACCUMULATION = 2.5  # Tolerances that the rounding of a whole model to float16 may add up to.
+_CANCELLED_ROUNDINGS = 8
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,15 @@ class Finding:
     status: Status
     tensor: str | None = None
     detail: str = ""
-    compared: int = 0  # Inner tensors.
+    compared: int = 0  # Inner tensors that hold something.
     regions: int = 0  # How many were compared on their own, if that was needed.
 
 
 def diagnose(pairing: Pairing) -> Finding:
     """Raises RunError if either model does not run with its probes."""
-    want, got, gaps = pairing.want, pairing.got, pairing.gaps
-    inner = len(gaps.keys() - set(pairing.outputs))
-    differing = [name for name in gaps if gaps[name].peak > pairing.tolerance(name)]
-    if pairing.foreign and set(pairing.outputs).isdisjoint(differing):
-        # Equal names on tensors of another shape are a coincidence.
-        differing = [name for name in differing if _shape(want[name]) == _shape(got[name])]
-    healed = pairing.healed(differing, gaps.keys() - set(differing))
-    standing = [name for name in differing if name not in healed]
+    gaps = pairing.gaps
+    inner = sum(not is_void(pairing.want[name]) for name in gaps.keys() - set(pairing.outputs))
+    standing, healed = _differences(pairing)
     if not standing:
         return Finding("verified", compared=inner)
     first = Finding("mismatch", standing[0], str(gaps[standing[0]]), inner)
@@ -56,6 +52,66 @@ def diagnose(pairing: Pairing) -> Finding:
     for name in regions.unsteady:
         return Finding("unverified", name, "rounding alone moves it too far to judge", inner)
     return Finding("verified", compared=inner, regions=regions.count)
+
+
+def diagnose_extremes(pairing: Pairing, exact_inputs: bool) -> Finding:
+    """Diagnose a run on edge values, where the source is often ill conditioned.
+
+    A region is at fault only if its error is more than cancellation in it explains, and more than the
+    source moves when all before it is nudged. Exact values that cross a step have no excuse.
+    """
+    gaps = pairing.gaps
+    standing, healed = _differences(pairing)
+    if not standing:
+        return Finding("verified")
+    for name in _moved_steps(pairing, standing) if exact_inputs else ():
+        return Finding("mismatch", name, str(gaps[name]))
+    regions = Regions(pairing, [name for name in gaps if name not in healed], standing)
+    faults = {
+        name: gap
+        for name, gap in regions.faults().items()
+        if not _is_cancellation(pairing, name, regions.values[name])
+    }
+    moved = _movement(pairing, list(faults)) if faults else {}
+    for name, gap in faults.items():
+        if gap.peak > allowance(pairing.rounding(name)).margin * moved[name].peak:
+            return Finding("mismatch", name, str(gap))
+    return Finding("verified", regions=regions.count)
+
+
+def _differences(pairing: Pairing) -> tuple[list[str], set[str]]:
+    """Return the differing tensors that count, and those after which the models agree again."""
+    want, got, gaps = pairing.want, pairing.got, pairing.gaps
+    differing = [name for name in gaps if gaps[name].peak > pairing.tolerance(name)]
+    if pairing.foreign and set(pairing.outputs).isdisjoint(differing):
+        # Equal names on tensors of another shape are a coincidence.
+        differing = [name for name in differing if _shape(want[name]) == _shape(got[name])]
+    healed = pairing.healed(differing, gaps.keys() - set(differing))
+    return [name for name in differing if name not in healed], healed
+
+
+def _moved_steps(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
+    """Yield the steps at which the models part, though no learned layer has made the values inexact."""
+    flow, want = pairing.source.flow, pairing.want
+    later = flow.below(standing)
+    for name in standing:
+        if name in pairing.after_step and name not in later:
+            layers = (flow.above([name]) | {name}) & flow.layers
+            is_early = all(layer in want and is_exact(want[layer]) for layer in layers)
+            if is_early and not _is_cancellation(pairing, name, pairing.got[name]):
+                yield name
+
+
+def _is_cancellation(pairing: Pairing, name: str, got: Any) -> bool:
+    """Tell whether an error is a few roundings of the largest number in its region."""
+    want = pairing.want[name]
+    if not (is_float(want) and is_float(got)) or want.shape != got.shape:
+        return False
+    known = pairing.feed | pairing.want
+    region = [known.get(other) for other in pairing.source.flow.above([name], stop_at=pairing.gaps)]
+    largest = max(map(largest_finite, filter(is_float, region)), default=0.0)
+    error = np.abs(want.astype(float) - got).max(initial=0, where=np.isfinite(want))
+    return bool(error <= _CANCELLED_ROUNDINGS * pairing.rounding(name) * largest)
 
 
 def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:

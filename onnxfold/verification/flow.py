@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
@@ -29,6 +29,10 @@ _STEPS = frozenset(
     | {"NonMaxSuppression", "Bernoulli", "Multinomial", "MatMulNBits", "QAttention", "MoE", "QMoE"}
 )
 _STEP_FAMILIES = ("Quantize", "DynamicQuantize", "QLinear", "TreeEnsemble")
+# Learned layers, which mix many elements by their weights.
+_LAYER_WORDS = ("Conv", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MoE")
+HEAD_DEPTH = 2  # Learned layers after which nothing is left of an input's whole, flat or offset values.
+_SUMMING_WORDS = ("ReduceSum", "ReduceMean", "ReduceL", "Normalization", "AveragePool", "LpPool")
 _CONTAINER_WORDS = ("Sequence", "Optional", "ZipMap")
 
 
@@ -47,6 +51,9 @@ class Flow:
         self.squashed: set[str] = set()
         self.steps: dict[str, str | None] = {}  # With the operator, unless it is somewhere in a body.
         self.containers: set[str] = set()  # All that may be other than a tensor.
+        self.layers: set[str] = set()  # The outputs of learned layers.
+        self.depth: dict[str, int] = {}  # The most learned layers on the way to each computed tensor.
+        self.early_sums: Counter[str] = Counter()  # The operators that sum before any learned layer.
         self._data = {value.name for value in graph.inputs if value.const is None}
         for value in (*graph.inputs, *graph.initializers):
             self.rounding[value.name] = rounding_of(_stated_type(value))
@@ -69,6 +76,10 @@ class Flow:
         is_container = is_container or not self.containers.isdisjoint(read)
         is_data = bool(data) or not RANDOM_OPS.isdisjoint(ops)
         is_step = is_data and inherited and any(map(_is_step, inside))
+        layers = sum(any(word in op for word in _LAYER_WORDS) for op in ops)
+        depth = layers + max((self.depth.get(name, 0) for name in data), default=0)
+        if is_data and not depth:
+            self.early_sums.update(op for op in ops if any(word in op for word in _SUMMING_WORDS))
         for value in node.outputs:
             name = value.name
             self.rounding[name] = rounding
@@ -77,7 +88,9 @@ class Flow:
             if not name or not is_data:
                 continue
             self._data.add(name)
-            self.parents[name] = data
+            self.parents[name], self.depth[name] = data, depth
+            if layers:
+                self.layers.add(name)
             for parent in data:
                 self.children[parent].append(name)
             if ops[0] in _SQUASHING or (ops[0] in LAYOUT_OPS and not self.squashed.isdisjoint(data)):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxfold.ir import Array
-from onnxfold.verification.measure import is_float
+from onnxfold.verification.measure import is_float, largest_finite
 from onnxfold.verification.runtime import Values
 from onnxfold.verification.subject import Subject
 
@@ -36,8 +36,8 @@ def float_tensors(subject: Subject, feed: Values) -> Iterator[tuple[str, Array]]
 def ranges_on(subject: Subject, feed: Values) -> dict[str, float]:
     """Return the largest finite magnitude of each float tensor."""
     tensors = [(name, value) for name, value in feed.items() if is_float(value)]
-    ranges = {name: _largest(value) for name, value in tensors}
-    ranges.update((name, _largest(value)) for name, value in float_tensors(subject, feed))
+    ranges = {name: largest_finite(value) for name, value in tensors}
+    ranges.update((name, largest_finite(value)) for name, value in float_tensors(subject, feed))
     return ranges
 
 
@@ -58,8 +58,3 @@ def first_overflow(candidate: Subject, feed: Values, ranges: dict[str, float]) -
             return name, "it overflows float16"
         after_infinity = True
     return None
-
-
-def _largest(value: Array) -> float:
-    magnitudes = np.abs(value)
-    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))

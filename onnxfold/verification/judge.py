@@ -11,6 +11,7 @@ import numpy as np
 from onnxfold.errors import ModelError
 from onnxfold.verification.baseline import Baseline
 from onnxfold.verification.comparison import Comparison
+from onnxfold.verification.loading import load_fault
 from onnxfold.verification.protocol import Compare, FirstFeed, IfLost, Job, MeasureRanges
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import MisfitError, RunError, Runtime
@@ -19,20 +20,25 @@ from onnxfold.verification.verdict import Verdict
 
 
 class Judge:
-    """Making one does all that needs no candidate. `announce` tells the parent what a crash would mean."""
+    """Making one runs the source. `announce` tells the parent what a crash would mean."""
 
     def __init__(self, job: Job, announce: Callable[[IfLost], None]) -> None:
         np.seterr(all="ignore")
         self._job, self._announce = job, announce
         self._baseline: Baseline | None = None
-        runtime = Runtime(job.options)
+        self._failure = RunError("it was not tried")
+        self._runtime = runtime = Runtime(job.options)
         try:
-            self._baseline = Baseline(job, Reference(job, runtime), runtime)
+            if not job.load_only:
+                self._baseline = Baseline(job, Reference(job, runtime, announce), runtime)
         except RunError as error:
             self._failure = error
-            return
-        with suppress(RunError):  # A comparison meets it again, and reports it.
-            self._baseline.look_ahead()
+
+    def look_ahead(self) -> None:
+        """Use the wait for the first candidate."""
+        if self._baseline is not None:
+            with suppress(RunError):  # A comparison meets it again, and reports it.
+                self._baseline.look_ahead()
 
     def answer(self, request: Compare | FirstFeed | MeasureRanges) -> object:
         """Return what was asked for, or a verdict that says why there is none."""
@@ -58,8 +64,12 @@ class Judge:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
         if self._baseline is None:
-            return self._why_not(first)
-        return Comparison(self._baseline, path, second, self._announce).verdict(proto, config)
+            verdict = self._why_not(first)
+        else:
+            verdict = Comparison(self._baseline, path, second).verdict(proto, config)
+        if verdict.status == "unverified" and (fault := load_fault(job, self._runtime, path)):
+            return Verdict("mismatch", f"{second} {fault}")
+        return verdict
 
     def _why_not(self, source: str) -> Verdict:
         error = self._failure

@@ -38,6 +38,7 @@ class Yardstick:
     rtol: float | None = None
     atol: float | None = None
     lowered: bool = False  # The other model computes in half precision by design.
+    extreme: bool = False  # On such inputs the source may overflow, and the other model need not.
 
     def rounding_for(self, value: Any) -> float:
         own = float(np.finfo(value.dtype).eps) if is_float(value) else 0.0
@@ -91,8 +92,11 @@ class Yardstick:
         a, b = want.astype(wide, copy=False).ravel(), got.astype(wide, copy=False).ravel()
         finite = np.isfinite(a) & np.isfinite(b)
         if not finite.all():
-            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-                return Gap(math.inf, float(np.mean((a != b) & ~(np.isnan(a) & np.isnan(b)))), _NON_FINITE)
+            # Kernels write the lowest float for a masked score that the specification gives as -Inf.
+            lowest = np.finfo(want.dtype).min
+            unlike = (np.maximum(a, lowest) != np.maximum(b, lowest)) & ~(np.isnan(a) & np.isnan(b))
+            if (unlike & ~finite & (np.isfinite(a) if self.extreme else True)).any():
+                return Gap(math.inf, float(np.mean(unlike)), _NON_FINITE)
             a, b = a[finite], b[finite]
         return self._between_finite(a, b, want) if a.size else Gap()
 
@@ -137,6 +141,20 @@ _NON_FINITE = "NaN or Inf in other places"
 
 def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def is_void(value: Any) -> bool:
+    """Tell whether a value holds nothing to compare: it is empty, or all NaN."""
+    if isinstance(value, list):
+        return all(map(is_void, value))
+    if not isinstance(value, np.ndarray):
+        return False
+    return not value.size or (is_float(value) and bool(np.isnan(value.flat[0]) and np.isnan(value).all()))
+
+
+def largest_finite(value: Array) -> float:
+    magnitudes = np.abs(value)
+    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
 
 
 def _bits(value: Array) -> Array:

@@ -20,6 +20,11 @@ def allowance(rounding: float) -> Allowance:
     return Allowance(rounding, 2, 1) if rounding > 1e-4 else Allowance(4 * rounding, 16, 10)
 
 
+def is_exact(value: Any) -> bool:
+    """Tell whether most elements are whole numbers, halves and the like, which no rounding has touched."""
+    return not is_float(value) or 2 * np.count_nonzero(nudge(value, 0, 0) != value) <= value.size
+
+
 def nudge(value: Any, share: float, seed: int, sign: int = 1) -> Any:
     """Move each element up or down at random, but for whole numbers, halves and the like: those are exact."""
     if not is_float(value):

@@ -25,6 +25,7 @@ class Standard:
     options: CheckOptions
     foreign: bool = False
     lowered: float = 0.0  # The rounding of the candidate's floats, where they are narrower by design.
+    extreme: bool = False  # The inputs are an edge case, on which the source itself may overflow.
 
     @property
     def is_strict(self) -> bool:
@@ -33,9 +34,12 @@ class Standard:
 
     def yardstick(self, flow: Flow, name: str) -> Yardstick:
         rounding = max(flow.rounding.get(name, 0.0), self.lowered)
-        return Yardstick(
-            rounding, name in flow.squashed, self.options.rtol, self.options.atol, bool(self.lowered)
-        )
+        rtol, atol = self.options.rtol, self.options.atol
+        return Yardstick(rounding, name in flow.squashed, rtol, atol, bool(self.lowered), self.extreme)
+
+    def agree(self, flow: Flow, name: str, want: Any, got: Any) -> bool:
+        yardstick = self.yardstick(flow, name)
+        return yardstick.gap(want, got).peak <= yardstick.tolerance(want)
 
 
 class Trace:
@@ -136,6 +140,8 @@ class Pairing:
         return Yardstick(self.source.flow.rounding.get(name, 0.0)).rounding_for(value)
 
     def is_blind(self, name: str) -> bool:
+        if self._standard.extreme:  # Flat values are then expected, and only the outputs matter.
+            return False
         if name not in self._blind:
             self._blind[name] = self._yardstick(name).is_blind(self.want[name])
         return self._blind[name]

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, IfLost, Job, send
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CheckBugError, IfLost, Job, send
 
 # Not multiprocessing: that imports the caller's script again, and refuses daemonic parents.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.verification.worker import main; main()"
@@ -28,10 +28,20 @@ class WorkerLostError(Exception):
         self.note, self.crashed = note or IfLost(), crashed
 
 
+class TimeLimitError(WorkerLostError):
+    """The worker was stopped at the check's time limit."""
+
+
+class WorkerTracebackError(Exception):
+    """Shows the worker's traceback as the cause of an error in this process."""
+
+
 class WorkerProcess:
     """Starts a worker on a job, and puts questions to it. It ends by itself when this process does."""
 
     def __init__(self, job: Job) -> None:
+        if getattr(sys, "frozen", False) or not sys.executable:  # It would start the program again.
+            raise WorkerLostError("the check needs a Python interpreter to start, and this program has none")
         self._timeout = job.options.timeout
         package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         # An empty entry is the current folder, where a stray numpy.py must not be picked up.
@@ -65,11 +75,13 @@ class WorkerProcess:
                 note = reply
             elif reply is _CLOSED:
                 raise self._cause_of_death(note)
+            elif isinstance(reply, CheckBugError):
+                raise reply from WorkerTracebackError(f"\n{reply.details}")
             elif isinstance(reply, Exception):
                 raise reply
             else:
                 return reply
-        raise WorkerLostError(f"the check did not finish within its time limit of {self._timeout:g} s", note)
+        raise TimeLimitError(f"the check did not finish within its time limit of {self._timeout:g} s", note)
 
     def close(self) -> None:
         """End the worker, and wait until it has let go of the files that it mapped."""

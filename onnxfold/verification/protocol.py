@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -20,6 +21,8 @@ class Job(NamedTuple):
     edits: InterfaceEdits
     foreign: bool
     cautious: bool = False  # Leave out the unusual inputs, since one may have crashed onnxruntime.
+    lost: Mapping[str, bool] = {}  # What earlier workers died `trying`, and whether by a crash.
+    load_only: bool = False  # Earlier workers could not finish, so see only whether the candidate loads.
 
 
 class Compare(NamedTuple):
@@ -39,6 +42,18 @@ class IfLost(NamedTuple):
 
     blames_candidate: bool = False  # For a crash: it is doing only what it has done with the source.
     verdict: Verdict | None = None  # The outputs differ, and no excuse has been found yet.
+    trying: str | None = None  # An extra kind of run, which another worker can leave out.
+
+
+class CheckBugError(RuntimeError):
+    """The check itself failed. Its text is the worker's exception, and `details` the traceback."""
+
+    def __init__(self, summary: str, details: str) -> None:
+        super().__init__(summary, details)
+        self.summary, self.details = summary, details
+
+    def __str__(self) -> str:
+        return f"an internal error in the check: {self.summary}"
 
 
 def send(stream: IO[bytes], message: object) -> None:

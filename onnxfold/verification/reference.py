@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,14 +16,15 @@ from onnxfold.errors import OptionError
 from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.verification.inputs import user_data
+from onnxfold.verification.inputs.edge_cases import EdgeCase, EdgeSearch
 from onnxfold.verification.inputs.search import Case, Search
 from onnxfold.verification.inputs.specs import Signature
-from onnxfold.verification.inputs.values import FeedMaker
+from onnxfold.verification.inputs.values import FeedMaker, Recipe
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.protos import all_graphs, copy_of
 from onnxfold.verification.probes.randomness import seed_like
 from onnxfold.verification.probes.stand_ins import Guess, StandIns, lacking_operator
-from onnxfold.verification.protocol import Job
+from onnxfold.verification.protocol import IfLost, Job
 from onnxfold.verification.runtime import MisfitError, RunError, Runtime, Session, Values
 from onnxfold.verification.subject import Subject, branches_taken, read_proto
 
@@ -35,8 +36,12 @@ _MOST_OVERRIDDEN = 16_000_000
 class Reference:
     """Making one runs the source. Raises RunError if it does not load, or no feed runs."""
 
-    def __init__(self, job: Job, runtime: Runtime) -> None:
-        self._job, self._runtime = job, runtime
+    def __init__(
+        self, job: Job, runtime: Runtime, announce: Callable[[IfLost], None] = lambda _: None
+    ) -> None:
+        self._job, self._runtime, self.announce = job, runtime, announce
+        self._note = IfLost()
+        self._run_limit: float | None = None
         self.proto, self._config = read_proto(job.source, job.options.allow_outside_weights)
         self.stored = {tensor.name for tensor in self.proto.graph.initializer}
         self._inputs = user_data.declared_inputs(self.proto.graph.input)
@@ -67,6 +72,60 @@ class Reference:
         """The longest that one run may take. A light model that takes long is in an endless loop."""
         return self._job.options.timeout / (15 if self._has_few_weights else 2)
 
+    @property
+    def edge_seconds(self) -> float:
+        """The longest that the source may take on an edge case, which can ask for any amount of work."""
+        return min(self.run_seconds, 2 + 20 * max(case.seconds for case in self.cases))
+
+    @contextmanager
+    def risking(self, note: IfLost) -> Iterator[None]:
+        """Tell the parent what it means if the worker dies within the block."""
+        outer, self._note = self._note, note
+        self.announce(note)
+        try:
+            yield
+        finally:
+            self._note = outer
+            self.announce(outer)
+
+    @cached_property
+    def edge_cases(self) -> list[EdgeCase]:
+        """Unusual inputs that the source takes. A candidate runs them in order, from its first draws."""
+        job, search = self._job, self.search
+        edges: list[EdgeCase] = []
+        if search is not None and not job.cautious and not self.stand_ins.operators:
+            self._run_limit = self.edge_seconds
+            finder = EdgeSearch(search, self.subject.flow, self._attempt_edge)
+            edges += finder.sizes(
+                # This kernel divides by zero on an empty batch, which would cost the worker.
+                empty=all(node.op_type != "GroupQueryAttention" for node in self.nodes),
+                split_names=not job.edits.trust_dim_names,
+                broadcasts=not job.foreign,  # Another tool may take dims of one name to broadcast alike.
+                long=not job.edits.half,
+            )
+            # A given tolerance, like half precision, is chosen for data of ordinary size.
+            if not job.edits.half and job.options.rtol is None and job.options.atol is None:
+                edges += finder.values(always_whole=bool(job.edits.inputs))
+            edges = [edge for edge in edges if edge.kind not in job.lost]
+            self._run_limit = None
+        if self.subject.random_nodes and any(edge.case for edge in edges):
+            self.rewind()
+            edges = [edge._replace(case=edge.case and self._again(edge.case)) for edge in edges]
+        self._session = None  # Lets go of the weights. Few comparisons need more runs.
+        return edges
+
+    def _attempt_edge(self, kind: str, recipe: Recipe) -> Case | None:
+        if self.search is None or kind in self._job.lost:
+            return None
+        with self.risking(IfLost(trying=kind)):
+            return self.search.attempt(recipe)
+
+    def _again(self, case: Case) -> Case | None:
+        """With other draws, a run may fail."""
+        with suppress(RunError):
+            return replace(self.run(case.feed), recipe=case.recipe)
+        return None
+
     def run(self, feed: Values) -> Case:
         """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
         counts = self._counter.counts
@@ -74,7 +133,7 @@ class Reference:
         start = time.process_time()
         self._runs += 1
         self._session = self._session or self.subject.counting_session()[0]
-        values = self._session.run(feed, names, self.run_seconds)
+        values = self._session.run(feed, names, self._run_limit or self.run_seconds)
         self._check_fit(values)
         taken = branches_taken(self._counter, values[counts] if counts else ())
         feed = feed | {name: values[name] for name in self._job.edits.inputs}
@@ -105,7 +164,6 @@ class Reference:
             try:
                 self._load()
                 self._find_cases()
-                self._session = None  # Lets go of the weights. Few comparisons need more runs.
                 return
             except RunError as error:
                 lacking = lacking_operator(error)
@@ -174,8 +232,7 @@ class Reference:
         self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
         search.find_basics()
         search.find_branches([] if self._job.cautious else self.branches)
-        trusts_names = self._job.foreign or edits.trust_dim_names
-        search.find_extremes(wide_values=not edits.half, split_names=not trusts_names)
+        search.find_extremes(wide_values=not edits.half)
         self.cases = list(search.cases)
         self._add_overriding_case()
         if self.subject.random_nodes and self._runs != len(self.cases):

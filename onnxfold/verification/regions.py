@@ -40,6 +40,7 @@ class Regions:
         self._ends = [name for name in standing if name not in cut]
         self.count = len(self._cuts) + len(self._ends)
         self.unsteady: list[str] = []
+        self.values: Values = {}  # What the candidate's regions computed.
 
     def faults(self) -> dict[str, Gap]:
         """Return the regions that differ by more than rounding, in order."""
@@ -72,6 +73,7 @@ class Regions:
                 if pairing.want[name].shape == pairing.got[name].shape or name in pairing.outputs
             ]
             computed = self._run_candidate(cuts)
+        self.values = computed | self.values
         gaps = {name: pairing.gap(name, value) for name, value in computed.items()}
         suspects = [
             name for name in pairing.gaps if name in gaps and gaps[name].peak > pairing.tolerance(name)

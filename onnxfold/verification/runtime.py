@@ -1,4 +1,4 @@
-"""onnxruntime sessions, with the same options for every model and no optimizations."""
+"""onnxruntime sessions, with the same options for every model and, unless asked for, no optimizations."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ CPU = "CPUExecutionProvider"
 FED = " (fed)"
 # A key of a session's config. Size nodes then run at once, and do not keep their inputs alive.
 SIZES_FIRST = "onnxfold.sizes_first"
+# Another key. The session then optimizes the graph and plans its memory as a plain InferenceSession does.
+DEFAULT_OPTIONS = "onnxfold.default_options"
 _NUMPY_TYPES = re.compile(r"bool|string|double|float(16)?|u?int(8|16|32|64)")
 _FAILED_NODE = re.compile(
     r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:"
@@ -35,13 +37,14 @@ _NOISE = re.compile(
 class RunError(Exception):
     """A model does not load or run.
 
-    `node` names the innermost node that failed, if one did. `exhausted`: time or memory ran out.
+    `node` and `operator` name the innermost node that failed, if any. `exhausted`: time or memory ran out.
     """
 
     def __init__(self, raw: str, exhausted: bool = False) -> None:
         failed = _FAILED_NODE.findall(raw)
         self.raw, self.exhausted = raw, exhausted
         self.node: str | None = failed[-1][1] if failed else None
+        self.operator: str | None = failed[-1][0] if failed else None
         self.cause = " ".join(_NOISE.sub(" ", _FAILED_NODE.sub(" ", raw)).split())[:300]
         super().__init__(f"{failed[-1][0]} node {self.node!r}: {self.cause}" if failed else self.cause)
 
@@ -84,7 +87,7 @@ class Runtime:
         try:
             session = ort.InferenceSession(model, options, providers=[self.provider], enable_fallback=0)
         except Exception as error:  # onnxruntime's errors share no base class.
-            raise RunError(str(error)) from None
+            raise RunError(str(error), exhausted=_is_out_of_memory(error)) from None
         session.disable_fallback()
         if self.provider not in session.get_providers():
             raise OptionError(f"{self.provider} is installed but did not start; check its drivers")
@@ -92,11 +95,12 @@ class Runtime:
 
     def _session_options(self, config: Mapping[str, str]) -> Any:
         options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        options.use_deterministic_compute = True
-        # Each shape is run about once, and an arena would hold the peak of every session.
-        options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+        if DEFAULT_OPTIONS not in config:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.use_deterministic_compute = True
+            # Each shape is run about once, and an arena would hold the peak of every session.
+            options.enable_mem_pattern = options.enable_cpu_mem_arena = False
         ours = {
             "session.disable_prepacking": "1",  # Packing would copy every weight.
             "session.intra_op.allow_spinning": "0",  # The optimizer needs the cores too.
@@ -175,12 +179,16 @@ class Session:
                 raise RunError(
                     f"one run did not finish in {seconds:.3g} s; --check-timeout allows more", exhausted=True
                 ) from None
-            if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
+            if _is_out_of_memory(error):
                 raise RunError("onnxruntime ran out of memory", exhausted=True) from None
             raise RunError(str(error)) from None
         finally:
             alarm.cancel()
         return dict(zip(names, map(_plain, results), strict=True))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return "bad_alloc" in str(error) or "Failed to allocate" in str(error)
 
 
 def _plain(value: Any) -> Any:

@@ -15,9 +15,9 @@ from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.verification.flow import Flow
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.branches import Branch, BranchCounter, with_branches_inlined
-from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, rename_inside
+from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, prune, rename_inside
 from onnxfold.verification.probes.randomness import is_random
-from onnxfold.verification.runtime import SIZES_FIRST, RunError, Runtime, Session, Values
+from onnxfold.verification.runtime import DEFAULT_OPTIONS, SIZES_FIRST, RunError, Runtime, Session, Values
 
 
 def read_proto(path: Path, allow_outside_weights: bool) -> tuple[ModelProto, Mapping[str, str]]:
@@ -68,6 +68,15 @@ class Subject:
     def session(self, probe: ModelProto | None = None) -> Session:
         return Session(self._runtime, probe or self.proto, self._config, bool(self.random_nodes))
 
+    def default_session(self) -> Session:
+        return Session(self._runtime, self.proto, {**self._config, DEFAULT_OPTIONS: "1"}, random=False)
+
+    def up_to(self, names: Sequence[str]) -> Subject:
+        """Return the part of the model that computes these tensors."""
+        proto = taps.exposing(self.proto, names)
+        prune(proto.graph)
+        return Subject(proto, self._config, self._runtime)
+
     def counting_session(self) -> tuple[Session, BranchCounter]:
         """Return a session that also says which branches it takes."""
         probe = copy_of(self.proto) if self._has_counted else ModelProto()
@@ -92,11 +101,15 @@ class Subject:
 
     def fetch(self, feed: Values, names: Sequence[str]) -> Values:
         """Return these tensors, but for those of a type that numpy lacks."""
+        if not names:  # onnxruntime loads no model without outputs.
+            return {}
         session = self.session(taps.exposing(self.proto, names))
         return session.run(feed, [name for name in dict.fromkeys(names) if session.can_fetch(name)])
 
     def sizes(self, feed: Values, names: Sequence[str]) -> dict[str, int]:
         """Count the elements of these tensors, without holding them all at once."""
+        if not names:
+            return {}
         config = {**self._config, SIZES_FIRST: "1"}
         try:
             session = Session(self._runtime, taps.measuring(self.proto, names), config, random=False)

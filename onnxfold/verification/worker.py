@@ -8,12 +8,13 @@ import pickle
 import signal
 import threading
 import time
+import traceback
 from queue import SimpleQueue
 from typing import IO, Any
 
 from onnxfold.errors import OnnxfoldError
 from onnxfold.verification import memory
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, Job, send
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CheckBugError, Job, send
 from onnxfold.verification.verdict import Verdict
 
 _WATCH_SECONDS = 0.025
@@ -33,6 +34,10 @@ def main() -> None:
         from onnxfold.verification.judge import Judge
 
         judge = Judge(job, lambda note: send(replies, note))
+        if requests.empty():
+            judge.look_ahead()
+    except ImportError as error:
+        failure = Verdict("unverified", " ".join(f"the check cannot start: {error}".split()))
     except Exception as error:
         failure = _answer_for(error)
     while True:
@@ -50,7 +55,8 @@ def _answer_for(error: Exception) -> object:
         return error
     if isinstance(error, MemoryError):
         return Verdict("unverified", "the check ran out of memory", cut_short=True)
-    return Verdict("unverified", " ".join(f"the check failed: {type(error).__name__}: {error}".split()))
+    summary = " ".join(f"{type(error).__name__}: {error}".split())
+    return CheckBugError(summary, "".join(traceback.format_exception(error)))
 
 
 def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:

@@ -127,4 +127,6 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
     with Check(source) as check:
         result = check.compare(source)
     assert result.status == status and "crashed" in result.reason
-    assert [job.cautious for job in jobs] == ([False, True] if status == "unverified" else [False])
+    assert [(job.cautious, job.load_only) for job in jobs] == (
+        [(False, False), (True, False), (True, True)] if status == "unverified" else [(False, False)]
+    )

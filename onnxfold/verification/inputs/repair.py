@@ -146,6 +146,10 @@ def _numbers(cause: str, node: Node | None) -> list[int]:
         math.prod(map(int, shape.split(",")))
         for shape in re.findall(r"\{(\d{1,9}(?:,\d{1,9})+)\}", cause)[-1:]
     ]
+    if node is not None and node.op in ("Split", "SplitToSequence"):  # The pieces add up to the axis.
+        pieces = small_constant(node.input(1))
+        found.insert(0, int(sum(node.attr("split", ()) if pieces is None else pieces.flat)))
+        found.append(len(node.outputs))
     for value in node.inputs if node else ():
         constant = small_constant(value)
         if constant is not None and constant.dtype.kind == "i" and constant.size <= 8:

@@ -38,6 +38,7 @@ class Role:
     fixed: dict[int, int] = field(default_factory=dict)  # Sizes that a weight forces, by axis.
     rank: int | None = None
     operand_of: tuple[str, int] | None = None  # An operator that takes it as a shape, an axis or a count.
+    resizes: str | None = None  # It holds the scales or the sizes by which this tensor is resized.
 
 
 def role_of(value: Value, dtype: int, rank: int | None) -> Role:
@@ -117,6 +118,8 @@ def _note_use(role: Role, node: Node, index: int, is_whole: bool) -> None:
         _note_comparison(role, op, other, is_whole)
     elif _LENGTH_INPUTS.get(op) == index:
         role.is_length = True
+    elif op in ("Resize", "Upsample") and index >= (1 if len(node.inputs) == 2 else 2):
+        role.resizes = node.inputs[0].name
     elif op == "IsNaN":
         role.may_be_nan = True
     elif op in _MASK_READERS and (op != "Where" or index == 0):
@@ -169,7 +172,7 @@ def _note_shape(role: Role, node: Node, index: int, dtype: int, rank: int | None
         and weight[0]
         and op in ("Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization")
     ):
-        channels = (weight[1] or 0) * node.attr("group") if op == "Conv" else weight[0]
+        channels = (weight[1] or 0) * node.attr("group", 1) if op == "Conv" else weight[0]
         role.fixed[1], role.rank = channels, len(weight) if len(weight) > 1 else 4
     elif weight and op == "MatMul":
         role.fixed[-1] = weight[-min(len(weight), 2)] or 0

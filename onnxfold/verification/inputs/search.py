@@ -23,7 +23,7 @@ _MOST_CASES = 24
 _MOST_FLAGS = 4
 _LIGHT_ELEMENTS = 100_000
 _LIGHT_SECONDS = 0.1  # Few weights and small inputs can still mean much work.
-_TINY_NODES = 200
+_QUICK_SECONDS = 0.03
 
 
 @dataclass
@@ -36,12 +36,17 @@ class Case:
     seconds: float  # Of processor time.
     recipe: Recipe | None = None
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether the run was too short to have made more tensors than memory holds."""
+        return self.seconds < _QUICK_SECONDS
+
 
 class Search:
     """Finds feeds on which the source runs. A light model, cheap to run, gets more of them."""
 
     def __init__(self, model: Model, maker: FeedMaker, run: Callable[[Values], Case], is_light: bool) -> None:
-        self._maker, self.signature, self._run = maker, maker.signature, run
+        self.maker, self.signature, self._run = maker, maker.signature, run
         self._nodes: dict[str, tuple[int, Node]] = {}
         for top in model.graph:
             for node in top.walk():
@@ -57,18 +62,18 @@ class Search:
         start = Recipe(self.signature.preferred(0))
         first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
-        self.is_light = self.is_light and self._maker.elements(self.base) <= _LIGHT_ELEMENTS
+        self.is_light = self.is_light and self.maker.elements(self.base) <= _LIGHT_ELEMENTS
         self.is_light = self.is_light and first.seconds <= _LIGHT_SECONDS
         has_mask = any(spec.role.is_mask for spec in self.signature.inputs)
         if self.signature.free or (self.signature.inputs and (self.is_light or has_mask)):
             self._keep(self._second())
         for spec in self.signature.inputs:
-            for setting in () if spec.name in self._maker.pins else settings_of(spec):
+            for setting in () if spec.name in self.maker.pins else settings_of(spec):
                 if not any(np.all(case.feed[spec.name] == setting) for case in self.cases):
                     self._keep(self._mended(replace(self.base, choices={spec.name: setting})))
 
-    def find_extremes(self, wide_values: bool, split_names: bool) -> None:
-        """Add long, odd and least sizes, values that reach clipping, and unequal dims of one name."""
+    def find_extremes(self, wide_values: bool) -> None:
+        """Add odd and least sizes, and values that reach clipping. Other models get them as edge cases."""
         if not self.is_light or not self.signature.inputs:
             return
         sizes = self.signature.sizes
@@ -81,7 +86,7 @@ class Search:
             paths = {case.taken: case.recipe for case in reversed(self.cases) if case.recipe}
             for recipe in reversed(paths.values()):
                 self._keep(self.attempt(replace(recipe, sizes=odd, draw=2)))
-                self._keep(self._smallest(recipe))
+                self._keep(next(filter(None, map(self.attempt, self.least(recipe))), None))
         elif self.signature.is_tabular:  # One row a run reaches few of a tree's leaves.
             for draw in range(5, _MOST_CASES):
                 self._keep(self.attempt(replace(self.base, draw=draw)))
@@ -91,9 +96,6 @@ class Search:
         flags = self._flags
         for name in flags[:_MOST_FLAGS] if len(flags) > 1 else ():  # So far they were all off or all on.
             self._keep(self.attempt(replace(self.base, choices={flag: flag == name for flag in flags})))
-        if split_names and len(self._nodes) <= _TINY_NODES:
-            for recipe in self._with_names_split():
-                self._keep(self.attempt(recipe))
 
     def find_branches(self, branches: list[Branch]) -> None:
         """Add feeds for the branches not yet taken. A new feed may open the way to inner branches."""
@@ -104,7 +106,7 @@ class Search:
                 if case.recipe is None or branch.node not in reached or self._has_taken(branch):
                     continue
                 condition = self._nodes[branch.node][1].inputs[0]
-                for recipe in variations_for(condition, self._maker, case.recipe):
+                for recipe in variations_for(condition, self.maker, case.recipe):
                     if repr(recipe) in self._tried:
                         continue
                     if (attempts := attempts - 1) < 0:
@@ -136,7 +138,7 @@ class Search:
 
     def attempt(self, recipe: Recipe) -> Case | None:
         try:
-            return self._case(recipe) if self._maker.elements(recipe) <= self._most_elements else None
+            return self._case(recipe) if self.maker.elements(recipe) <= self._most_elements else None
         except RunError:
             return None
 
@@ -157,20 +159,20 @@ class Search:
                 leads.setdefault(depth, (error, repairs(self.signature, current, error.cause, node)))
                 attempts //= 4 if error.exhausted else 1
             changes = (change for depth in sorted(leads, reverse=True) for change in leads[depth][1])
-            fitting = (change for change in changes if self._maker.elements(change) <= most_elements)
+            fitting = (change for change in changes if self.maker.elements(change) <= most_elements)
             current = next((change for change in fitting if repr(change) not in seen), None)
             seen.add(repr(current))
         raise leads[max(leads)][0]
 
     def _mended(self, recipe: Recipe, attempts: int = _LATER_ATTEMPTS) -> Case | None:
         try:
-            return self.repaired(recipe, attempts, 4 * self._maker.elements(recipe) + 4096)
+            return self.repaired(recipe, attempts, 4 * self.maker.elements(recipe) + 4096)
         except RunError:
             return None
 
     def _case(self, recipe: Recipe) -> Case:
         self._tried.add(repr(recipe))
-        return replace(self._run(self._maker.make(recipe)), recipe=recipe)
+        return replace(self._run(self.maker.make(recipe)), recipe=recipe)
 
     def _keep(self, case: Case | None) -> None:
         if case is not None and len(self.cases) < _MOST_CASES:
@@ -215,29 +217,14 @@ class Search:
                     break
         return best or self.attempt(recipe)
 
-    def _smallest(self, recipe: Recipe) -> Case | None:
-        """Edges weigh most in a small input, and a size of 1 broadcasts."""
+    def least(self, recipe: Recipe) -> Iterator[Recipe]:
+        """Yield small sizes, the least first. Edges weigh most in a small input, and 1 broadcasts."""
         sizes = self.signature.sizes
         open_keys = [k for k in self.signature.free if sizes[k].given is None and recipe.sizes[k] > 1]
         # Two thirds of the stride leaves a remainder at every halving, so windows reach into padding.
-        for thirds, floor in ((2, 1), (3, 2), (6, 3)):
+        for thirds, floor in ((2, 1), (3, 2), (6, 3)) if open_keys else ():
             least = {key: max(sizes[key].unit * thirds // 3, floor) for key in open_keys}
-            if least and (found := self.attempt(replace(recipe, sizes=recipe.sizes | least, draw=4))):
-                return found
-        return None
-
-    def _with_names_split(self) -> Iterator[Recipe]:
-        """Exporters reuse names for sizes that differ, so try the later dims of a name at others."""
-        places: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        for spec in self.signature.inputs:
-            for axis, dim in enumerate(spec.dims or ()):
-                if isinstance(dim, str):
-                    places[dim].append((spec.name, axis))
-        recipe = self.cases[min(1, len(self.cases) - 1)].recipe or self.base
-        for key, (first, *later) in [item for item in places.items() if len(item[1]) > 1][:3]:
-            size = recipe.sizes[key]
-            for dims in (dict.fromkeys(later, size + 1), dict.fromkeys(later, 1), {first: 1}):
-                yield replace(recipe, dims=dims)
+            yield replace(recipe, sizes=recipe.sizes | least, draw=4)
 
 
 def _nan_share(case: Case, infinite: bool = False) -> float:

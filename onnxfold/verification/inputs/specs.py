@@ -6,11 +6,13 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from onnx import TypeProto
 
 from onnxfold.ir import Model, Value, dtypes
+from onnxfold.verification.inputs.bounds import bounds_of
 from onnxfold.verification.inputs.columns import Column, columns_of
 from onnxfold.verification.inputs.roles import Role, role_of
 from onnxfold.verification.runtime import FED
@@ -44,6 +46,10 @@ class InputSpec:
     dims: list[int | str] | None  # Numbers, and keys of sizes.
     role: Role
     columns: list[Column] = field(default_factory=list)
+
+    @cached_property
+    def bounds(self) -> list[float]:
+        return bounds_of(self.value)
 
 
 def tensor_type_in(declared: TypeProto) -> TypeProto.Tensor:

@@ -15,13 +15,29 @@ from onnxfold.ir import Array, dtypes
 from onnxfold.verification.inputs.specs import InputSpec, Signature, Sizes
 from onnxfold.verification.runtime import Values
 
-FloatStyle = Literal["normal", "positive", "negative", "small", "wide", "zeros", "above one"]
+FloatStyle = Literal[
+    "normal",
+    "positive",
+    "negative",
+    "small",
+    "wide",
+    "zeros",
+    "above one",
+    "whole",
+    "bounds",
+    "signs",
+    "flat",
+    "offset",
+]
 IntStyle = Literal["by role", "small", "ones", "zeros"]
 Shape = tuple[int, ...]
 
 _WORDS = ("the", "quick", "Brown", "fox", "a", "of", "état", "12", "")
 _OPEN_SIZES = (3, 4, 5, 6, 2)  # For an input of unknown rank.
 _FEW = 4  # An input this small is a setting, such as a speed, rather than data.
+_EDGE_STYLES = ("whole", "bounds", "signs", "flat", "offset")
+_FLAT = 1024.0  # A power of two, whose sums and squares are exact.
+_OFFSET = 1000.0
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,14 @@ class FeedMaker:
             random = np.random.default_rng([self._seed, recipe.draw, zlib.crc32(ascii(spec.name).encode())])
             feed[spec.name] = _Filler(self.signature, spec, recipe, shapes, random).value(spec.type)
         return feed
+
+
+def takes_edge_values(spec: InputSpec) -> bool:
+    """Tell whether an input holds plain numbers, as opposed to indices, masks, sizes or categories."""
+    role = spec.role
+    is_number = spec.dtype in dtypes.FLOATS or (spec.dtype in dtypes.INTEGERS and any(spec.bounds))
+    has_role = role.is_mask or role.is_length or role.is_position or role.indexes or role.operand_of
+    return is_number and not (has_role or role.table_size or role.resizes or settings_of(spec))
 
 
 def settings_of(spec: InputSpec) -> Sequence[Any]:
@@ -122,6 +146,10 @@ class _Filler:
             return np.full(shape, settings[0])
         if spec.role.is_mask and self.recipe.ints == "by role" and shape:
             return self._mask(shape)
+        if spec.role.resizes:
+            return self._resize_operand(shape)
+        if self.recipe.floats in _EDGE_STYLES and takes_edge_values(spec) and not self._is_setting(shape):
+            return self._edge_values(shape)
         values = self._generic(shape)
         for position, column in enumerate(spec.columns):
             part = values[..., position] if len(spec.columns) > 1 else values
@@ -152,11 +180,59 @@ class _Filler:
             return self.random.uniform(1, 3, shape)
         if style in ("positive", "negative"):
             return self.random.uniform(0.05, 1, shape) * (1 if style == "positive" else -1)
-        if style == "normal" and math.prod(shape) <= _FEW and len(self.shapes) > 1 and len(shape) < 2:
+        if style in ("normal", *_EDGE_STYLES) and self._is_few(shape):
             return self.random.uniform(0.6, 1.2, shape)
-        scale = {"normal": 1, "small": 0.03, "wide": 8, "zeros": 0}[style]
+        scale = {"small": 0.03, "wide": 8, "zeros": 0}.get(style, 1)
         kind = np.float64 if self.spec.dtype == dtypes.DOUBLE else np.float32
         return self.random.standard_normal(shape, kind) * scale
+
+    def _is_few(self, shape: Shape) -> bool:
+        return math.prod(shape) <= _FEW and len(self.shapes) > 1 and len(shape) < 2
+
+    def _is_setting(self, shape: Shape) -> bool:
+        """A speed or a count of 1000 could ask for any amount of memory."""
+        return self._is_few(shape) and self.recipe.floats in ("flat", "offset", "whole")
+
+    def _edge_values(self, shape: Shape) -> Array:
+        style, random = self.recipe.floats, self.random
+        if style == "flat":
+            values = np.full(shape, _FLAT)
+        elif style == "offset":
+            values = _OFFSET + random.standard_normal(shape)
+        elif style == "signs":
+            values = random.choice((-1, 1), shape)
+        elif style == "bounds" and self.spec.bounds:
+            values = self._around(self.spec.bounds, shape)
+        else:  # Pixels, and counts.
+            values = np.where(
+                random.random(shape) < 0.5, self._spanning(256, shape), self._spanning(17, shape)
+            )
+        if self.spec.dtype in dtypes.INTEGERS:
+            limits = np.iinfo(dtypes.to_numpy(self.spec.dtype))
+            return np.clip(np.rint(values), limits.min, limits.max)
+        return np.asarray(values)
+
+    def _around(self, bounds: Sequence[float], shape: Shape) -> Array:
+        """Return the bounds, a value beyond each end, and round numbers between them."""
+        low, high = bounds[0], bounds[-1]
+        span = high - low or abs(high) or 1.0
+        step = 1.0 if span >= 8 else 2.0 ** math.floor(math.log2(span / 16))
+        count = math.prod(shape)
+        values = (math.floor(low / step) + self._spanning(int(span / step) + 2, (count,))) * step
+        marks = self.random.permutation([*bounds, low - span, high + span])[: max(count * 2 // 3, 1)]
+        values[: len(marks)] = marks
+        return self.random.permutation(values).reshape(shape)
+
+    def _resize_operand(self, shape: Shape) -> Array:
+        """Return scales or sizes that leave the batch and the channels alone, as most modes require."""
+        count, draw = math.prod(shape), self.recipe.draw
+        data = self.shapes.get(self.spec.role.resizes or "", ())
+        factors = np.ones(count)
+        inner = slice(2 if count > 2 else 0, None)
+        factors[inner] = np.resize(np.roll((2, 3, 1.5), draw), factors[inner].size)
+        if self.spec.dtype in dtypes.INTEGERS:
+            factors = np.ceil(factors * (data if len(data) == count else self.recipe.length_axis + 1))
+        return factors.reshape(shape)
 
     def _integers(self, shape: Shape) -> Array:
         role, style, random = self.spec.role, self.recipe.ints, self.random

@@ -96,6 +96,9 @@ def pair_nodes(ours: Sequence[NodeProto], theirs: Sequence[NodeProto]) -> dict[i
         lambda node: (node.op_type, *node.output[:1]),
         lambda node: (node.op_type, node.name),
         lambda node: node.op_type.removesuffix("Like"),  # A known shape can replace the template.
+        lambda node: node.op_type.removesuffix("Like").replace(
+            "Bernoulli", "RandomUniform"
+        ),  # Its definition.
     ]
     pairs: dict[int, int] = {}
     for key in keys:

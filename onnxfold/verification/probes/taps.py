@@ -51,6 +51,27 @@ def nudged_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str
     return probe
 
 
+def in_double(proto: ModelProto) -> ModelProto:
+    """Return a copy whose main graph computes in float64 what it did in float32. It takes the same feeds."""
+    probe = copy_of(proto)
+    graph = probe.graph
+    del graph.value_info[:]
+    singles = [info.name for info in graph.input if info.type.tensor_type.elem_type == dtypes.FLOAT]
+    singles += [tensor.name for tensor in graph.initializer if tensor.data_type == dtypes.FLOAT]
+    for node in graph.node:
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name, attribute.i) == ("Cast", "to", dtypes.FLOAT):
+                attribute.i = dtypes.DOUBLE
+            is_single = attribute.t.data_type == dtypes.FLOAT or attribute.name.startswith("value_float")
+            singles += node.output if is_single and node.op_type.startswith("Constant") else ()
+    doubles = {name: f"{name} (double)" for name in singles}
+    for node in graph.node:
+        node.input[:] = [doubles.get(name, name) for name in node.input]
+    for name, double in doubles.items():
+        add_node(graph, "Cast", [name], double, to=dtypes.DOUBLE)
+    return probe
+
+
 def lacks_numpy_type(declared: TypeProto) -> bool:
     kind = declared.tensor_type.elem_type
     return kind != TensorProto.UNDEFINED and kind not in _NUMPY_TYPES

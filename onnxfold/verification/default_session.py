@@ -1,0 +1,87 @@
+"""Load and run a candidate as its users will: with onnxruntime's own optimizer on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from onnxfold.verification.edges import Fault
+from onnxfold.verification.inputs.search import Case
+from onnxfold.verification.pairing import Standard
+from onnxfold.verification.protocol import IfLost
+from onnxfold.verification.reference import Reference
+from onnxfold.verification.runtime import RunError, Session, Values
+from onnxfold.verification.subject import Subject
+
+KIND = "default session options"
+_SOURCE = f"{KIND} on the source"
+_GROSS = 100  # Tolerances. The optimizer fuses the two models in different ways, which round differently.
+
+
+class DefaultSession:
+    """A fault counts only where the source works under these options, so it is loaded only then."""
+
+    def __init__(
+        self, reference: Reference, candidate: Subject, outputs: Sequence[str], standard: Standard, label: str
+    ) -> None:
+        self._reference, self._candidate, self._outputs = reference, candidate, outputs
+        self._standard, self._label = standard, label
+        self.ran = False
+
+    def first_fault(
+        self, cases: Sequence[tuple[str, Case]], is_chaotic: bool, lost: Mapping[str, bool]
+    ) -> Fault | None:
+        """Each case comes with words for it. `lost` is as in `Job`."""
+        if KIND in lost:
+            crashed = lost[KIND] and _SOURCE not in lost and all(self._on_source(c) for _, c in cases)
+            return Fault(f"with {KIND}, {self._label} crashes onnxruntime") if crashed else None
+        with self._reference.risking(IfLost(trying=KIND)):
+            try:
+                session = self._candidate.default_session()
+            except RunError as error:
+                if error.exhausted or self._source is None:
+                    return None
+                return Fault(f"with {KIND}, {self._label} does not load: {error}")
+            for words, case in cases:
+                if fault := self._fault_on(case, session, is_chaotic):
+                    return fault._replace(reason=f"with {KIND}{words}, {fault.reason}")
+        return None
+
+    def _fault_on(self, case: Case, session: Session, is_chaotic: bool) -> Fault | None:
+        try:
+            got = session.run(case.feed, self._outputs, self._reference.run_seconds)
+        except RunError as error:
+            if error.exhausted or not self._on_source(case):
+                return None
+            return Fault(f"{self._label} does not run where the other does: {error}")
+        self.ran = True
+        subject = self._reference.subject
+        if is_chaotic or subject.random_nodes:
+            return None
+        flow = subject.flow
+        stepped = flow.steps.keys() | flow.below(flow.steps)
+        for name in self._outputs:
+            yardstick, want = self._standard.yardstick(flow, name), case.outputs[name]
+            gap, tolerance = yardstick.gap(want, got[name]), yardstick.tolerance(want)
+            if name not in stepped and gap.peak > _GROSS * tolerance:
+                theirs = self._on_source(case)
+                if theirs and self._standard.agree(flow, name, want, theirs[name]):
+                    return Fault(f"the output {name!r} has {gap}", name)
+        return None
+
+    @cached_property
+    def _source(self) -> Session | None:
+        try:
+            with self._reference.risking(IfLost(trying=_SOURCE)):
+                return self._reference.subject.default_session()
+        except RunError:
+            return None
+
+    def _on_source(self, case: Case) -> Values | None:
+        if self._source is None:
+            return None
+        try:
+            with self._reference.risking(IfLost(trying=_SOURCE)):
+                return self._source.run(case.feed, self._outputs, self._reference.run_seconds)
+        except RunError:
+            return None

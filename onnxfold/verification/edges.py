@@ -1,0 +1,166 @@
+"""Run a candidate on the edge cases, and tell its faults from the source's own ill conditioning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.verification.diagnosis import Finding, diagnose, diagnose_extremes
+from onnxfold.verification.flow import HEAD_DEPTH
+from onnxfold.verification.heads import Heads
+from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, SPLIT, EdgeCase
+from onnxfold.verification.measure import is_float
+from onnxfold.verification.pairing import Pairing, Standard, Trace
+from onnxfold.verification.protocol import IfLost
+from onnxfold.verification.reference import Reference
+from onnxfold.verification.runtime import RunError, Session, Values
+from onnxfold.verification.subject import Subject
+
+
+class Fault(NamedTuple):
+    reason: str
+    tensor: str | None = None
+
+
+class EdgeComparison:
+    """Only a difference that is shown to be the candidate's is a fault. One left open is not covered."""
+
+    def __init__(
+        self, reference: Reference, candidate: Subject, outputs: Sequence[str], standard: Standard, label: str
+    ) -> None:
+        self._reference, self._candidate, self._outputs = reference, candidate, outputs
+        self._standard, self._label = standard, label
+        self._is_chaotic = False
+        self.ran: list[EdgeCase] = []  # The candidate ran on these as a whole.
+        self.covered: dict[str, None] = {}
+        self.not_covered: dict[str, None] = {}
+
+    def first_fault(self, session: Session, is_chaotic: bool) -> Fault | None:
+        """`is_chaotic`: the model is known to magnify rounding, so each run would need a diagnosis."""
+        self._is_chaotic = is_chaotic
+        edges = self._reference.edge_cases
+        if self._standard.lowered:  # Half precision is chosen for the ranges of ordinary data.
+            edges = [edge for edge in edges if edge.style is None and edge.kind != LONG]
+        if edges:
+            session.rewind()
+        for edge in edges:
+            try:
+                fault = self._on_heads(edge) if edge.case is None else self._on_whole(edge, session)
+            except RunError as error:
+                fault = self._failure(edge, error)
+            if fault:
+                return fault._replace(reason=f"on {edge.kind}, {fault.reason}")
+        return None
+
+    def _failure(self, edge: EdgeCase, error: RunError) -> Fault | None:
+        if error.exhausted or is_known_limit(edge, error, self._standard):
+            self.not_covered[f"{edge.kind}, on which {self._label} stops at {error}"] = None
+            return None
+        return Fault(f"{self._label} does not run where the other does: {error}")
+
+    def _on_whole(self, edge: EdgeCase, session: Session) -> Fault | None:
+        assert edge.case is not None
+        reference = self._reference
+        with reference.risking(IfLost(blames_candidate=True, trying=edge.kind)):
+            got = session.run(edge.feed, self._outputs, reference.run_seconds)
+        self.ran.append(edge)
+        want = edge.case.outputs
+        if fault := _lost_numbers(want, got):
+            return fault
+        if not (differing := self._differing(edge, want, got)):
+            self.covered[edge.kind] = None
+            return None
+        is_light = reference.search is not None and reference.search.is_light
+        if self._is_chaotic and not is_light:
+            return self._on_heads(edge)
+        self._is_chaotic = True
+        return self._diagnosed(edge, reference.subject, self._candidate, self._outputs, differing[0])
+
+    def _on_heads(self, edge: EdgeCase) -> Fault | None:
+        heads = self._heads
+        if heads is None:
+            self.not_covered[f"{edge.kind}, since the models share no early tensor"] = None
+            return None
+        source, candidate = heads.sessions
+        try:
+            with self._reference.risking(IfLost(trying=edge.kind)):
+                want = source.run(edge.feed, heads.outputs, self._reference.edge_seconds)
+        except RunError:
+            return None
+        with self._reference.risking(IfLost(blames_candidate=True, trying=edge.kind)):
+            got = candidate.run(edge.feed, heads.outputs, self._reference.run_seconds)
+        if differing := self._differing(edge, want, got):
+            fault = _lost_numbers(want, got)
+            if fault := fault or self._diagnosed(
+                edge, heads.source, heads.candidate, heads.outputs, differing[0]
+            ):
+                return fault
+        self.covered.pop(edge.kind, None)
+        self.covered[f"{edge.kind} (first layers)"] = None
+        return None
+
+    @cached_property
+    def _heads(self) -> Heads | None:
+        reference = self._reference
+        with suppress(RunError):
+            heads = Heads(
+                reference.subject, self._candidate, HEAD_DEPTH, reference.cases[0].feed, self._standard
+            )
+            if heads.outputs and heads.sessions:
+                return heads
+        return None
+
+    def _differing(self, edge: EdgeCase, want: Values, got: Values) -> list[str]:
+        standard, flow = self._standard_for(edge), self._reference.subject.flow
+        return [name for name in got if not standard.agree(flow, name, want[name], got[name])]
+
+    def _standard_for(self, edge: EdgeCase) -> Standard:
+        return replace(self._standard, extreme=edge.style is not None or edge.kind == EMPTY)
+
+    def _diagnosed(
+        self, edge: EdgeCase, source: Subject, candidate: Subject, outputs: Sequence[str], differing: str
+    ) -> Fault | None:
+        try:
+            with self._reference.risking(IfLost(trying=edge.kind)):
+                trace = Trace(source, edge.feed, outputs, edge.case is not None and edge.case.is_quick)
+                pairing = Pairing(trace, candidate, outputs, self._standard_for(edge))
+                finding = (
+                    diagnose(pairing) if edge.style is None else diagnose_extremes(pairing, edge.is_exact)
+                )
+        except RunError as error:
+            if edge.style is None and not error.exhausted:
+                return Fault(f"the tensor {differing!r} differs", differing)
+            finding = Finding("unverified", differing, "inner tensors could not be read")
+        if finding.status == "mismatch":
+            return Fault(f"the tensor {finding.tensor!r} has {finding.detail}", finding.tensor)
+        if finding.status == "unverified":
+            self.not_covered[
+                f"{edge.kind}: the models differ at {finding.tensor!r}, but {finding.detail}"
+            ] = None
+        else:
+            self.covered[edge.kind] = None
+        return None
+
+
+def is_known_limit(edge: EdgeCase, error: RunError, standard: Standard) -> bool:
+    """Tell whether onnxruntime refuses this input, loudly, in any model of the form that was asked for."""
+    if edge.kind == EMPTY:
+        return error.operator == "Attention"
+    # It plans the buffers of its own float16 casts by the names of dims.
+    return edge.kind == SPLIT and bool(standard.lowered) and "re-use buffer" in error.cause
+
+
+def _lost_numbers(want: Values, got: Values) -> Fault | None:
+    """No conditioning excuses a NaN or an infinity where the source has a number."""
+    for name, value in got.items():
+        is_alike = is_float(value) and is_float(want[name]) and value.shape == want[name].shape
+        if is_alike and not (finite := np.isfinite(value)).all():
+            ordinary = np.abs(want[name]) < np.finfo(want[name].dtype).max
+            if (ordinary & ~finite).any():
+                return Fault(f"the tensor {name!r} has NaN or Inf in place of numbers", name)
+    return None

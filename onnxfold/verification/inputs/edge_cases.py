@@ -1,0 +1,169 @@
+"""Choose the edge cases of a check: sizes and values that noise at small sizes never has."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from onnxfold.verification.flow import HEAD_DEPTH, Flow
+from onnxfold.verification.inputs.search import Case, Search
+from onnxfold.verification.inputs.values import FloatStyle, Recipe, takes_edge_values
+from onnxfold.verification.runtime import Values
+
+EMPTY, SPLIT, LEAST, LONG = "an empty batch", "unequal dims of one name", "least sizes", "a long axis"
+_VALUES: dict[FloatStyle, str] = {
+    "whole": "whole numbers",
+    "bounds": "values at the graph's bounds",
+    "signs": "ties",
+    "zeros": "zeros",
+    "flat": "flat values",
+    "offset": "offset values",
+    "wide": "large values",
+}
+_EXACT = ("whole", "bounds", "signs", "zeros", "flat")
+# Primes. The longest is tried only after a quick run of the next, since work may grow as a cube.
+_LONGEST, _LENGTHS = 2053, (263, 131, 67)
+_QUICK_SECONDS = 0.005
+_AFFORDABLE_SECONDS = 0.04
+_LONG_SECONDS = 0.1
+_ENOUGH_ROWS = 128
+_MOST_DRAWS = 32
+_MOST_KEYS = 3
+_MOST_COSTLY_SPLITS = 2
+
+Attempt = Callable[[str, Recipe], "Case | None"]
+
+
+class EdgeCase(NamedTuple):
+    kind: str
+    feed: Values
+    case: Case | None  # None where a run of the whole source costs too much.
+    style: FloatStyle | None = None  # None if only the sizes are unusual.
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the values are those that people feed exactly, so that a step must not move."""
+        return self.style in _EXACT
+
+
+class EdgeSearch:
+    """`attempt` runs the source on a recipe of some kind, and returns None where the source refuses it."""
+
+    def __init__(self, search: Search, flow: Flow, attempt: Attempt) -> None:
+        self._search, self._flow, self._attempt = search, flow, attempt
+        self._signature = signature = search.signature
+        self._open = [key for key in signature.free if signature.sizes[key].given is None]
+        self._small = search.cases[0]  # The cheapest run that has data in it.
+        self._roomy: Case | None = None  # A quick run with many rows.
+
+    def sizes(self, empty: bool, split_names: bool, broadcasts: bool, long: bool) -> Iterator[EdgeCase]:
+        """`broadcasts`: one of the dims that share a name may also be 1."""
+        search = self._search
+        if not search.is_light and (least := self._first(LEAST, search.least(search.base))):
+            self._small = least
+            yield EdgeCase(LEAST, least.feed, least)
+        found = [(EMPTY, self._first(EMPTY, self._empty()))] if empty else []
+        if split_names:
+            cases = filter(None, (self._attempt(SPLIT, recipe) for recipe in self._split(broadcasts)))
+            most = _MOST_COSTLY_SPLITS if self._small.seconds > _AFFORDABLE_SECONDS else None
+            found += [(SPLIT, case) for case in islice(cases, most)]
+        if long:
+            found += [(LONG, self._long(key)) for key in self._long_keys()]
+        yield from (EdgeCase(kind, case.feed, case) for kind, case in found if case)
+
+    def values(self, always_whole: bool) -> Iterator[EdgeCase]:
+        """Call `sizes` first. `always_whole`: the feed alone is not enough to run a candidate."""
+        search, start = self._search, self._roomy or self._small
+        specs = [
+            spec
+            for spec in self._signature.inputs
+            if spec.name not in search.maker.pins and takes_edge_values(spec)
+            if getattr(start.feed[spec.name], "size", 0)
+        ]
+        if not specs:
+            return
+        flow = self._flow
+        has_steps = any(flow.depth[name] <= HEAD_DEPTH for name in flow.steps)
+        wanted = {
+            "signs": has_steps,
+            "bounds": any(any(spec.bounds) for spec in specs),
+            "wide": not search.is_light,  # A light model has had them.
+        }
+        # A moved step or a broken tie shows in few rows of a hundred.
+        rows = max(math.prod(start.feed[spec.name].shape[:-1]) for spec in specs)
+        draws = min(_ENOUGH_ROWS // rows, _MOST_DRAWS, int(4 * _QUICK_SECONDS / max(start.seconds, 1e-6)))
+        for style, kind in _VALUES.items():
+            is_repeated = has_steps and style in ("whole", "bounds", "signs")
+            for draw in range(max(draws * is_repeated, 1) * wanted.get(style, True)):
+                recipe = replace(_recipe_of(start), floats=style, draw=2 * draw)
+                if start.seconds > _AFFORDABLE_SECONDS and not always_whole:
+                    yield EdgeCase(kind, search.maker.make(recipe), None, style)
+                elif case := self._attempt(kind, recipe):
+                    yield EdgeCase(kind, case.feed, case, style)
+
+    def _first(self, kind: str, recipes: Iterator[Recipe]) -> Case | None:
+        return next(filter(None, (self._attempt(kind, recipe) for recipe in recipes)), None)
+
+    def _empty(self) -> Iterator[Recipe]:
+        sizes, recipe = self._signature.sizes, self._search.base
+        batches = [key for key in self._open if sizes[key].kind == "batch"]
+        leading = [spec.dims[0] for spec in self._signature.inputs if spec.dims]
+        keys = batches or [key for key in self._open if key in leading and sizes[key].kind != "past"]
+        if keys:
+            yield replace(recipe, sizes=recipe.sizes | dict.fromkeys(keys, 0))
+
+    def _split(self, broadcasts: bool) -> Iterator[Recipe]:
+        """Exporters reuse names for sizes that differ, so try the later dims of a name at others."""
+        places: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for spec in self._signature.inputs:
+            for axis, dim in enumerate(spec.dims or ()):
+                if isinstance(dim, str):
+                    places[dim].append((spec.name, axis))
+        small = _recipe_of(self._small)
+        shared = [item for item in places.items() if len(item[1]) > 1][:_MOST_KEYS]
+        for to_one in (False, True)[: 1 + broadcasts]:
+            for key, (first, *later) in shared:
+                size = max(small.sizes[key], 2)
+                other = 1 if to_one else size + self._signature.sizes[key].unit
+                recipe = replace(small, sizes=small.sizes | {key: size}, draw=1)
+                for group in [later, [first], *[later[-1:]] * (len(later) > 1 and not to_one)]:
+                    yield replace(recipe, dims={**recipe.dims, **dict.fromkeys(group, other)})
+
+    def _long_keys(self) -> list[str]:
+        sizes, recipe = self._signature.sizes, self._search.base
+        keys = [key for key in self._open if not (recipe.sums and sizes[key].terms)]
+        inner = [key for key in keys if sizes[key].kind in ("plain", "spatial")]
+        return (inner or keys)[: _MOST_KEYS if self._small.seconds < _QUICK_SECONDS else 1]
+
+    def _long(self, key: str) -> Case | None:
+        """Return the longest run along one axis that is cheap, with a length that leaves remainders."""
+        small, size = _recipe_of(self._small), self._signature.sizes[key]
+        now = max(small.sizes[key], 1)
+
+        def at(length: int) -> Case | None:
+            lengths = dict.fromkeys((length, math.ceil(length / size.unit) * size.unit))
+            return self._first(LONG, (replace(small, sizes=small.sizes | {key: n}, draw=2) for n in lengths))
+
+        longer = [length for length in _LENGTHS if length > now] or [2 * now + 1]
+        # Much of a short sequence's time goes to reading weights, and does not grow.
+        growth = 0.5 if size.kind == "plain" else 1.0
+        cheap = [n for n in longer if self._small.seconds * (n / now) ** growth <= _LONG_SECONDS]
+        found = next(filter(None, map(at, cheap or longer[-1:] * (size.kind != "batch"))), None)
+        if found and found.seconds < 4 * _QUICK_SECONDS:
+            self._roomy = self._roomy or found
+        if (
+            found
+            and found.seconds < _QUICK_SECONDS
+            and _LENGTHS[0] <= _recipe_of(found).sizes[key] < _LONGEST
+        ):
+            return at(_LONGEST) or found
+        return found
+
+
+def _recipe_of(case: Case) -> Recipe:
+    assert case.recipe is not None
+    return case.recipe

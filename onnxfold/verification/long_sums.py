@@ -1,0 +1,72 @@
+"""Compare sums over millions of terms, where a kernel that adds one term at a time falls behind."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+from onnxfold.verification.edges import Fault
+from onnxfold.verification.heads import Heads
+from onnxfold.verification.inputs.search import Search
+from onnxfold.verification.inputs.values import Recipe
+from onnxfold.verification.measure import is_float
+from onnxfold.verification.pairing import Standard
+from onnxfold.verification.probes import taps
+from onnxfold.verification.runtime import RunError, Values
+from onnxfold.verification.subject import Subject
+
+KIND = "a sum of millions of terms"
+_TERMS = 1 << 22
+_MOST_ELEMENTS = 1 << 26  # In all tensors of one run.
+_MOST_KEYS = 3
+_MARGIN = 4
+
+
+def first_fault(source: Subject, candidate: Subject, search: Search, standard: Standard) -> Fault | None:
+    """Run the part before any learned layer, if the models sum in different ways there."""
+    if source.flow.early_sums == candidate.flow.early_sums:
+        return None
+    signature, base = search.signature, search.base
+    keys = [key for key in signature.free if signature.sizes[key].given is None]
+    with suppress(RunError):
+        heads = Heads(source, candidate, 0, search.cases[0].feed, standard)
+        for key in keys[::-1][:_MOST_KEYS] if heads.outputs else ():
+            with suppress(RunError):
+                least = replace(base, sizes=base.sizes | dict.fromkeys(keys, 1))
+                feed = _long_feed(heads.source, search, least, key)
+                if feed and (fault := _fault_on(heads, feed, standard)):
+                    return fault
+    return None
+
+
+def _long_feed(head: Subject, search: Search, least: Recipe, key: str) -> Values | None:
+    """Return None unless the tensors grow no faster than the axis."""
+
+    def feed_at(length: int) -> Values:
+        return search.maker.make(replace(least, sizes=least.sizes | {key: length}))
+
+    def elements_at(length: int) -> int:
+        feed = feed_at(length)
+        inner = head.sizes(feed, [name for name in head.flow.parents if name not in head.flow.containers])
+        return sum(inner.values()) + sum(getattr(value, "size", 0) for value in feed.values())
+
+    short, double = elements_at(64), elements_at(128)
+    if not short < double <= 2 * short:
+        return None
+    return feed_at(min(_TERMS, _MOST_ELEMENTS * 64 // (double - short)))
+
+
+def _fault_on(heads: Heads, feed: Values, standard: Standard) -> Fault | None:
+    """Either model may be the less exact, so the source in float64 decides."""
+    flow = heads.source.flow
+    want, got = (session.run(feed, heads.outputs) for session in heads.sessions)
+    names = [n for n in want if is_float(want[n]) and not standard.agree(flow, n, want[n], got[n])]
+    if not names:
+        return None
+    exact = heads.source.session(taps.in_double(heads.source.up_to(names).proto)).run(feed, names)
+    for name in names:
+        yardstick, truth = standard.yardstick(flow, name), exact[name].astype(want[name].dtype)
+        ours, theirs = yardstick.gap(truth, want[name]), yardstick.gap(truth, got[name])
+        if theirs.peak > _MARGIN * (yardstick.tolerance(truth) + ours.peak):
+            return Fault(f"on {KIND}, the tensor {name!r} has {theirs}", name)
+    return None
