@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from onnxfold.ir import Value, dtypes
+from onnxfold.passes.algebra.ranges import range_of
 from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.fuse.masks import inspected, limits_of
@@ -15,7 +16,7 @@ from onnxfold.passes.fuse.views import REORDERING
 from onnxfold.rewrite import Builder
 
 _MAX_DEPTH = 8
-_FLAG_FACTOR = -1e4  # What is multiplied by this or less holds flags, as in `(1 - mask) * -10000`.
+_FLAG_FACTOR = -1e4  # On regular inputs, this or less multiplies flags, as in `(1 - mask) * -10000`.
 _MOVING = ("Expand", "Slice", "Gather", "Tile", "Trilu", *REORDERING)
 
 
@@ -50,7 +51,8 @@ def _lowest_entry(mask: Value, sizes: Sizes, depth: int = _MAX_DEPTH) -> float:
         factor = constant.scalar or 0
         if factor > 0:
             return _lowest_entry(x, sizes, depth - 1) * float(factor)
-        return float(factor) if sizes.assume and factor <= _FLAG_FACTOR else -math.inf
+        is_flag = (sizes.regular and factor <= _FLAG_FACTOR) or (factor < 0 and range_of(x).high <= 1)
+        return float(factor) if is_flag else -math.inf
     operands = node.inputs[:1] if node.op in _MOVING else node.inputs[-2:]
     lows = [_lowest_entry(operand, sizes, depth - 1) for operand in operands]
     lowest = sum(lows) if node.op == "Add" else min(*lows, 0.0)

@@ -61,7 +61,7 @@ def _filling(value: Value, scores: Value, steps: int) -> float:
 
 
 def _unsliced(build: Builder, mask: Value, sizes: Sizes) -> Value:
-    """Decoders cut the mask to each layer's keys, which on regular inputs takes all of it."""
+    """Decoders cut the mask to each layer's keys, which may provably take all of it."""
     where = mask.made_by("Where")
     cut = (where.inputs[0] if where else mask).made_by("Slice")
     shape = None if cut is None else sizes.of(cut.inputs[0])
@@ -71,7 +71,7 @@ def _unsliced(build: Builder, mask: Value, sizes: Sizes) -> Value:
 
 
 def _aligned(build: Builder, operand: Value, scores: Value, shape: Shape, sizes: Sizes) -> Value:
-    """Return an operand of the scores so that it broadcasts into the 4-D shape, without enlarging it."""
+    """Return an operand of the scores so that it broadcasts into the 4-D shape."""
     operand = _unsliced(build, operand, sizes)
     own, theirs = sizes.of(operand), sizes.of(scores)
     if own is None or theirs is None:
@@ -88,8 +88,7 @@ def _aligned(build: Builder, operand: Value, scores: Value, shape: Shape, sizes:
     elif len(theirs) == 4 and theirs[1] != shape[1]:
         raise UnfitMaskError
     for size, wanted in zip(own[::-1], shape[::-1], strict=False):
-        # A dynamic size could be 1 at run time, and so be enlarged; the operator would refuse that.
-        if size not in (1, wanted):
+        if size not in (1, wanted) and (isinstance(size, int) or isinstance(wanted, int)):
             raise UnfitMaskError
     return operand
 

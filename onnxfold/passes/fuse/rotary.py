@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.ir import Node, Shape, Value
-from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.passes.common.matching import operand_orders
 from onnxfold.passes.fuse.attention import PASS
+from onnxfold.passes.fuse.enlarging import Enlarger, Extent
 from onnxfold.passes.fuse.heads import as_packed, readings, unpacked
 from onnxfold.passes.fuse.pairs import Pairing, columns, half_table, joined, pairing_of
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved
-from onnxfold.passes.fuse.sizes import Sizes, assumes_regular_inputs
+from onnxfold.passes.fuse.sizes import Sizes, accepted_sizes
 from onnxfold.passes.fuse.views import origins, whole
 from onnxfold.rewrite import Builder, Outcome
 
@@ -39,7 +39,7 @@ def fuse_rotary_embedding(add: Node, build: Builder) -> Outcome:
         return None
     if not build.has("RotaryEmbedding") or add.output.dtype not in FUSED_TYPES:
         return None
-    sizes = Sizes(assumes_regular_inputs(build.context))
+    sizes = accepted_sizes(build.context)
     for straight, turned in operand_orders(add):
         for x, cos in _factors(straight):
             for swapped, sin in _factors(turned):
@@ -50,7 +50,9 @@ def fuse_rotary_embedding(add: Node, build: Builder) -> Outcome:
                 cos_half = half_table(build, cos, Pairing(pairing.interleaved, 1, 1), x, sizes)
                 sin_half = half_table(build, sin, pairing._replace(first=-pairing.first), x, sizes)
                 if cos_half is not None and sin_half is not None:
-                    return _stage(build, Rotation(x, cos_half, sin_half, pairing.interleaved), sizes)
+                    return _stage(
+                        build, Rotation(x, cos_half, sin_half, pairing.interleaved), add.output, sizes
+                    )
     return None
 
 
@@ -59,7 +61,7 @@ def fuse_rotated_pairs(concat: Node, build: Builder) -> Outcome:
     """`a cos - b sin` joined with `b cos + a sin` becomes RotaryEmbedding."""
     if len(concat.inputs) != 2 or concat.output.dtype not in FUSED_TYPES or not build.has("RotaryEmbedding"):
         return None
-    sizes = Sizes(assumes_regular_inputs(build.context))
+    sizes = accepted_sizes(build.context)
     flatten = concat.output.sole_user("Reshape") if concat.output.rank == 5 else None
     result = flatten.output if flatten else concat.output
     parts = joined(result, sizes) if result.rank == 4 else None
@@ -78,17 +80,19 @@ def fuse_rotated_pairs(concat: Node, build: Builder) -> Outcome:
                 (parts.interleaved, 0),
                 (parts.interleaved, 1),
             ):
-                fused = _stage(build, Rotation(first.x, cos, sin, parts.interleaved), sizes)
+                fused = _stage(build, Rotation(first.x, cos, sin, parts.interleaved), result, sizes)
                 return fused and {result: fused}
     return None
 
 
-def _stage(build: Builder, rotation: Rotation, sizes: Sizes) -> Value | None:
-    x, shape = rotation.x, sizes.of(rotation.x)
-    if shape is None or len(shape) != 4 or not isinstance(size := shape[3], int):
+def _stage(build: Builder, rotation: Rotation, result: Value, sizes: Sizes) -> Value | None:
+    x, shape, full = rotation.x, sizes.of(rotation.x), sizes.of(result)
+    if shape is None or full is None or len(shape) != 4 or not isinstance(size := shape[3], int):
         return None
     tables = [(1, 1, 1, 1, *(sizes.of(table) or ())) for table in (rotation.cos, rotation.sin)]
-    if not all(len(t) <= 8 and t[-1] == size // 2 and broadcasts_into(t[-4:-1], shape[:3]) for t in tables):
+    if not all(len(t) <= 8 and t[-1] == size // 2 for t in tables):
+        return None
+    if any(isinstance(own, int) and own != wanted for own, wanted in zip(shape, full, strict=True)):
         return None
     # The heads are the axis along which the tables do not vary.
     axis = next((axis for axis in (1, 2) if all(table[axis - 4] == 1 for table in tables)), None)
@@ -101,9 +105,16 @@ def _stage(build: Builder, rotation: Rotation, sizes: Sizes) -> Value | None:
     packed = max(options[::-1], key=lambda value: nodes_saved({x: value}), default=None)
     if axis == 2:
         packed = build.reshape(x, [0, 0, heads * size])
-    source = packed or x
+    source, enlarger = packed or x, Enlarger(build)
+    for place, own in ((0, 0), (1 if packed else 2, 3 - axis)):
+        # A dynamic size of x may be 1 at run time, where the tables have more rows.
+        rows = [
+            Extent(table, len(padded) - 8 + own, padded[own - 4])
+            for table, padded in zip((rotation.cos, rotation.sin), tables, strict=True)
+        ]
+        source = enlarger.enlarged(Extent(source, place, shape[own]), full[own], rows)
     cos, sin = (
-        _at_full_batch(build, table, axis, source, (shape[0], shape[3 - axis]), sizes)
+        _at_full_batch(build, table, axis, source, (full[0], full[3 - axis]), sizes)
         for table in (rotation.cos, rotation.sin)
     )
     y = build.op(

@@ -34,6 +34,12 @@ class Scores:
     masking: list[Masking] = field(default_factory=list)
     reshaped: list[Value] = field(default_factory=list)  # These may show how the batch splits into heads.
 
+    @property
+    def biases(self) -> list[Value]:
+        """What the masking steps add to the scores."""
+        added = (step for step in self.masking if step.node.op == "Add")
+        return [value for step in added for value in step.node.inputs if value is not step.scores]
+
 
 class Weighted(NamedTuple):
     product: Node

@@ -3,6 +3,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+from tests.passes.fuse.broadcasting import converted
 from tests.support import check, make_feed, normal, parse, run
 
 LOWEST = np.finfo(np.float32).min
@@ -27,6 +28,7 @@ WEIGHTS = {name: np.float32(v) for name, v in FLOATS.items()} | {
 }
 WEIGHTS |= {"causal": np.triu(np.full((5, 5), -np.inf, np.float32), 1), "bias": normal(4, 5, 5)}
 WEIGHTS |= {"window": np.triu(np.full((5, 5), LOWEST), 2)}
+WEIGHTS |= {f"w{name}": normal(8, 8, seed=seed) / 8 for seed, name in enumerate("qkv")}
 REGULAR = {"fuse-attention": {"regular_inputs": True}}
 PASSES = ["remove-no-ops", "fuse-attention"]
 INPUTS = "float[B,S,8] q, float[B,T,8] k, float[B,T,8] v"
@@ -42,6 +44,7 @@ def split(name, target="heads"):
 
 
 HEADS = split("q") + split("k") + split("v")
+SELF_HEADS = "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv) " + HEADS
 
 
 def attention(scores=SCALED, heads=HEADS, inputs=INPUTS, weights="w = Softmax(s)", outputs=""):
@@ -138,8 +141,61 @@ def test_a_where_that_hides_nan_needs_consent():
     assert "regular_inputs" in fused(model, options={}, feeds=[feed]).log.skips[0].reason
 
 
+def test_an_opset_is_no_consent_to_let_nan_through():
+    model = attention("s = Where(m, p, lowest)", inputs=f"{FIXED}, bool[5] m")
+    feed = make_feed(model) | {"m": np.arange(5) < 4}
+    feed["k"][:, 4] = np.nan
+    assert "masked NaN" in converted(model, [feed]).log.skips[0].reason
+
+
+def test_a_where_is_fused_if_a_nan_would_be_in_the_values_too():
+    model = attention("s = Where(m, p, lowest)", SELF_HEADS, "float[2,5,8] x, bool[5] m")
+    feed = make_feed(model) | {"m": np.arange(5) < 4}
+    feed["x"][0, 4, 1] = np.nan
+    assert "Attention" in converted(model, [feed]).ops
+
+
+@zeroes_hidden_rows
+@pytest.mark.parametrize("names", [["pk"], ["pv"], ["pk", "pv"]])
+def test_nan_in_a_cache_gives_what_pytorchs_guard_gave(names):
+    heads = SELF_HEADS.replace("kh", "kn").replace("vh", "vn")
+    model = attention(
+        heads=heads + "kh = Concat<axis=2>(pk, kn) vh = Concat<axis=2>(pv, vn)",
+        inputs="float[B,S,8] x, float[B,4,P,2] pk, float[B,4,P,2] pv",
+        weights="e = Softmax(s) n = IsNaN(e) w = Where(n, zero, e)",
+    )
+    feeds = [make_feed(model), make_feed(model, P=0)]
+    for name in names:
+        feeds[0][name][0, 1, 2] = np.nan
+    assert "Attention" in converted(model, feeds).ops
+
+
+@pytest.mark.parametrize("heads", [HEADS, SELF_HEADS], ids=["separate", "projected"])
+def test_each_dynamic_size_may_broadcast(heads, monkeypatch):
+    # With so many guards, the fusion would not save a node.
+    monkeypatch.setattr("onnxfold.passes.fuse.attention.smallest", lambda options: next(options, None))
+    tensors = {"q": "BS", "k": "BT", "v": "BT"} if heads is HEADS else {"x": "BS"}
+    declared = "".join(f"float[{batch},{length},8] {name}, " for name, (batch, length) in tensors.items())
+    scores = "a = Mul(p, scale) s = Add(a, m)"
+    keys = "T" if heads is HEADS else "S"
+    model = attention(scores, heads, f"{declared}float[B,1,S,{keys}] m")
+    full = make_feed(model)
+    axes = [(name, axis) for name in tensors for axis in (0, 1)] + [("m", axis) for axis in (0, 2, 3)]
+    feeds = [full]
+    for name, axis in set(axes) - {("v", 1), ("x", 1)}:  # The source refuses these two.
+        feeds.append(full | {name: full[name].take([0], axis)})
+    assert "Attention" in converted(model, feeds).ops
+
+
+def test_flags_other_than_0_and_1_keep_their_rows():
+    scores = "f = Cast<to=1>(m) i = Sub(one, f) b = Mul(i, lowest) a = Mul(p, scale) s = Add(b, a)"
+    model = attention(scores, SELF_HEADS, "float[2,5,8] x, int64[2,1,1,5] m")
+    feeds = [make_feed(model) | {"m": np.full((2, 1, 1, 5), flag)} for flag in (-1, 0, 1)]
+    assert "Attention" in converted(model, feeds).ops
+
+
 def test_sizes_that_may_be_empty_need_consent():
-    model = attention()
+    model = attention(heads=SELF_HEADS, inputs="float[B,S,8] x")
     result = fused(model, options={}, feeds=[make_feed(model, B=0)])
     assert "Attention" not in result.ops
     assert "regular_inputs" in result.log.skips[0].reason

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.passes.fuse.broadcasting import converted
 from tests.support import check, make_feed, normal, parse
 
 LISTS = {
@@ -77,3 +78,15 @@ def test_columns_that_are_not_rotated_join_the_operator(rest, fuses):
         opset=23,
     )
     assert (check(model, only=["remove-no-ops", "fuse-attention"]).ops[-1] == "RotaryEmbedding") == fuses
+
+
+@pytest.mark.parametrize("heads", [HEADS, "x = Reshape(p, heads) "], ids=["heads first", "heads last"])
+def test_rows_of_x_and_of_the_tables_may_each_broadcast(heads):
+    tables = DOUBLED if heads is HEADS else DOUBLED.replace("one", "two")
+    body = heads + tables + HALVES + TURNED + SUM
+    text = f"(float[B,S,8] p, float[B,S,2] angles) => (float[?,?,?,4] y) {{ {body} }}"
+    model = parse(text, WEIGHTS, opset=23)
+    rows = [(2, 3), (1, 3), (2, 1), (1, 1)]
+    pairs = [(own, other) for own in rows for other in rows] + [((0, 3), (1, 3)), ((2, 0), (2, 0))]
+    feeds = [{"p": normal(*own, 8), "angles": normal(*other, 2)} for own, other in pairs]
+    assert "RotaryEmbedding" in converted(model, feeds).ops
