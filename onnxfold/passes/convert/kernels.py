@@ -31,3 +31,8 @@ def first_without_kernel(model: Model, opset: int) -> tuple[Node, int] | None:
     nodes = [node for node in model.graph.all_nodes() if model.opset < _MISSING_FROM.get(node.op, 0) <= opset]
     node = min(nodes, key=lambda node: _MISSING_FROM[node.op], default=None)
     return None if node is None else (node, _MISSING_FROM[node.op])
+
+
+def overflows_float16(op: str, opset: int) -> bool:
+    """At the opset of its function body, onnxruntime computes a float16 Softplus as `Log(Exp(x) + 1)`."""
+    return op == "Softplus" and opset == 18

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnx import FunctionProto, helper
+from onnx import FunctionProto
 
 from onnxfold.errors import GateError, OptionError
 from onnxfold.infer.inference import UNSUITABLE
-from onnxfold.ir import Node, Value
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import DEFAULT_DOMAINS, NEWEST_OPSET, OLDEST_OPSET, Operator
 from onnxfold.passes.cleanup.inline import drop_uncalled_functions
 from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
 from onnxfold.passes.convert.bodies import schema_body
-from onnxfold.passes.convert.kernels import first_without_kernel, loses_kernel
+from onnxfold.passes.convert.experimental import spell_out_experimental
+from onnxfold.passes.convert.ir_version import ir_version_of, lowest_ir_version
+from onnxfold.passes.convert.kernels import first_without_kernel, loses_kernel, overflows_float16
 from onnxfold.passes.convert.signature import (
     UnconvertibleError,
     carried_attributes,
@@ -48,12 +50,18 @@ def convert_opset(context: Context) -> bool:
     if (opset := _loadable(context, opset)) == model.opset:
         return False
     if opset > model.opset:
-        needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= opset)
-        model.ir_version = max(model.ir_version, needed)
+        model.ir_version = max(model.ir_version, ir_version_of(opset))
     context.inference.infer_all()
     _Converter(context, opset).run()
     drop_uncalled_functions(context)
     return True
+
+
+@PASS.finish
+def lower_ir_version(context: Context) -> None:
+    model = context.model
+    if context.options(OpsetOptions).opset and model.opset <= NEWEST_OPSET:
+        model.ir_version = min(model.ir_version, lowest_ir_version(model))
 
 
 def _loadable(context: Context, opset: int) -> int:
@@ -77,6 +85,7 @@ class _Converter:
         self._model = context.model
         self._opset = opset
         self._build = Builder(context)
+        self._has_new_facts = False  # Nothing was known about what follows an experimental operator.
 
     def run(self) -> None:
         self._model.opsets[""] = self._opset
@@ -102,11 +111,19 @@ class _Converter:
         if node.operator.domain not in DEFAULT_DOMAINS:
             return []
         target = self._model.operator(node.operator.name)
+        self._build.start(node)
+        if self._has_new_facts:
+            self._context.inference.infer(node)
+        if (spelt := self._spelt_for_runtimes(node)) is not None:
+            self._commit(node, {node.output: spelt})
+            return []
+        is_adopted = node.operator.schema is None and target.schema is not None
         if node.operator.schema is None or (target.schema and target.version == node.version):
             node.set_operator(target)
+            if is_adopted:
+                self._has_new_facts |= self._context.inference.infer(node)
             return []
         check_attribute_types(node)
-        self._build.start(node)
         adapter = (ADAPTERS if target.schema else EXPANSIONS).get(node.op)
         try:
             staged = adapter(node, self._build) if adapter else None
@@ -122,6 +139,17 @@ class _Converter:
                 raise
             return self._inline(node, body)
         return []
+
+    def _spelt_for_runtimes(self, node: Node) -> Value | None:
+        """Stage a node that no schema objects to, but that would stop loading or overflow."""
+        build = self._build
+        if node.operator.schema is None:
+            spelt = spell_out_experimental(node, build)
+            self._has_new_facts |= spelt is not None
+            return spelt
+        if overflows_float16(node.op, self._opset) and node.inputs[0].dtype == dtypes.FLOAT16:
+            return build.cast(build.op(node.op, build.cast(node.inputs[0], dtypes.FLOAT)), dtypes.FLOAT16)
+        return None
 
     def _relabel(self, node: Node, target: Operator) -> None:
         attributes = carried_attributes(node, target, {})

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from onnxfold.errors import GateError
-from tests.support import check, make_feed, normal, parse, rewritten, run
+from tests.support import assert_same, check, make_feed, normal, parse, rewritten, run
 
 WEIGHTS = {
     "a1": np.array([1]), "last": np.array([-1]), "two": np.array([2]), "g": normal(4), "g2": normal(2),
@@ -86,8 +86,10 @@ def test_bodies_functions_and_unknown_operators():
     assert not result.model.functions
 
 
-@pytest.mark.parametrize(("ir", "target", "wanted"), [(4, 13, 7), (10, 13, 10), (4, 23, 11), (8, 7, 8)])
-def test_the_ir_version_rises_only_as_far_as_needed(ir, target, wanted):
+@pytest.mark.parametrize(
+    ("ir", "target", "wanted"), [(4, 13, 7), (10, 13, 7), (4, 23, 11), (8, 7, 4), (10, 9, 4)]
+)
+def test_the_ir_version_is_that_of_the_opset(ir, target, wanted):
     assert check(model_of("y = Relu(x)", 9, ir=ir), **to(target)).model.ir_version == wanted
 
 
@@ -203,3 +205,54 @@ def test_conversion_stops_below_a_version_that_onnxruntime_lacks(force, reached)
     assert any("RandomNormalLike" in warning for warning in result.log.warnings) != force
     if not force:
         assert run(result.model, make_feed(model))[0].shape == (2, 4, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "wanted"),
+    [
+        ("(int4[2] x) => (int4[2] y)", "y = vendor.Copy(x)", 10),
+        ("(optional(float[2]) x) => (float[2] y)", "y = vendor.Copy(x)", 8),
+        ("(float[2] x) => (seq(float8e5m2[2]) y)", "y = vendor.Copy(x)", 9),
+        ("(float[2] x) => (float[2] y)", "y = ai.onnx.ml.Binarizer(x)", 9),
+        ("(float[2] x) => (float[2] y)", "y = vendor.Copy(x)", 7),
+    ],
+)
+def test_the_ir_version_keeps_what_the_model_uses(signature, body, wanted):
+    model = parse(f"{signature} {{ {body} }}", domains=["vendor"])
+    model.opset_import.add(domain="ai.onnx.ml", version=4)
+    assert rewritten(model, **to(13)).model.ir_version == wanted
+
+
+@pytest.mark.parametrize("target", [10, 13, 23])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "e = ImageScaler<scale=0.25, bias=[1.0,-2.0,0.5,3.0]>(x)",
+        "e = Affine<alpha=2.0, beta=-1.0>(x)",
+        "e = Affine(x)",
+        "e = Scale<scale=3.0>(x)",
+        "e = ScaledTanh<alpha=2.0, beta=0.5>(x)",
+        "e = ParametricSoftplus<alpha=2.0, beta=0.5>(x)",
+        "e = ThresholdedRelu<alpha=0.5>(x)",
+        "e = Crop<border=[1,0,2,0]>(x)",
+        "e = Crop<border=[0,1,0,0], scale=[2,3]>(x)",
+        "e = DynamicSlice(x, a1, last, two)",
+        "e = MeanVarianceNormalization(x)",
+        "e = MeanVarianceNormalization<across_channels=1>(x)",
+        "e = MeanVarianceNormalization<normalize_variance=0>(x)",
+    ],
+)
+def test_experimental_operators_are_spelt_out(body, target):
+    check(model_of(f"{body} c = Clip<min=-0.5>(e) y = Softmax(c)", 8), **to(target))
+
+
+def test_an_experimental_operator_without_a_successor_is_refused():
+    with pytest.raises(GateError, match="has no GivenTensorFill"):
+        rewritten(model_of("y = GivenTensorFill(x)", 8), **to(13))
+
+
+@pytest.mark.parametrize("target", [18, 19, 20])
+def test_a_float16_softplus_stays_finite(target):
+    model, feed = parse("(float16[2] x) => (float16[2] y) { y = Softplus(x) }", opset=17), np.float16([1, 99])
+    result = rewritten(model, enable=["convert-opset"], options=to(target)["options"])
+    assert_same(run(model, {"x": feed}), run(result.model, {"x": feed}))
