@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
+from onnxfold.passes.convert.kernels import overflows_float16
 from onnxfold.passes.edit import half_fragile, half_ranges
 from onnxfold.passes.edit.half_fragile import FRAGILE, MOVES, SHAPE_READERS, is_layer, is_weight
 from onnxfold.rewrite import Context
@@ -56,7 +57,7 @@ def choose_precisions(
     nodes = [inner for node in (*main, main.sink) for inner in node.walk()]
     measured = half_ranges.magnitudes(context.model, ranges)
     exact = half_fragile.exact_arithmetic(nodes) | half_fragile.input_arithmetic(nodes)
-    wide = half_fragile.wide_arithmetic(nodes)
+    wide = half_fragile.wide_arithmetic(nodes, half_fragile.mask_inputs(main, nodes))
     choice, kept, unreached = Choice(set(), set()), 0, 0
     for node in nodes:
         if node in exact or node.op in float32_ops or node.name in float32_nodes or not _has_half_form(node):
@@ -91,6 +92,8 @@ def _has_half_form(node: Node) -> bool:
     ):
         return False
     if node.op in ("", "Constant", *SHAPE_READERS) or half_fragile.is_quantized(node):
+        return False
+    if overflows_float16(node.op, node.operator.opset):
         return False
     if node.op == "Cast":
         return node.output.dtype == dtypes.FLOAT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfold.ir import Node, Tensor, Value, dtypes
+from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.passes.common.operators import RANDOM, RESHAPES
 from onnxfold.passes.edit.half_ranges import has_extreme_number
 
@@ -26,6 +26,12 @@ _WIDENING = frozenset({"CumProd", "Exp", "Pow", "Reciprocal", "ReduceProd", "Red
 _NARROWING = frozenset({
     "Atan", "Cos", "Erf", "HardSigmoid", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh",
 })  # fmt: skip
+# They ignore what a mask has pushed far down.
+_SELECTING = _NARROWING | {
+    "Exp", "GlobalMaxPool", "Hardmax", "LogSoftmax", "MaxPool", "ReduceLogSumExp", "ReduceMax", "ReduceMin",
+    "TopK",
+}  # fmt: skip
+_ADDEND = {"Attention": 3, "Gemm": 2}  # The input that is added to the product.
 _MAX_SMALL_CONSTANT = 1024
 
 
@@ -43,13 +49,27 @@ def _computed_floats(node: Node) -> list[Value]:
     return [value for value in node.inputs if value.dtype == dtypes.FLOAT and value.const is None]
 
 
-def wide_arithmetic(nodes: list[Node]) -> set[Node]:
+def mask_inputs(main: Graph, nodes: list[Node]) -> set[Value]:
+    """Find the float inputs that no layer takes as data. Such masks may hold the lowest float."""
+    if not any(is_layer(node) or node.op.endswith("Softmax") for node in nodes):
+        return set()
+    data: set[Value] = set()
+    for node in reversed(nodes):
+        feeds = node.op not in _SELECTING and not data.isdisjoint(node.outputs)
+        takes = node.op in _PRODUCTS or node.op.endswith("Normalization") or node.subgraphs
+        if takes or feeds or (not node.op and node.graph.owner):
+            addend = None if feeds and node.op == "Gemm" else _ADDEND.get(node.op)
+            data.update(v for at, v in enumerate(node.inputs) if at != addend and v.dtype == dtypes.FLOAT)
+    return {value for value in main.inputs if value.dtype == dtypes.FLOAT and value.stored is None} - data
+
+
+def wide_arithmetic(nodes: list[Node], masks: set[Value]) -> set[Node]:
     """Follow squares, epsilons and masks up to the node that brings them back to an ordinary size.
 
     A run says little about them: they leave float16's range on a silent input, a loud one or a padded row.
     """
     found: set[Node] = set()
-    wide: set[Value] = set()
+    wide = set(masks)
     for node in nodes:
         if node.op in SHAPE_READERS:
             continue
@@ -80,6 +100,8 @@ def _narrows(node: Node, wide: set[Value]) -> bool:
     """A quotient by a wide value is a normalization, and so is a product with its inverse."""
     if node.op == "Div":
         return node.inputs[1] in wide and node.inputs[0].const is None
+    if node.op == "Gemm":
+        return node.input(2) not in wide
     if node.op == "Mul":
         return len(set(_computed_floats(node))) == 2 and any(map(_is_inverse, node.inputs))
     return node.op in _NARROWING or node.op in _PRODUCTS or node.op.endswith("Normalization")

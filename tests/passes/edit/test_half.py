@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
 
 import onnxfold
 from onnxfold.infer import Inference
@@ -192,3 +193,24 @@ def test_guards_against_infinities_keep_their_margin(nodes, weights):
     model = halved(between_layers(nodes, weights)).model
     assert "MatMul" in half_operators(model) and not {"Clip", "Add"} & set(half_operators(model))
     assert np.isfinite(run(model, {"x": normal(8, 40) * 100})[0]).all()
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "s = Add(a, m) b = Softmax(s)",
+        "t = Tanh(a) u = Transpose(m) n = Transpose(u) s = Add(n, t) b = Softmax(s)",
+        "t = Tanh(a) s = Min(t, m) b = Tanh(s)",
+        "s = Gemm(a, w, m) r = Mul(s, k) b = Softmax(r)",
+    ],
+)
+def test_a_mask_input_may_hold_the_lowest_float(masking):
+    model = between_layers(masking, {"k": 0.5})
+    model.graph.input.append(onnx.helper.make_tensor_value_info("m", TensorProto.FLOAT, ["N", 40]))
+    feed = {"x": normal(2, 40), "m": np.zeros((2, 40), np.float32)}
+    feed["m"][0] = np.finfo(np.float32).min
+    result = onnxfold.optimize(model, fp16=True, verify=False).model
+    with np.errstate(over="raise"):  # onnxruntime's CPU kernels would hide it, by computing in float32.
+        (got,) = ReferenceEvaluator(result).run(None, feed)
+    assert_same(run(model, feed)[0], got, rtol=0.01)
+    assert TensorProto.FLOAT16 in {tensor.data_type for tensor in result.graph.initializer}
