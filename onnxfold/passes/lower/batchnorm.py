@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.common.affine import batchnorm_affine, is_training
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.lower.common import arranged, converted, why_no_conv
@@ -19,12 +22,24 @@ _TRAINING = "it is in training mode, where it uses the statistics of the batch"
 _MAX_CANCELLATION = 8
 
 
-def _lowering(name: str, summary: str) -> Pass:
-    return define_pass(name, Phase.LOWER, summary, default=False, removes=("BatchNormalization",))
+@dataclass(frozen=True)
+class DepthwiseOptions:
+    nonempty: bool = field(
+        default=False,
+        metadata={"help": "Promise that no axis after the channels is ever 0, to save a Slice."},
+    )
+
+
+def _lowering(name: str, summary: str, options: type | None = None) -> Pass:
+    return define_pass(
+        name, Phase.LOWER, summary, default=False, options=options, removes=("BatchNormalization",)
+    )
 
 
 TO_ARITHMETIC = _lowering("lower-batchnorm", "Replace BatchNormalization with one Mul and one Add.")
-TO_CONV = _lowering("batchnorm-to-conv", "Replace BatchNormalization with a depthwise 1x1 Conv.")
+TO_CONV = _lowering(
+    "batchnorm-to-conv", "Replace BatchNormalization with a depthwise 1x1 Conv.", DepthwiseOptions
+)
 TO_4D = _lowering("batchnorm-4d", "Run BatchNormalization of fewer than four dims on a 4-D view.")
 
 
@@ -63,8 +78,22 @@ def batchnorm_to_depthwise_conv(bn: Node, build: Builder) -> Outcome:
     added = range(view.rank or 0, 4)
     window = [1] * (max(view.rank or 0, 4) - 2)
     filters, bias = _reshaped(scale, [channels, 1, *window], build), _reshaped(shift, [channels], build)
-    y = build.op("Conv", build.unsqueeze(view, added), filters, bias, group=channels, kernel_shape=window)
+    y = _depthwise(build, build.unsqueeze(view, added), filters, bias, group=channels, kernel_shape=window)
     return build.cast(build.squeeze(y, added) if back is None else build.reshape(y, back), x.dtype)
+
+
+def _depthwise(build: Builder, x: Value, filters: Value, bias: Value, **attributes: Any) -> Value:
+    """onnxruntime's Conv refuses an empty height or width, so an axis that may be empty is padded and cut."""
+    sizes = (x.shape or ())[2:]
+    padded = [axis for axis, size in enumerate(sizes, 2) if not is_nonzero(size)]
+    if not padded or build.context.options(DepthwiseOptions).nonempty:
+        return build.op("Conv", x, filters, bias, **attributes)
+    pads = [0] * len(sizes) + [int(axis in padded) for axis in range(2, 2 + len(sizes))]
+    build.freeze()
+    y = build.op("Conv", x, filters, bias, pads=pads, **attributes)
+    y = build.slice(y, [0] * len(padded), [-1] * len(padded), padded)
+    build.freeze(False)
+    return y
 
 
 @TO_4D.rule("BatchNormalization")

@@ -56,8 +56,11 @@ def unroll_recurrence(node: Node, build: Builder) -> Outcome:
     options = build.context.options(UnrollOptions)
     if steps == 0:
         return "its input has no time steps"
+    frame = Frame(build, node, hidden, activations)
+    if not frame.can_end_sequences:
+        return "its sequence_lens need a Where, or a Gather and a fixed batch"
     if isinstance(steps, int) and steps <= options.max_steps:
-        return rnn_steps.written_out(Frame(build, node, hidden, activations), steps)
+        return rnn_steps.written_out(frame, steps)
     if isinstance(steps, int):
         cause = f"its {steps} steps are over the limit of {options.max_steps}"
         remedy = f"max_steps = {steps} under [passes.unroll-rnn] in the config would write them out"
@@ -70,7 +73,7 @@ def unroll_recurrence(node: Node, build: Builder) -> Outcome:
         return f"{cause}, and neither Scan nor Loop is allowed; {remedy}"
     build.context.note(f"unroll-rnn made {node.label!r} a {kind}, since {cause}; {remedy}.")
     repeat = rnn_steps.scan if kind == "Scan" else rnn_steps.loop
-    return rnn_steps.repeated(Frame(build, node, hidden, activations), repeat)
+    return rnn_steps.repeated(frame, repeat)
 
 
 def _loop_operator(build: Builder) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from onnx import helper
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.availability import can_use
@@ -41,6 +42,9 @@ class Frame:
         ]
         # The sizes of the pieces that one step of the projection is cut into, over all directions.
         self.widths = [width * hidden for item in self.directions for width in item.cell.widths]
+        needs_rows = self.lengths is not None and not self._has_where()
+        self._rows = self._count_rows() if needs_rows else None
+        self.can_end_sequences = not needs_rows or self._rows is not None
 
     def projection(self, batch_first: bool) -> Value:
         """Multiply the input by the weights of all gates and directions, for all steps at once."""
@@ -70,9 +74,23 @@ class Frame:
 
     def zeros(self) -> Value:
         """Return a state of zeros, for the whole batch."""
+        return self._repeated(self._zero_row(), [self._batch(), self.build.const([1])])
+
+    def blank_steps(self, count: Value) -> Value:
+        """Return a projection of zeros, with this many steps."""
+        blank = self.build.const(np.zeros((1, 1, sum(self.widths))), self.dtype, stem="zeros")
+        return self._repeated(blank, [count, self._batch(), self.build.const([1])])
+
+    def without_blank_steps(self, sequence: Value, has_steps: Value) -> Value:
+        return self._repeated(sequence, [has_steps, self.build.const([1] * 3)])
+
+    def _repeated(self, x: Value, counts: Sequence[Value]) -> Value:
+        """Repeat along axes of size 1."""
         build = self.build
-        shape = build.concat([axis_size(build, self.x, 1 - self.batch_first), build.const([1])], 0)
-        return build.op("Expand" if can_use(build, "Expand") else "Tile", self._zero_row(), shape)
+        return build.op("Expand" if can_use(build, "Expand") else "Tile", x, build.concat(counts, 0))
+
+    def _batch(self) -> Value:
+        return axis_size(self.build, self.x, 1 - self.batch_first)
 
     def _zero_row(self) -> Value:
         return self.build.const(np.zeros((1, self.hidden)), self.dtype, stem="zeros")
@@ -99,17 +117,41 @@ class Frame:
     def _select(self, condition: Value, chosen: Value, other: Value | None) -> Value:
         """Where, with zeros for a missing `other`."""
         build = self.build
-        if can_use(build, "Where") and build.model.operator("Where").accepts(self.dtype, 1):
+        if (rows := self._rows) is None:
             return build.op("Where", condition, chosen, other or build.const(0, self.dtype))
-        build.context.note(
-            "unroll-rnn had no Where for sequence_lens and multiplies by a mask: the padding must be finite."
-        )
-        mask = build.cast(condition, self.dtype)
-        chosen = build.op("Mul", chosen, mask)
-        if other is None:
-            return chosen
-        inverse = build.op("Sub", build.const(1, self.dtype), mask)
-        return build.op("Add", chosen, build.op("Mul", other, inverse))
+        # Pick the rows of both, since a product with a mask would let a NaN in the padding through.
+        other, batch = other or self._zero_row(), self._batch()
+        distance = build.op("Sub", batch, rows) if other.shape and other.shape[0] == 1 else batch
+        ended = build.cast(build.op("Not", build.squeeze(condition, [1])), dtypes.INT64)
+        picked = build.op("Add", rows, build.op("Mul", ended, distance))
+        return build.op("Gather", build.concat([chosen, other], 0), picked)
+
+    def _has_where(self) -> bool:
+        return can_use(self.build, "Where") and self.build.model.operator("Where").accepts(self.dtype, 1)
+
+    def _count_rows(self) -> Value | None:
+        """Stage 0, 1, 2 and so on for the batch, if there are operators to select rows by number."""
+        build, batch = self.build, self._batch()
+        if not can_use(build, "Gather"):
+            return None
+        if batch.const is not None:
+            return build.const(np.arange(batch.scalar))
+        count = build.squeeze(batch, [0])
+        if can_use(build, "Range"):
+            return build.op("Range", build.const(0), count, build.const(1))
+        if not can_use(build, "Loop"):
+            return None
+        with build.body() as body:
+            row, goes_on = self.body_input(dtypes.INT64), self.body_input(dtypes.BOOL)
+            carried = self.body_input(dtypes.INT64)  # The first Loop must carry something.
+            body.set_outputs([build.op("Identity", value) for value in (goes_on, carried, row)])
+        return build.ops("Loop", count, build.const(True, dtypes.BOOL), count, outputs=2, body=body)[1]
+
+    def body_input(self, dtype: int, shape: Sequence[int | None] = ()) -> Value:
+        """Add a declared input: runtimes need the rank of a Loop's counter, which no inference can give."""
+        value = self.build.body_input(dtype, None if shape else ())
+        value.declared = helper.make_tensor_value_info(value.name, dtype, shape)
+        return value
 
     def results(self, sequence: Value | None, last_states: Sequence[Sequence[Value]]) -> dict[Value, Value]:
         """Map the node's outputs, given Y and each direction's last states."""

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from onnx import helper
-
 from onnxfold.ir import Value, dtypes
+from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.lower.common import axis_size
 from onnxfold.passes.lower.rnn_frame import Direction, Frame
 
@@ -45,13 +44,26 @@ def written_out(frame: Frame, steps: int) -> dict[Value, Value]:
 def repeated(frame: Frame, repeat: Repeater) -> dict[Value, Value]:
     """Stage one Scan or Loop for each direction."""
     build = frame.build
-    pieces = build.split(frame.projection(batch_first=False), frame.widths, 2)
+    projection = frame.projection(batch_first=False)
+    has_steps = None
+    if not (projection.shape and is_nonzero(projection.shape[0])):
+        # onnxruntime's Scan needs a step, and its Loop guesses the shape without one: take one for nothing.
+        # The length of a Slice is `min(steps, 1)` at any opset, and in a form that tract can follow.
+        has_steps = axis_size(build, build.slice(projection, [0], [1], [0]), 0)
+        missing = build.op("Sub", build.const([1]), has_steps)
+        projection = build.concat([projection, frame.blank_steps(missing)], 0)
+    pieces = build.split(projection, frame.widths, 2)
     runs = [repeat(frame, item, frame.pieces_of(item, pieces)) for item in frame.directions]
     stacks = [build.unsqueeze(stack, [1]) for _, stack in runs if stack is not None]
     sequence = build.concat(stacks, 1) if stacks else None
+    last_states = [states for states, _ in runs]
+    if has_steps is not None:
+        factor = build.cast(has_steps, frame.dtype)
+        last_states = [[build.op("Mul", state, factor) for state in states] for states in last_states]
+        sequence = sequence and frame.without_blank_steps(sequence, has_steps)
     if sequence is not None and frame.batch_first:
         sequence = build.transpose(sequence, [2, 0, 1, 3])
-    return frame.results(sequence, [states for states, _ in runs])
+    return frame.results(sequence, last_states)
 
 
 def scan(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
@@ -59,12 +71,12 @@ def scan(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
     firsts = frame.first_states(direction, full_batch=True)
     counters = []
     if frame.lengths is not None:
-        start = _last_step(frame, _step_count(frame)) if backwards else build.const(0)
+        start = _last_step(frame, _step_count(frame, pieces)) if backwards else build.const(0)
         counters.append(build.cast(start, dtypes.INT32))
     with build.body() as body:
-        steps = [_body_input(frame, dtypes.INT32) for _ in counters]
-        states = [_body_input(frame, frame.dtype, [None, frame.hidden]) for _ in firsts]
-        projected = [_body_input(frame, frame.dtype, [None, None]) for _ in pieces]
+        steps = [frame.body_input(dtypes.INT32) for _ in counters]
+        states = [frame.body_input(frame.dtype, [None, frame.hidden]) for _ in firsts]
+        projected = [frame.body_input(frame.dtype, [None, None]) for _ in pieces]
         running = frame.is_running(steps[0]) if steps else None
         states, output = frame.advance(direction.cell, projected, states, running)
         steps = [build.op("Add", step, build.const(-1 if backwards else 1, dtypes.INT32)) for step in steps]
@@ -81,11 +93,11 @@ def scan(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
 
 def loop(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
     build, backwards = frame.build, direction.backwards
-    firsts, count = frame.first_states(direction, full_batch=True), _step_count(frame)
+    firsts, count = frame.first_states(direction, full_batch=True), _step_count(frame, pieces)
     last = _last_step(frame, count)
     with build.body() as body:
-        step, goes_on = _body_input(frame, dtypes.INT64), _body_input(frame, dtypes.BOOL)
-        states = [_body_input(frame, frame.dtype, [None, frame.hidden]) for _ in firsts]
+        step, goes_on = frame.body_input(dtypes.INT64), frame.body_input(dtypes.BOOL)
+        states = [frame.body_input(frame.dtype, [None, frame.hidden]) for _ in firsts]
         step = build.op("Sub", last, step) if backwards else step
         projected = [build.op("Gather", piece, step) for piece in pieces]
         running = None if frame.lengths is None else frame.is_running(build.cast(step, dtypes.INT32))
@@ -100,19 +112,12 @@ def loop(frame: Frame, direction: Direction, pieces: Sequence[Value]) -> Run:
     return results[: len(firsts)], stack if stacked else None
 
 
-def _body_input(frame: Frame, dtype: int, shape: Sequence[int | None] = ()) -> Value:
-    """Add a declared input: runtimes need the rank of a Loop's counter, which no inference can give."""
-    value = frame.build.body_input(dtype, None if shape else ())
-    value.declared = helper.make_tensor_value_info(value.name, dtype, shape)
-    return value
-
-
 def _stacked(frame: Frame, output: Value) -> list[Value]:
     return [frame.build.op("Identity", output)] if frame.node.used_output(0) else []
 
 
-def _step_count(frame: Frame) -> Value:
-    return frame.build.squeeze(axis_size(frame.build, frame.x, int(frame.batch_first)), [0])
+def _step_count(frame: Frame, pieces: Sequence[Value]) -> Value:
+    return frame.build.squeeze(axis_size(frame.build, pieces[0], 0), [0])
 
 
 def _last_step(frame: Frame, count: Value) -> Value:

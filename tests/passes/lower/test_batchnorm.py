@@ -60,12 +60,28 @@ def test_one_mul_and_one_add(shape):
     assert check(batchnorm(shape, [3])[0], enable=["lower-batchnorm"]).ops == ["Mul", "Add"]
 
 
-@pytest.mark.parametrize("shape", [("n", 3), ("n", 3, "t"), ("n", 3, 4, 5), ("n", 3, 4, 5, 6)])
+@pytest.mark.parametrize("shape", [("n", 3), ("n", 3, 4), ("n", 3, 4, 5), ("n", 3, 4, 5, 6)])
 def test_the_conv_is_depthwise_and_4d(shape):
     result = check(batchnorm(shape, [3])[0], enable=["batchnorm-to-conv"])
     (conv,) = [node for node in result.model.graph.node if node.op_type == "Conv"]
     assert result.weight(conv.input[1]).shape == (3, 1, 1, 1)
     assert len(result.ops) == (1 if len(shape) == 4 else 3)
+
+
+@pytest.mark.parametrize("opset", [7, 15])
+@pytest.mark.parametrize("rank", [3, 4, 5])
+@pytest.mark.parametrize("name", PASSES)
+def test_any_axis_may_be_empty(name, rank, opset):
+    model, _ = batchnorm(("n", 3, *"hwd")[:rank], [3], opset=opset)
+    full = normal(*(2, 3, 4, 2, 5)[:rank])
+    feeds = [{"x": full}] + [{"x": full.take([], axis)} for axis in range(rank) if axis != 1]
+    result = check(model, feeds=feeds, enable=[name])
+    assert result.counts["Conv"] == (name == "batchnorm-to-conv")
+
+
+def test_a_promise_of_no_empty_axis_saves_the_slice():
+    options = {"batchnorm-to-conv": {"nonempty": True}}
+    assert check(batchnorm(("n", 3, "h", "w"), [3])[0], enable=options, options=options).ops == ["Conv"]
 
 
 @pytest.mark.parametrize("name", PASSES)

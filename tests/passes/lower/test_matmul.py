@@ -248,3 +248,10 @@ def test_a_later_layer_may_get_an_empty_axis():
 def test_a_dynamic_number_of_columns_may_be_zero():
     model = parse("(float[N,2,2,2,4] x, float[4,K] w) => (float[N,2,2,2,K] y) { y = MatMul(x, w) }", opset=13)
     assert lowered(model, feeds=[make_feed(model), make_feed(model, K=0)]).counts["Conv"] == 1
+
+
+@pytest.mark.parametrize("opset", [9, 18])
+@pytest.mark.parametrize("empty", "NSKM")
+def test_any_axis_of_either_operand_may_be_empty(empty, opset):
+    model = parse("(float[N,S,K] a, float[K,M] b) => (float[N,S,M] y) { y = MatMul(a, b) }", opset=opset)
+    lowered(model, feeds=[make_feed(model, **{empty: 0})])

@@ -83,6 +83,30 @@ def test_nan_in_the_padding_stays_out():
     assert np.isfinite(run(result.model, feed)[0]).all()
 
 
+@pytest.mark.parametrize(("opset", "batch"), [(7, "n"), (8, "2"), (10, "n"), (18, "n")])
+@pytest.mark.parametrize("steps", ["6", "t"])
+def test_nan_in_the_padding_stays_out_without_where(opset, batch, steps):
+    model = gru(f"{steps},{batch},4", ', direction="reverse"', 3, f", int32[{batch}] lengths", ", , lengths")
+    model.opset_import[0].version = opset
+    feed = {"x": normal(6, 2, 4), "lengths": np.array([6, 3], np.int32)}
+    feed["x"][3:, 1] = np.nan
+    result = check(model, feeds=[feed], target=Target("small", denied=frozenset({"Where"})), **ON)
+    assert "GRU" not in result.ops
+
+
+@pytest.mark.parametrize("seed", range(1000, 1016))
+def test_no_steps_give_an_empty_sequence_and_zero_states(seed):
+    model, op, attributes, arrays, feed = random_case(seed, dynamic_steps=True)
+    axis = attributes.get("layout", 0)
+    want = by_the_spec(op, attributes, arrays)
+    want["Y"] = want["Y"].take([], axis)
+    feed = feed | {"X": feed["X"].take([], axis)}
+    if "lengths" in feed:
+        feed["lengths"] = feed["lengths"] * 0
+    for info, got in zip(model.graph.output, run(rewritten(model, **ON).model, feed), strict=True):
+        assert_same(np.zeros_like(want[info.name]), got)
+
+
 def test_steps_over_the_limit_become_a_scan():
     result = check(gru(), options={"unroll-rnn": {"max_steps": 5}}, **ON)
     assert result.counts["Scan"] == 1
