@@ -33,8 +33,8 @@ class Result:
     """What `optimize` returns. `report` is the JSON report, as plain data."""
 
     def __init__(self, job: Job) -> None:
-        output = job.report["output"]
-        self._result = job.model if output is None else Path(output).absolute()
+        self._written = job.written or {}  # The model first.
+        self._graph = None if self._written else job.model
         self.report: dict[str, Any] = document([job.report])
         self.status: str = job.report["status"]
 
@@ -45,9 +45,22 @@ class Result:
     def model(self) -> ModelProto:
         """The result in memory. It is made on first use, from the output or else the source's files."""
         from onnxfold.io import export_proto, load_model
+        from onnxfold.io.stamps import first_changed
 
-        assert self._result is not None
-        return export_proto(load_model(self._result) if isinstance(self._result, Path) else self._result)
+        if self._graph is not None:
+            proto, self._graph = export_proto(self._graph), None
+            return proto
+        try:
+            return export_proto(load_model(next(iter(self._written))))
+        finally:
+            if path := first_changed(self._written, status_too=False):
+                raise ModelError(f"{path}: it was replaced or removed before the result's model was read.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process pool pickles what it returns. A graph does not pickle, and a written model need not."""
+        if self._graph is not None:
+            self.model  # noqa: B018
+        return self.__dict__
 
 
 def optimize(
@@ -70,7 +83,7 @@ def optimize(
     layers = [] if config is None else load_config(Path(config)).layers_for(path)
     parsed = _parse(layers, options)
     destination = None if output is None else single_output(path or Path("model.onnx"), os.fspath(output))
-    reports = _report_paths(report, path, destination)
+    reports = _report_paths(report, path, destination, *parsed.data or ())
     job = optimize_model(model, destination, parsed)
     _finish(job, reports, "optimize")
     result = Result(job)
@@ -88,7 +101,7 @@ def verify(first: ModelSource, second: ModelSource, *, report: _Paths = (), **op
     parsed = _parse([], options)
     if foreign := sorted(options.keys() - _CHECK_OPTIONS):
         raise OptionError(f"{foreign[0]!r} is an option of optimize, and means nothing to verify.")
-    reports = _report_paths(report, first, second)
+    reports = _report_paths(report, first, second, *parsed.data or ())
     job = verify_models(first, second, parsed)
     _finish(job, reports, "verify")
     return document([job.report])
@@ -110,10 +123,10 @@ def _parse(layers: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> O
     return Options.from_settings(*layers, rest)
 
 
-def _report_paths(report: _Paths, *models: object) -> Sequence[Path]:
+def _report_paths(report: _Paths, *used: object) -> Sequence[Path]:
     paths: Sequence[Path] = split_run_options({"report": report or ()})[0]["report"]
     for path in paths:
-        check_report_path(path, [os.fspath(m) for m in models if isinstance(m, str | os.PathLike)])
+        check_report_path(path, used)
     return paths
 
 

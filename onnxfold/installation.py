@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _PLAIN = "onnxruntime"
-_BUILDS = "gpu|directml|openvino|rocm|migraphx|cann|training|silicon"
+_BUILDS = ("gpu", "directml", "openvino", "rocm", "migraphx", "cann", "training", "silicon")
+DISTRIBUTIONS = (_PLAIN, *(f"{_PLAIN}-{build}" for build in _BUILDS))
 
 
 def broken_mix() -> str | None:
@@ -48,8 +49,9 @@ def _distributions(folder: Path | None) -> dict[str, str]:
         )
     except OSError:
         return {}
-    found = (re.fullmatch(rf"({_PLAIN}(?:_(?:{_BUILDS}))?)-(.+)\.dist-info", name) for name in names)
-    return {match[1].replace("_", "-"): match[2] for match in found if match}
+    parts = (name.removesuffix(".dist-info").partition("-") for name in names if name.endswith(".dist-info"))
+    versions = {name.replace("_", "-"): version for name, _, version in parts}
+    return {name: version for name, version in versions.items() if name in DISTRIBUTIONS}
 
 
 def _owner(folder: Path) -> str | None:

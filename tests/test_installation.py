@@ -9,6 +9,7 @@ import pytest
 
 import onnxfold
 from onnxfold import installation
+from onnxfold.toml import read_toml
 from tests.commands import ENVIRONMENT, PROGRAM, ROOT, save, small_model
 
 REPAIR = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu==1.24.0"
@@ -64,3 +65,10 @@ def test_folding_turns_telemetry_off_before_and_after_the_import(tmp_path):
     code = f"import onnx, onnxfold; onnxfold.optimize(onnx.parser.parse_model({text!r}), verify=False)"
     environment = with_site(tmp_path) | {"ORT_DISABLE_TELEMETRY": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment).split() == [b"1", b"off"]
+
+
+def test_the_readme_installs_every_other_dependency_beside_another_build():
+    project = read_toml(ROOT / "pyproject.toml")["project"]
+    needed = [item.partition(";")[0] for item in project["dependencies"]]
+    line = " ".join(f'"{item}"' for item in needed if not item.startswith("onnxruntime"))
+    assert f"pip install {line}\npip install --no-deps ." in (ROOT / "README.md").read_text(encoding="utf-8")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from onnxfold.batch.fingerprints import Fingerprint, confirm, take_fingerprint
 from onnxfold.batch.task import Task
+from onnxfold.installation import DISTRIBUTIONS
 from onnxfold.pipeline import ModelReport, Options, new_report
 from onnxfold.pipeline.parsing import is_array_file
 from onnxfold.report.files import replace_text
@@ -20,7 +21,7 @@ from onnxfold.version import __version__
 
 VERSION = 1
 FOLDER = ".onnxfold-cache"
-_PACKAGES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu")
+_PACKAGES = ("numpy", "onnx", *DISTRIBUTIONS)
 
 Fingerprints = Mapping[str, Fingerprint]  # By path, from the folder of the model that the files belong to.
 
@@ -40,17 +41,20 @@ class Keys:
         settings = asdict(options)
         del settings["debug"]
         pin_files = filter(is_array_file, options.pin.values())
-        named = (options.target, options.data, *options.custom_ops, *pin_files)
+        named = (options.target, *(options.data or ()), *options.custom_ops, *pin_files)
         contents = [self._digest_of(Path(item)) for item in named if isinstance(item, str | Path)]
         text = json.dumps([__version__, _packages(), settings, contents], default=str, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _digest_of(path: Path) -> list[str]:
+def _digest_of(path: Path, above: tuple[str, ...] = ()) -> list[str]:
     try:
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
-        return [f"{file}: {take_fingerprint(file).digest}" for file in files if file.is_file()]
-    except OSError:  # The run will say what is wrong with it.
+        if not path.is_dir():
+            return [f"{path}: {take_fingerprint(path).digest}"] if path.is_file() else []
+        if (real := os.path.realpath(path)) in above:  # A link that leads back.
+            return []
+        return [line for entry in sorted(path.iterdir()) for line in _digest_of(entry, (*above, real))]
+    except OSError:  # The run will say what is wrong with it, if it matters.
         return []
 
 

@@ -144,7 +144,8 @@ def _place(items: Sequence[Found], folder: Path | None) -> list[Placed]:
 
 
 def _refuse_clashes(placed: Sequence[Placed]) -> None:
-    sources = {_identity(item.source): item.source for item in placed}
+    sources = {Path(os.path.realpath(item.source)): item.source for item in placed}  # Behind a link too.
+    sources |= {_identity(item.source): item.source for item in placed}
     taken: dict[str, Path] = {}
     for source, output, _ in placed:
         if (victim := sources.get(_identity(output))) is not None:

@@ -77,10 +77,15 @@ def _optimize(task: Task) -> ModelReport:
         if stage == "loading" and task.entry is not None:  # By now the check's worker is on its way.
             read = _fingerprints(task.source, task.options)
 
-    report = optimize_model(task.source, task.output, task.options, before_loading).report
+    job = optimize_model(task.source, task.output, task.options, before_loading)
+    report = job.report
     with suppress(OSError):
         if task.entry is not None and report["output"] is not None:
-            cache.record(task, report, read, _fingerprints(task.output, task.options))
+            from onnxfold.io.stamps import first_changed
+
+            written = _fingerprints(task.output, task.options)
+            is_ours = not first_changed(job.written or {})  # Another run may have written it since.
+            cache.record(task, report, read, written if is_ours else {})
         elif task.entry is not None and report["nodes_before"] is None:
             _record_if_no_model(task, report)
     return report

@@ -2,6 +2,7 @@
 
 from onnxfold.io.export import WeightsMode, export_proto
 from onnxfold.io.load import ModelSource, load_model, model_files
+from onnxfold.io.scratch import scratch_folder
 from onnxfold.io.staging import StagedOutput
 from onnxfold.io.weightless import Weightless, weightless_proto
 
@@ -13,5 +14,6 @@ __all__ = [
     "export_proto",
     "load_model",
     "model_files",
+    "scratch_folder",
     "weightless_proto",
 ]

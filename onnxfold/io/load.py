@@ -10,6 +10,7 @@ from onnx import ModelProto, TensorProto
 from onnxfold.collector import collector_paused
 from onnxfold.io.limits import check_functions, check_nesting
 from onnxfold.io.parsing import adopt_proto, parse_bytes, parse_file
+from onnxfold.io.stamps import confirm_unchanged, take_stamps
 from onnxfold.io.subject import errors_naming
 from onnxfold.io.tensor_reader import TensorReader
 from onnxfold.io.tensor_search import find_tensors
@@ -26,6 +27,7 @@ def load_model(source: ModelSource, *, allow_outside_weights: bool = False) -> M
     The files must stay as they are for as long as the model's tensors are read.
     """
     path = None if isinstance(source, bytes | ModelProto) else Path(source)
+    stamps = take_stamps([path] if path else [])
     with errors_naming(path or "the model in memory"), collector_paused():
         if isinstance(source, ModelProto):
             parsed = adopt_proto(source)
@@ -38,6 +40,8 @@ def load_model(source: ModelSource, *, allow_outside_weights: bool = False) -> M
         model = model_from_proto(parsed.proto, reader.read)
         check_nesting(model.graph)
     model.path, model.weight_files = path, list(weights.paths)
+    model.stamps = weights.paths | stamps
+    confirm_unchanged(stamps)  # Else the weights may be those of the model that replaced this one.
     return model
 
 

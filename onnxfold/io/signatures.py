@@ -38,6 +38,11 @@ _KINDS = [
 ]
 
 
+def is_binary_model(head: bytes) -> bool:
+    """Writers put the fields in order: the IR version, then the producer, the graph or one between them."""
+    return re.match(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]", head) is not None
+
+
 def is_lfs_pointer(head: bytes) -> bool:
     return re.match(_LFS, head) is not None
 

@@ -11,17 +11,13 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from onnxfold.errors import ModelError
+from onnxfold.io.stamps import SourceChangedError, stamp_of
 from onnxfold.ir.tensor import CHUNK_BYTES
 
 # Below this, a buffered write costs less than a flush and a system call.
 _MIN_SYSTEM_COPY = 128 * 1024
 # Ctrl-C waits for a system call to return.
 _MAX_SYSTEM_COPY = 64 * 1024 * 1024
-
-
-class SourceChangedError(ModelError):
-    """A file is no longer the one that was loaded. The message names it."""
 
 
 class SourceFile:
@@ -31,7 +27,7 @@ class SourceFile:
     open file.
     """
 
-    __slots__ = ("_identity", "is_hard_linked", "path", "size")
+    __slots__ = ("_identity", "is_hard_linked", "path", "size", "stamp")
 
     def __init__(self, path: Path) -> None:
         self.path = os.path.realpath(path)
@@ -42,6 +38,7 @@ class SourceFile:
         with FileIO(self.path) as file:
             self._identity = _identity(file)
         self.size = self._identity[0]
+        self.stamp = stamp_of(status)
         self.is_hard_linked = status.st_nlink > 1
 
     def open(self) -> FileIO:

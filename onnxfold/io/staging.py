@@ -10,12 +10,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxfold.errors import ModelError, OutputError
-from onnxfold.io.destination import check_data_output, check_output, replaces_source
+from onnxfold.io.destination import (
+    check_data_output,
+    check_output,
+    place_weights,
+    replaces_source,
+    usual_weight_file,
+)
 from onnxfold.io.export import Layout, WeightsMode, export_proto
+from onnxfold.io.locks import taking_turns
+from onnxfold.io.neighbours import models_that_need
 from onnxfold.io.source_file import FileRange, SourceFile
 from onnxfold.io.splicing import Piece, write_pieces
 from onnxfold.io.staging_folder import StagingFolder
-from onnxfold.io.text_formats import parse_text, print_text, text_format_of
+from onnxfold.io.stamps import Stamps, confirm_unchanged, first_changed, take_stamps
+from onnxfold.io.text_formats import lost_in_text, parse_text, print_text, text_format_of
 from onnxfold.ir import Model
 
 _BUFFER_BYTES = 256 * 1024
@@ -26,16 +35,18 @@ class StagedOutput:
     """On entry, writes the model under its final names in a hidden folder beside the output.
 
     `path` is the staged model, `nbytes` its size with its weights, and `external` whether it has a weight
-    file. Call `commit` inside the `with` block; without that, leaving it leaves nothing behind.
+    file. Call `commit` inside the `with` block; without that, leaving it leaves nothing behind. After the
+    commit, `written` has the stamps of the output's files.
     """
 
     path: Path
     nbytes: int
     external: bool
+    written: Stamps
 
     def __init__(self, model: Model, output: Path, weights: WeightsMode = "auto") -> None:
         self.output = output
-        self._data = output.parent / f"{output.name}.data"
+        self._data = usual_weight_file(output)
         self._model = model
         self._weights = weights
         self._layout: Layout | None = None
@@ -44,6 +55,7 @@ class StagedOutput:
 
     def __enter__(self) -> StagedOutput:
         self._bridge = None
+        self._data = usual_weight_file(self.output)
         try:
             with self._naming_errors():
                 self._stage()
@@ -62,20 +74,45 @@ class StagedOutput:
 
     def commit(self) -> None:
         """Move the staged files into place. Once the first has moved, Ctrl-C waits for the others."""
-        with self._naming_errors():
+        with self._naming_errors(), taking_turns(self.output.parent):
+            check_output(self._model, self.output)
+            if first_changed(self._staged, status_too=False):
+                raise OutputError("another program changed its staged files. Run again.")
             is_source = replaces_source(self._model, self.output)
             moves = self._prepare_moves()
+            # The only copy should outlast a power cut too. A model in memory may have come from the output.
+            is_only_copy = is_source or (self._model.path is None and os.path.lexists(self.output))
             for staged, final in moves:
-                if is_source:  # The only copy should outlast a power cut too.
+                if is_only_copy:
                     _flush_to_disk(staged)
-                _keep_permissions(final, staged)
+                _keep_permissions(final if os.path.lexists(final) else self.output, staged)
+            if is_only_copy and self._bridge is not None:
+                _flush_to_disk(self._staged_data)
+            confirm_unchanged(self._model.stamps)
             try:
                 self._move(moves)
             except KeyboardInterrupt:
                 if not moves[0][0].exists():
                     self._move([move for move in moves if move[0].exists()])
                 raise
-        self._folder.remove_earlier(needed=[] if is_source else self._model.weight_files)
+            self.written = take_stamps([self.output, self._data] if self.external else [self.output])
+            self._folder.remove_earlier(lambda folder: self._is_needed(folder, is_source))
+
+    @property
+    def notice(self) -> str | None:
+        """What to tell a user who would look for the weights under their usual name."""
+        usual = usual_weight_file(self.output)
+        if self._data == usual:
+            return None
+        return f"The weights are in {self._data.name}, since another model may need {usual.name}."
+
+    def _is_needed(self, folder: Path, is_source: bool) -> bool:
+        def is_inside(file: Path) -> bool:
+            return file.parent.name == folder.name
+
+        if not is_source and any(map(is_inside, self._model.weight_files)):
+            return True
+        return any(models_that_need(is_inside, self.output))
 
     def _stage(self) -> None:
         check_output(self._model, self.output)
@@ -90,11 +127,12 @@ class StagedOutput:
             model, data = self._layout.model, self._layout.data
         self.external = bool(data)
         if data:
-            check_data_output(self._model, self.output, self._data)
+            check_data_output(self._data)
         else:
             self._layout = None
         self.path = self._folder.create() / self.output.name
         self.nbytes = _write(self.path, model) + (_write(self._staged_data, data) if data else 0)
+        self._staged = take_stamps([self.path, self._staged_data])
 
     def _as_text(self, format_name: str) -> Piece:
         advice = "Name the output .onnx."
@@ -103,29 +141,39 @@ class StagedOutput:
         proto = export_proto(self._model)
         try:
             text = print_text(proto, format_name)
-            parse_text(text, format_name)
+            lost = lost_in_text(proto, parse_text(text, format_name))
         except (ModelError, ValueError, TypeError, RuntimeError) as error:
             raise OutputError(f"the {format_name} format cannot express this model. {advice}") from error
+        if lost:
+            raise OutputError(f"the {format_name} format would lose this model's {lost}. {advice}")
         return text
 
     @property
     def _staged_data(self) -> Path:
-        return self.path.with_name(self._data.name)
+        return usual_weight_file(self.path)
 
     def _prepare_moves(self) -> list[_Move]:
         """Write all that the commit needs, and return the renames that remain, in order."""
         if not self.external:
             return [(self.path, self.output)]
-        if not (os.path.lexists(self.output) and os.path.lexists(self._data)):
+        assert self._layout is not None
+        place = place_weights(self._model, self.output, self._staged_data)
+        if place.path != self._data:
+            self._data = place.path
+            self.nbytes -= self.path.stat().st_size
+            self.path.unlink()
+            self.nbytes += _write(self.path, self._layout.relocated(self._data.name))
+        if place.is_there:
+            return [(self.path, self.output)]
+        if not place.is_named:
             return [(self._staged_data, self._data), (self.path, self.output)]
         # Two renames would pair one model with the other's weights for a moment. So the output first
         # becomes a bridge, which points into staging. Its data is copied, as onnx refuses hard links.
-        assert self._layout is not None
         stem = "next" if self.path.name.casefold().startswith("bridge") else "bridge"
         bridge, copy = self.path.with_name(stem), self.path.with_name(f"{stem}.data")
         staged = SourceFile(self._staged_data)
         _write(copy, [FileRange(staged, 0, staged.size)])
-        _write(bridge, self._layout.relocated(f"{self.path.parent.name}/{self._data.name}"))
+        _write(bridge, self._layout.relocated(f"{self.path.parent.name}/{self._staged_data.name}"))
         self._folder.mark_in_use()
         self._bridge = bridge
         return [(bridge, self.output), (copy, self._data), (self.path, self.output)]

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count, takewhile
 from pathlib import Path
 from zlib import crc32
 
+from onnxfold.io.locks import try_lock
+
+PREFIX = ".onnxfold-"
 # Present from just before the output may point into the folder.
 _IN_USE = ".in-use"
 
@@ -18,7 +22,7 @@ class StagingFolder:
 
     def __init__(self, output: Path) -> None:
         self._parent = output.parent
-        self._stem = f".onnxfold-{crc32(os.fsencode(output.name)):08x}"
+        self._stem = f"{PREFIX}{crc32(os.fsencode(output.name)):08x}"
         self._made_parents: list[Path] = []
         self._lock: int | None = None
         self._earlier: list[Path] = []
@@ -29,20 +33,20 @@ class StagingFolder:
         self._made_parents = list(takewhile(lambda f: not f.exists(), [self._parent, *self._parent.parents]))
         for number in count():
             folder = self._parent / f"{self._stem}-{number}"
-            self._parent.mkdir(parents=True, exist_ok=True)
             if self._take(folder):
                 break
             self._earlier.append(folder)
         return folder
 
     def _take(self, folder: Path) -> bool:
+        self._parent.mkdir(parents=True, exist_ok=True)
         try:
-            folder.mkdir()
+            folder.mkdir(parents=True)  # A run that fails removes the parents that it made.
             is_new = True
         except FileExistsError:
             is_new = False
         try:
-            self._lock = _try_lock(folder)
+            self._lock = try_lock(folder)
         except OSError:  # Without locks, an abandoned folder looks like one at work.
             self.path = folder if is_new else None
             return is_new
@@ -57,13 +61,15 @@ class StagingFolder:
         assert self.path is not None
         (self.path / _IN_USE).touch()
 
-    def remove_earlier(self, needed: list[Path]) -> None:
-        """Once the output is replaced, remove what it pointed into, unless it holds a needed file."""
+    def remove_earlier(self, is_needed: Callable[[Path], bool]) -> None:
+        """Once the output is replaced, remove what it pointed into, unless a model still needs that."""
         for folder in self._earlier:
-            if not any(file.parent.name == folder.name for file in needed):
-                with suppress(OSError):
-                    if (lock := _try_lock(folder)) is not None:
-                        _remove(folder)
+            with suppress(OSError):
+                if (lock := try_lock(folder)) is not None:
+                    try:
+                        if not is_needed(folder):
+                            _remove(folder)
+                    finally:
                         os.close(lock)
 
     def remove(self) -> None:
@@ -96,23 +102,3 @@ def _remove(folder: Path) -> None:
     with suppress(OSError):
         _empty(folder)
         folder.rmdir()
-
-
-def _try_lock(folder: Path) -> int | None:
-    """Return a descriptor that holds the folder's lock, or None if another run has it or has removed it.
-
-    Raises OSError where a lock would prove nothing.
-    """
-    if sys.platform == "win32":
-        raise OSError("folders have no locks")
-    import fcntl
-
-    with ExitStack() as stack, suppress(BlockingIOError, FileNotFoundError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        status = os.fstat(descriptor)
-        if os.path.samestat(status, os.lstat(folder)):
-            stack.pop_all()
-            return descriptor
-    return None

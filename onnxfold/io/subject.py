@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from onnxfold.errors import ModelError
-from onnxfold.io.source_file import SourceChangedError
+from onnxfold.io.stamps import SourceChangedError
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from onnx import TensorProto
 from onnxfold.errors import ModelError
 from onnxfold.io.signatures import SIGNATURE_BYTES, is_lfs_pointer
 from onnxfold.io.source_file import FileRange, SourceFile
+from onnxfold.io.stamps import Stamp
 
 _ALLOW = "If you trust the model, pass --allow-outside-weights."
 _MAX_DIGITS = 19
@@ -23,7 +24,7 @@ class WeightFiles:
         self._allow_outside = allow_outside
         self._by_location: dict[str, SourceFile] = {}
         self._by_real_path: dict[str, SourceFile] = {}
-        self.paths: dict[Path, None] = {}  # An ordered set of the names that the model uses.
+        self.paths: dict[Path, Stamp] = {}  # The names that the model uses, in order.
 
     def range_of(self, tensor: TensorProto, nbytes: int | None) -> FileRange:
         """Return where an external tensor lies. `nbytes` is what its dims need, where that is known."""
@@ -59,7 +60,7 @@ class WeightFiles:
             raise ModelError(f"its weight file {location!r} is missing. Put it beside the model.") from None
         except OSError as error:
             raise ModelError(f"its weight file {location!r} cannot be read: {error.strerror}.") from None
-        self.paths[path] = None
+        self.paths.setdefault(path, file.stamp)
         self._by_location[location] = self._by_real_path.setdefault(file.path, file)
         return self._by_location[location]
 

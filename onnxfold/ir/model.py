@@ -49,6 +49,7 @@ class Model:
     functions: dict[FunctionKey, FunctionProto]
     path: Path | None = None
     weight_files: list[Path] = field(default_factory=list)  # The external data that it was read from.
+    stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)  # How its files stood at loading.
     # Set once passes have run: the source's `value_info` then gives way to what was inferred.
     rewritten: bool = False
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from onnxfold.pipeline.options import Options
@@ -20,11 +19,11 @@ if TYPE_CHECKING:
 @contextmanager
 def temporary_file(model: Model) -> Iterator[Path]:
     """Write a model where the worker can read it."""
-    from onnxfold.io import StagedOutput
+    from onnxfold.io import StagedOutput, scratch_folder
 
     with (
-        TemporaryDirectory(prefix="onnxfold-") as folder,
-        StagedOutput(model, Path(folder, "model.onnx")) as staged,
+        scratch_folder() as folder,
+        StagedOutput(model, folder / "model.onnx") as staged,
     ):
         yield staged.path
 

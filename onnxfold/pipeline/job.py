@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxfold.collector import collector_paused
-from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError, UnverifiedError
+from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError, OutputError, UnverifiedError
 from onnxfold.installation import broken_mix
 from onnxfold.pipeline.checking import LazyCheck, as_file
 from onnxfold.pipeline.options import Options
@@ -20,6 +20,7 @@ from onnxfold.verification import Check
 
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource
+    from onnxfold.io.stamps import Stamps
     from onnxfold.ir import Model
 
 Progress = Callable[[str], None]
@@ -38,6 +39,7 @@ class Job:
     report: ModelReport
     error: OnnxfoldError | None = None
     model: Model | None = None
+    written: Stamps | None = None  # The output's files, as this run left them.
 
 
 def optimize_model(
@@ -50,7 +52,10 @@ def optimize_model(
         check = resources.enter_context(LazyCheck(source, options))
         from onnxfold.pipeline.optimization import Optimization
 
-        job.model = Optimization(source, options, job.report, check, progress).run(output)
+        run = Optimization(source, options, job.report, check, progress)
+        with _unless_changed(job.report, lambda: {} if run.written else run.read):
+            job.model = run.run(output)
+        job.written = run.written
         if options.verify and (mix := broken_mix()):
             job.report["warnings"].append(mix)
     return job
@@ -66,10 +71,13 @@ def verify_models(first: ModelSource, second: ModelSource, options: Options) -> 
         from onnxfold.io import load_model
         from onnxfold.pipeline.figures import record_figures, record_verdict
 
+        read: dict[Path, tuple[int, ...]] = {}
         for source, side in ((first, "before"), (second, "after")):
             model = load_model(source, allow_outside_weights=options.allow_outside_weights)
             record_figures(job.report, side, model)
-        verdict = check.compare(paths[1])
+            read = model.stamps | read
+        with _unless_changed(job.report, lambda: read):
+            verdict = check.compare(paths[1])
         record_verdict(job.report, verdict)
         if verdict.status != "verified":
             kind = MismatchError if verdict.status == "mismatch" else UnverifiedError
@@ -77,6 +85,26 @@ def verify_models(first: ModelSource, second: ModelSource, options: Options) -> 
                 f"{job.report['source']} and {job.report['output']}: {verdict.status}: {verdict.reason}"
             )
     return job
+
+
+@contextmanager
+def _unless_changed(report: ModelReport, read: Callable[[], Stamps]) -> Iterator[None]:
+    """Whatever was found about a source that changed meanwhile, good or bad, proves nothing."""
+    from onnxfold.io.stamps import confirm_unchanged, first_changed
+
+    def confirm() -> None:
+        if first_changed(read()):
+            report["rolled_back"], report["check"] = [], None
+            confirm_unchanged(read())
+
+    try:
+        yield
+    except OutputError:  # A commit that failed halfway may itself have replaced the source.
+        raise
+    except Exception:
+        confirm()
+        raise
+    confirm()
 
 
 def _label(source: ModelSource) -> str:

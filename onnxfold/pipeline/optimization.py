@@ -6,10 +6,10 @@ import gc
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from onnxfold.errors import GateError, MismatchError, OptionError, UnverifiedError
-from onnxfold.io import ModelSource, StagedOutput
+from onnxfold.io import ModelSource, StagedOutput, scratch_folder
+from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Array, Model
 from onnxfold.pipeline.blame import Blame, describe, find_guilty
 from onnxfold.pipeline.checking import LazyCheck
@@ -45,6 +45,11 @@ class Optimization:
         self._lazy_check = check
         self._progress = progress
         self._replay = Replay(source, options)
+        self.written: Stamps = {}
+
+    @property
+    def read(self) -> Stamps:
+        return self._replay.stamps
 
     def run(self, output: Path | None) -> Model:
         try:
@@ -99,9 +104,7 @@ class Optimization:
             return None
         self._progress("writing")
         with ExitStack() as resources:
-            path = output or Path(
-                resources.enter_context(TemporaryDirectory(prefix="onnxfold-")), "model.onnx"
-            )
+            path = output or resources.enter_context(scratch_folder()) / "model.onnx"
             staged = resources.enter_context(StagedOutput(model, path, options.weights))
             report["bytes_after"] = staged.nbytes
             enforce_bytes(staged.nbytes, options, report)
@@ -116,7 +119,9 @@ class Optimization:
                     raise UnverifiedError(f"unverified, which --strict does not allow: {verdict.reason}")
             if output is not None:
                 staged.commit()
-                report["output"] = str(output)
+                report["output"], report["bytes_after"] = str(output), staged.nbytes
+                report["warnings"] += filter(None, [staged.notice])
+                self.written = staged.written
         return None
 
     def _roll_back(self, plan: Plan, log: Log, check: Check, verdict: Verdict) -> Plan:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxfold.errors import OptionError
 from onnxfold.io import ModelSource, load_model
+from onnxfold.io.stamps import Stamp, confirm_unchanged
 from onnxfold.ir import Model
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.options import Options
@@ -23,10 +24,14 @@ class Replay:
     def __init__(self, source: ModelSource, options: Options) -> None:
         self._source = source
         self._options = options
+        self.stamps: dict[Path, Stamp] = {}  # Of the source's files, as they were first loaded.
         self._ranges: dict[frozenset[Ban], Mapping[str, float]] = {}
 
     def load(self) -> Model:
-        return load_model(self._source, allow_outside_weights=self._options.allow_outside_weights)
+        confirm_unchanged(self.stamps)
+        model = load_model(self._source, allow_outside_weights=self._options.allow_outside_weights)
+        model.stamps = self.stamps = model.stamps | self.stamps
+        return model
 
     def rewrite(self, plan: Plan, model: Model | None = None) -> tuple[Model, Log]:
         """Run the plan on the source, or on a copy of it that is already loaded."""

@@ -87,3 +87,24 @@ def test_the_key_covers_the_content_of_a_pinned_file():
         Path("mask.npy").write_bytes(content)
         keys.add(cache.Keys().key_of(Options.from_settings({"pin": ["mask=mask.npy"]})))
     assert len(keys) == 2
+
+
+def test_the_key_covers_all_data_behind_links():
+    os.makedirs("store/set"), os.mkdir("data")
+    os.symlink("../store/set", "data/test_data_set_0"), os.symlink("../../data", "store/set/loop")
+    keys = set()
+    for content in (b"one", b"two"):
+        Path("store/set/input_0.pb").write_bytes(content)
+        keys.add(cache.Keys().key_of(Options.from_settings({"data": ["first.npz", "data"]})))
+    assert len(keys) == 2
+
+
+def test_an_output_that_another_run_replaced_at_once_is_not_recorded(monkeypatch):
+    def optimize_model(*arguments, real=worker.optimize_model):
+        job = real(*arguments)
+        save(parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), "out/m.onnx")
+        return job
+
+    monkeypatch.setattr(worker, "optimize_model", optimize_model)
+    assert worker.perform(task_for())["exit_status"] == 0
+    assert cache.look_up(task_for()) is None

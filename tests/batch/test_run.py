@@ -114,3 +114,11 @@ def test_a_frozen_program_does_a_batch_without_starting_itself(zoo, monkeypatch)
     monkeypatch.setattr(subprocess, "Popen", lambda *args, **details: pytest.fail("started a process"))
     assert cli("optimize", "zoo", "-o", "out", "--no-verify").status == 0
     assert list(files_under("out")) == ["0/Relu.onnx", "1/Abs.onnx"]
+
+
+def test_an_output_may_not_replace_what_a_source_links_to(zoo):
+    zoo("Relu")
+    os.mkdir("in"), os.symlink("../zoo/0/Relu.onnx", "in/linked.onnx")
+    Path("in/Relu.onnx").write_bytes(b"another")
+    ran = cli("optimize", "in", "-o", "zoo/0")
+    assert ran.status == 2 and "would replace the source" in ran.err

@@ -205,8 +205,8 @@ def test_the_weights_of_another_source_are_never_replaced(tmp_path, through_link
         (tmp_path / "w.bin").rename(tmp_path / "m.onnx.data")
         (tmp_path / "w.bin").symlink_to("m.onnx.data")
     os.link(source, tmp_path / "m.onnx")  # The same file, and still not the source.
-    with pytest.raises(OutputError, match="belongs to the source"):
-        copy_model(source, tmp_path / "m.onnx")
+    assert contents(copy_model(source, tmp_path / "m.onnx")) == normalized(OLD)
+    assert (tmp_path / "m.onnx.1.data").exists()
     with pytest.raises(OutputError, match="holds the source's weights"):
         copy_model(source, tmp_path / "m.onnx.data")
     copy_model(source, tmp_path / "m.onnx", "inline")
