@@ -70,13 +70,20 @@ def _remember_debug(context: click.Context, parameter: click.Parameter, value: b
 
 
 debug = click.option(
-    "--debug", is_flag=True, default=None, callback=_remember_debug, help="Show tracebacks of errors."
+    "--debug/--no-debug",
+    is_flag=True,
+    default=None,
+    callback=_remember_debug,
+    help="Show tracebacks of errors.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
-outside_weights = switch("--allow-outside-weights", "Read external data from outside the model's folder.")
+outside_weights = switch(
+    "--allow-outside-weights/--no-allow-outside-weights",
+    "Read external data from outside the model's folder.",
+)
 
 running = together(
-    flag("--data", "PATH", "Your own inputs: an .npz, or a folder of .npy or test_data_set_N.", type=PATH),
+    repeatable("--data", "PATH", "Your own inputs: .npz, .npy, .pb, .json, or a folder.", type=PATH),
     repeatable("--test-shape", "NAME:2,64", "Run with an input of this shape."),
     flag("--seed", "N", "Seed of the generated inputs. Default: 0."),
     flag("--provider", "NAME", "onnxruntime's execution provider, such as cuda. Default: cpu."),
@@ -92,6 +99,6 @@ checking = together(
 )
 reporting = together(
     repeatable("--report", "FILE", "Write a .json, .md, .xml (JUnit) or .html report.", type=PATH),
-    switch("-q --quiet", "Print only warnings and errors."),
+    switch("-q --quiet/--no-quiet", "Print only warnings and errors."),
     debug,
 )

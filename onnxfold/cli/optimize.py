@@ -66,11 +66,12 @@ def optimize(sources: tuple[str, ...], config: str | None, no_config: bool | Non
     if config is not None and no_config:
         raise click.UsageError("--config cannot go with --no-config.")
     with Outcome("optimize", sources) as outcome:
-        outcome.write_to([Path(name) for name in typed["report"]], typed["output"])
+        outcome.write_to([Path(name) for name in typed["report"]], typed["output"], typed["data"])
         run_flags, model_flags = split_run_options(flags.given(typed))
         found = Config() if no_config else find_config() if config is None else load_config(Path(config))
         run = RunOptions(**{**found.run, **run_flags})
-        outcome.write_to(run.report, run.output)
+        layers = [found.settings, *(override.settings for override in found.overrides), typed]
+        outcome.write_to(run.report, run.output, [item for each in layers for item in each.get("data") or ()])
 
         def options_for(source: Path | None) -> Options:
             return Options.from_settings(*found.layers_for(source), model_flags)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,11 +35,11 @@ class Outcome:
         self._sources = sources
         self._reports: Sequence[Path] = ()
 
-    def write_to(self, reports: Sequence[Path], other_model: str | None) -> None:
+    def write_to(self, reports: Sequence[Path], other_model: str | None, data: Iterable[object] = ()) -> None:
         """Choose the report files, and refuse now those that could not be written at the end."""
         self._reports = ()
         for path in reports:
-            check_report_path(path, [*self._sources, *filter(None, [other_model])])
+            check_report_path(path, [*self._sources, other_model, *data])
         self._reports = reports
 
     def __enter__(self) -> Outcome:

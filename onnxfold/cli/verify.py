@@ -26,7 +26,7 @@ def verify(first: str, second: str, **typed: Any) -> None:
     run_flags, check_flags = split_run_options(flags.given(typed))
     run = RunOptions(**run_flags)
     with Outcome("verify", [first]) as outcome:
-        outcome.write_to(run.report, second)
+        outcome.write_to(run.report, second, typed["data"])
         options = Options.from_settings(check_flags)
         with ProgressLine(run.quiet) as progress:
             progress.show("comparing")

@@ -146,6 +146,8 @@ def _anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             anchored[name] = folder / value
         elif name in ("report", "custom_ops"):
             anchored[name] = tuple(folder / item for item in value)
+        elif name == "data" and value:
+            anchored[name] = tuple(folder / item if isinstance(item, Path) else item for item in value)
         elif name == "pin":
             files = {key: str(folder / pin) for key, pin in value.items() if parsing.is_array_file(pin)}
             anchored[name] = value | files

@@ -11,6 +11,7 @@ from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.pipeline import parsing
 from onnxfold.pipeline.parsing import ShapeSpec
 from onnxfold.verification import CheckOptions
+from onnxfold.verification.options import DataSource
 
 
 def _option(parse: Callable[[Any], Any], default: Any = None) -> Any:
@@ -54,7 +55,7 @@ class Options:
 
     verify: bool = _option(parsing.switch, True)
     strict: bool = _option(parsing.switch, False)
-    data: Path | Mapping[str, Any] | None = _option(parsing.path_or_arrays)
+    data: tuple[DataSource, ...] | None = _option(parsing.paths_or_arrays)
     test_shape: Mapping[str, tuple[int, ...]] = _table(parsing.fixed_shapes)
     rtol: float | None = _option(parsing.number)
     atol: float | None = _option(parsing.number)

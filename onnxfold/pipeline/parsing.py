@@ -72,8 +72,11 @@ def paths(value: Any) -> tuple[Path, ...]:
     return tuple(map(path, _items(value)))
 
 
-def path_or_arrays(value: Any) -> Path | Mapping[str, Any]:
-    return dict(value) if isinstance(value, Mapping) else path(value)
+def paths_or_arrays(value: Any) -> tuple[Path | Mapping[str, Any], ...] | None:
+    if hasattr(value, "shape"):
+        raise ValueError("an array needs its input's name, as in {'x': array}")
+    items = [value] if isinstance(value, Mapping) else _items(value)
+    return tuple(dict(item) if isinstance(item, Mapping) else path(item) for item in items) or None
 
 
 def names(value: Any) -> tuple[str, ...]:

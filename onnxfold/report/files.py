@@ -14,13 +14,15 @@ from onnxfold.report.run import Run
 _VIEWS = {".json": "data", ".md": "markdown", ".xml": "junit", ".html": "page", ".htm": "page"}
 
 
-def check_report_path(path: Path, models: Iterable[str]) -> None:
+def check_report_path(path: Path, used: Iterable[object]) -> None:
+    """`used` are the run's models and data, of which some may be paths."""
     if path.suffix.lower() not in _VIEWS:
         raise OptionError(
             f"--report {path}: name it .json, .md, .xml (JUnit) or .html, to choose its format."
         )
-    if any(os.path.realpath(path) == os.path.realpath(model) for model in models):
-        raise OptionError(f"--report {path}: that file is a model of this run. Choose another name.")
+    files = (os.path.expanduser(item) for item in used if isinstance(item, str | os.PathLike))
+    if os.path.realpath(path) in map(os.path.realpath, files):
+        raise OptionError(f"--report {path}: that file is a model of this run or its data. Choose another.")
     folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
     if os.path.isdir(path):
         raise _unwritable(path, "it is a folder")

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 from onnxfold.errors import OptionError
 
+DataSource = Path | Mapping[str, Any]
+Data = DataSource | tuple[DataSource, ...]
+
 
 @dataclass(frozen=True)
 class CheckOptions:
     """The user's choices. With the defaults, everything is worked out from the model."""
 
-    data: Path | Mapping[str, Any] | None = None
+    data: Data | None = None
     test_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     rtol: float | None = None
     atol: float | None = None

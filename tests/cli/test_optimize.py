@@ -173,3 +173,10 @@ def test_a_flood_of_warnings_is_cut_short_but_not_in_the_report():
     ran, (model,) = reported("optimize", "m.onnx", "--no-verify", "--keep-nodes", names)
     assert len(model["warnings"]) == 40
     assert ran.err.splitlines()[12:] == ["warning: m.onnx: and 28 more"]
+
+
+def test_flags_overrule_a_quiet_config_that_debugs():
+    Path("onnxfold.toml").write_text("quiet = true\ndebug = true\nallow-outside-weights = true\n")
+    ran = cli("optimize", "gone.onnx", "--no-verify", "--no-debug", "--no-allow-outside-weights")
+    assert ran.status == 3 and "Traceback" not in ran.err
+    assert "Wrote" in cli("optimize", "m.onnx", "--no-verify", "--no-quiet").out

@@ -113,7 +113,10 @@ def test_paths_lead_from_the_file():
     config = load_config(written(f'{text}[[overrides]]\nmatch = "*"\ntarget = "no-rnn"', "ci/c.toml"))
     assert Path(config.run["output"]) == Path("ci/out") and config.run["output"].endswith("/")
     assert config.run["report"] == (Path("ci/r.md"),)
-    assert (config.settings["data"], Path(config.settings["target"])) == (Path("ci/d.npz"), Path("ci/t.toml"))
+    assert (*config.settings["data"], Path(config.settings["target"])) == (
+        Path("ci/d.npz"),
+        Path("ci/t.toml"),
+    )
     assert options_for(config, "a.onnx").target == "no-rnn"
 
 

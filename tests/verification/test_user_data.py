@@ -1,9 +1,15 @@
+import json
+import re
+
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
 from onnxfold.errors import OptionError
 from onnxfold.verification import CheckOptions, InterfaceEdits
+from onnxfold.verification.inputs import user_data
 from tests.support import normal, parse
 from tests.verification.helpers import feeds, verdict
 
@@ -34,7 +40,44 @@ def with_numpy_default_types(_):
     return {"x": DATA["x"].astype(float), "k": [1, 0]}
 
 
-@pytest.mark.parametrize("save", [as_npz, as_npy_files, as_test_data_sets, with_numpy_default_types])
+def as_positional_npz(folder):
+    np.savez(folder / "in.npz", *DATA.values(), np.arange(7))
+    return folder / "in.npz"
+
+
+def with_other_arrays(folder):
+    np.savez(folder / "in.npz", labels=np.array([{}], object), y=normal(2, 3), **DATA)
+    return folder / "in.npz"
+
+
+def among_other_files(folder):
+    np.save(folder / "labels.npy", np.arange(7))
+    return as_npy_files(folder)
+
+
+def as_a_flag_for_each_input(folder):
+    return as_npy_files(folder) / "k.npy", folder / "x.npy"
+
+
+LISTS = {name: array.tolist() for name, array in DATA.items()}
+REQUEST = {"inputs": [{"name": n, "shape": a.shape, "data": a.ravel().tolist()} for n, a in DATA.items()]}
+
+
+def as_json(document, encoding="utf-8"):
+    def save(folder):
+        (folder / "in.json").write_text(json.dumps(document, indent=1), encoding, newline="\r\n")
+        return folder / "in.json"
+
+    return save
+
+
+FORMS = [as_npz, as_npy_files, as_test_data_sets, with_numpy_default_types, as_positional_npz]
+FORMS += [with_other_arrays, among_other_files, as_a_flag_for_each_input]
+FORMS += [as_json(LISTS, "utf-8-sig"), as_json([LISTS], "utf-16"), as_json({"inputs": LISTS, "outputs": 1})]
+FORMS += [as_json(REQUEST), as_json(LISTS | {"k": [1.0, 0.0], "note": "a cat"})]
+
+
+@pytest.mark.parametrize("save", FORMS)
 def test_each_form_of_data_is_the_feed(save, tmp_path):
     (feed,) = feeds(MODEL, data=save(tmp_path))
     for name, array in DATA.items():
@@ -44,7 +87,7 @@ def test_each_form_of_data_is_the_feed(save, tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({**DATA, "xx": 1}, "no input 'xx'. Did you mean 'x'"),
+        ({"k": DATA["k"], "xx": 1}, "no input 'xx'. Did you mean 'x'"),
         ({"x": DATA["x"]}, "no data for the input 'k'"),
         ({**DATA, "k": np.array([0.5, 1])}, "'k' takes int32, not this float64"),
         ({**DATA, "k": np.array([2**40, 1])}, "'k' takes int32"),
@@ -57,13 +100,71 @@ def test_wrong_data_is_explained(data, message):
         verdict(MODEL, data=data)
 
 
+def values_of(data, dtype="float"):
+    model = parse(f"({dtype}[N] x) => ({dtype}[N] y) {{ y = Identity(x) }}")
+    inputs = user_data.declared_inputs(model.graph.input)
+    return [feed["x"].tolist() for feed in user_data.read_feeds(data, inputs, ["x"]).values()]
+
+
+def test_a_folder_of_samples_and_further_sources_add_up(tmp_path):
+    (tmp_path / "e").mkdir()
+    np.save(tmp_path / "a.npy", [1])
+    np.savez(tmp_path / "b.npz", x=[2.5])
+    onnx.save_tensor(numpy_helper.from_array(np.float32([3])), tmp_path / "c.pb")
+    (tmp_path / "d.jsonl").write_text('{"x": [4]}\n\n{"x": [5]}\n')
+    np.save(tmp_path / "e" / "x.npy", [6])
+    (tmp_path / "config.json").write_text('{"mean": 0.5}')
+    (tmp_path / "labels.json").write_text('["cat", "dog"]')
+    (tmp_path / "loop").symlink_to(".")
+    assert values_of((tmp_path, {"x": [7]}, {"x": [8]})) == [[1], [2.5], [3], [4], [5], [6], [7], [8]]
+    assert values_of(tmp_path / "c.pb") == [[3]]
+
+
+def test_unnamed_arrays_for_one_input_are_samples_if_they_are_alike(tmp_path):
+    np.savez(tmp_path / "in.npz", [1.0], [2.0, 3.0], np.array([0, 1]))
+    assert values_of(tmp_path / "in.npz") == [[1], [2, 3]]
+
+
+def test_bfloat16_comes_back_from_the_bytes_that_numpy_saves(tmp_path):
+    np.save(tmp_path / "in.npy", np.array([1.5], ml_dtypes.bfloat16))
+    assert values_of(tmp_path / "in.npy", "bfloat16") == [[1.5]]
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "message"),
+    [
+        ('{"x": [1, null]}', "float", "takes float, not None"),
+        ('{"x": ["1,5"]}', "float", "takes float, not '1,5'"),
+        ('{"x": [[1], [1, 2]]}', "float", "differ in length"),
+        ('{"x": [1], "x": [2]}', "float", "'x' is given twice"),
+        ('{"x": [1,]}', "float", "not valid JSON"),
+        ('{"images": [1]}', "float", "no input 'images'"),
+        ("[70000]", "float16", "which holds 70000"),
+        ("[2]", "bool", "which holds 2"),
+        ("[-1]", "uint8", "which holds -1"),
+        ("[1]", "string", "takes string"),
+    ],
+)
+def test_json_that_would_be_misread_is_explained(text, dtype, message, tmp_path):
+    (tmp_path / "in.json").write_text(text)
+    with pytest.raises(OptionError, match=re.escape(message)):
+        values_of(tmp_path / "in.json", dtype)
+
+
+def test_a_misspelt_name_of_an_input_with_a_default_is_not_left_aside():
+    model = parse("(float x, float scale) => (float y) { y = Mul(x, scale) }")
+    inputs = user_data.declared_inputs(model.graph.input)
+    with pytest.raises(OptionError, match="Did you mean 'scale'"):
+        user_data.read_feeds({"x": 1, "scales": 2}, inputs, ["x"])
+
+
 def test_files_that_hold_no_data_are_refused(tmp_path):
     with pytest.raises(OptionError, match="no inputs there"):
         verdict(MODEL, data=tmp_path)
     with pytest.raises(OptionError, match="No such file"):
         verdict(MODEL, data=tmp_path / "missing.npz")
     (tmp_path / "text.npz").write_text("hello")
-    with pytest.raises(OptionError, match=r"it is not an \.npz file"):
+    with pytest.raises(OptionError, match=r"it is not an \.npz"):
         verdict(MODEL, data=tmp_path / "text.npz")
 
 

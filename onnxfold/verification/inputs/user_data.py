@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import re
-import zipfile
 from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import TypeProto, ValueInfoProto, numpy_helper
+from onnx import TypeProto, ValueInfoProto
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Array, dtypes
+from onnxfold.verification.inputs.data_files import DataReader, Sample
 from onnxfold.verification.inputs.specs import declared_dims, tensor_type_in
-from onnxfold.verification.options import InterfaceEdits
+from onnxfold.verification.options import Data, InterfaceEdits
 from onnxfold.verification.runtime import Values
 
 Inputs = Mapping[str, TypeProto]
-_FORMS = "an .npz file, a folder of .npy or .npz files, or ONNX test_data_set_N folders"
 
 
 def declared_inputs(infos: Sequence[ValueInfoProto]) -> dict[str, TypeProto]:
@@ -45,96 +42,94 @@ def check_fixed_dims(origin: str, feed: Values, inputs: Inputs, edits: Interface
             )
 
 
-def read_feeds(data: Path | Mapping[str, Any], inputs: Inputs, required: Sequence[str]) -> dict[str, Values]:
+def read_feeds(data: Data, inputs: Inputs, required: Sequence[str]) -> dict[str, Values]:
     """Return feeds by where they came from. `required` lists, in order, the inputs without a default."""
-    try:
-        raw = (
-            {"the given data": dict(data)}
-            if isinstance(data, Mapping)
-            else _read(Path(data), inputs, required)
-        )
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, DecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else f"it is not {_FORMS}"
-        if "Object arrays" in str(error):
-            cause = "it holds Python objects; save strings with .astype(str)"
-        raise OptionError(f"--data {data}: {cause}") from None
-    return {origin: _checked(origin, feed, inputs, required) for origin, feed in raw.items()}
+    reader = DataReader(inputs, required)
+    sources = data if isinstance(data, tuple) else (data,)
+    samples: list[Sample] = []
+    for number, source in enumerate(sources, 1):
+        if isinstance(source, Mapping):
+            samples.append(reader.named(f"the given data{f' {number}' * (len(sources) > 1)}", source))
+        else:
+            samples += reader.read(Path(source))
+    needed = [name for name in required if not inputs[name].HasField("optional_type")]
+    return {sample.origin: _checked(sample, inputs, needed) for sample in _joined(samples, inputs, needed)}
 
 
-def _read(path: Path, inputs: Inputs, required: Sequence[str]) -> dict[str, Values]:
-    if not path.is_dir():
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {str(path): {required[0] if len(required) == 1 else path.stem: loaded}}
-        with loaded:
-            return {str(path): dict(loaded)}
-    if numbered := _numbered(path, r"input_(\d+)\.pb"):
-        return {str(path): dict(_read_proto(file, number, inputs, required) for number, file in numbered)}
-    files = [file for file in sorted(path.iterdir()) if not file.name.startswith(".")]
-    if arrays := [file for file in files if file.suffix.lower() == ".npy"]:
-        # A file name cannot hold every character of an input's name.
-        names = {re.sub(r'[\\/:*?"<>|]', "_", name): name for name in inputs}
-        return {
-            str(path): {names.get(file.stem, file.stem): np.load(file, allow_pickle=False) for file in arrays}
-        }
-    parts = [folder for _, folder in _numbered(path, r"test_data_set_(\d+)")]
-    parts = parts or [file for file in files if file.suffix.lower() == ".npz"]
-    if not parts:
-        raise OptionError(f"--data {path}: no inputs there; give {_FORMS}")
-    return {origin: feed for part in parts for origin, feed in _read(part, inputs, required).items()}
+def _joined(samples: Sequence[Sample], inputs: Inputs, needed: Sequence[str]) -> list[Sample]:
+    """Samples of different inputs, as from `--data a.npy --data b.npy`, make up one."""
+    joined: list[Sample] = []
+    for sample in samples:
+        given = inputs.keys() & sample.values.keys()
+        if needed and given and joined and given.isdisjoint((last := joined[-1]).values):
+            joined[-1] = Sample(f"{last.origin} with {sample.origin}", last.values | sample.values)
+        else:
+            joined.append(sample)
+    return joined
 
 
-def _numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
-    matches = [(re.fullmatch(pattern, path.name), path) for path in folder.iterdir()]
-    return sorted((int(match[1]), path) for match, path in matches if match)
-
-
-def _read_proto(file: Path, number: int, inputs: Inputs, required: Sequence[str]) -> tuple[str, Any]:
-    name = required[number] if number < len(required) else file.stem
-    kind = inputs[name].WhichOneof("value") if name in inputs else None
-    if kind == "sequence_type":
-        return name, numpy_helper.to_list(onnx.SequenceProto.FromString(file.read_bytes()))
-    if kind == "optional_type":
-        return name, numpy_helper.to_optional(onnx.OptionalProto.FromString(file.read_bytes()))
-    if kind == "map_type":
-        return name, numpy_helper.to_dict(onnx.MapProto.FromString(file.read_bytes()))
-    tensor = onnx.TensorProto.FromString(file.read_bytes())
-    if not dtypes.is_known(tensor.data_type):
-        raise ValueError
-    return tensor.name if tensor.name in inputs else name, numpy_helper.to_array(tensor, str(file.parent))
-
-
-def _checked(origin: str, feed: Values, inputs: Inputs, required: Sequence[str]) -> Values:
-    if list(feed) == ["arr_0"] and "arr_0" not in inputs and len(required) == 1:
-        feed = {required[0]: feed["arr_0"]}  # From np.savez without a name.
-    for name in feed:
-        _check_name(origin, name, inputs)
-    if missing := [
-        name for name in required if name not in feed and not inputs[name].HasField("optional_type")
-    ]:
+def _checked(sample: Sample, inputs: Inputs, needed: Sequence[str]) -> Values:
+    """Other arrays, such as labels, are left aside, unless one may be meant for an input that has none."""
+    origin, values = sample
+    unfed = [name for name in inputs if name not in values]
+    missing = [name for name in needed if name in unfed]
+    likeness = 0.5 if missing else 0.8
+    for name in values:
+        if len(unfed) == len(inputs) or get_close_matches(str(name), unfed, cutoff=likeness):
+            _check_name(origin, name, inputs)
+    if missing:
         raise OptionError(f"{origin}: no data for the input {_listed(missing)}")
-    checked = dict(feed)
-    for name, value in feed.items():
-        if inputs[name].HasField("tensor_type"):
-            checked[name] = _typed(origin, name, np.asarray(value), tensor_type_in(inputs[name]).elem_type)
-            _check_shape(origin, name, checked[name].shape, inputs[name])
-    return checked
+    return {name: _converted(origin, name, values[name], inputs[name]) for name in values if name in inputs}
+
+
+def _converted(origin: str, name: str, value: Any, declared: TypeProto) -> Any:
+    match declared.WhichOneof("value"):
+        case "tensor_type":
+            array = _typed(origin, name, _as_array(origin, name, value), tensor_type_in(declared).elem_type)
+            _check_shape(origin, name, array.shape, declared)
+            return array
+        case "optional_type" if value is not None:
+            return _converted(origin, name, value, declared.optional_type.elem_type)
+        case "sequence_type" if isinstance(value, list | np.ndarray) and np.iterable(value):
+            element = declared.sequence_type.elem_type
+            if element.HasField("tensor_type"):
+                dtype = element.tensor_type.elem_type
+                return [_typed(origin, name, _as_array(origin, name, item), dtype) for item in value]
+    return value
+
+
+def _as_array(origin: str, name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise OptionError(f"{origin}: the rows of the input {name!r} differ in length") from None
 
 
 def _typed(origin: str, name: str, array: Array, dtype: int) -> Array:
-    """Convert within a kind, since numpy's defaults of float64 and int64 are rarely the model's."""
+    """The types of numpy and JSON are rarely the model's. Converting may lose only a float's last digits."""
     wanted = dtypes.to_numpy(dtype)
-    if dtype == dtypes.STRING and array.dtype.kind in "OUS":
+    if array.dtype.type is np.void and wanted.kind == "V" and array.itemsize == wanted.itemsize:
+        array = array.view(wanted)  # numpy saves bfloat16 and its like as plain bytes.
+    kind = array.dtype.kind
+    if dtype == dtypes.STRING:
         texts = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in array.flat]
-        return np.array(texts, object).reshape(array.shape)
-    kinds = {array.dtype.kind, wanted.kind}
-    if (
-        kinds <= set("fV")
-        or kinds == {"b"}
-        or (kinds <= set("iuV") and (array.astype(wanted) == array).all())
-    ):
-        return array.astype(wanted, order="C")
-    raise OptionError(f"{origin}: the input {name!r} takes {dtypes.name(dtype)}, not this {array.dtype} data")
+        if all(isinstance(text, str) for text in texts):
+            return np.array(texts, object).reshape(array.shape)
+    elif kind in "biufV" and array.dtype.type is not np.void:
+        with np.errstate(all="ignore"):
+            converted = array.astype(wanted, order="C")
+            is_whole = "int" in wanted.name or wanted.kind == "b"  # numpy knows no kind for int4.
+            is_kept = converted == array if is_whole else np.isfinite(converted) == np.isfinite(array)
+        if is_kept.all():
+            return converted
+        raise OptionError(
+            f"{origin}: the input {name!r} takes {dtypes.name(dtype)}, not this {array.dtype} data, "
+            f"which holds {array[~is_kept].flat[0]}"
+        )
+    items = array.ravel().tolist() if kind in "OU" else []
+    odd = [item for item in items if not isinstance(item, int | float)]
+    found = f"{odd[0]!r:.60}" if odd and dtype != dtypes.STRING else f"this {array.dtype} data"
+    raise OptionError(f"{origin}: the input {name!r} takes {dtypes.name(dtype)}, not {found}")
 
 
 def _check_name(origin: str, name: str, inputs: Collection[str]) -> None:
