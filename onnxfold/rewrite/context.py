@@ -10,6 +10,7 @@ from onnxfold.rewrite.constants import ConstantPool
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.names import NameSupply
 from onnxfold.rewrite.plan import Plan
+from onnxfold.rewrite.rounding.sensitivity import Sensitivity
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class Context:
         self.names = NameSupply(model.graph)
         self.constants = ConstantPool(model.graph, self.names)
         self.inference = Inference(model, plan.trust_dim_names)
+        self.sensitivity: Sensitivity | None = None  # Built when a patch first needs it.
         self.kept: set[Node] = set()
         self.source_names: dict[int, str] = {}
         self._options = {type(selected.options): selected.options for selected in plan.passes}
@@ -66,5 +68,6 @@ class Context:
                 if value.const is None:
                     value.dtype, value.shape, value.symbolic, value.container = 0, None, None, None
         self._state = {kind: kept for kind, kept in self._state.items() if hasattr(kind, "outlives_facts")}
+        self.sensitivity = None
         self.inference = Inference(self.model, self.plan.trust_dim_names)
         self.inference.infer_all()

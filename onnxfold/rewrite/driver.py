@@ -77,6 +77,7 @@ class _Driver:
             active = [selected for selected in active if selected.definition.lasting] + starting
             self._rules = _RuleTable(active)
             changed = [self._run_steps(selected) for selected in starting]
+            self._context.sensitivity = None  # Steps edit in place, and the last phase may have freed values.
             if phase is Phase.EDIT:
                 continue
             if phase is not Phase.SIMPLIFY and self._stale:  # Later rules also look at what follows a node.
@@ -160,7 +161,7 @@ class _Driver:
                 build.start(node)
             try:
                 outcome = function(node, build)
-                patch = None if outcome is None else self._checked(node, outcome, selected)
+                patch = None if outcome is None else self._checked(node, outcome, selected, rule)
             except (OnnxfoldError, MemoryError, OSError):
                 raise
             except Exception as error:
@@ -193,13 +194,15 @@ class _Driver:
             self._requeue([reader for value in node.outputs for reader, _ in value.uses], stale=True)
 
     def _checked(
-        self, node: Node, outcome: Value | Mapping[Value, Value] | str, selected: Selected
+        self, node: Node, outcome: Value | Mapping[Value, Value] | str, selected: Selected, rule: Rule
     ) -> Patch | None:
         if isinstance(outcome, str):
             self._skips[node] = Skip(selected.definition.name, node.label, node.operator.name, outcome)
             return None
         patch = Patch(self._build, {node.output: outcome} if isinstance(outcome, Value) else outcome)
         if not patch.is_acceptable(lowering=selected.definition.phase is Phase.LOWER):
+            return None
+        if rule.may_round and not selected.requested and not patch.may_round():
             return None
         if node.generation >= MAX_GENERATIONS:
             raise RuntimeError("rules keep rewriting this node")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onnxfold.ir import Graph, Node, Value, dtypes
 from onnxfold.rewrite.removal import drop_if_unused, remove_dead
+from onnxfold.rewrite.rounding.sensitivity import Sensitivity
 from onnxfold.rewrite.stage import Stage
 
 _BROADCASTS_FROM_OPSET_8 = frozenset({"Max", "Mean", "Min", "Sum"})
@@ -55,6 +56,14 @@ class Patch:
         if not lowering and (self._adds_unwanted(nodes) or self._needs_rare_kernel(nodes)):
             return False
         return self._find_places()
+
+    def may_round(self) -> bool:
+        """Tell whether no reader would magnify a change in the last bit of what is replaced."""
+        if self._stage.is_exact:
+            return True
+        if self._context.sensitivity is None:
+            self._context.sensitivity = Sensitivity(self._stage.model.graph)
+        return self._context.sensitivity.allows(self.replacements, self.nodes)
 
     def _lacks_identity(self, old: Value, new: Value) -> bool:
         """Tell whether an output would need an Identity, which takes sequences and optionals only lately."""
@@ -135,6 +144,9 @@ class Patch:
         done.removed.extend(remove_dead([v.producer for v in self.replacements if v.producer], done.released))
         for old in self.replacements:
             drop_if_unused(old)
+        if (sensitivity := self._context.sensitivity) is not None:
+            sensitivity.add_nodes(inner for node in done.added for inner in node.walk())
+            sensitivity.add_readers(edge for edges in uses.values() for edge in edges)
         return done
 
     def _redirect(self, old: Value, new: Value, uses: list[tuple[Node, int]], done: Committed) -> None:

@@ -28,13 +28,14 @@ class Stage:
         self.staged: list[Node] = []  # Those for graphs that exist; a new body holds its own.
         self.templates: list[Node] = []
         self.freezing = False
+        self.is_exact = False
         self.is_touched = False  # Whether there is anything for `start` to drop.
 
     def start(self, root: Node) -> None:
         """Begin a rewrite of this node, dropping whatever was staged before."""
         self.root, self.graph, self.freezing = root, root.graph, root.frozen
         if self.is_touched:
-            self.staged, self.templates, self.is_touched = [], [], False
+            self.staged, self.templates, self.is_exact, self.is_touched = [], [], False, False
 
     @property
     def opset(self) -> int:
@@ -99,6 +100,10 @@ class Stage:
     def freeze(self, exact: bool = True) -> None:
         """Mark what this rewrite stages from now on as exact: no later rule reorders or absorbs it."""
         self.freezing, self.is_touched = exact, True
+
+    def declare_exact(self) -> None:
+        """Say that this one rewrite rounds nothing differently, though others of its rule may."""
+        self.is_exact = self.is_touched = True
 
     @contextmanager
     def inside(self, graph: Graph) -> Iterator[Graph]:

@@ -20,6 +20,7 @@ from onnxfold.passes.algebra.scaling import (
     shifts,
 )
 from onnxfold.passes.common.affine import Affine, absorb_output_affine, scaled_weight
+from onnxfold.passes.common.cancellation import largest_offset, loses_digits, rounds
 from onnxfold.passes.common.weights import can_rewrite, fits
 from onnxfold.rewrite import Builder
 
@@ -39,6 +40,8 @@ def into_constant(value: Value, affine: Affine, build: Builder) -> Value | None:
         return None
     if not fits(np.asarray(const.max_abs * largest(affine.scale) + largest(affine.shift)), value.dtype):
         return None
+    if largest(affine.shift) > largest_offset(value.dtype) and const.uniform != 0:
+        return None  # The constant's own digits would round away.
     return build.derive(lambda array: array * affine.scale + affine.shift, value)
 
 
@@ -118,9 +121,12 @@ def into_layer_input(layer: Node, x: Value, affine: Affine, build: Builder) -> V
             if bias.scalar is None and bias.array.shape[-1:] != total.shape:
                 return None  # A Gemm's column would grow to a matrix.
             total = total + bias.array.astype(np.float64) * layer.attr("beta", 1.0)
-        if not fits(total, weight.dtype):
+        if not fits(total, weight.dtype) or loses_digits(total, weight.dtype):
             return None
         bias = build.const(total, weight.dtype, stem=bias.name if bias else "bias")
+    offset = 0 if bias is None or bias.const is None else bias.const.max_abs
+    if rounds(vectors.scale) and offset > largest_offset(x.dtype):
+        return None
     scaled = scaled_weight(weight, _over_inputs(layer, vectors.scale), build) if scales(affine) else weight
     changes = {"beta": None} if layer.op == "Gemm" and shifts(affine) else {}
     return None if scaled is None else build.like(layer, x, scaled, bias, **changes)

@@ -12,8 +12,8 @@ from onnxfold.passes.algebra.dense import Dense, dense_before, matrix, stage_den
 from onnxfold.passes.algebra.layer_chains import are_moderate, bias_of, is_plain_conv, sum_of
 from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, IDENTITY, along, can_centre_later, read_affine
 from onnxfold.passes.common.affine import Affine
+from onnxfold.passes.common.cancellation import is_recentred
 from onnxfold.passes.common.matching import operand_orders
-from onnxfold.passes.common.readers import feeds_a_step
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -47,7 +47,7 @@ def merge_conv_branches(node: Node, build: Builder) -> Outcome:
             merged = _with_conv(conv, window, twin, build)
         else:
             merged = _with_shortcut(conv, window, _shortcut(other, conv.inputs[0], node, build), build)
-        if merged is not None and not feeds_a_step(node.output):
+        if merged is not None and not is_recentred(node.output):
             return merged
     return None
 
@@ -138,7 +138,7 @@ def merge_dense_branches(node: Node, build: Builder) -> Outcome:
     """A MatMul or Gemm takes in a parallel one, or a parallel low-rank pair such as a LoRA adapter."""
     left = dense_before(node.inputs[0], node)
     right = None if left is None else dense_before(node.inputs[1], node)
-    if left is None or right is None or left.outputs != right.outputs or feeds_a_step(node.output):
+    if left is None or right is None or left.outputs != right.outputs or is_recentred(node.output):
         return None
     if left.x is right.x:
         return _added(left, [right], build)

@@ -11,7 +11,8 @@ from onnxfold.passes.algebra.commuting import is_padded
 from onnxfold.passes.algebra.definitions import LAYERS
 from onnxfold.passes.algebra.dense import dense_before, matrix, read_dense, stage_dense
 from onnxfold.passes.algebra.scaling import can_centre_later, limits_of
-from onnxfold.passes.common.readers import feeds_a_step, is_quantized
+from onnxfold.passes.common.cancellation import is_recentred
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder, Outcome
 
@@ -68,7 +69,7 @@ def merge_dense_chain(node: Node, build: Builder) -> Outcome:
     sizes = first.inputs * first.outputs, second.inputs * second.outputs, first.inputs * second.outputs
     if not _is_cheaper(*sizes, first.outputs) or not are_moderate(first.weight, second.weight):
         return None
-    if not _can_carry(first.bias, second.weight) or feeds_a_step(node.output):
+    if not _can_carry(first.bias, second.weight) or is_recentred(node.output):
         return None
     weight = build.derive(
         lambda a, b: matrix(a, first).astype(np.float64) @ matrix(b, second),
@@ -102,7 +103,7 @@ def merge_conv_chain(node: Node, build: Builder) -> Outcome:
     shape = (outer[0], inner[1], *(inner if kept is first else outer)[2:])
     if not _is_cheaper(math.prod(inner), math.prod(outer), math.prod(shape), inner[0]):
         return None
-    if not are_moderate(*weights) or not _can_carry(bias, weights[1]) or feeds_a_step(node.output):
+    if not are_moderate(*weights) or not _can_carry(bias, weights[1]) or is_recentred(node.output):
         return None
 
     def multiply(a: Array, b: Array) -> Array:

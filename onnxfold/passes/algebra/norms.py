@@ -17,6 +17,7 @@ from onnxfold.passes.algebra.squares import base_of_square
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.sums import MAX_TERMS
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -77,6 +78,8 @@ def fold_rms_weight(node: Node, build: Builder) -> Outcome:
         found = _epsilon_of(inverse, x)
         step = None if found is None else read_affine(weighting, build)
         if found is None or step is None or not x.shape or not isinstance(count := x.shape[-1], int):
+            continue
+        if count > MAX_TERMS:
             continue
         total = build.reduce("ReduceSumSquare", x, [-1])
         length = build.op("Sqrt", build.op("Add", total, build.const(found * count, x.dtype)))

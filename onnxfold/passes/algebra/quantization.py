@@ -7,7 +7,7 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import QUANTIZATION
 from onnxfold.passes.algebra.ranges import as_clamp, exact_integers
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.readers import reads_dequantized
 from onnxfold.rewrite import Builder, Outcome
 
 _STORED_TYPES = frozenset({dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16})
@@ -32,7 +32,7 @@ def remove_clip_before_saturation(node: Node, build: Builder) -> Outcome:
     """A Relu or Clip goes where the quantizer after it saturates no later."""
     clip = node.inputs[0].sole_producer("Relu", "Clip")
     # Between a DequantizeLinear and this node, the clip is a quantized operator of its own.
-    if clip is None or is_quantized(clip) or not _is_plain(node):
+    if clip is None or reads_dequantized(clip) or not _is_plain(node):
         return None
     clamp, scale, given = as_clamp(clip), node.inputs[1].scalar, node.input(2)
     zero = 0 if given is None else given.scalar

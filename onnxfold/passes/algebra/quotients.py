@@ -6,7 +6,6 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import FORMULAS
 from onnxfold.passes.algebra.identities import is_filled_with, keeps_shape
 from onnxfold.passes.common.matching import operand_orders
-from onnxfold.passes.common.readers import feeds_a_step
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -15,7 +14,7 @@ def absorb_reciprocal(node: Node, build: Builder) -> Outcome:
     """For floats, `a * (1 / b)` is `a / b`, and `a / (1 / b)` is `a * b`."""
     for a, inverse in operand_orders(node):
         b = _inverted(inverse, node)
-        if b is not None and not feeds_a_step(node.output):
+        if b is not None:
             return build.op("Div" if node.op == "Mul" else "Mul", a, b)
     return None
 

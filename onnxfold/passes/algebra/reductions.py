@@ -12,7 +12,7 @@ from onnxfold.passes.algebra.definitions import ARITHMETIC, FORMULAS
 from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.algebra.scaling import FULL_FLOATS
 from onnxfold.passes.common.matching import from_front, with_constant
-from onnxfold.passes.common.readers import feeds_a_step
+from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.rewrite import Builder, Outcome
 
 _NESTING = ("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean")
@@ -36,14 +36,16 @@ def merge_reductions(node: Node, build: Builder) -> Outcome:
     x, inner, outer = first.inputs[0], reduced_axes(first), reduced_axes(node)
     if not inner or not outer or x.shape is None:
         return None
-    if node.op in ("ReduceSum", "ReduceMean") and (x.dtype not in FULL_FLOATS or feeds_a_step(node.output)):
-        return None
     if not node.attr("keepdims"):
         remaining = [axis for axis in range(len(x.shape)) if axis not in inner]
         outer = [remaining[axis] for axis in outer]
     axes = sorted({*inner, *outer})
     if axes != list(range(axes[0], axes[-1] + 1)):
         return None  # Runtimes are fast only on neighbouring axes.
+    if node.op in ("ReduceMax", "ReduceMin"):
+        build.declare_exact()
+    elif x.dtype not in FULL_FLOATS or not is_short_sum(x, axes):
+        return None  # Two short sums are more exact than one long one.
     return build.reduce(node.op, x, axes, bool(node.attr("keepdims")))
 
 
@@ -58,7 +60,7 @@ def sum_over_count_to_mean(node: Node, build: Builder) -> Outcome:
     if not axes or x.shape is None or x.dtype not in FULL_FLOATS or not keeps_shape(*operands[::-1]):
         return None
     count = math.prod(x.shape[axis] for axis in axes)
-    if not isinstance(count, int) or not is_nonzero(count) or feeds_a_step(node.output):
+    if not isinstance(count, int) or not is_nonzero(count):
         return None
     if number != np.asarray(count if node.op == "Div" else 1 / count, dtypes.to_numpy(x.dtype)).item():
         return None

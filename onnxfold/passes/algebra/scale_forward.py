@@ -41,7 +41,7 @@ from onnxfold.passes.algebra.scaling import (
     shifts,
 )
 from onnxfold.passes.common.affine import Affine, scaled_weight
-from onnxfold.passes.common.readers import feeds_a_step, is_quantized
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.rewrite import Builder
 
 _MAX_VISITS = 40
@@ -103,7 +103,7 @@ class _Flow:
             return False
         if not (scales(affine) or shifts(affine)):
             self._settled[old] = new
-            return old.dtype not in dtypes.FLOATS or not feeds_a_step(old)
+            return True
         if len(old.uses) > _MAX_READERS or not is_tame(affine, old.dtype):
             return False
         self._owed[old] = result

@@ -8,8 +8,9 @@ from onnxfold.passes.algebra.scale_backward import absorb_backward, may_absorb_b
 from onnxfold.passes.algebra.scale_forward import absorb_forward, may_absorb_forward
 from onnxfold.passes.algebra.scaling import AFFINE_OPERATORS, ONE, is_half, read_affine
 from onnxfold.passes.common.affine import Affine
+from onnxfold.passes.common.cancellation import is_recentred, rounds
 from onnxfold.passes.common.matching import operand_orders
-from onnxfold.passes.common.readers import feeds_a_step, is_quantized
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -21,7 +22,7 @@ def fold_scale_backward(node: Node, build: Builder) -> Outcome:
         return None
     step = read_affine(node, build)
     found = None if step is None else absorb_backward(node, *step, build)
-    if found is None or feeds_a_step(node.output):
+    if found is None or step is None or (rounds(step[1].scale) and is_recentred(node.output)):
         return None
     return {node.output: found[0], **found[1]}
 
@@ -36,7 +37,8 @@ def fold_scale_forward(node: Node, build: Builder) -> Outcome:
     step = read_affine(node, build)
     if step is None or is_quantized(node) or ends_gelu(node) or _ends_layer_norm(node):
         return None
-    return absorb_forward({node.output: (node.inputs[step[0]], step[1])}, build)
+    found = absorb_forward({node.output: (node.inputs[step[0]], step[1])}, build)
+    return None if found is None or (rounds(step[1].scale) and any(map(is_recentred, found))) else found
 
 
 def _variable_of(node: Node) -> Value | None:
@@ -60,7 +62,7 @@ def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
         if (factor := product.inputs[index].const) is not None and not factor.summary.min > 0:
             continue  # An infinite `x` gives NaN here, as in `x + x * 0`.
         found = absorb_backward(product, index, Affine(ONE, ONE), build)
-        if found is not None and not found[1] and not feeds_a_step(node.output):
+        if found is not None and not found[1]:
             return build.like(product, x, found[0])
     return None
 

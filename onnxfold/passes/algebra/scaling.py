@@ -14,6 +14,7 @@ from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.common.affine import Affine, batchnorm_affine
+from onnxfold.passes.common.cancellation import loses_digits
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder
 
@@ -178,7 +179,7 @@ def joined(first: Affine, second: Affine, dtype: int) -> Affine | None:
         return None
     if shifts(first) and shifts(second) and not _adds_safely(carried, second.shift, limits):
         return None
-    return result if is_tame(result, dtype) else None
+    return result if is_tame(result, dtype) and not loses_digits(result.shift, dtype) else None
 
 
 def _adds_safely(first: Array, second: Array, limits: Limits) -> bool:
@@ -207,4 +208,4 @@ def shift_before_scale(affine: Affine, dtype: int) -> Affine | None:
     if not affine.scale.all():
         return None
     shift = affine_of(ONE, affine.shift / affine.scale)
-    return shift if is_tame(shift, dtype) else None
+    return shift if is_tame(shift, dtype) and not loses_digits(shift.shift, dtype) else None

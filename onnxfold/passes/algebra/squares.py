@@ -11,7 +11,6 @@ from onnxfold.passes.algebra.ranges import range_of
 from onnxfold.passes.algebra.reductions import reduced_axes
 from onnxfold.passes.algebra.scaling import FULL_FLOATS, affine_of, is_tame
 from onnxfold.passes.common.matching import operand_orders, with_constant
-from onnxfold.passes.common.readers import feeds_a_step
 from onnxfold.rewrite import Builder, Outcome
 
 Box = list[tuple[int, int] | None]  # The start and the size along each axis; None where it is whole.
@@ -30,7 +29,7 @@ def cancel_root_and_square(node: Node, build: Builder) -> Outcome:
     """The square of a root of what cannot be negative goes, and that of ReduceL2 is ReduceSumSquare."""
     x = base_of_square(node)
     root = None if x is None or x.dtype not in FULL_FLOATS else x.made_by("Sqrt", "ReduceL2")
-    if root is None or feeds_a_step(node.output):
+    if root is None:
         return None
     if root.op == "Sqrt":
         return root.inputs[0] if range_of(root.inputs[0]).low >= 0 else None
@@ -113,7 +112,7 @@ def shorten_tanh_of_cubic(node: Node, build: Builder) -> Outcome:
         return None
     inner, linear = _with_number(outer)
     total = None if inner is None else inner.sole_producer("Add")
-    if total is None or _with_number(gate)[1] != 1 or feeds_a_step(gate.output):
+    if total is None or _with_number(gate)[1] != 1:
         return None
     for x, cube in operand_orders(total):
         cubic = _cubic_coefficient(cube, x)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
 from onnxfold.passes.common.affine import absorb_output_affine, batchnorm_affine
+from onnxfold.passes.common.cancellation import is_recentred
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 
@@ -34,7 +35,7 @@ def fold_batchnorm_into_layer(bn: Node, build: Builder) -> Outcome:
     """The layer's weights are scaled and its bias shifted, unless something else reads its result."""
     layer = bn.inputs[0].sole_producer("Conv", "ConvTranspose", "Gemm")
     affine = batchnorm_affine(bn) if layer is not None else None
-    if layer is None or affine is None:
+    if layer is None or affine is None or is_recentred(bn.output):
         return None
     options = build.context.options(BatchNormOptions)
     limit = options.max_copy if len(layer.inputs[1].uses) <= 2 else options.max_copies

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.passes.common.cancellation import cancels_offsets, largest_offset, loses_digits, rounds
 from onnxfold.passes.common.weights import can_rewrite, fits
 from onnxfold.rewrite import Builder
 
@@ -75,6 +76,10 @@ def absorb_output_affine(
             shift = old_bias.astype(np.float64) * layer.attr("beta", 1.0) * scale + shift
     if not fits(shift, weight.dtype) or (bias is not None and not can_rewrite(bias, max_copy)):
         return None
+    if loses_digits(shift, weight.dtype):
+        return None
+    if rounds(scale) and np.abs(shift).max(initial=0) > largest_offset(weight.dtype):
+        return None
     if (scale != 1).any():
         scaled = scaled_weight(weight, _spread_over_weight(layer, scale), build, max_copy)
         if scaled is None:
@@ -101,6 +106,8 @@ def scaled_weight(weight: Value, factor: Array, build: Builder, max_copy: int = 
     """Return `weight * factor`, computed in float64; None where that leaves the type's range."""
     tensor = weight.const
     if tensor is None or not can_rewrite(weight, max_copy) or not _scales_safely(tensor, factor):
+        return None
+    if rounds(factor) and cancels_offsets(tensor):
         return None
 
     def multiply(array: Array) -> Array:

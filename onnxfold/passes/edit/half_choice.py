@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.convert.kernels import overflows_float16
 from onnxfold.passes.edit import half_fragile, half_ranges
 from onnxfold.passes.edit.half_fragile import FRAGILE, MOVES, SHAPE_READERS, is_layer, is_weight
@@ -91,7 +92,7 @@ def _has_half_form(node: Node) -> bool:
         for value in node.inputs + node.outputs
     ):
         return False
-    if node.op in ("", "Constant", *SHAPE_READERS) or half_fragile.is_quantized(node):
+    if node.op in ("", "Constant", *SHAPE_READERS) or is_quantized(node):
         return False
     if overflows_float16(node.op, node.operator.opset):
         return False

@@ -157,8 +157,3 @@ def input_arithmetic(nodes: list[Node]) -> set[Node]:
         if computes or is_sharp or feeds:
             found.add(node)
     return found
-
-
-def is_quantized(node: Node) -> bool:
-    """Tell whether a Cast before the node would part it from its DequantizeLinear."""
-    return any(v.producer and v.producer.operator.name == "DequantizeLinear" for v in node.inputs)

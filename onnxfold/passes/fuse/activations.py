@@ -10,11 +10,12 @@ from onnxfold.passes.fuse.formula import (
     ARITHMETIC,
     GATE,
     MAX_OFFSET,
+    SAME,
     Formula,
     Reader,
     X,
     is_close,
-    rounding_of,
+    rounded,
     scalar_beside,
     sources,
     tolerance_of,
@@ -26,6 +27,7 @@ PASS = define_pass(
     "fuse-activations", Phase.FUSE, "Fuse HardSigmoid, HardSwish, Gelu, LeakyRelu, PRelu, Mish and the like."
 )
 
+_SEVEN_DIGITS = 3e-7  # Exporters write a sixth as 0.1666667.
 _ERF_ARGUMENT = X * math.sqrt(0.5)
 _TANH_ARGUMENT = (X + X * X * X * 0.044715) * math.sqrt(2 / math.pi)
 
@@ -39,7 +41,7 @@ def replace_multiple(
     build: Builder, x: Value, gate: Value, wanted: Formula, fused: Callable[[], Value]
 ) -> Outcome:
     """Replace the arithmetic after `gate` that gives a multiple of `wanted`, which is what `fused` stages."""
-    chain = Reader(x, {gate: GATE}).find(gate, lambda formula: formula.ratio(wanted, rounding_of(x)))
+    chain = Reader(x, {gate: GATE}).find(gate, lambda formula: formula.ratio(wanted, SAME))
     if not chain:
         return None
     result = fused()
@@ -86,8 +88,8 @@ def _times_hard_sigmoid(build: Builder, x: Value, alpha: float, beta: float) -> 
 
 
 def _is_hard_swish(build: Builder, x: Value, alpha: float, beta: float) -> bool:
-    tolerance = tolerance_of(x)
-    return build.has("HardSwish") and is_close(alpha, 1 / 6, tolerance) and is_close(beta, 0.5, tolerance)
+    is_sixth = is_close(alpha, 1 / 6, _SEVEN_DIGITS) or rounded(alpha, x) == rounded(1 / 6, x)
+    return build.has("HardSwish") and is_sixth and beta == 0.5
 
 
 @PASS.rule("Clip")
@@ -118,13 +120,21 @@ def fuse_hard_sigmoid(clip: Node, build: Builder) -> Outcome:
     if gated is not None:
         return gated
     # A factor that is left over is no gain: without it, the layer before may absorb the ramp.
-    tolerance = tolerance_of(x)
     results = [(clip.output, GATE), *Reader(x, {clip.output: GATE}).derived(clip.output)]
     return smallest(
         {root: build.op("HardSigmoid", x, alpha=alpha, beta=beta)}
         for root, formula in results
-        if is_close(formula.ratio(unit, tolerance), 1.0, tolerance)
+        if _spans_zero_to_one(formula, low, high, x)
     )
+
+
+def _spans_zero_to_one(formula: Formula, low: float, high: float, x: Value) -> bool:
+    """Tell whether arithmetic on a Clip's result takes its ends to exactly 0 and 1."""
+    slope = formula.varying.ratio(GATE, 0)
+    if slope is None:
+        return False
+    bottom, top = (rounded(rounded(slope * end, x) + formula.constant, x) for end in (low, high))
+    return (bottom, top) == (0, 1)
 
 
 @PASS.rule("HardSigmoid")

@@ -15,6 +15,7 @@ Monomial: TypeAlias = tuple[tuple[str, int], ...]  # Symbols in order, each with
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal")
 MAX_OFFSET = 64  # Beside a larger constant, a value loses digits that a fused operator would keep.
+SAME = 1e-12  # A tolerance for the float64 arithmetic on coefficients alone.
 _MAX_DEPTH = 16
 _MAX_TERMS = 8
 _MAX_DERIVED = 12
@@ -102,13 +103,17 @@ def _times(left: Monomial, right: Monomial) -> Monomial:
 
 
 def tolerance_of(value: Value) -> float:
-    """Return how far a constant may lie from the one it stands for: people type 0.16667 and 1.41421."""
+    """Return how far a factor inside a smooth function may be off: people type 1.41421.
+
+    An end, an offset or a gain gets no such room, since 0.99999 is not 1 on purpose.
+    """
     return 1.5e-3 if value.dtype == dtypes.FLOAT16 else 2.5e-5
 
 
-def rounding_of(value: Value) -> float:
-    """Return how far apart the factors of terms may lie, where the terms cancel for some inputs."""
-    return 3e-4 if value.dtype == dtypes.FLOAT16 else 1e-6
+def rounded(number: float, like: Value) -> float:
+    """Return the nearest number of the value's type."""
+    with np.errstate(over="ignore"):
+        return float(np.asarray(number).astype(dtypes.to_numpy(like.dtype)))
 
 
 def is_close(value: Any, wanted: Any, tolerance: float) -> bool:

@@ -25,7 +25,7 @@ from onnxfold.passes.fuse.softmax import has_kept_shape
 _MEAN, _MEAN_SQUARE, _VARIANCE = symbol("mean"), symbol("mean square"), symbol("variance")
 _SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool")
 _TOWARDS_INPUT = (*ARITHMETIC, *RESHAPES, *_SUMS, "Max", "Relu")
-_TOLERANCE = 1e-6
+_TOLERANCE = 2.5e-7  # A mean spelt with a rounded `1 / count`, and its square.
 _OVER_GATE = Formula({(("gate", -1),): 1.0})
 
 
@@ -134,7 +134,8 @@ def _match(root: Node, x: Value, axes: list[int]) -> Normalization | None:
         if factor is not None and factor > 0:
             factor = 1.0 if is_close(factor, 1.0, _TOLERANCE) else factor
             results = _results(reader, root.output, centered * _OVER_GATE * math.sqrt(factor))
-            found = Normalization(x, axes, radicand.constant / factor, centered is not X, results)
+            epsilon = radicand.constant / factor
+            found = Normalization(x, axes, epsilon, centered is not X, results)
             return found if results else None
     return None
 

@@ -9,11 +9,14 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
-from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.matching import operand_orders, with_constant
+from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.fuse.moments import Affine, Normalization, find_normalization, root_power
+from onnxfold.passes.fuse.offsets import BOUNDED, CENTRED, Origins
 from onnxfold.passes.fuse.savings import FUSED_TYPES, smallest
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+from onnxfold.rewrite.rounding.upstream import is_deviation
 
 PASS = define_pass(
     "fuse-normalization", Phase.FUSE, "Fuse LayerNormalization, RMSNormalization and InstanceNormalization."
@@ -66,9 +69,42 @@ def _moved_last(found: Normalization) -> tuple[list[int], list[int]]:
     return perm, np.argsort(perm).tolist()
 
 
+def _suits_layer_norm(build: Builder, found: Normalization) -> bool:
+    """Tell whether a kernel that adds its terms in turn, in one pass, is as exact as the source."""
+    if not is_short_sum(found.x, found.axes):
+        return False
+    if not found.is_centered:
+        return True
+    origin, shape = build.context.state(Origins).of(found.x), found.x.shape or ()
+    return origin == CENTRED or (origin > BOUNDED and any(shape[axis] == origin for axis in found.axes))
+
+
+def _is_fused_at_load(found: Normalization) -> bool:
+    """onnxruntime fuses PyTorch's spelling by itself: over the last axis, with Pow, a scale and a bias."""
+    x, quotient = found.x, found.results[0][0].made_by("Div")
+    if quotient is None or found.axes != [(x.rank or 0) - 1] or not is_deviation(quotient.inputs[1]):
+        return False
+    result = quotient.output
+    for op in ("Mul", "Add"):
+        step = result.sole_user(op)
+        operands = None if step is None else with_constant(step)
+        if step is None or operands is None or operands[1].shape != (x.shape or ())[-1:]:
+            return False
+        result = step.output
+    centring = quotient.inputs[0].made_by("Sub")
+    if centring is None or centring.inputs[0] is not x:
+        return False
+    mean = centring.inputs[1].sole_producer("ReduceMean")
+    others = [reader for reader in centring.output.users if reader is not quotient]
+    is_squared = [reader.op for reader in others] == ["Pow"] and others[0].output.sole_user("ReduceMean")
+    return mean is not None and mean.inputs[0] is x and bool(is_squared)
+
+
 def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
     op = _NORMS[not found.is_centered]
-    parameters = _parameters(build, found.x, affine, found.axes, found.is_centered) if build.has(op) else None
+    if not build.has(op) or not (_suits_layer_norm(build, found) or _is_fused_at_load(found)):
+        return None
+    parameters = _parameters(build, found.x, affine, found.axes, found.is_centered)
     if parameters is None:
         return None
     scale, bias, rest = parameters
@@ -83,6 +119,8 @@ def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> V
     perm, back = _moved_last(found)
     kept, shape = len(perm) - len(found.axes), found.x.shape or ()
     if not found.is_centered or kept not in (1, 2) or found.epsilon < _LEAST_INSTANCE_EPSILON:
+        return None
+    if build.context.state(Origins).of(found.x) != CENTRED:
         return None
     if found.x.dtype == dtypes.FLOAT16 and not all(map(is_nonzero, [shape[axis] for axis in found.axes])):
         return None  # onnxruntime's float16 kernel crashes on an empty image.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.matching import from_front
+from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.savings import FUSED_TYPES
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
@@ -44,12 +45,14 @@ def _reduce_like(build: Builder, op: str, x: Value, reduction: Node) -> Value | 
     axes = given_axes(reduction)
     if axes is None or x.dtype not in REDUCED_TYPES or (x.rank is None and build.opset < 11):
         return None
+    if reduction.op == "ReduceSum" and not is_short_sum(x, axes):
+        return None
     return build.reduce(op, x, axes, bool(reduction.attr("keepdims")))
 
 
 @PASS.rule("ReduceSum")
 def fuse_summed_terms(total: Node, build: Builder) -> Outcome:
-    """A sum of squares becomes ReduceSumSquare, and one of magnitudes ReduceL1."""
+    """A short sum of squares becomes ReduceSumSquare, and one of magnitudes ReduceL1."""
     terms = total.inputs[0]
     if magnitude := terms.sole_producer("Abs"):
         return _reduce_like(build, "ReduceL1", magnitude.inputs[0], total)
@@ -59,7 +62,7 @@ def fuse_summed_terms(total: Node, build: Builder) -> Outcome:
 
 @PASS.rule("Sqrt", "Log")
 def fuse_function_of_sum(node: Node, build: Builder) -> Outcome:
-    """The root of a sum of squares becomes ReduceL2, and the logarithm of a sum ReduceLogSum."""
+    """The root of a sum of squares becomes ReduceL2, and the logarithm of a short sum ReduceLogSum."""
     inner, fused = ("ReduceSumSquare", "ReduceL2") if node.op == "Sqrt" else ("ReduceSum", "ReduceLogSum")
     total = node.inputs[0].sole_producer(inner)
     if total is None or total.graph is not node.graph:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.fuse.formula import is_close, tolerance_of
+from onnxfold.passes.fuse.formula import rounded
 from onnxfold.rewrite import Builder
 
 # onnxruntime lacks most fused operators for float64, and their attributes are float32 anyway.
@@ -61,5 +61,5 @@ def if_smaller(old: Value, new: Value) -> Mapping[Value, Value] | None:
 
 
 def times(build: Builder, x: Value, factor: float) -> Value:
-    """Multiply by what is left of a pattern's constants, unless that is 1 within their rounding."""
-    return x if is_close(factor, 1.0, tolerance_of(x)) else build.op("Mul", x, build.const(factor, x.dtype))
+    """Multiply by what is left of a pattern's constants, unless its type holds that as 1."""
+    return x if rounded(factor, x) == 1 else build.op("Mul", x, build.const(factor, x.dtype))

@@ -11,13 +11,13 @@ from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.matching import operand_orders, permutation, with_constant
 from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import (
     MAX_INDICES,
     MAX_READERS,
     axis_of,
     holds_sizes,
-    is_quantized,
     sole_producer_beside,
 )
 from onnxfold.passes.layout.passes import ATTENTION

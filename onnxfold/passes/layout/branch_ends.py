@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.layout.bodies import can_copy, is_movable
 from onnxfold.passes.layout.branches import Pair, branches_of, returned_pairs, with_outputs
-from onnxfold.passes.layout.neighbours import holds_sizes, is_fused_at_load, is_quantized, same_work
+from onnxfold.passes.layout.neighbours import holds_sizes, is_fused_at_load, same_work
 from onnxfold.passes.layout.passes import HOIST
 from onnxfold.rewrite import Builder, Outcome
 

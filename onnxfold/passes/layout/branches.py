@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 
 from onnxfold.ir import Graph, Node, Value
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.layout.bodies import behind_identity, can_copy, copy_body, is_movable
-from onnxfold.passes.layout.neighbours import is_quantized
 from onnxfold.passes.layout.passes import HOIST, PRUNE
 from onnxfold.rewrite import Builder, Outcome
 

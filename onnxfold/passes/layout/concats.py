@@ -8,6 +8,7 @@ from itertools import islice
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.passes.common.operators import RESHAPES, UNARY
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.layout.neighbours import (
     MAX_INDICES,
     MAX_READERS,
@@ -15,7 +16,6 @@ from onnxfold.passes.layout.neighbours import (
     axis_of,
     holds_sizes,
     is_fused_at_load,
-    is_quantized,
     same_work,
     sole_producer_beside,
 )

@@ -10,9 +10,10 @@ import numpy as np
 from onnxfold.infer import known_elements
 from onnxfold.ir import Graph, Node, Value
 from onnxfold.ir.dim_bounds import at_least
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.layout.bodies import behind_identity, can_copy, copy_body, is_movable
 from onnxfold.passes.layout.failures import cannot_fail
-from onnxfold.passes.layout.neighbours import MOVABLE, is_quantized
+from onnxfold.passes.layout.neighbours import MOVABLE
 from onnxfold.passes.layout.passes import HOIST, PRUNE, SEQUENCES
 from onnxfold.passes.layout.sequences import stacked_along
 from onnxfold.rewrite import Builder, Outcome

@@ -55,18 +55,6 @@ def is_single(value: Value) -> bool:
     return value.shape is not None and all(size == 1 for size in value.shape)
 
 
-def is_quantized(node: Node) -> bool:
-    """Tell whether a node reads a DequantizeLinear or feeds a QuantizeLinear, and so must stay between."""
-    for value in node.inputs:
-        if value.producer is not None and value.producer.operator.name == "DequantizeLinear":
-            return True
-    for value in node.outputs:
-        for reader, _ in value.uses:
-            if reader.operator.name == "QuantizeLinear":
-                return True
-    return False
-
-
 def is_fused_at_load(node: Node) -> bool:
     """Tell whether runtimes would run this node as part of the layer before it."""
     makers = [value.producer for value in node.inputs if value.producer is not None]

@@ -13,11 +13,11 @@ import numpy as np
 from onnxfold.ir import Node, Value
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.layout.neighbours import (
     MOVABLE,
     axis_of,
     holds_sizes,
-    is_quantized,
     is_single,
     readers_among,
     same_work,

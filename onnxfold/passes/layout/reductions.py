@@ -5,7 +5,8 @@ from __future__ import annotations
 from onnxfold.ir import Node, Value
 from onnxfold.passes.common.matching import from_front
 from onnxfold.passes.common.operators import REDUCTIONS, RESHAPES
-from onnxfold.passes.layout.neighbours import holds_sizes, is_quantized, sole_producer_beside
+from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.layout.neighbours import holds_sizes, sole_producer_beside
 from onnxfold.passes.layout.passes import MOVE
 from onnxfold.rewrite import Builder, Outcome
 

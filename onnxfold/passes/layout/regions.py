@@ -7,7 +7,8 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Shape, Value
-from onnxfold.passes.layout.neighbours import LAYOUT, is_quantized, producer_beside
+from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.layout.neighbours import LAYOUT, producer_beside
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, Step, follow
 from onnxfold.rewrite import Builder

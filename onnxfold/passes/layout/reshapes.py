@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
+from onnxfold.passes.common.readers import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import (
     MAX_READERS,
     MOVABLE,
     holds_sizes,
-    is_quantized,
     is_single,
     readers_among,
     sole_producer_beside,

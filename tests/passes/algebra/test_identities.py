@@ -97,7 +97,8 @@ def test_integers(body, expected):
     ("body", "rank", "expected"),
     [
         ("t = ReduceMax<axes=[2], keepdims=0>(x) y = ReduceMax<axes=[-1], keepdims=0>(t)", 1, "ReduceMax"),
-        ("t = ReduceMean<axes=[0], keepdims=0>(x) y = ReduceMean<axes=[0], keepdims=0>(t)", 1, "ReduceMean"),
+        ("t = ReduceMean<axes=[0], keepdims=0>(x) y = ReduceMean<axes=[0], keepdims=0>(t)", 1, None),
+        ("t = ReduceMean<axes=[1], keepdims=0>(x) y = ReduceMean<axes=[1], keepdims=0>(t)", 1, "ReduceMean"),
         ("t = ReduceSum<axes=[1]>(x) y = ReduceSum<axes=[2]>(t)", 3, "ReduceSum"),
         ("t = ReduceSum<axes=[1]>(x) y = ReduceSum<axes=[2], keepdims=0>(t)", 2, None),
         ("t = ReduceSum<axes=[1]>(x) y = ReduceMax<axes=[2]>(t)", 3, None),

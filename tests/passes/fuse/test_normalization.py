@@ -1,7 +1,9 @@
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
-from tests.support import check, normal, parse
+from tests.support import check, normal, operators, parse
 
 WEIGHTS = {name: np.float32(v) for name, v in {"two": 2, "eps": 0.01, "zero": 0, "eighth": 0.125}.items()}
 WEIGHTS |= {"minus_half": np.float32(-0.5), "last": np.array([-1]), "a1": np.array([1]), "a2": np.array([2])}
@@ -22,11 +24,14 @@ ONE_PASS = """s = ReduceSum<keepdims=0>(x, a1) q = Mul(x, x) t = ReduceSum<keepd
 RMS = "p = Mul(x, x) v = ReduceMean(p, last) e = Add(v, eps) "
 
 
-def fused(body, opset=23, shape="N,8,8", inputs="", dtype="float", source="x"):
-    text = f"({dtype}[{shape}] {source}{inputs}) => ({dtype}[{shape}] y) {{ {body} }}"
-    return check(
-        parse(text, WEIGHTS, opset=opset), only=["remove-no-ops", "fuse-normalization", "fuse-reductions"]
-    ).ops
+def fused(body, opset=23, shape="N,8,8", inputs="", dtype="float", source=None):
+    """Return what the body becomes. Without a `source`, its `x` comes from a layer, and is no raw data."""
+    layer = "Conv(bounded, filters)" if shape.count(",") == 3 else "MatMul(bounded, table)"
+    start = "" if source else f"bounded = Tanh(raw) x = {layer}"
+    text = f"({dtype}[{shape}] {source or 'raw'}{inputs}) => ({dtype}[{shape}] y) {{ {start} {body} }}"
+    model = parse(text, WEIGHTS | {"filters": normal(8, 8, 1, 1)}, opset=opset)
+    ops = check(model, only=["remove-no-ops", "fuse-normalization", "fuse-reductions"]).ops
+    return ops if source else ops[2:]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +59,27 @@ def fused(body, opset=23, shape="N,8,8", inputs="", dtype="float", source="x"):
 )
 def test_spellings(body, ops):
     assert fused(body) == ops.split()
+
+
+@pytest.mark.parametrize(
+    ("body", "is_fused"),
+    [
+        (standardized() + "s = Mul(g, n) y = Add(s, b)", True),
+        (standardized() + "y = Mul(n, g)", False),
+        (standardized() + "y = Mul(n, two)", False),
+        (standardized().replace("Pow(d, two)", "Mul(d, d)") + "s = Mul(n, g) y = Add(s, b)", False),
+        (standardized("a1", "a1") + "y = Mul(n, column)", False),
+        (ONE_PASS.replace("AXIS", "a1"), False),
+    ],
+)
+def test_raw_data_is_fused_only_where_onnxruntime_would_do_it(body, is_fused, tmp_path):
+    assert ("Sqrt" not in fused(body, opset=18, source="x")) == is_fused
+    if is_fused:
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 4
+        model = parse(f"(float[N,8,8] x) => (float[N,8,8] y) {{ {body} }}", WEIGHTS)
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+        assert operators(onnx.load(tmp_path / "loaded.onnx")) == ["LayerNormalization"]
 
 
 def test_parameters_that_are_inputs():

@@ -1,0 +1,93 @@
+"""What each operator makes of a change in the last bit of an input."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from onnxfold.ir import Node, dtypes
+from onnxfold.rewrite.rounding.learned import LAYERS
+from onnxfold.rewrite.rounding.margins import Margin, Margins
+from onnxfold.rewrite.rounding.upstream import AVERAGING, NORMS, RECTIFIERS, SELECTING
+
+
+class Hazard(IntEnum):
+    NONE = 0
+    POINTS = 1  # The result jumps at ties, at thresholds or at the edge of a domain.
+    EVERYWHERE = 2  # It jumps all along the number line, or nothing is known.
+
+
+# No result depends on the elements of a float input, or on their rounding.
+BLIND = frozenset(
+    {"EyeLike", "IsNaN", "RandomNormalLike", "RandomUniformLike", "SequenceLength", "Shape", "Size"}
+)
+# These pass values to and from their bodies, and do nothing else with them.
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
+_VENDOR = (
+    "Attention", "BiasAdd", "BiasGelu", "BiasSplitGelu", "EmbedLayerNormalization", "FastGelu", "FusedConv",
+    "FusedGemm", "FusedMatMul", "Gelu", "GroupNorm", "GroupQueryAttention", "MultiHeadAttention", "QuickGelu",
+    "RotaryEmbedding", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
+)  # fmt: skip
+_CONTINUOUS = SELECTING | AVERAGING | NORMS | RECTIFIERS | LAYERS | BLIND | CONTROL_FLOW | {
+    "Add", "AffineGrid", "Asinh", "Atan", "Attention", "BatchNormalization", "Celu", "CenterCropPad", "Clip",
+    "Col2Im", "Concat", "ConcatFromSequence", "Cosh", "DFT", "DeformConv", "DequantizeLinear", "Det",
+    "Einsum", "Elu", "Erf", "Exp", "Expm1", "GRU", "GlobalLpPool", "HardSigmoid", "LRN", "LSTM", "LogSoftmax",
+    "LpPool", "Max", "MaxUnpool", "Mean", "Min", "Mul", "Neg", "Optional", "OptionalGetElement",
+    "OptionalHasElement", "Pad", "RNN", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceProd",
+    "ReduceSumSquare", "STFT", "Scatter", "ScatterElements", "ScatterND", "Selu", "SequenceAt",
+    "SequenceConstruct", "SequenceErase", "SequenceInsert", "Sigmoid", "Sinh", "Softmax", "Softplus",
+    "Softsign", "SplitToSequence", "Sub", "Sum", "Tanh", "TensorScatter", "Trilu", "Where",
+    "::SimplifiedLayerNormalization",
+    *(f"ai.onnx.ml::{name}" for name in ("ArrayFeatureExtractor", "LinearRegressor", "Scaler", "ZipMap")),
+    *(f"com.microsoft::{name}" for name in _VENDOR),
+}  # fmt: skip
+_AT_POINTS = frozenset({
+    "Acos", "Acosh", "ArgMax", "ArgMin", "Asin", "Atanh", "Equal", "Greater", "GreaterOrEqual", "Hardmax",
+    "IsInf", "Less", "LessOrEqual", "LpNormalization", "MeanVarianceNormalization", "NonMaxSuppression",
+    "NonZero", "Shrink", "Sign", "ThresholdedRelu", "TopK", "Unique", "ai.onnx.ml::Binarizer",
+    "ai.onnx.ml::Imputer", "ai.onnx.ml::LinearClassifier", "ai.onnx.ml::Normalizer",
+    # Its steps move with the data, so nothing can rely on where they lie.
+    "DynamicQuantizeLinear",
+})  # fmt: skip
+_POLE_AT_ZERO = frozenset({"Log", "Log1p", "Reciprocal", "ReduceLogSum"})
+_SAMPLING = frozenset({"GridSample", "MaxRoiPool", "Resize", "RoiAlign", "Upsample"})
+
+
+def hazard_of(node: Node, index: int, margins: Margins) -> Hazard:
+    """Return the hazard of the node itself. Sin, Cos and Tan have one: an ulp of a large angle is many."""
+    op = node.op
+    if op == "MaxPool":
+        return Hazard.POINTS if node.used_output(1) else Hazard.NONE
+    if op in _CONTINUOUS:
+        return Hazard.NONE
+    if op in _AT_POINTS:
+        return Hazard.POINTS
+    if op in ("Cast", "CastLike"):
+        return Hazard.NONE if index else _of_cast(node)
+    if op in _SAMPLING:
+        is_smooth = not index or (op == "GridSample" and node.attr("mode") != "nearest")
+        return Hazard.NONE if is_smooth else Hazard.EVERYWHERE
+    if op in _POLE_AT_ZERO or op in ("Div", "Pow", "Sqrt"):
+        return Hazard.NONE if _keeps_off_edge(node, index, margins) else Hazard.POINTS
+    return Hazard.EVERYWHERE
+
+
+def _of_cast(node: Node) -> Hazard:
+    source, target = node.inputs[0].dtype, node.attr("to", node.output.dtype)
+    if target not in dtypes.FLOATS:
+        return Hazard.POINTS if target == dtypes.BOOL else Hazard.EVERYWHERE
+    if target == source or target == dtypes.DOUBLE or (source and dtypes.bits(source) < dtypes.bits(target)):
+        return Hazard.NONE
+    # One step of a narrow type is mere rounding while the model stays in it.
+    is_widened = any(reader.op in ("Cast", "CastLike") for reader, _ in node.output.uses)
+    return Hazard.POINTS if is_widened else Hazard.NONE
+
+
+def _keeps_off_edge(node: Node, index: int, margins: Margins) -> bool:
+    if node.op == "Div":
+        return not index or margins.of(node.inputs[1]) is Margin.POSITIVE
+    power = 0.5 if node.op == "Sqrt" else node.inputs[1].scalar if node.op == "Pow" else None
+    if power is not None and power >= 0 and power % 1 == 0:
+        return True
+    is_root = power is not None and power >= 0.5
+    return margins.of(node.inputs[0]) >= (Margin.SQUARES if is_root else Margin.POSITIVE)
