@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from onnxfold.errors import GateError, MismatchError, OptionError, UnverifiedError
+from onnxfold.errors import GateError, InternalError, MismatchError, OptionError, UnverifiedError
 from onnxfold.io import ModelSource, StagedOutput, scratch_folder
 from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Array, Model
@@ -54,7 +54,7 @@ class Optimization:
     def run(self, output: Path | None) -> Model:
         try:
             return self._run(None if self._options.check else output)
-        except (GateError, MismatchError, OptionError, UnverifiedError) as error:
+        except (GateError, InternalError, MismatchError, OptionError, UnverifiedError) as error:
             if self._report["nodes_before"] is not None:  # Else it is about the options alone.
                 error.args = (f"{self._report['source']}: {error}",)
             raise

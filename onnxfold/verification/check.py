@@ -53,7 +53,7 @@ class Check:
         """Compare a model file with the source, whose runs are kept from call to call.
 
         Raises OptionError for bad data, test shapes or providers, and ModelError for an unreadable
-        source or foreign candidate.
+        source or foreign candidate. A bug in the check is an InternalError.
         """
         request = Compare(Path(candidate).absolute())
         try:

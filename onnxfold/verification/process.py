@@ -12,7 +12,8 @@ import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CheckBugError, IfLost, Job, send
+from onnxfold.errors import InternalError
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, Bug, IfLost, Job, send
 
 # Not multiprocessing: that imports the caller's script again, and refuses daemonic parents.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.verification.worker import main; main()"
@@ -75,8 +76,9 @@ class WorkerProcess:
                 note = reply
             elif reply is _CLOSED:
                 raise self._cause_of_death(note)
-            elif isinstance(reply, CheckBugError):
-                raise reply from WorkerTracebackError(f"\n{reply.details}")
+            elif isinstance(reply, Bug):
+                message = f"internal error in the check ({reply.summary}). --debug shows where."
+                raise InternalError(message) from WorkerTracebackError(f"\n{reply.traceback}")
             elif isinstance(reply, Exception):
                 raise reply
             else:

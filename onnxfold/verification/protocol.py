@@ -45,15 +45,11 @@ class IfLost(NamedTuple):
     trying: str | None = None  # An extra kind of run, which another worker can leave out.
 
 
-class CheckBugError(RuntimeError):
-    """The check itself failed. Its text is the worker's exception, and `details` the traceback."""
+class Bug(NamedTuple):
+    """The worker's answer when the check itself fails."""
 
-    def __init__(self, summary: str, details: str) -> None:
-        super().__init__(summary, details)
-        self.summary, self.details = summary, details
-
-    def __str__(self) -> str:
-        return f"an internal error in the check: {self.summary}"
+    summary: str
+    traceback: str
 
 
 def send(stream: IO[bytes], message: object) -> None:

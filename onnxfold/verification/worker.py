@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from onnxfold.errors import OnnxfoldError
 from onnxfold.verification import memory
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, CheckBugError, Job, send
+from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, Bug, Job, send
 from onnxfold.verification.verdict import Verdict
 
 _WATCH_SECONDS = 0.025
@@ -56,7 +56,7 @@ def _answer_for(error: Exception) -> object:
     if isinstance(error, MemoryError):
         return Verdict("unverified", "the check ran out of memory", cut_short=True)
     summary = " ".join(f"{type(error).__name__}: {error}".split())
-    return CheckBugError(summary, "".join(traceback.format_exception(error)))
+    return Bug(summary, "".join(traceback.format_exception(error)))
 
 
 def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:

@@ -137,3 +137,9 @@ def test_matmul_nbits_flips_pass_but_a_changed_block_does_not():
     changed = np.where(np.arange(128) == 77, scales * 1.05, scales)
     assert "region by region" in verdict(model(EXACT, scales), model(FOLDED, scales)).reason
     assert verdict(model(EXACT, scales), model(FOLDED, changed)).first_difference == "p"
+
+
+def test_bernoulli_draws_like_its_definition():
+    source = noisy("y = Bernoulli(x)")
+    spelt_out = noisy("u = RandomUniformLike(x)  g = Greater(u, x)  y = Cast<to = 1>(g)")
+    assert status(source, spelt_out) == "verified"

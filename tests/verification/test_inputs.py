@@ -170,3 +170,19 @@ def test_a_model_that_runs_on_nothing_says_what_to_do():
     result = verdict(parse("(float[N] x) => (float[] y) <int64[2] s = {-1, -1}, int64[1] z = {0}> {"
                            " n = Shape(x)  o = Mul(n, z)  t = Add(s, o)  y = Reshape(x, t) }"))  # fmt: skip
     assert result.status == "unverified" and "--data" in result.reason and "Reshape" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("text", "opset"),
+    [
+        ("(float[1, 2, H, W] x) => (float[] y) { y = Conv(x, w) }", 6),
+        ("(float[N] x) => (float[] a, float[] b) <int64[2] s = {19, 18}> { a, b = Split(x, s) }", 18),
+        ("(float[N] x) => (float[] a, float[] b) { a, b = Split<split = [19, 18]>(x) }", 11),
+        ('(float[N, 2, 3, 4] x, float[4] s) => (float[] y) { y = Resize<mode = "cubic">(x, , s) }', 18),
+        ('(float[N, 2, 3, 4] x, int64[4] s) => (float[] y) { y = Resize<mode = "cubic">(x, , , s) }', 18),
+        ('(float[N, 2, 3, 4] x, float[4] s) => (float[] y) { y = Upsample<mode = "linear">(x, s) }', 9),
+    ],
+    ids=["no group", "pieces", "pieces as attribute", "scales", "sizes", "old scales"],
+)
+def test_operands_and_sizes_that_an_operator_constrains(text, opset):
+    assert status(parse(text, {"w": normal(3, 2, 3, 3)}, opset=opset)) == "verified"

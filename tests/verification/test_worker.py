@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from onnxfold.errors import ModelError, OptionError
+from onnxfold.errors import InternalError, ModelError, OptionError
 from onnxfold.verification import Check, CheckOptions, Verdict
 from onnxfold.verification.process import WorkerLostError
 from onnxfold.verification.protocol import IfLost
@@ -130,3 +130,50 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
     assert [(job.cautious, job.load_only) for job in jobs] == (
         [(False, False), (True, False), (True, True)] if status == "unverified" else [(False, False)]
     )
+
+
+def planted(monkeypatch, code):
+    """Run this code in each worker before it starts."""
+    from onnxfold.verification import process
+
+    start = "from onnxfold.verification.worker"
+    monkeypatch.setattr(process, "_BOOTSTRAP", process._BOOTSTRAP.replace(start, f"exec({code!r}); {start}"))
+
+
+def test_a_bug_in_the_check_is_an_internal_error_with_its_traceback(source, monkeypatch):
+    planted(
+        monkeypatch, "from onnxfold.verification import coverage\ncoverage.covered = lambda *_: {}['oops']"
+    )
+    with Check(source) as check, pytest.raises(InternalError, match=r"KeyError: 'oops'") as failure:
+        check.compare(source)
+    assert "comparison.py" in str(failure.value.__cause__)
+
+
+CRASH_ON_EMPTY = """import os
+from onnxfold.verification.runtime import Session
+run = Session.run
+Session.run = lambda self, feed, *rest: run(self, feed, *rest) if feed["x"].size else os._exit(9)"""
+
+
+def test_an_edge_case_that_crashes_the_source_is_left_out(source, monkeypatch):
+    planted(monkeypatch, CRASH_ON_EMPTY)
+    with Check(source) as check:
+        result = check.compare(source)
+    assert result.status == "verified" and "an empty batch" in result.not_covered[0]
+    assert any("flat values" in line for line in result.covered)
+
+
+def test_the_result_must_load_though_the_source_crashes_the_worker(source, tmp_path, monkeypatch):
+    planted(monkeypatch, CRASH_ON_EMPTY.replace('feed["x"].size', "False"))
+    broken = saved(parse(MODEL.replace("OP", "Teleport")), tmp_path, "b.onnx")
+    with Check(source) as check:
+        result = check.compare(broken)
+    assert result.status == "mismatch" and "does not load" in result.reason
+
+
+def test_a_frozen_program_is_not_started_again(source, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("a process was started"))
+    with Check(source) as check:
+        result = check.compare(source)
+    assert result.status == "unverified" and "interpreter" in result.reason

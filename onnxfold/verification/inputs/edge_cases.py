@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 from onnxfold.verification.flow import HEAD_DEPTH, Flow
@@ -30,10 +30,10 @@ _LONGEST, _LENGTHS = 2053, (263, 131, 67)
 _QUICK_SECONDS = 0.005
 _AFFORDABLE_SECONDS = 0.04
 _LONG_SECONDS = 0.1
+_SPLIT_SECONDS = 0.5
 _ENOUGH_ROWS = 128
 _MOST_DRAWS = 32
 _MOST_KEYS = 3
-_MOST_COSTLY_SPLITS = 2
 
 Attempt = Callable[[str, Recipe], "Case | None"]
 
@@ -68,16 +68,17 @@ class EdgeSearch:
             yield EdgeCase(LEAST, least.feed, least)
         found = [(EMPTY, self._first(EMPTY, self._empty()))] if empty else []
         if split_names:
-            cases = filter(None, (self._attempt(SPLIT, recipe) for recipe in self._split(broadcasts)))
-            most = _MOST_COSTLY_SPLITS if self._small.seconds > _AFFORDABLE_SECONDS else None
-            found += [(SPLIT, case) for case in islice(cases, most)]
+            deadline = time.process_time() + _SPLIT_SECONDS
+            for count, recipe in enumerate(self._split(broadcasts)):
+                if count < 2 or time.process_time() < deadline:
+                    found.append((SPLIT, self._attempt(SPLIT, recipe)))
         if long:
             found += [(LONG, self._long(key)) for key in self._long_keys()]
         yield from (EdgeCase(kind, case.feed, case) for kind, case in found if case)
 
     def values(self, always_whole: bool) -> Iterator[EdgeCase]:
         """Call `sizes` first. `always_whole`: the feed alone is not enough to run a candidate."""
-        search, start = self._search, self._roomy or self._small
+        search, start = self._search, self._roomy or self._search.cases[0]
         specs = [
             spec
             for spec in self._signature.inputs
@@ -96,13 +97,15 @@ class EdgeSearch:
         # A moved step or a broken tie shows in few rows of a hundred.
         rows = max(math.prod(start.feed[spec.name].shape[:-1]) for spec in specs)
         draws = min(_ENOUGH_ROWS // rows, _MOST_DRAWS, int(4 * _QUICK_SECONDS / max(start.seconds, 1e-6)))
+        seconds = start.seconds
         for style, kind in _VALUES.items():
             is_repeated = has_steps and style in ("whole", "bounds", "signs")
             for draw in range(max(draws * is_repeated, 1) * wanted.get(style, True)):
                 recipe = replace(_recipe_of(start), floats=style, draw=2 * draw)
-                if start.seconds > _AFFORDABLE_SECONDS and not always_whole:
+                if seconds > _AFFORDABLE_SECONDS and not always_whole:
                     yield EdgeCase(kind, search.maker.make(recipe), None, style)
                 elif case := self._attempt(kind, recipe):
+                    seconds = case.seconds  # A loop may make many more trips on these values.
                     yield EdgeCase(kind, case.feed, case, style)
 
     def _first(self, kind: str, recipes: Iterator[Recipe]) -> Case | None:
@@ -124,19 +127,23 @@ class EdgeSearch:
                 if isinstance(dim, str):
                     places[dim].append((spec.name, axis))
         small = _recipe_of(self._small)
-        shared = [item for item in places.items() if len(item[1]) > 1][:_MOST_KEYS]
-        for to_one in (False, True)[: 1 + broadcasts]:
-            for key, (first, *later) in shared:
-                size = max(small.sizes[key], 2)
-                other = 1 if to_one else size + self._signature.sizes[key].unit
-                recipe = replace(small, sizes=small.sizes | {key: size}, draw=1)
-                for group in [later, [first], *[later[-1:]] * (len(later) > 1 and not to_one)]:
-                    yield replace(recipe, dims={**recipe.dims, **dict.fromkeys(group, other)})
+        sizes = self._signature.sizes
+        shared = [key for key in places if len(places[key]) > 1][:_MOST_KEYS]
+        plans = [(key, to_one) for to_one in (False, True)[: 1 + broadcasts] for key in shared]
+        # The likeliest first: lengths differ, and batches broadcast.
+        for key, to_one in sorted(plans, key=lambda plan: (sizes[plan[0]].kind == "batch") != plan[1]):
+            size = max(small.sizes[key], 2)
+            other = 1 if to_one else size + sizes[key].unit
+            recipe = replace(small, sizes=small.sizes | {key: size}, draw=1)
+            first, *later = places[key]
+            for group in [later, [first], *[later[-1:]] * (len(later) > 1)]:
+                yield replace(recipe, dims={**recipe.dims, **dict.fromkeys(group, other)})
 
     def _long_keys(self) -> list[str]:
         sizes, recipe = self._signature.sizes, self._search.base
         keys = [key for key in self._open if not (recipe.sums and sizes[key].terms)]
         inner = [key for key in keys if sizes[key].kind in ("plain", "spatial")]
+        inner.sort(key=self._search.was_mended)
         return (inner or keys)[: _MOST_KEYS if self._small.seconds < _QUICK_SECONDS else 1]
 
     def _long(self, key: str) -> Case | None:

@@ -221,10 +221,16 @@ class Search:
         """Yield small sizes, the least first. Edges weigh most in a small input, and 1 broadcasts."""
         sizes = self.signature.sizes
         open_keys = [k for k in self.signature.free if sizes[k].given is None and recipe.sizes[k] > 1]
-        # Two thirds of the stride leaves a remainder at every halving, so windows reach into padding.
-        for thirds, floor in ((2, 1), (3, 2), (6, 3)) if open_keys else ():
-            least = {key: max(sizes[key].unit * thirds // 3, floor) for key in open_keys}
-            yield replace(recipe, sizes=recipe.sizes | least, draw=4)
+        unmended = [key for key in open_keys if not self.was_mended(key)]
+        for keys in filter(None, dict.fromkeys(map(tuple, (open_keys, unmended)))):
+            # Two thirds of the stride leaves a remainder at every halving, so windows reach into padding.
+            for thirds, floor in ((2, 1), (3, 2), (6, 3)):
+                least = {key: max(sizes[key].unit * thirds // 3, floor) for key in keys}
+                yield replace(recipe, sizes=recipe.sizes | least, draw=4)
+
+    def was_mended(self, key: str) -> bool:
+        """Tell whether the first choice of a size failed, so that it probably cannot vary."""
+        return self.base.sizes[key] != self.signature.preferred(0)[key]
 
 
 def _nan_share(case: Case, infinite: bool = False) -> float:
