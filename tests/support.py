@@ -66,6 +66,16 @@ def session(model):
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def plain_session(model):
+    """Return a session that optimizes, as users' sessions do."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
 def run(model, feed):
     return session(model).run(None, feed)
 
@@ -131,6 +141,14 @@ def assert_same(want, got, rtol=None):
         np.testing.assert_allclose(got, want, rtol=rtol, atol=rtol * scale)
     else:
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+def check_plainly(model, feeds, **selection):
+    """Like `check`, and the result also gives the source's outputs in a session that optimizes."""
+    result = check(model, feeds=feeds, **selection)
+    for feed in feeds:
+        assert_same(run(model, feed), plain_session(result.model).run(None, feed))
+    return result
 
 
 def check(model, *, feeds=None, rtol=None, **selection):

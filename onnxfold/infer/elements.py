@@ -8,10 +8,11 @@ from onnxfold.infer.registry import UnknownError, number
 from onnxfold.ir import Dim, Node, Value, dtypes
 from onnxfold.ir.dim import MAX_SIZE, Poly, symbol
 from onnxfold.ir.dim_bounds import bounds
+from onnxfold.ir.dim_math import substitute
 
 MAX_ELEMENTS = 64
-# Sizes multiply to the element count of some tensor, and no machine holds one beyond this.
-_MAX_COUNT = 2**40
+# A model that computes its sizes in 32 bits is made for axes up to this.
+_MAX_NARROW_SIZE = 2**30 - 2**20
 
 RANGES: dict[int, tuple[int, int]] = {
     dtypes.BOOL: (0, 1),
@@ -86,11 +87,17 @@ def fits(dim: Dim, dtype: int) -> bool:
     low, high = bounds(dim)
     if least <= low and high <= greatest:
         return True
-    if dtype != dtypes.INT64 or not isinstance(dim, Poly):
+    if not isinstance(dim, Poly):
+        return False
+    if dtypes.bits(dtype) == 32:
+        sizes = [atom for atom in dim.symbols if atom.high == MAX_SIZE]
+        low, high = bounds(substitute(dim, {a: symbol("", a.low, _MAX_NARROW_SIZE) for a in sizes}))
+        return least <= low and high <= greatest
+    if dtype != dtypes.INT64:
         return False
     reach = 0.0
     for monomial, factor in dim.terms.items():
         if any(atom.low < 0 or atom.high > 4 * MAX_SIZE or monomial.count(atom) > 2 for atom in monomial):
             return False
-        reach += abs(factor) * min(math.prod(atom.high for atom in monomial), _MAX_COUNT)
+        reach += abs(factor) * min(math.prod(atom.high for atom in monomial), MAX_SIZE)
     return reach < greatest

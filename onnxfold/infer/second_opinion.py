@@ -12,15 +12,23 @@ from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
 from onnxfold.ir.value_types import inferred_type
 
 
-def types_by_onnx(node: Node, opsets: Mapping[str, int], operand_size: int) -> dict[Value, TypeProto]:
+def types_by_onnx(
+    node: Node, opsets: Mapping[str, int], operand_size: int, shown: Mapping[Value, TypeProto] | None = None
+) -> dict[Value, TypeProto]:
     """Return the types that ONNX finds for the outputs; raise InferenceError if it objects.
 
-    It gets to see the constants that have fewer than `operand_size` elements.
+    It gets to see the constants that have fewer than `operand_size` elements. Of the inputs in `shown`
+    it sees only that type.
     """
+    shown = shown or {}
     # A staged value's name may not be unique yet.
     inputs = {f"i{index}": value for index, value in enumerate(node.inputs) if value.name}
     outputs = {f"o{index}": value for index, value in enumerate(node.outputs) if value.name}
-    types = {name: found for name, value in inputs.items() if (found := inferred_type(value)) is not None}
+    types = {
+        name: found
+        for name, value in inputs.items()
+        if (found := shown.get(value) or inferred_type(value)) is not None
+    }
     if node.operator.schema is None or len(types) < len(inputs):
         return {}
     proto = NodeProto()
@@ -29,7 +37,7 @@ def types_by_onnx(node: Node, opsets: Mapping[str, int], operand_size: int) -> d
     proto.output[:] = [f"o{index}" if value.name else "" for index, value in enumerate(node.outputs)]
     data: dict[str, TensorProto] = {}
     for name, value in inputs.items():
-        if value.const is not None and value.const.size < operand_size:
+        if value.const is not None and value.const.size < operand_size and value not in shown:
             write_inline(value.const, data.setdefault(name, TensorProto()))
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ from onnxfold.infer.registry import (
     shape_rule,
     shapes_rule,
 )
-from onnxfold.ir import Dim, Node
-from onnxfold.ir.dim import Poly
+from onnxfold.ir import Dim, Node, Value, dtypes
+from onnxfold.ir.dim import MAX_SIZE, Poly
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, maximum, minimum
 
@@ -42,12 +43,26 @@ def slice_cuts(node: Node) -> list[Cut]:
     if len(set(axes)) < len(axes):
         raise UnknownError
     steps = listed(node, "steps", 4) or [1] * len(starts)
-    return [Cut(*cut) for cut in zip(axes, starts, ends, steps, strict=True)]
+    return [_opened(Cut(*cut), node.inputs[0]) for cut in zip(axes, starts, ends, steps, strict=True)]
+
+
+def _opened(cut: Cut, x: Value) -> Cut:
+    """tf2onnx writes 10^9 for "the end". It is that where a longer axis would not fit into any memory."""
+    if isinstance(cut.end, Poly) or isinstance(cut.step, Poly) or cut.step < 0 or cut.end < 10**9:
+        return cut
+    others = [size for axis, size in enumerate(shape_of(x)) if axis != cut.axis and isinstance(size, int)]
+    width = max(dtypes.bits(x.dtype) // 8, 1) if x.dtype in dtypes.FLOATS | dtypes.INTEGERS else 1
+    return cut._replace(end=2**63 - 1) if cut.end * math.prod(others) * width >= MAX_SIZE else cut
 
 
 def _means_the_end(index: int) -> bool:
     """Tell whether an index is the extreme of its type, which is how exporters leave a bound open."""
     return abs(index) >= 2**62 or abs(index) in (_INT32_MAX, _INT32_MAX + 1)
+
+
+def reaches_the_end(end: int) -> bool:
+    """Tell whether a forward Slice that ends here takes all the rest of any axis."""
+    return end >= MAX_SIZE or end == _INT32_MAX  # onnxruntime reads the latter so at any size.
 
 
 def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim:

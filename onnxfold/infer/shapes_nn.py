@@ -23,8 +23,11 @@ from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, floor_div
 
+# onnxruntime computes some sizes in float32, which rounds larger numbers.
+_EXACT_IN_FLOAT = 2**24
 
-def _windows(node: Node, kernel: Sequence[Dim]) -> list[tuple[Dim, int, int, int]]:
+
+def windows(node: Node, kernel: Sequence[Dim]) -> list[tuple[Dim, int, int, int]]:
     """Return the reach, the stride and the two pads of the window on each spatial axis."""
     count = len(kernel)
     pads = node.attr("pads") if node.attr("auto_pad", "NOTSET") in ("NOTSET", "") else None
@@ -45,7 +48,7 @@ def conv_shape(node: Node, data: Value, weight: Value, demands: Demands) -> Part
     demand_rank(data.shape, len(filters))
     demands.same(data.shape[1], filters[1] * node.attr("group", 1))
     sizes = [data.shape[0], filters[0]]
-    for size, (reach, stride, before, after) in zip(data.shape[2:], _windows(node, filters[2:]), strict=True):
+    for size, (reach, stride, before, after) in zip(data.shape[2:], windows(node, filters[2:]), strict=True):
         span = size + (stride - 1) if _pads_itself(node) else size + (before + after + stride - reach)
         sizes.append(span if stride == 1 else floor_div(span, stride))
     return sizes
@@ -69,7 +72,7 @@ def conv_transpose(node: Node, demands: Demands) -> Partial:
     if given := node.attr("output_shape"):
         return [*sizes, *given[-count:]]
     extras = node.attr("output_padding") or (0,) * count
-    for size, window, extra in zip(data[2:], _windows(node, filters[2:]), extras, strict=True):
+    for size, window, extra in zip(data[2:], windows(node, filters[2:]), extras, strict=True):
         reach, stride, before, after = window
         if _pads_itself(node):
             sizes.append(size * stride if not extra and at_least(reach, stride) else None)
@@ -81,9 +84,9 @@ def conv_transpose(node: Node, demands: Demands) -> Partial:
 @shapes_rule("AveragePool LpPool MaxPool")
 def pool(node: Node, demands: Demands) -> Sequence[Partial]:
     data = shape_of(node.inputs[0])
-    windows = _windows(node, node.attr("kernel_shape"))
-    demand_rank(data, len(windows) + 2)
-    return [[*data[:2], *[_pooled(node, *pair) for pair in zip(data[2:], windows, strict=True)]]] * 2
+    each = windows(node, node.attr("kernel_shape"))
+    demand_rank(data, len(each) + 2)
+    return [[*data[:2], *[_pooled(node, *pair) for pair in zip(data[2:], each, strict=True)]]] * 2
 
 
 def _pooled(node: Node, size: Dim, window: tuple[Dim, int, int, int]) -> Dim | None:
@@ -100,6 +103,8 @@ def _pooled(node: Node, size: Dim, window: tuple[Dim, int, int, int]) -> Dim | N
         return None
     if not rounds_up:
         return floor_div(room, stride) + 1
+    if not at_least(_EXACT_IN_FLOAT, room):
+        return None
     steps = ceil_div(room, stride)
     return steps + 1 if at_least(size + before - 1, steps * stride) else None
 
@@ -122,11 +127,17 @@ def _resized(node: Node, shape: Shape) -> Partial:
     if (sizes := node.input(3)) is not None and sizes.shape != (0,):
         stretches = node.attr("keep_aspect_ratio_policy", "stretch") == "stretch"
         return elements(sizes) if stretches else None
-    given = node.input(2 if node.op == "Resize" and node.version > 10 else 1)
-    scales = node.attr("scales") if given is None else given.array
+    scales = resize_scales(node)
     if scales is None or node.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
-    return [_scaled(size, float(scale)) for size, scale in zip(shape, scales, strict=True)]
+    return [_scaled(size, scale) for size, scale in zip(shape, scales, strict=True)]
+
+
+def resize_scales(node: Node) -> list[float] | None:
+    """Return the scales of a Resize or Upsample, if it has any and they are constant."""
+    given = node.input(2 if node.op == "Resize" and node.version > 10 else 1)
+    scales = node.attr("scales") if given is None else given.array
+    return None if scales is None else [float(scale) for scale in scales] or None
 
 
 def _scaled(size: Dim, scale: float) -> Dim | None:
@@ -135,7 +146,8 @@ def _scaled(size: Dim, scale: float) -> Dim | None:
         exact = math.floor(size * scale)
         return exact if exact == int(np.float32(size) * np.float32(scale)) else None
     numerator, denominator = scale.as_integer_ratio()
-    return floor_div(size * numerator, denominator) if 0 < numerator <= 64 else None
+    is_exact = numerator > 0 and at_least(_EXACT_IN_FLOAT, size * numerator)
+    return floor_div(size * numerator, denominator) if is_exact else None
 
 
 @shape_rule("GridSample")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any, ClassVar, TypeAlias
 
-# The one assumption: no dynamic axis is longer than this. tf2onnx makes it too, to slice "to the end".
-MAX_SIZE = 10**9
+# The one assumption: no tensor takes more bytes than this terabyte, or would without its axes of size 0.
+MAX_SIZE = 2**40
 # Inference forgets a dim that is heavier, which bounds the time and the depth of all work on dims.
 MAX_WEIGHT = 40
 

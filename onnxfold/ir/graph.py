@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from onnx import GraphProto, ValueInfoProto
 
 from onnxfold.ir.node import Node
-from onnxfold.ir.operators import Operator
+from onnxfold.ir.operators import DEFAULT_DOMAINS, Operator
 from onnxfold.ir.tensor import Tensor
 from onnxfold.ir.value import Value
 
@@ -16,6 +16,7 @@ _SINK = Operator("", "", 0, opaque=True)
 _SINK.key = ""
 _ORDER_GAP = 1 << 24
 _LAST_ORDER = 1 << 62
+_CONTROL_FLOW = dict.fromkeys(DEFAULT_DOMAINS, ("If", "Loop", "Scan", "SequenceMap"))
 
 
 class Graph:
@@ -46,6 +47,13 @@ class Graph:
     @property
     def parent(self) -> Graph | None:
         return None if self.owner is None else self.owner.graph
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether this is the body of an operator outside the standard, which may rely on its interface."""
+        return self.owner is not None and self.owner.operator.name not in _CONTROL_FLOW.get(
+            self.owner.operator.domain, ()
+        )
 
     @property
     def node_count(self) -> int:

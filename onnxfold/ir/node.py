@@ -175,8 +175,10 @@ class Node:
         return node
 
     def can_read(self, value: Value) -> bool:
-        """Tell whether the value is in scope here and computed before this node."""
-        holder = self.within(value.graph)
+        """Tell whether the value is computed before this node, and no foreign body lies between them."""
+        holder: Node | None = self
+        while holder is not None and holder.graph is not value.graph:
+            holder = None if holder.graph.is_foreign and value.const is None else holder.graph.owner
         return holder is not None and (value.producer is None or value.producer.order < holder.order)
 
     def __repr__(self) -> str:

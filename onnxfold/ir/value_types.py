@@ -7,27 +7,29 @@ from functools import lru_cache
 
 from onnx import GraphProto, TypeProto, ValueInfoProto, helper
 
+from onnxfold.ir.dim_names import DimNames
 from onnxfold.ir.graph import Graph
-from onnxfold.ir.node import Node
 from onnxfold.ir.value import Value
+
+Sizes = tuple[int | None, ...] | None  # A shape as onnx knows it.
 
 
 def inferred_type(value: Value) -> TypeProto | None:
     """Return the value's type, which must not be changed; None if it is unknown."""
     if value.container is not None or not value.dtype:
         return value.container
-    return _tensor_type(value.dtype, _sizes(value))
+    return tensor_type(value.dtype, sizes_of(value))
 
 
-def _sizes(value: Value) -> tuple[int | None, ...] | None:
-    """Leave dynamic dims blank. Given names, onnxruntime picks slower fusions and shares more buffers."""
+def sizes_of(value: Value) -> Sizes:
+    """Return the shape with its dynamic dims blank."""
     if value.shape is None:
         return None
     return tuple([dim if isinstance(dim, int) and dim < 2**63 else None for dim in value.shape])
 
 
 @lru_cache(maxsize=1024)
-def _tensor_type(dtype: int, sizes: tuple[int | None, ...] | None) -> TypeProto:
+def tensor_type(dtype: int, sizes: tuple[int | str | None, ...] | None) -> TypeProto:
     return helper.make_tensor_type_proto(dtype, sizes)
 
 
@@ -41,10 +43,10 @@ def write_value_infos(graph: Graph, into: GraphProto) -> None:
     """Describe the inner values of a rewritten graph. The main graph does so for its bodies too."""
     if graph.owner is None:
         graphs = list(_with_protos(graph, into))
-        # Shapes would let a checker or a runtime find a flaw of the source that it used to overlook.
-        with_shapes = not any(_contradicts_itself(inner) for inner, _ in graphs)
+        inners = [inner for inner, _ in graphs]
+        names = DimNames(inners, [pair for inner in inners for pair in declarations(inner)])
         for inner, proto in graphs:
-            _describe(inner, proto, with_shapes)
+            _describe(inner, proto, names)
 
 
 def _with_protos(graph: Graph, proto: GraphProto) -> Iterator[tuple[Graph, GraphProto]]:
@@ -59,7 +61,7 @@ def _with_protos(graph: Graph, proto: GraphProto) -> Iterator[tuple[Graph, Graph
                     yield from _with_protos(body, body_proto)
 
 
-def _describe(graph: Graph, into: GraphProto, with_shapes: bool) -> None:
+def _describe(graph: Graph, into: GraphProto, names: DimNames) -> None:
     add, returned = into.value_info.add, graph.returned
     for node in graph:
         for value in node.outputs:
@@ -71,8 +73,11 @@ def _describe(graph: Graph, into: GraphProto, with_shapes: bool) -> None:
                 info.name = value.name
             elif value.container is not None:
                 add(name=value.name, type=value.container)
+            elif value.dtype and value.shape and value in names.needed:
+                named = tuple([dim if isinstance(dim, int) else names.name(dim) for dim in value.shape])
+                add(name=value.name, type=tensor_type(value.dtype, named))
             elif value.dtype:
-                add(name=value.name, type=_tensor_type(value.dtype, _sizes(value) if with_shapes else None))
+                add(name=value.name, type=tensor_type(value.dtype, sizes_of(value)))
 
 
 def _keeps_declaration(value: Value) -> bool:
@@ -83,20 +88,13 @@ def _keeps_declaration(value: Value) -> bool:
     return value.producer.operator.schema is None and value.dtype in (0, declared)
 
 
-def _declarations(graph: Graph) -> Iterator[tuple[Value, ValueInfoProto]]:
+def declarations(graph: Graph) -> Iterator[tuple[Value, ValueInfoProto]]:
     """Yield what is written back as the source had it."""
     yield from ((value, value.declared) for value in graph.inputs if value.declared is not None)
     yield from zip(graph.outputs, graph.output_infos, strict=True)
     for node in graph:
         if node.operator.schema is None:
             yield from ((v, v.declared) for v in node.outputs if v.declared and _keeps_declaration(v))
-
-
-def _contradicts_itself(graph: Graph) -> bool:
-    """Tell whether a declared shape is wrong, or a body has a node that seems unable to run."""
-    if any(declares_wrong_shape(info, value) for value, info in _declarations(graph)):
-        return True
-    return graph.owner is not None and any(map(_seems_unable_to_run, graph))
 
 
 def declares_wrong_shape(info: ValueInfoProto, value: Value) -> bool:
@@ -109,8 +107,10 @@ def declares_wrong_shape(info: ValueInfoProto, value: Value) -> bool:
     )
 
 
-def _seems_unable_to_run(node: Node) -> bool:
-    if node.operator.schema is None or node.subgraphs or not node.outputs:
-        return False
-    is_unknown = node.output.shape is None and node.output.container is None
-    return is_unknown and all(value.shape is not None for value in node.inputs if value.name)
+def sizes_in(proto: TypeProto) -> Sizes:
+    """Return the sizes that onnx reads in a type, which takes even -1 for one."""
+    if not proto.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        [dim.dim_value if dim.HasField("dim_value") else None for dim in proto.tensor_type.shape.dim]
+    )

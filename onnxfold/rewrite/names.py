@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 from onnxfold.ir import Graph
 
@@ -22,9 +23,12 @@ class NameSupply:
             if name not in self._taken:
                 return name
 
-    def separate(self, graph: Graph) -> None:
-        """Make value names unique across all graphs, so that values can move between them."""
-        interface = {*graph.inputs, *graph.outputs}
+    def separate(self, graph: Graph, bodies: Iterable[Graph] = ()) -> None:
+        """Make value names unique across all graphs, so that values can move between them.
+
+        The inputs and outputs of `graph`, and of these of its bodies, keep their names.
+        """
+        interface = {value for inner in (graph, *bodies) for value in (*inner.inputs, *inner.outputs)}
         seen = {value.name for value in interface}
         for inner in graph.graphs():
             for value in inner.values():

@@ -6,11 +6,20 @@ main graph, and an output may be any value.
 
 from __future__ import annotations
 
+from onnx import GraphProto
+
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.rewrite.context import Context
+from onnxfold.rewrite.loadable import keep_loadable
 from onnxfold.rewrite.names import separate_node_names
-from onnxfold.rewrite.removal import sweep
+from onnxfold.rewrite.removal import drop_if_unused, sweep
+
+
+class _ClosedBodies(list[GraphProto]):
+    """The sources of the foreign bodies that read no outer value. Their operator may offer them none."""
+
+    outlives_facts = True
 
 
 def enter(context: Context) -> None:
@@ -19,6 +28,9 @@ def enter(context: Context) -> None:
     context.names.separate(main)
     if context.model.ir_version < 4:
         main.inputs = [value for value in main.inputs if value.const is None]
+    for graph in main.graphs():
+        if graph.is_foreign and graph.proto is not None and not _captures(graph):
+            context.state(_ClosedBodies).append(graph.proto)
     for graph in main.graphs():
         if graph is not main:
             for value in [value for value in graph.initializers if value.const is not None]:
@@ -38,33 +50,41 @@ def enter(context: Context) -> None:
 
 def leave(context: Context) -> None:
     main = context.model.graph
+    keep_loadable(context)
     graphs = main.graphs()
+    foreign = [graph for graph in graphs if graph.is_foreign]
+    for value in (value for body in foreign for value in body.inputs):
+        value.name = value.declared.name if value.declared else value.name
     for graph in graphs:
         _name_outputs(context, graph)
     sweep(main)
     if len(graphs) > 1 and context.model.ir_version >= 4:
         _lower_constants(main)
-    context.names.separate(main)
+        closed = set(map(id, context.state(_ClosedBodies)))
+        for body in foreign:
+            if id(body.proto) in closed:
+                _copy_constants_into(context, body)
+    context.names.separate(main, foreign)
     for graph in graphs:
         separate_node_names(graph)
 
 
 def _name_outputs(context: Context, graph: Graph) -> None:
-    """Give each output a value of its own, defined in this graph."""
-    is_main = graph.owner is None
+    """Give each output a value of its own, defined in this graph, and its name where callers use it."""
+    is_named = graph.owner is None or graph.is_foreign
     names: dict[Value, str] = {}
     by_name: dict[str, Value] = {}
     inputs = set(graph.inputs)
     for index, (value, info) in enumerate(zip(list(graph.outputs), graph.output_infos, strict=True)):
-        if is_main and info.name in by_name:
+        if is_named and info.name in by_name:
             value = by_name[info.name]
-        elif is_main and value in inputs:
+        elif is_named and value in inputs:
             value = value if value.name == info.name else _copy(context, graph, value)
         elif value in names or value.graph is not graph:
             value = _copy(context, graph, value)
         graph.sink.set_input(index, value)
         names[value], by_name[info.name] = info.name, value
-        if is_main:
+        if is_named:
             value.name = info.name
 
 
@@ -100,3 +120,27 @@ def _lower_constants(main: Graph) -> None:
             home = home.parent
         if home is not main:
             home.add_initializer(value)
+
+
+def _captures(body: Graph) -> list[tuple[Node, int]]:
+    """Return the places where a body reads an outer value."""
+    graphs = dict.fromkeys(body.graphs())
+    return [
+        (node, index)
+        for graph in graphs
+        for node in (*graph, graph.sink)
+        for index, value in enumerate(node.inputs)
+        if value.name and value.graph not in graphs
+    ]
+
+
+def _copy_constants_into(context: Context, body: Graph) -> None:
+    """Give a body its own copy of each constant that it has come to share."""
+    copies: dict[Value, Value] = {}
+    for reader, index in _captures(body):
+        value = reader.inputs[index]
+        if value.const is not None:
+            if value not in copies:
+                copies[value] = body.add_constant(context.names.fresh(value.name), value.const)
+            reader.set_input(index, copies[value])
+            drop_if_unused(value)

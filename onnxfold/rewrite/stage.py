@@ -155,9 +155,11 @@ class Stage:
             if node.op == "Constant" and node.output.const is not None:
                 continue
             bodies = {
-                name: self._copy_body(body, values, keep_names)
-                for name, body in (node.overrides or {}).items()
-                if isinstance(body, Graph)
+                name: self._copy_body(held, values, keep_names)
+                if isinstance(held, Graph)
+                else tuple(self._copy_body(body, values, keep_names) for body in held)
+                for name, held in (node.overrides or {}).items()
+                if _bodies_in(held)
             }
             clone = self._node(node.operator, [read(v) for v in node.inputs], node.name, node, bodies)
             clone.frozen |= node.frozen
@@ -199,7 +201,7 @@ class Stage:
         overrides = dict(template.overrides or {}) if template else {}
         overrides.update((key, normalize_attribute(value)) for key, value in attributes.items())
         node = Node(op, self.graph, inputs, name, template.proto if template else None, overrides or None)
-        if bodies := [value for value in overrides.values() if isinstance(value, Graph)]:
+        if bodies := [body for value in overrides.values() for body in _bodies_in(value)]:
             if any(body.owner is not None for body in bodies):
                 raise ValueError("a body belongs to one node: copy it with `body` and `inline`")
             node.adopt(bodies)
@@ -216,3 +218,9 @@ class Stage:
             self.graph.append(node)
         self.context.inference.infer(node)
         return node.outputs
+
+
+def _bodies_in(attribute: Any) -> Sequence[Graph]:
+    if isinstance(attribute, tuple) and attribute and isinstance(attribute[0], Graph):
+        return attribute
+    return (attribute,) if isinstance(attribute, Graph) else ()

@@ -60,7 +60,7 @@ CASES = {
     "y = AveragePool<kernel_shape=[2,1]>(image)": "N, 2, T+-1, M",
     "y = MaxPool<kernel_shape=[2,1], strides=[2,1]>(image)": "N, 2, ?, M",
     "y = GlobalMaxPool(image)": "N, 2, 1, 1",
-    'y = Resize(image, "", twice)': "N, 2, 2*T, div(M, 2)",
+    'y = Resize(image, "", twice)': "?, 2, ?, ?",
     "r, y, d = LayerNormalization(x, g)": "N, T, 1",
     'y, h = LSTM<hidden_size=3, direction="bidirectional">(x, gates, state)': "N, 2, T, 3",
     "y = NonZero(z)": "2, ?",

@@ -1,8 +1,9 @@
 """The `value_info` of a rewritten model."""
 
+import numpy as np
 import onnx
 
-from tests.support import check, normal, parse, rewritten
+from tests.support import check, check_plainly, normal, parse, rewritten
 
 
 def dims_of(graph):
@@ -32,12 +33,39 @@ def test_stale_annotations_give_way():
     assert dims_of(rewritten(model).model.graph) == {"r": [None, 4]}
 
 
-def test_no_shape_exposes_a_wrongly_declared_output():
-    model = parse("""(float[N,4] x, int64[2] given) => (float[N,3,1] y) {
-        r = Reshape(x, given) e = Exp(r) y = Sin(e) }""")
-    result = rewritten(model).model
-    assert result.graph.output == model.graph.output
-    assert not any(info.type.tensor_type.HasField("shape") for info in result.graph.value_info)
+TOWERS = """(float[N,T,4] a, float[N,T,4] b) => (float[N,?,?] y) {
+    ra = Reshape(a, same) pa = MatMul(ra, w) ha = Tanh(pa) ja = MatMul(ha, v) q = Sigmoid(ja)
+    rb = Reshape(b, same) pb = MatMul(rb, v) hb = Tanh(pb) jb = MatMul(hb, w) k = Sigmoid(jb)
+    t = Transpose<perm=[0,2,1]>(k) y = MatMul(q, t) }"""
+WEIGHTS = {"same": np.int64([0, -1, 4]), "w": normal(4, 4), "v": normal(4, 4, seed=1)}
+
+
+def test_inputs_that_share_a_name_may_differ_in_size():
+    feed = {"a": normal(2, 5, 4), "b": normal(2, 7, 4)}
+    dims = dims_of(check_plainly(parse(TOWERS, WEIGHTS), feeds=[feed]).model.graph)
+    assert None not in dims["pa"] + dims["pb"]
+    assert dims["pa"][1] != dims["pb"][1]
+    assert dims["ha"] == [None, None, 4]
+
+
+def test_a_trusted_name_is_passed_on():
+    result = rewritten(parse(TOWERS, WEIGHTS), trust_dim_names=True)
+    assert dims_of(result.model.graph)["pa"] == [None, None, 4]
+
+
+def test_a_name_may_stand_for_two_axes_of_one_input():
+    text = """(float[S,S] x) => (float[?,?] y) { r = Reshape(x, same) a = Sin(r) b = Cos(a)
+        t = Transpose(b) c = Softmax(t) y = MatMul(c, x) }"""
+    check_plainly(
+        parse(text, {"same": np.int64([0, -1])}), feeds=[{"x": normal(2, 3)}], disable=["move-layout"]
+    )
+
+
+def test_a_name_that_an_output_claims_wrongly_stops_there():
+    text = """(float[N] x) => (float[N] h, float[?] y, float[?] z) { h = Concat<axis=0>(x, x)
+        r = Reshape(h, flat) a = Softmax(r) b = Softmax(a) z = Softmax(b) c = Softmax(x) y = Softmax(c) }"""
+    dims = dims_of(check(parse(text, {"flat": np.int64([-1])})).model.graph)
+    assert len({dims["a"][0], dims["c"][0], None}) == 3
 
 
 def test_an_unknown_operator_keeps_its_annotation():

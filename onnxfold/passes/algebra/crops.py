@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import Cut, slice_cuts
+from onnxfold.infer.shapes_indexing import Cut, reaches_the_end, slice_cuts
 from onnxfold.ir import Dim, Node, Value
-from onnxfold.ir.dim import MAX_SIZE
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.algebra.branches import window_of
 from onnxfold.passes.algebra.definitions import PADS
@@ -53,7 +52,7 @@ def _ends(cut: Cut, size: Dim) -> tuple[int, int] | None:
     start, end = cut.start, cut.end
     if cut.step != 1 or not isinstance(start, int) or not isinstance(end, int) or start < 0:
         return None
-    if end < 0 or end >= MAX_SIZE:
+    if end < 0 or reaches_the_end(end):
         return start, max(-end, 0)
     return (start, max(size - end, 0)) if isinstance(size, int) else None
 

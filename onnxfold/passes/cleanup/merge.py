@@ -60,6 +60,9 @@ class _LoneReaders(dict[Value, Node]):
 
 
 def _may_merge(node: Node) -> bool:
+    # Runtimes read each Q/DQ pair as the precision of the one branch that it lies on.
+    if node.op in ("QuantizeLinear", "DequantizeLinear"):
+        return False
     return bool(node.inputs) and not node.subgraphs and is_pure(node)
 
 
@@ -76,7 +79,7 @@ def _signature(node: Node) -> tuple[Any, ...]:
 
 @TWINS.rule(ANY_OPERATOR, keeps_bits=True)
 def merge_twin_nodes(node: Node, build: Builder) -> Outcome:
-    """A node gives way to an equal one that comes before it, unless either may be random."""
+    """A node gives way to an equal one that comes before it, unless it may be random or is a Q/DQ node."""
     lone = build.context.state(_LoneReaders)
     for value in node.inputs:
         if len(value.uses) == 1 and value.name:

@@ -7,9 +7,8 @@ import math
 import numpy as np
 
 from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import slice_cuts
+from onnxfold.infer.shapes_indexing import reaches_the_end, slice_cuts
 from onnxfold.ir import Node, Shape, Value, dtypes
-from onnxfold.ir.dim import MAX_SIZE
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.fuse.savings import if_smaller
@@ -83,7 +82,9 @@ def _phase(value: Value, block: int) -> tuple[Value, tuple[int, int]] | None:
             return None
         for axis, start, end, step in cuts:
             size = shape[axis]
-            is_to_end = isinstance(end, int) and end >= (size if isinstance(size, int) else MAX_SIZE)
+            is_to_end = isinstance(end, int) and (
+                end >= size if isinstance(size, int) else reaches_the_end(end)
+            )
             if axis < 2 or axis in starts or step != block or not is_to_end:
                 return None
             if not isinstance(start, int) or not 0 <= start < block:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxfold.infer.shapes_indexing import Cut, cut_span
+from onnxfold.infer.shapes_indexing import Cut, cut_span, reaches_the_end
 from onnxfold.ir import Dim, Node, Value
 from onnxfold.ir.dim import MAX_SIZE
 from onnxfold.ir.dim_bounds import at_least
@@ -86,7 +86,7 @@ def _composed(first: _Range, second: _Range, size: Dim) -> _Range | None:
     if min(first.step, second.step) < 0 or min(first.start, second.start) < 0:
         return None
     start = min(first.start + second.start * first.step, END)
-    if second.end >= MAX_SIZE:
+    if reaches_the_end(second.end):
         return _Range(start, first.end, step)
     if second.end >= 0:
         return (
@@ -94,7 +94,7 @@ def _composed(first: _Range, second: _Range, size: Dim) -> _Range | None:
             if first.end >= 0
             else None
         )
-    if first.step != 1 or 0 <= first.end < MAX_SIZE:
+    if first.step != 1 or (first.end >= 0 and not reaches_the_end(first.end)):
         return None
     return _Range(start, max(min(first.end, 0) + second.end, -END), step)
 

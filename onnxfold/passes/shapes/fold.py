@@ -7,6 +7,7 @@ import numpy as np
 from onnxfold.infer import known_elements
 from onnxfold.infer.registry import ELEMENTS, UnknownError
 from onnxfold.infer.shapes_indexing import slice_cuts
+from onnxfold.infer.shapes_nn import resize_scales
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero
@@ -90,12 +91,10 @@ def remove_empty_pad(node: Node, build: Builder) -> Outcome:
 def remove_same_size_resize(node: Node, build: Builder) -> Outcome:
     """A Resize that samples each element at its own place goes."""
     x = node.inputs[0]
-    if x.shape is None or x.shape != node.output.shape:
-        return None
     if node.attr("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
         return None
     if (sizes := node.input(3)) is not None and sizes.shape != (0,):
-        return x if node.attr("keep_aspect_ratio_policy", "stretch") == "stretch" else None
-    given = node.input(2 if node.op == "Resize" and node.version > 10 else 1)
-    scales = node.attr("scales") if given is None else given.array
+        stretches = node.attr("keep_aspect_ratio_policy", "stretch") == "stretch"
+        return x if stretches and x.shape is not None and x.shape == node.output.shape else None
+    scales = resize_scales(node)
     return x if scales is not None and all(scale == 1 for scale in scales) else None

@@ -11,6 +11,7 @@ from onnxfold.ir.dim_bounds import is_nonzero, zero_implies_zero
 from onnxfold.passes.shapes.catalog import Catalog, data_readers, key_of
 from onnxfold.passes.shapes.operands import expand_factors
 from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
+from onnxfold.passes.shapes.runtime_targets import is_guard
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 SHARE = define_pass("share-shapes", Phase.SIMPLIFY, "Compute equal dims once, however they are spelt.")
@@ -64,7 +65,7 @@ def _plan_all(values: Sequence[Value], place: Node, doomed: set[Node], build: Bu
 def shorten_dim_arithmetic(node: Node, build: Builder) -> Outcome:
     """Shape arithmetic is built anew from its result, where that takes fewer nodes."""
     value = node.output
-    if value.symbolic is None or not _is_plannable(value):
+    if value.symbolic is None or not _is_plannable(value) or is_guard(value, build):
         return None
     doomed = doomed_with([node])
     planner = _plan_all([value], node, doomed, build) if len(doomed) > 1 else None
@@ -116,6 +117,8 @@ def shorten_target(node: Node, build: Builder) -> Outcome:
     """A computed target is spelt with 0, -1 or 1 where that takes fewer nodes, or one that exists serves."""
     target = node.inputs[1]
     if target.producer is None or len(target.uses) > _MAX_GROUP or next(iter(target.uses))[0] is not node:
+        return None
+    if is_guard(target, build):
         return None
     group = sorted(target.users, key=lambda reader: reader.order)
     if any(r.op != node.op or r.graph is not node.graph or r.frozen or r.inputs[0] is target for r in group):

@@ -98,3 +98,11 @@ def differing_last(array):
 def test_equal_constants_are_stored_once(a, b, stored):
     model = parse("(float[1] x) => (float[?] y) { p = Div(x, a) y = Div(p, b) }", {"a": a, "b": b})
     assert len(check(model, only=["merge-constants"], rtol=0).model.graph.initializer) == stored
+
+
+def test_equal_quantizers_each_stay_on_their_branch():
+    text = """(float[N,3] x) => (float[N,3] y) <float s = {0.1}, float t = {0.1}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) e = DequantizeLinear(q, t, z)
+        p = QuantizeLinear(x, t, z) f = DequantizeLinear(p, t, z) y = Sum(d, e, f) }"""
+    counts = check(parse(text)).counts
+    assert (counts["QuantizeLinear"], counts["DequantizeLinear"]) == (2, 3)

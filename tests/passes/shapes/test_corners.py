@@ -102,3 +102,39 @@ def test_a_size_in_one_branch_may_wrap_around_outside_it():
                    else_branch = b () => (int64[1] q) { q = Neg(k) }>
         n = Cast<to=6>(k) y = Cast<to=7>(n) }""")
     check(model, feeds=[{"k": np.int64([2**32 + 5]), "c": np.array(False)}])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        'r = Resize(x, "", thrice)',
+        'r = Resize(x, "", channels)',
+        "r = MaxPool<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>(x)",
+    ],
+)
+@pytest.mark.parametrize("length", ["T", 2**24 + 3])
+def test_a_size_that_is_computed_in_float32_may_be_rounded(body, length):
+    text = f"(float[N,1,{length}] x) => (int64[1] y) {{ {body} y = Shape<start=2>(r) }}"
+    model = parse(text, {"thrice": np.float32([1, 1, 3]), "channels": np.float32([1, 2, 1])})
+    check(model, feeds=[{"x": np.empty((0, 1, 2**24 + 3), np.float32)}])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Slice(x, zero, billion, one) y = Shape(r)",
+        "r = Slice(x, one, last, one) q = Slice(r, zero, billion, one) y = Shape(q)",
+        "s = Shape(x) h = Div(s, four) y = Min(h, half)",
+    ],
+)
+def test_an_axis_may_be_longer_than_a_billion(body):
+    numbers = {"zero": 0, "one": 1, "four": 4, "half": 5 * 10**8, "billion": 10**9, "last": 2**63 - 1}
+    model = parse(
+        f"(float[N,T] x) => (int64[2] y) {{ {body} }}", {k: np.int64([v]) for k, v in numbers.items()}
+    )
+    check(model, feeds=[{"x": np.empty((0, 3 * 10**9), np.float32)}])
+
+
+def test_a_billion_rows_that_no_memory_holds_are_all_rows():
+    text = "(float[N,512] x) => (float[?,?] y) { r = Slice(x, zero, billion) y = Neg(r) }"
+    assert check(parse(text, {"zero": np.int64([0]), "billion": np.int64([10**9])})).ops == ["Neg"]
