@@ -34,14 +34,14 @@ _MAX_TRIED = 8
 Answer = tuple[Sizes, ...] | None  # The sizes of each output; None if onnx rejects the node.
 
 
-def keep_loadable(context: Context) -> None:
-    _Review(context).graph(context.model.graph)
+def keep_loadable(context: Context, source: SourceView) -> None:
+    _Review(context, source).graph(context.model.graph)
 
 
 class _Review:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, source: SourceView) -> None:
         self._context = context
-        self._source = SourceView(context.model.proto)
+        self._source = source
         self._claims: dict[Value, Sizes] = {}  # What onnx believes, where that is not what we write.
         self._answers: dict[Hashable, Answer] = {}
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from onnx import GraphProto
 
+from onnxfold.infer.source_view import SourceView
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.rewrite.context import Context
 from onnxfold.rewrite.loadable import keep_loadable
 from onnxfold.rewrite.names import separate_node_names
 from onnxfold.rewrite.removal import drop_if_unused, sweep
+from onnxfold.rewrite.separators import separate_misfused
 
 
 class _ClosedBodies(list[GraphProto]):
@@ -50,7 +52,9 @@ def enter(context: Context) -> None:
 
 def leave(context: Context) -> None:
     main = context.model.graph
-    keep_loadable(context)
+    source = SourceView(context.model.proto)
+    separate_misfused(context, source)
+    keep_loadable(context, source)
     graphs = main.graphs()
     foreign = [graph for graph in graphs if graph.is_foreign]
     for value in (value for body in foreign for value in body.inputs):

@@ -1,7 +1,7 @@
 """What an operator outside the standard may rely on in its body."""
 
 import numpy as np
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, helper, numpy_helper
 
 from tests.support import all_nodes, assert_same, normal, parse, rewritten, run
 
@@ -24,7 +24,9 @@ def test_a_search_still_finds_its_inputs_and_outputs():
             => (float[b,s,4] logits, float[2,b,1,q,2] present_0) {
             rows = Gather(table, input_ids) logits = Identity(rows) present_0 = Identity(past_0) }>
             (input_ids, longest) }"""
-    model = parse(text, {"table": normal(4, 4) - np.float32([0, 0, 0, 20])}, domains=["com.microsoft"])
+    model = parse(text, domains=["com.microsoft"])
+    table = numpy_helper.from_array(normal(4, 4) - np.float32([0, 0, 0, 20]), "table")
+    model.graph.node[0].attribute[-1].g.initializer.append(table)
     result, feed = rewritten(model), {"input_ids": np.int32([[1, 2]])}
     assert result.ops == ["GreedySearch", "Gather", "Identity"]
     assert_same(run(model, feed), run(result.model, feed))

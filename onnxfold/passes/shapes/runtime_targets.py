@@ -1,4 +1,4 @@
-"""Keep onnxruntime's optimizer from guessing a Reshape's target wrongly."""
+"""Keep onnxruntime's optimizer from misreading the target of a Reshape or an Expand."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 # Late, since the fusions and the search for short targets work on the plain Concat.
 PASS = define_pass(
-    "guard-reshapes", Phase.COMPACT, "Keep onnxruntime from loading a Reshape that fails on an empty tensor."
+    "guard-targets",
+    Phase.COMPACT,
+    "Respell the targets that onnxruntime's optimizer gets wrong on empty tensors.",
 )
 
 
@@ -42,6 +44,18 @@ def select_lone_size(node: Node, build: Builder) -> Outcome:
     if build.has("Where"):
         return {target: build.op("Where", build.const(chosen, dtypes.BOOL), piece, sizes)}
     return {target: build.op("Add", build.op("Mul", piece, build.const(chosen)), sizes)}
+
+
+@PASS.rule("Expand", keeps_bits=True)
+def slice_to_nothing(node: Node, build: Builder) -> Outcome:
+    """An Expand that only empties axes of size 1 becomes a Slice: onnxruntime would drop it."""
+    x, result = node.inputs[0], node.output.shape
+    if 0 not in (node.inputs[1].ints or ()) or x.shape is None or result is None or x.rank != len(result):
+        return None
+    axes = [axis for axis, size in enumerate(result) if size != x.shape[axis]]
+    if not axes or any(result[axis] != 0 for axis in axes):
+        return None
+    return build.slice(x, [0] * len(axes), [0] * len(axes), axes)
 
 
 def is_guard(target: Value, build: Builder) -> bool:

@@ -30,3 +30,10 @@ def test_a_size_that_folds_leaves_no_lone_one():
 
 def test_a_fixed_batch_needs_no_guard():
     assert check(parse(MERGED.format(2), NUMBERS)).ops == ["Reshape"]
+
+
+def test_an_expand_to_nothing_is_not_dropped():
+    text = """(float[1,T] x) => (float[?,?] y) { s = Shape(x) e = Sub(s, s) t = Add(e, sizes)
+        r = Expand(x, t) y = Softmax(r) }"""
+    result = check_plainly(parse(text, {"sizes": np.int64([0, 1])}), [{"x": normal(1, 3)}])
+    assert result.ops == ["Slice", "Softmax"]

@@ -1,0 +1,66 @@
+"""Keep apart the neighbours that onnxruntime fuses wrongly on loading, if the source kept them apart."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfold.infer import known_elements
+from onnxfold.infer.source_view import SourceView
+from onnxfold.ir import ArrayTensor, Node, Value
+from onnxfold.ir.dim_bounds import at_least
+from onnxfold.rewrite.context import Context
+
+
+def separate_misfused(context: Context, source: SourceView) -> None:
+    for node in context.model.graph.all_nodes():
+        if node.op == "Gather" and len(node.inputs) == 2 and _is_misread_as_slice(node):
+            _separate(context, node, 1, [-1])
+        elif node.op == "MaxPool" and node.inputs and _loses_its_zeros(node, source):
+            _separate(context, node, 0, [0] * (len(node.attr("kernel_shape", ())) + 2))
+
+
+def _is_misread_as_slice(gather: Node) -> bool:
+    """A Gather of a Range becomes a Slice, which reads negative bounds otherwise."""
+    maker = _fused_maker(gather.inputs[1], "Range")
+    if maker is None or _were_neighbours(maker, gather):
+        return False
+    bounds = [known_elements(value) for value in maker.inputs[:2]]
+    return not all(bound and at_least(bound[0], 0) for bound in bounds)
+
+
+def _loses_its_zeros(pool: Node, source: SourceView) -> bool:
+    """Older versions make a Pad of zeros the MaxPool's own padding, which never wins."""
+    cast = _fused_maker(pool.inputs[0], "Cast")
+    pad = _fused_maker((cast or pool).inputs[0], "Pad")
+    if pad is None or pad.attr("mode") != "constant" or pad.attr("value"):
+        return False
+    if any(value.name and value.const is None for value in pad.inputs[1:]):
+        return False
+    if (fill := pad.input(2)) is not None and fill.scalar != 0:
+        return False
+    was_fused = _were_neighbours(pad, cast or pool) and (cast is None or _were_neighbours(cast, pool))
+    operands = pad.proto.input[1:] if pad.proto else ()
+    return not (was_fused and all(not name or name in source.constants for name in operands))
+
+
+def _fused_maker(value: Value, op: str) -> Node | None:
+    maker = value.producer
+    return maker if maker is not None and maker.op == op and maker.inputs and len(value.uses) == 1 else None
+
+
+def _were_neighbours(maker: Node, reader: Node) -> bool:
+    return bool(maker.proto and reader.proto and not set(maker.proto.output).isdisjoint(reader.proto.input))
+
+
+def _separate(context: Context, reader: Node, index: int, target: list[int]) -> None:
+    """Put in a Reshape that changes nothing. It copies no data."""
+    value, model = reader.inputs[index], context.model
+    sizes = Value(context.names.fresh("same_shape"), model.graph)
+    sizes.set_const(ArrayTensor(np.array(target, np.int64)))
+    node = Node(model.operator("Reshape"), reader.graph, [value, sizes])
+    copy = node.add_output(context.names.fresh(value.name))
+    copy.dtype, copy.shape = value.dtype, value.shape
+    if not context.is_unwanted(node):
+        model.graph.add_initializer(sizes)
+        reader.graph.insert_before(reader, node)
+        reader.set_input(index, copy)

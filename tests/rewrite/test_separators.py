@@ -1,0 +1,43 @@
+"""Neighbours that a session with default options would fuse wrongly."""
+
+import numpy as np
+import pytest
+
+from tests.support import check, check_plainly, normal, parse
+
+APART = "s = Shape(a) k = Abs(s) r = Reshape<allowzero=1>(a, k)"
+GATHER = """(float[N,2] x, float[M] u) => (float[?,2] y)
+    <int64 zero = {{0}}, int64 one = {{1}}, int64 back = {{-1}}> {{
+    n = Size(u) {} y = Gather(x, r) }}"""
+POOL = "(float[N,1,4,4] x) => (float[?,?,?,?] y) {{ {} y = MaxPool<kernel_shape=[2,2]>(r) }}"
+PADS = {"pads": np.int64([0, 0, 1, 1, 0, 0, 1, 1])}
+
+
+@pytest.mark.parametrize(
+    "indices",
+    ["a = Range(back, n, one)", "m = Neg(n) a = Range(m, zero, one)", "a = Range(n, back, back)"],
+)
+def test_a_range_with_a_negative_bound_is_no_slice(indices):
+    check_plainly(parse(GATHER.format(f"{indices} {APART}")), [{"x": normal(5, 2), "u": normal(3)}])
+
+
+@pytest.mark.parametrize("indices", [f"a = Range(n, zero, back) {APART}", "r = Range(back, n, one)"])
+def test_a_range_that_is_safe_or_was_a_neighbour_stays_one(indices):
+    result = check(parse(GATHER.format(indices)), feeds=[{"x": normal(5, 2), "u": normal(3)}])
+    assert result.ops[-2:] == ["Range", "Gather"]
+
+
+@pytest.mark.parametrize(
+    "padding",
+    [
+        f"a = Pad(x, pads) {APART}",
+        "s = Shape(x) z = Sub(s, s) e = Concat<axis=0>(z, z) p = Add(e, pads) r = Pad(x, p)",
+    ],
+)
+def test_zeros_around_a_max_pool_still_win(padding):
+    result = check_plainly(parse(POOL.format(padding), PADS), [{"x": normal(2, 1, 4, 4) - 3}])
+    assert result.ops == ["Pad", "Reshape", "MaxPool"]
+
+
+def test_a_pad_that_was_a_neighbour_stays_one():
+    assert check(parse(POOL.format("r = Pad(x, pads)"), PADS)).ops == ["Pad", "MaxPool"]
