@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.availability import can_use
-from onnxfold.passes.convert.adapter import Converted, expands, rank_of, reshape_like
+from onnxfold.passes.convert.adapter import Converted, expands, rank_of, reshape_like, size_of
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import Builder
 
@@ -102,8 +102,16 @@ def expand_layer_normalization(node: Node, build: Builder) -> Converted:
     return [y if bias is None else build.op("Add", y, bias), *statistics]
 
 
+def check_group_parameters(node: Node) -> None:
+    """Some exporters wrote a scale for each channel at opset 18, which has one for each group."""
+    shapes = [value.static_shape for value in node.inputs[1:]]
+    if node.version < 21 and not {*shapes} <= {None, (node.attr("num_groups"),)}:
+        raise UnconvertibleError("its scale and bias do not have one entry for each group")
+
+
 @expands("GroupNormalization")
 def expand_group_normalization(node: Node, build: Builder) -> Converted:
+    check_group_parameters(node)
     x, scale, bias = node.inputs
     groups = node.attr("num_groups")
 
@@ -115,3 +123,42 @@ def expand_group_normalization(node: Node, build: Builder) -> Converted:
     if node.version < 21:
         return reshape_like(build, affine(y, 3), x)
     return affine(reshape_like(build, y, x), rank_of(x))
+
+
+def has_packed_heads(node: Node) -> bool:
+    """Tell whether a RotaryEmbedding takes `[batch, sequence, heads * size]` of a known width."""
+    shape = node.inputs[0].shape or ()
+    return len(shape) == 3 and isinstance(shape[2], int) and node.attr("num_heads", 0) > 0
+
+
+@expands("RotaryEmbedding")
+def expand_packed_rotation(node: Node, build: Builder) -> Converted:
+    """ONNX's body splits the heads with a -1, which fails on an empty batch or sequence."""
+    if not has_packed_heads(node):
+        return None
+    op, heads, width = build.op, node.attr("num_heads"), size_of(node.inputs[0], 2)
+    size, positions = width // heads, node.input(3)
+    turned = node.attr("rotary_embedding_dim") or size
+    cos, sin = (
+        build.unsqueeze(op("Gather", table, positions) if positions else table, [2])
+        for table in node.inputs[1:3]
+    )
+    x = build.reshape(node.inputs[0], [0, 0, heads, size])
+    if node.attr("interleaved"):
+        a, b = (op("Gather", x, np.arange(first, turned, 2), axis=3) for first in (0, 1))
+    else:
+        a, b = (build.slice(x, [start], [start + turned // 2], [3]) for start in (0, turned // 2))
+    real, imaginary = (
+        op("Sub", op("Mul", a, cos), op("Mul", b, sin)),
+        op("Add", op("Mul", a, sin), op("Mul", b, cos)),
+    )
+    rest = [build.slice(x, [turned], [size], [3])] if turned < size else []
+    y = build.concat([real, imaginary, *rest], 3)
+    if node.attr("interleaved"):
+        y = op(
+            "Gather",
+            y,
+            np.argsort([*range(0, turned, 2), *range(1, turned, 2), *range(turned, size)]),
+            axis=3,
+        )
+    return build.reshape(y, [0, 0, width])

@@ -87,4 +87,6 @@ def spell_out_experimental(node: Node, build: Builder) -> Value | None:
     name = node.operator.name
     if name == "MeanVarianceNormalization":  # Opset 9 made it standard, with other attributes.
         return _mean_variance(node, build) if build.has(name) else None
-    return _SPELLINGS[name](node, build) if name in _SPELLINGS and build.opset >= _REMOVED_IN else None
+    # A model that has one at a later opset is meant for a runtime that kept it.
+    is_lost = name in _SPELLINGS and node.operator.opset < _REMOVED_IN <= build.opset
+    return _SPELLINGS[name](node, build) if is_lost else None

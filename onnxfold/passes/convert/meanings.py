@@ -17,7 +17,7 @@ from onnxfold.passes.convert.adapter import (
     reshape_like,
     size_of,
 )
-from onnxfold.passes.convert.expansions import expand_group_normalization
+from onnxfold.passes.convert.expansions import check_group_parameters, expand_group_normalization
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import Builder
 
@@ -70,6 +70,7 @@ def spread_group_parameters(node: Node, build: Builder) -> Converted:
         return expand_group_normalization(node, build)
     if node.version >= 21:
         return None
+    check_group_parameters(node)
     x, groups = node.inputs[0], node.attr("num_groups")
     indices = np.repeat(np.arange(groups), size_of(x, 1) // groups)
     return rebuild(node, build, x, *[build.op("Gather", value, indices) for value in node.inputs[1:]])

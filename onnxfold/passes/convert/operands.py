@@ -53,6 +53,8 @@ def move_split_sizes(node: Node, build: Builder) -> Converted:
         return None
     sizes = integers(node, "split", 1)
     if not sizes and node.version >= 18:
+        if build.opset >= 13 and not (x.shape and isinstance(x.shape[node.attr("axis")], int)):
+            return rebuild(node, build, x, _piece_sizes(build, x, node.attr("axis"), count), num_outputs=None)
         total = size_of(x, node.attr("axis"))
         step = -(-total // count)
         sizes = [max(0, min(step, total - index * step)) for index in range(count)]
@@ -60,6 +62,14 @@ def move_split_sizes(node: Node, build: Builder) -> Converted:
         return rebuild(node, build, x, split=sizes or None, num_outputs=None)
     is_counted = not sizes and build.opset >= 18
     return rebuild(node, build, x, sizes or None, split=None, num_outputs=count if is_counted else None)
+
+
+def _piece_sizes(build: Builder, x: Value, axis: int, count: int) -> Value:
+    """Stage the sizes of `count` pieces along a dynamic axis, of which the last takes what is left."""
+    total = build.op("Gather", build.op("Shape", x), [axis])
+    step = build.op("Div", build.op("Add", total, [count - 1]), [count])
+    last = build.op("Sub", total, build.op("Mul", step, [count - 1]))
+    return build.concat([*[step] * (count - 1), last], 0)
 
 
 @adapts("Slice")
@@ -82,6 +92,12 @@ def move_pads(node: Node, build: Builder) -> Converted:
     has_axes = node.input(3) is not None and build.opset < 18
     if not (has_axes or crosses(node, build, 11)):
         return None
+    if has_axes and build.opset >= 11 and node.inputs[1].const is None:
+        axes = integers(node, "axes", 3)
+        places = np.full((2, rank_of(x)), 2 * len(axes))  # The other axes read a 0 after the pads.
+        places[:, axes] = np.arange(2 * len(axes)).reshape(2, -1)
+        padded = build.concat([node.inputs[1], build.const([0])], 0)
+        return rebuild(node, build, x, build.op("Gather", padded, places.ravel()), fill)
     pads = integers(node, "pads", 1)
     if has_axes:
         spread = np.zeros((2, rank_of(x)), np.int64)

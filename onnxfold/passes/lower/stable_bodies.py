@@ -1,4 +1,4 @@
-"""Spell out the operators whose function bodies in ONNX cancel, overflow or do not broadcast."""
+"""Spell out the operators whose function bodies in ONNX cancel, overflow or refuse some shapes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,12 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.convert.adapter import Converted
-from onnxfold.passes.convert.expansions import expand_group_normalization, expand_layer_normalization
+from onnxfold.passes.convert.expansions import (
+    expand_group_normalization,
+    expand_layer_normalization,
+    expand_packed_rotation,
+    has_packed_heads,
+)
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import Builder, Outcome
 
@@ -48,12 +53,13 @@ _BODIES: dict[str, Callable[[Node, Builder], Converted]] = {
     "LayerNormalization": expand_layer_normalization,
     "MeanVarianceNormalization": _mean_variance,
     "ReduceLogSumExp": _log_sum_exp,
+    "RotaryEmbedding": expand_packed_rotation,
     "Softplus": _softplus,
 }
 
 
 def has_stable_body(node: Node) -> bool:
-    if node.op not in _BODIES:
+    if node.op not in _BODIES or (node.op == "RotaryEmbedding" and not has_packed_heads(node)):
         return False
     dtype = node.inputs[0].dtype
     return dtype in dtypes.FLOATS and not (node.op == "ReduceLogSumExp" and dtype == dtypes.BFLOAT16)

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from onnxfold.errors import GateError
-from tests.support import assert_same, check, make_feed, normal, parse, rewritten, run
+from tests.support import assert_same, check, make_feed, normal, parse, rewritten, run, session
 
 WEIGHTS = {
     "a1": np.array([1]), "last": np.array([-1]), "two": np.array([2]), "g": normal(4), "g2": normal(2),
@@ -256,3 +256,37 @@ def test_a_float16_softplus_stays_finite(target):
     model, feed = parse("(float16[2] x) => (float16[2] y) { y = Softplus(x) }", opset=17), np.float16([1, 99])
     result = rewritten(model, enable=["convert-opset"], options=to(target)["options"])
     assert_same(run(model, {"x": feed}), run(result.model, {"x": feed}))
+
+
+@pytest.mark.parametrize("selection", [to(9), to(18), {"enable": ["lower-functions"]}])
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("turned", [4, 6])
+def test_a_packed_rotation_takes_empty_inputs(turned, interleaved, selection):
+    attributes = f"num_heads=2, interleaved={interleaved}, rotary_embedding_dim={turned}"
+    model = parse(
+        f"""(float[N,S,12] x, int64[N,S] p) => (float[N,S,12] y) {{
+        y = RotaryEmbedding<{attributes}>(x, cos, sin, p) }}""",
+        {"cos": normal(9, turned // 2), "sin": normal(9, turned // 2, seed=1)},
+        opset=23,
+    )
+    rows = [(2, 3), (0, 3), (2, 0)]
+    feeds = [{"x": normal(n, s, 12), "p": np.arange(n * s).reshape(n, s)} for n, s in rows]
+    assert "RotaryEmbedding" not in check(model, feeds=feeds, **selection).ops
+
+
+def test_uneven_pieces_of_a_dynamic_axis():
+    model = model_of("a, b, y = Split<axis=0, num_outputs=3>(x)", 18)
+    check(model, feeds=[make_feed(model, N=size) for size in (3, 7, 8)], **to(13))
+
+
+def test_computed_pads_for_some_axes():
+    model = model_of("s = Shape<end=2>(x) y = Pad(x, s, , last)", 18)
+    check(model, **to(13))
+
+
+@pytest.mark.parametrize("target", [13, 21])
+def test_group_normalization_with_the_wrong_kind_of_scale_still_loads_and_fails(target):
+    model = model_of("y = GroupNormalization<num_groups=2>(x, g, g)", 18)
+    loaded = session(rewritten(model, **to(target)).model)
+    with pytest.raises(Exception, match="Mul"):
+        loaded.run(None, make_feed(model))
