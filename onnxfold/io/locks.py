@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_TURN = ".onnxfold-lock"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -34,12 +33,11 @@ def try_lock(folder: Path) -> int | None:
 
 
 @contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
-    """Wait until no other run is moving files into the folder.
+def taking_turns(path: Path) -> Iterator[None]:
+    """Wait until no other run holds the lock file at `path`, which exists only while one does.
 
-    The lock is on a file, since NFS keeps the lock of a folder to one machine.
+    It is a file, since NFS keeps the lock of a folder to one machine.
     """
-    path = folder / _TURN
     if sys.platform == "win32":
         while True:
             with suppress(FileExistsError, PermissionError):  # The latter while it is being deleted.
@@ -53,15 +51,29 @@ def taking_turns(folder: Path) -> Iterator[None]:
         return
     while True:
         with ExitStack() as stack:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            if (opened := _open_shared(path)) is None:
+                continue
+            descriptor = opened
             stack.callback(os.close, descriptor)
-            with suppress(OSError):  # Other users of a shared folder must be able to wait on it.
-                os.fchmod(descriptor, 0o666)
             _wait_for(descriptor)
             if _is_at(descriptor, path):  # Else the run before has removed it.
                 stack.callback(_remove, descriptor, path)
                 yield
                 return
+
+
+def _open_shared(path: Path) -> int | None:
+    """Return None if the file went away meanwhile."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:  # In a folder such as /tmp, Linux refuses O_CREAT on another user's file.
+        try:
+            return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            return None
+    with suppress(OSError):  # Other users of a shared folder must be able to wait on it.
+        os.fchmod(descriptor, 0o666)
+    return descriptor
 
 
 def _wait_for(descriptor: int) -> None:

@@ -74,7 +74,7 @@ class StagedOutput:
 
     def commit(self) -> None:
         """Move the staged files into place. Once the first has moved, Ctrl-C waits for the others."""
-        with self._naming_errors(), taking_turns(self.output.parent):
+        with self._naming_errors(), taking_turns(self._folder.turn):
             check_output(self._model, self.output)
             if first_changed(self._staged, status_too=False):
                 raise OutputError("another program changed its staged files. Run again.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count, takewhile
@@ -23,6 +24,9 @@ class StagingFolder:
     def __init__(self, output: Path) -> None:
         self._parent = output.parent
         self._stem = f"{PREFIX}{crc32(os.fsencode(output.name)):08x}"
+        # Spellings that some disks take for one name share a lock.
+        folded = unicodedata.normalize("NFC", output.name).casefold()
+        self.turn = output.parent / f"{PREFIX}{crc32(os.fsencode(folded)):08x}.lock"
         self._made_parents: list[Path] = []
         self._lock: int | None = None
         self._earlier: list[Path] = []

@@ -182,7 +182,7 @@ def test_the_extension_of_another_format_is_refused(name, tmp_path):
 
 @pytest.mark.parametrize(("name", "lost"), [("m.json", "does not know"), ("m.onnxtxt", "sparse_initializer")])
 def test_a_text_that_would_lose_a_part_is_refused(name, lost, tmp_path):
-    model = models.adder(4)
+    model = models.model_of([onnx.helper.make_node("Neg", ["x"], ["y"])], [], [models.info("x", 4)])
     if name == "m.json":
         model.graph.MergeFromString(models.UNKNOWN_FIELD)
     else:

@@ -79,7 +79,7 @@ def _checked(sample: Sample, inputs: Inputs, needed: Sequence[str]) -> Values:
             _check_name(origin, name, inputs)
     if missing:
         raise OptionError(f"{origin}: no data for the input {_listed(missing)}")
-    return {name: _converted(origin, name, values[name], inputs[name]) for name in values if name in inputs}
+    return {name: _converted(origin, name, values[name], inputs[name]) for name in inputs if name in values}
 
 
 def _converted(origin: str, name: str, value: Any, declared: TypeProto) -> Any:
