@@ -11,7 +11,7 @@ from tests.support import check, normal, parse, rewritten
 
 WEIGHTS = {"w": normal(4, 4, 3), "s": normal(4), "o": normal(4, seed=1), "m": normal(4, seed=2)}
 WEIGHTS |= {"var": np.abs(normal(4, seed=3)), "head": normal(6, 5), "bias": normal(5), "last": np.array([-1])}
-WEIGHTS |= {name: np.float32(v) for name, v in {"k": 0.3, "two": 2, "eps": 1e-12}.items()}
+WEIGHTS |= {name: np.float32(v) for name, v in {"k": 0.3, "two": 2, "eps": 1e-5}.items()}
 WEIGHTS |= {"top": np.array([3])}
 LAYER = "c = Conv(x, w) n = BatchNormalization(c, s, o, m, var) "
 

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from onnxfold.ir import Node, dtypes
 from onnxfold.rewrite.rounding.learned import LAYERS
-from onnxfold.rewrite.rounding.margins import Margin, Margins
+from onnxfold.rewrite.rounding.margins import LEAST_EPSILON, Margin, Margins
 from onnxfold.rewrite.rounding.upstream import AVERAGING, NORMS, RECTIFIERS, SELECTING
 
 
@@ -28,7 +28,7 @@ _VENDOR = (
     "FusedGemm", "FusedMatMul", "Gelu", "GroupNorm", "GroupQueryAttention", "MultiHeadAttention", "QuickGelu",
     "RotaryEmbedding", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
 )  # fmt: skip
-_CONTINUOUS = SELECTING | AVERAGING | NORMS | RECTIFIERS | LAYERS | BLIND | CONTROL_FLOW | {
+_CONTINUOUS = SELECTING | AVERAGING | RECTIFIERS | LAYERS | BLIND | CONTROL_FLOW | {
     "Add", "AffineGrid", "Asinh", "Atan", "Attention", "BatchNormalization", "Celu", "CenterCropPad", "Clip",
     "Col2Im", "Concat", "ConcatFromSequence", "Cosh", "DFT", "DeformConv", "DequantizeLinear", "Det",
     "Einsum", "Elu", "Erf", "Exp", "Expm1", "GRU", "GlobalLpPool", "HardSigmoid", "LRN", "LSTM", "LogSoftmax",
@@ -49,6 +49,7 @@ _AT_POINTS = frozenset({
     # Its steps move with the data, so nothing can rely on where they lie.
     "DynamicQuantizeLinear",
 })  # fmt: skip
+_STEEP = 2**12
 _POLE_AT_ZERO = frozenset({"Log", "Log1p", "Reciprocal", "ReduceLogSum"})
 _SAMPLING = frozenset({"GridSample", "MaxRoiPool", "Resize", "RoiAlign", "Upsample"})
 
@@ -58,6 +59,10 @@ def hazard_of(node: Node, index: int, margins: Margins) -> Hazard:
     op = node.op
     if op == "MaxPool":
         return Hazard.POINTS if node.used_output(1) else Hazard.NONE
+    if op in NORMS:
+        return Hazard.POINTS if node.attr("epsilon") < LEAST_EPSILON else Hazard.NONE
+    if op in ("Add", "Sub", "Mul", "Div") and (hazard := _of_constant(node, index)):
+        return hazard
     if op in _CONTINUOUS:
         return Hazard.NONE
     if op in _AT_POINTS:
@@ -70,6 +75,14 @@ def hazard_of(node: Node, index: int, margins: Margins) -> Hazard:
     if op in _POLE_AT_ZERO or op in ("Div", "Pow", "Sqrt"):
         return Hazard.NONE if _keeps_off_edge(node, index, margins) else Hazard.POINTS
     return Hazard.EVERYWHERE
+
+
+def _of_constant(node: Node, index: int) -> Hazard:
+    """`(x + 2**23) - 2**23` is Round, and `clip(x * 1e9, 0, 1)` a comparison."""
+    size = abs(node.inputs[1 - index].scalar or 1)
+    if node.op in ("Add", "Sub"):
+        return Hazard.EVERYWHERE if 2**20 <= size <= 2**25 else Hazard.NONE
+    return Hazard.POINTS if (size if node.op == "Mul" else 1 / size) > _STEEP else Hazard.NONE
 
 
 def _of_cast(node: Node) -> Hazard:

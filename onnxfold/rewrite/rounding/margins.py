@@ -18,9 +18,10 @@ class Margin(IntEnum):
 
 # A smaller guard would not drown the error in a zero, as in `log(relu(x) + 1e-12)`.
 _WIDE_GUARD = 2.0**-10
+LEAST_EPSILON = 9e-7  # The same for a sum of squares, by whose root a vector of zeros is divided.
 _OWN = {
-    **dict.fromkeys(("Abs", "HardSigmoid", "ReduceL1", "ReduceL2", "Relu"), Margin.NONNEGATIVE),
-    **dict.fromkeys(("Cosh", "Exp", "Sigmoid", "Softmax", "Softplus"), Margin.POSITIVE),
+    **dict.fromkeys(("Abs", "HardSigmoid", "ReduceL1", "ReduceL2", "Relu", "Sigmoid"), Margin.NONNEGATIVE),
+    **dict.fromkeys(("Cosh", "Exp", "Softmax", "Softplus"), Margin.POSITIVE),
     "ReduceSumSquare": Margin.SQUARES,
 }
 _KEEPING = SELECTING | AVERAGING | {"Cast", "Reciprocal", "Sqrt"}
@@ -72,5 +73,5 @@ class Margins(Upstream[Margin]):
             return Margin.NONE
         if node.op in ("Clip", "Max"):
             margin = max(margin, Margin.NONNEGATIVE)
-        is_guarded = guard >= _WIDE_GUARD or (guard > 0 and margin is Margin.SQUARES)
+        is_guarded = guard >= _WIDE_GUARD or (guard >= LEAST_EPSILON and margin is Margin.SQUARES)
         return Margin.POSITIVE if margin and is_guarded else margin
