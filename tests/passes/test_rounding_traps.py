@@ -168,11 +168,17 @@ def test_the_largest_of_learned_values_still_becomes_one():
         "t = Abs(x) y = ReduceSum(t, a0)",
         "t = Pow(x, two) s = ReduceSum(t, a0) y = Sqrt(s)",
         "t = ReduceSum(x, a0) y = Log(t)",
+        "t = Transpose(x) y = ReduceMean<keepdims=0>(t, a1)",
+        "t = Transpose(x) s = ReduceMean(t, a1) y = Transpose(s)",
         "t = ReduceMean(x, a1) y = ReduceMean(t, a0)",
     ],
 )
 def test_sums_of_unknown_length_keep_their_kernels(body):
-    kept(body, np.full((100_000, 4) if "Mean" in body else 100_000, 0.7))
+    kept(
+        body,
+        np.full((100_000, 4) if "Mean" in body else 100_000, 0.7),
+        rank=1 if "keepdims" in body else None,
+    )
 
 
 @pytest.mark.parametrize(

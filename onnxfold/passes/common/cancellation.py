@@ -40,7 +40,7 @@ def cancels_offsets(weight: Tensor) -> bool:
         with np.errstate(all="ignore"):
             sizes = np.abs(filters).sum(1)
             balanced = np.count_nonzero(np.abs(filters.sum(1)) < sizes * 2.0**-11)
-        if 2 * balanced >= max(np.count_nonzero(sizes), 1):
+        if balanced and 2 * balanced >= np.count_nonzero(sizes):
             return True
     return False
 

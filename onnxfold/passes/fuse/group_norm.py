@@ -6,6 +6,7 @@ from onnxfold.ir import Array, Node
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.fuse.formula import GATE, Formula, Reader
 from onnxfold.passes.fuse.normalization import along
+from onnxfold.passes.fuse.offsets import CENTRED, Origins
 from onnxfold.passes.fuse.savings import FUSED_TYPES, smallest
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
@@ -37,6 +38,9 @@ def fuse_group_normalization(norm: Node, build: Builder) -> Outcome:
         return None
     if not all(map(is_nonzero, shape)):  # Its definition reshapes with a -1, as the pattern usually does.
         return "GroupNormalization would refuse an empty input"
+    origin = build.context.state(Origins).of(x)
+    if origin != CENTRED and not origin == channels > gain.size:
+        return "GroupNormalization gives NaN on data far from zero, which this input may hold"
 
     def per_channel(formula: Formula) -> list[Array] | None:
         factor = formula.varying.ratio(GATE, 0)

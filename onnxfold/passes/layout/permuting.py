@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.passes.common.matching import from_front
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import (
     MOVABLE,
@@ -79,10 +80,18 @@ class Permutation(Change):
                 return False
             return all(v.rank is not None and v.rank <= self._rank - axis for v in node.inputs[1:] if v.name)
         if op in _REDUCING:
-            return reduced_axes(node) is not None
+            return reduced_axes(node) is not None and self._sums_as_well(node)
         if op in _ONE_AXIS:
             return axis_of(node) is not None
         return op in UNARY or self._listed(node) is not None
+
+    def _sums_as_well(self, node: Node) -> bool:
+        """Only along the last axes does onnxruntime keep several running sums, which a long sum needs."""
+        axes = reduced_axes(node) or []
+        if node.op not in ("ReduceMean", "ReduceSum") or is_short_sum(node.inputs[0], axes):
+            return True
+        last = set(range(self._rank - len(axes), self._rank))
+        return set(axes) != last or {self._place[axis] for axis in axes} == last
 
     def _listed(self, node: Node) -> list[int] | None:
         """Return the axes, pads or repeats of a CumSum, Pad, Slice or Tile as the new layout needs them."""
@@ -142,7 +151,8 @@ class Permutation(Change):
             indices, moved = reader.inputs[1], self._place[axis]
             return Bypass([lambda x, build: build.like(reader, x, indices, axis=moved)], reader.output, 1)
         if reader.op in _REDUCING and not reader.attr("keepdims") and self._keeps_order(reduced_axes(reader)):
-            return Bypass([lambda x, build: self._reduce(reader, x, build)], reader.output, 1)
+            bypass = Bypass([lambda x, build: self._reduce(reader, x, build)], reader.output, 1)
+            return bypass if self._sums_as_well(reader) else None
         return None
 
     def _keeps_order(self, dropped: Sequence[int] | None) -> bool:

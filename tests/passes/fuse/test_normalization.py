@@ -131,13 +131,23 @@ def test_near_misses_are_no_layer_normalization(body):
     assert not {"LayerNormalization", "InstanceNormalization"} & set(fused(body))
 
 
-@pytest.mark.parametrize(("enable", "count"), [([], 5), (["fuse-group-norm"], 1)])
-def test_group_normalization_is_fused_on_request(enable, count):
+@pytest.mark.parametrize(
+    ("enable", "start", "count"),
+    [([], "Conv(raw, w)", 6), (["fuse-group-norm"], "Conv(raw, w)", 2), (["fuse-group-norm"], "Neg(raw)", 6)],
+)
+def test_group_normalization_is_fused_on_request_behind_a_layer(enable, start, count):
     model = parse(
-        """(float[2,8,3,3] x) => (float[2,8,3,3] y) <int64[3] groups = {0,2,-1}, int64[4] back = {2,8,3,3}> {
+        f"""(float[2,8,3,3] raw) => (float[2,8,3,3] y) {{ x = {start}
         r = Reshape(x, groups) n = InstanceNormalization<epsilon=0.1>(r, gain, shift) t = Reshape(n, back)
-        s = Mul(t, channels) y = Add(channels, s) }""",
-        WEIGHTS | {"gain": normal(2), "shift": normal(2, seed=1)},
+        s = Mul(t, channels) y = Add(channels, s) }}""",
+        WEIGHTS
+        | {
+            "gain": normal(2),
+            "shift": normal(2, seed=1),
+            "w": normal(8, 8, 1, 1),
+            "groups": [0, 2, -1],
+            "back": [2, 8, 3, 3],
+        },
         opset=21,
     )
     assert len(check(model, only=["remove-no-ops", *enable]).ops) == count
