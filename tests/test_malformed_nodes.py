@@ -8,7 +8,7 @@ from onnx import helper
 import onnxfold
 from onnxfold.errors import GateError, ModelError
 from scripts.random_graphs.trial import random_model
-from tests.support import all_nodes, operators, parse
+from tests.support import all_nodes, operators, parse, rewritten
 
 ODD_VALUES = [1, -7, 2**62, 1.5, "x", [1, 2], [-1, 2**40, 0], [0.5], ["a"]]
 
@@ -18,6 +18,22 @@ def test_cast_to_something_that_is_no_type_stays(wanted):
     model = parse("(float[2] x) => (float[2] y) { c = Cast<to=1>(x) y = Relu(c) }")
     model.graph.node[0].attribute[0].CopyFrom(helper.make_attribute("to", wanted))
     assert operators(onnxfold.optimize(model, verify=False).model) == ["Cast", "Relu"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Reshape(x)",
+        "y = Pad<pads=[0,0]>(x)",
+        "y = Conv(x)",
+        "y = Einsum(x, x)",
+        """y = If(c) <then_branch = t () => (float[2] p, float[2] q) { p = Sin(x) q = Cos(x) },
+                      else_branch = e () => (float[2] r, float[2] s) { r = Exp(x) s = Neg(x) }>""",
+    ],
+)
+def test_no_rule_is_tried_on_a_node_that_breaks_its_schema(body):
+    model = parse(f"(float[2] x, bool c) => (float[2] y) {{ {body} }}")
+    assert rewritten(model).ops == operators(model)
 
 
 def test_conversion_names_the_node_that_lacks_an_input():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -56,6 +57,11 @@ class Operator:
         formals = self.schema.outputs if self.schema else []
         return any(f"tensor({dtypes.name(dtype)})" in formal.types for formal in formals)
 
+    def suits(self, inputs: int, attributes: Callable[[], Collection[str]]) -> bool:
+        """Tell whether the schema allows so many inputs, and finds the attributes that it requires."""
+        least, most, required = _signature(self)
+        return least <= inputs <= most and (not required or required.issubset(attributes()))
+
     def __repr__(self) -> str:
         return f"{self.key}-{self.version}"
 
@@ -79,3 +85,11 @@ def _schema(name: str, opset: int, domain: str) -> defs.OpSchema | None:
 def _input_types(op: Operator, index: int) -> frozenset[str]:
     formals = op.schema.inputs if op.schema else []
     return frozenset(formals[min(index, len(formals) - 1)].types) if formals else frozenset()
+
+
+@cache
+def _signature(op: Operator) -> tuple[int, float, frozenset[str]]:
+    if op.schema is None:
+        return 0, math.inf, frozenset()
+    required = frozenset(name for name, spec in op.schema.attributes.items() if spec.required)
+    return op.schema.min_input, op.schema.max_input, required

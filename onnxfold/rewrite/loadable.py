@@ -144,6 +144,13 @@ class _Review:
         declared, seen = sizes_in(info.type), self._seen(value)
         if declared is None or not _conflict(declared, seen):
             return
+        maker = value.producer
+        if maker is not None and maker.graph is graph and maker.operator.schema and not maker.subgraphs:
+            # No `value_info` is written for an output, so onnx knows of it only what it infers.
+            answer = self._ask(maker)
+            seen = seen if answer is None else answer[maker.outputs.index(value)]
+            if not _conflict(declared, seen):
+                return
         if graph.owner is not None and not graph.is_foreign:
             graph.output_infos[index] = _declared_as(info, None)
             return

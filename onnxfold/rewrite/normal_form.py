@@ -42,12 +42,23 @@ def enter(context: Context) -> None:
             if node.op == "Constant" and node.outputs and node.output.const is not None:
                 graph.remove(node)
                 main.add_initializer(node.output)
-            elif node.name in plan.keep_nodes or node.operator.name in plan.keep_operators:
+            elif (
+                node.name in plan.keep_nodes
+                or node.operator.name in plan.keep_operators
+                or _is_malformed(node)
+            ):
                 node.frozen = True
                 context.kept.add(node)
     for name in sorted(plan.keep_nodes.difference(node.name for node in context.kept)):
         context.warn(f"--keep-nodes: no node that a rule could change is named {name!r}.")
     context.log.dead_nodes += sweep(main)
+
+
+def _is_malformed(node: Node) -> bool:
+    """Rules take a node's schema for granted, so one that breaks it is left alone."""
+    if node.op == "If" and any(len(body.outputs) != len(node.outputs) for body in node.subgraphs):
+        return True
+    return not node.operator.suits(len(node.inputs), lambda: node.attributes)
 
 
 def leave(context: Context) -> None:

@@ -92,6 +92,11 @@ def test_a_wrongly_declared_output_keeps_its_declaration_and_stays_valid():
     assert any("hides the shape" in note for note in result.log.notes)
 
 
+def test_nothing_is_hidden_that_onnx_cannot_see():
+    model = parse("(float[2,3] x, int64[K] axes) => (float[?] y) { y = ReduceSum(x, axes) }")
+    assert check(model, feeds=[{"x": normal(2, 3), "axes": np.int64([1])}]).ops == ["ReduceSum"]
+
+
 def test_nothing_is_hidden_where_the_source_was_as_wrong():
     assert rewritten(parse("(float[2,3] x) => (float[1,3] y) { y = Neg(x) }")).ops == ["Neg"]
 

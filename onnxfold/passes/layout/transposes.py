@@ -86,7 +86,7 @@ def fold_transpose_of_gemm(node: Node, build: Builder) -> Outcome:
 @MOVE.rule("Einsum", exact=True)
 def fold_transpose_into_einsum(node: Node, build: Builder) -> Outcome:
     """A Transpose before or after an Einsum reorders the letters of its equation."""
-    operands, arrow, result = node.attr("equation", "").replace(" ", "").partition("->")
+    operands, arrow, result = node.attr("equation").replace(" ", "").partition("->")
     terms = operands.split(",")
     if not arrow or "." in operands or len(terms) != len(node.inputs) or is_quantized(node):
         return None
