@@ -48,6 +48,13 @@ def test_scales_merge_before_the_root_of_a_variance():
     assert check(model(body, "float[?,?,?]")).counts["Mul"] == 1
 
 
+@pytest.mark.parametrize("lookup", ["Gather(head, i)", "Slice(head, i, top)"])
+def test_rows_of_a_learned_table_are_inexact(lookup):
+    body = f"r = {lookup} a = Mul(r, k) b = Mul(a, k) s2 = Add(b, r) y = ArgMax<axis=1>(s2)"
+    source = parse(f"(int64[1] i) => (int64[?,?] y) {{ {body} }}", WEIGHTS)
+    assert check(source, feeds=[{"i": np.array([1])}]).counts["Mul"] == 0
+
+
 def test_maxima_merge_before_a_tie():
     body = "a = ReduceMax<axes=[2]>(x) b = ReduceMax<axes=[1]>(a) y = ArgMax(b)"
     assert check(model(body, opset=13)).ops == ["ReduceMax", "ArgMax"]

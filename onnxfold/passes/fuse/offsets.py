@@ -42,7 +42,7 @@ class Origins(Upstream[int]):
         op, first = node.op, node.inputs[0]
         if op in _SQUASHING or value.dtype == dtypes.BOOL:
             return BOUNDED
-        if op == "Gather" and is_learned_table(first.const):
+        if op in SELECTING and is_learned_table(first.const):
             return CENTRED
         if op in _KEEPING:
             return self.of(first)

@@ -34,7 +34,7 @@ class Exactness(Upstream[Kind]):
 
     def _sources(self, node: Node) -> Iterable[Value]:
         if self.is_learned(node):
-            return ()
+            return node.inputs[2:3]
         return node.inputs if node.op in _FROM_ALL else node.inputs[:1] if node.op in _FROM_FIRST else ()
 
     def _derive(self, value: Value) -> Kind:
@@ -44,13 +44,15 @@ class Exactness(Upstream[Kind]):
         op, first = node.op, node.inputs[0]
         if op in LAYERS:
             product = Kind.INEXACT_OR_ZERO if self.is_learned(node) else self._product(node.inputs[:2])
-            return _shifted(product, node.inputs[2:3] if op in ("Conv", "ConvTranspose", "Gemm") else [])
-        if op == "Gather" and is_learned_table(first.const):
+            return self._added([product], node.inputs[2:3] if op in ("Conv", "ConvTranspose", "Gemm") else [])
+        if op in SELECTING and is_learned_table(first.const):
             return Kind.INEXACT_OR_ZERO  # The row for padding is often zero.
         if op in _FROM_FIRST:
             return self._from_first(node, self.of(first))
+        if op == "Sub" and min(map(self.of, node.inputs)) > Kind.EXACT:
+            return Kind.INEXACT_OR_ZERO  # As in `x - max(x)`.
         if op in ("Add", "Sub", "Sum"):
-            return self._sum(node)
+            return self._added([], node.inputs)
         if op in ("Mul", "Div"):
             return self._scaled(node)
         if op == "Attention":
@@ -79,12 +81,10 @@ class Exactness(Upstream[Kind]):
     def _product(self, factors: Iterable[Value]) -> Kind:
         return min(max(map(self.of, factors)), Kind.INEXACT_OR_ZERO)
 
-    def _sum(self, node: Node) -> Kind:
-        kinds = [self.of(value) for value in node.inputs if value.const is None]
-        if node.op == "Sub" and len(kinds) == 2 and min(kinds) > Kind.EXACT:
-            return Kind.INEXACT_OR_ZERO  # As in `x - max(x)`.
+    def _added(self, kinds: list[Kind], terms: list[Value]) -> Kind:
+        kinds = kinds + [self.of(value) for value in terms if value.name and value.const is None]
         kind = Kind.INEXACT if Kind.INEXACT in kinds else min(kinds, default=Kind.EXACT)
-        return _shifted(kind, [value for value in node.inputs if value.const is not None])
+        return _shifted(kind, [value for value in terms if value.const is not None])
 
     def _scaled(self, node: Node) -> Kind:
         for x, factor in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else (node.inputs,):
