@@ -26,6 +26,8 @@ def is_movable(node: Node, build: Builder) -> bool:
     """Tell whether a node of a body may be computed in the graph around it instead."""
     if node.subgraphs or node.frozen or node.op == "Identity" or node in build.context.kept:
         return False
+    if node.operator.name.endswith("uantizeLinear"):  # Quantization stays with what it wraps.
+        return False
     return is_pure(node) and all(value.container is None for value in node.outputs)
 
 

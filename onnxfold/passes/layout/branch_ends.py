@@ -86,8 +86,6 @@ class _Ending:
             return None
         if not all(is_movable(node, self._build) and not is_quantized(node) for node in (first, second)):
             return None
-        if first.op == "DequantizeLinear":  # It stays beside its QuantizeLinear.
-            return None
         given = zip(first.inputs, second.inputs, strict=True)
         pairs = list(dict.fromkeys((a, b) for a, b in given if a is not b and (a.name or b.name)))
         for a, b in pairs:

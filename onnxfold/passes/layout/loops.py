@@ -221,8 +221,6 @@ def hoist_loop_invariants(node: Node, build: Builder) -> Outcome:
         # An output would need an Identity in its place, and quantization stays with what it wraps.
         if any(value.is_output for value in inner.outputs) or is_quantized(inner):
             continue
-        if inner.operator.name.endswith("uantizeLinear"):
-            continue
         outputs = build.like_all(inner, *inputs)
         if always_runs or (outputs[0].producer is not None and cannot_fail(outputs[0].producer)):
             moved.update(zip(inner.outputs, outputs, strict=True))

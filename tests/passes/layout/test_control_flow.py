@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.layout.helpers import optimized
-from tests.support import normal
+from tests.support import check, normal, parse
 
 
 def outline(graph):
@@ -129,3 +129,11 @@ def test_a_list_that_is_appended_to_and_stacked_is_collected():
           more = Identity(c) u2 = Sin(u) w = Neg(u) l2 = SequenceInsert(l, w) }>
         y = ConcatFromSequence<axis=1, new_axis=1>(list) }"""
     assert outline(optimized(text).model.graph) == "Loop[Identity Sin Neg] Transpose"
+
+
+def test_each_branch_keeps_its_quantizers():
+    pair = "{0}q = QuantizeLinear(x, s, z) {0}d = DequantizeLinear({0}q, s, z)"
+    text = f"""(float[N,4] x, bool c) => (float[N,4] y) <float s = {{0.1}}, int8 z = {{0}}> {{
+        y = If(c) <then_branch = t () => (float[N,4] a) {{ {pair.format("a")} a = Sin(ad) }},
+                   else_branch = e () => (float[N,4] b) {{ {pair.format("b")} b = Cos(bd) }}> }}"""
+    assert not check(parse(text)).rules
