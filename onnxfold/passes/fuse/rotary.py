@@ -92,7 +92,9 @@ def _stage(build: Builder, rotation: Rotation, result: Value, sizes: Sizes) -> V
     tables = [(1, 1, 1, 1, *(sizes.of(table) or ())) for table in (rotation.cos, rotation.sin)]
     if not all(len(t) <= 8 and t[-1] == size // 2 for t in tables):
         return None
-    if any(isinstance(own, int) and own != wanted for own, wanted in zip(shape, full, strict=True)):
+    # Enlarging x pays only over many layers, so it waits until the user asks for these operators.
+    enlarged = [own for own, wanted in zip(shape, full, strict=True) if own != wanted]
+    if any(isinstance(own, int) or not sizes.assume for own in enlarged):
         return None
     # The heads are the axis along which the tables do not vary.
     axis = next((axis for axis in (1, 2) if all(table[axis - 4] == 1 for table in tables)), None)
