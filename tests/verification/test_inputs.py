@@ -186,3 +186,10 @@ def test_a_model_that_runs_on_nothing_says_what_to_do():
 )
 def test_operands_and_sizes_that_an_operator_constrains(text, opset):
     assert status(parse(text, {"w": normal(3, 2, 3, 3)}, opset=opset)) == "verified"
+
+
+def test_many_dynamic_dims_make_a_small_input_in_which_each_varies():
+    dims = ", ".join("ABCDEFGHIJ")
+    found = shapes(parse(f"(float[{dims}] x) => (float[{dims}] y) {{ y = Relu(x) }}"), "x")
+    assert max(map(np.prod, found)) < 100_000
+    assert all(len(set(sizes)) > 1 for sizes in zip(*found, strict=True))

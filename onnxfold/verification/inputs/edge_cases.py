@@ -34,6 +34,7 @@ _SPLIT_SECONDS = 0.5
 _ENOUGH_ROWS = 128
 _MOST_DRAWS = 32
 _MOST_KEYS = 3
+_LARGE_ELEMENTS = 1 << 20
 
 Attempt = Callable[[str, Recipe], "Case | None"]
 
@@ -78,7 +79,9 @@ class EdgeSearch:
 
     def values(self, always_whole: bool) -> Iterator[EdgeCase]:
         """Call `sizes` first. `always_whole`: the feed alone is not enough to run a candidate."""
-        search, start = self._search, self._roomy or self._search.cases[0]
+        search = self._search
+        is_large = search.maker.elements(search.base) > _LARGE_ELEMENTS
+        start = self._roomy or (self._small if is_large else search.cases[0])
         specs = [
             spec
             for spec in self._signature.inputs

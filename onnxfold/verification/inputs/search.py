@@ -52,14 +52,15 @@ class Search:
             for node in top.walk():
                 self._nodes[node.name] = (len(self._nodes), node)
         self._flags = [s.name for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)]
+        self._start = self.signature.preferred(0)
         self._tried: set[str] = set()
-        self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(Recipe(self.signature.preferred(0))))
+        self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(Recipe(self._start)))
         self.is_light = is_light
         self.cases: list[Case] = []
 
     def find_basics(self) -> None:
         """Find two feeds that differ in every size that can. Raises RunError if none runs."""
-        start = Recipe(self.signature.preferred(0))
+        start = Recipe(self._start)
         first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
         self.is_light = self.is_light and self.maker.elements(self.base) <= _LIGHT_ELEMENTS
@@ -190,7 +191,7 @@ class Search:
         return case
 
     def _second(self) -> Case | None:
-        start, wanted = self.signature.preferred(0), self.signature.preferred(1)
+        start, wanted = self._start, self.signature.preferred(1)
         flags = dict.fromkeys(self._flags, True)
         # Flags go with the sizes, as a decoder's does with its cache. Sizes that had to be mended stay.
         sizes = {key: wanted[key] if size == start[key] else size for key, size in self.base.sizes.items()}
@@ -230,7 +231,7 @@ class Search:
 
     def was_mended(self, key: str) -> bool:
         """Tell whether the first choice of a size failed, so that it probably cannot vary."""
-        return self.base.sizes[key] != self.signature.preferred(0)[key]
+        return self.base.sizes[key] != self._start[key]
 
 
 def _nan_share(case: Case, infinite: bool = False) -> float:

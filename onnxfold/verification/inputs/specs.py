@@ -24,6 +24,8 @@ _LONGEST_UNIT = {1: 512, 2: 64}  # By the number of spatial axes. Branches that 
 _MULTIPLES = ((2, 3, 4), (3, 2, 5), (2, 4, 3))
 _SIGNAL_MULTIPLES = (5, 4, 7)  # One open axis needs more steps to make a sequence worth the name.
 _PLAIN_SIZES = ((11, 5, 9, 4, 14, 10), (6, 8, 12, 7, 15, 13), (67, 19, 17, 21, 23, 25))
+_TINY_SIZES = ((3, 2, 4, 1, 2, 1), (2, 3, 1, 2, 1, 3), (5, 1, 3, 2, 1, 2))
+_ROOMY_ELEMENTS = 1 << 19  # An input with more, as one with many dynamic dims has, gets the tiny sizes.
 
 
 @dataclass
@@ -97,6 +99,12 @@ class Signature:
 
     def preferred(self, turn: int) -> Sizes:
         """Return small sizes that differ from each other, and from those of the other turns (0 to 2)."""
+        sizes = self._chosen(turn, _PLAIN_SIZES[turn])
+        shapes = ([sizes[d] if isinstance(d, str) else d for d in spec.dims or ()] for spec in self.inputs)
+        is_large = any(math.prod(shape) > _ROOMY_ELEMENTS for shape in shapes)
+        return self._chosen(turn, _TINY_SIZES[turn]) if is_large else sizes
+
+    def _chosen(self, turn: int, plain: Sequence[int]) -> Sizes:
         chosen: Sizes = {}
         is_signal = sum(size.kind == "spatial" for size in self.sizes.values()) == 1
         counts = dict.fromkeys(("batch", "plain", "spatial", "past"), 0)
@@ -116,7 +124,7 @@ class Signature:
                 multiple = _MULTIPLES[turn][rank % 3] - (unit >= 64)
                 chosen[key] = unit * (_SIGNAL_MULTIPLES[turn] if is_signal else multiple)
             else:
-                chosen[key] = _PLAIN_SIZES[turn][rank % 6]
+                chosen[key] = plain[rank % len(plain)]
         return chosen
 
     def with_sums(self, sizes: Sizes) -> Sizes:
