@@ -72,6 +72,10 @@ class Optimization:
             if any(selected.requested and not selected.by_target for selected in plan.passes):
                 raise OptionError("it has training graphs, which an edit or a lowering would break.")
             plan = plan._replace(passes=[])
+        if not (
+            loaded.graph.outputs or options.outputs
+        ):  # Every node is dead, and an empty graph does not load.
+            plan = plan._replace(passes=[])
         check = self._lazy_check.start(self._pins(loaded)) if options.verify else None
         while True:
             self._progress("rewriting")

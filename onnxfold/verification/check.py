@@ -67,7 +67,11 @@ class Check:
         return self._failure_to_load(request) or verdict
 
     def _failure_to_load(self, request: Compare) -> Verdict | None:
-        with suppress(WorkerLostError), closing(WorkerProcess(self._job._replace(load_only=True))) as worker:
+        options = replace(
+            self._job.options, timeout=self._job.options.timeout / 5
+        )  # A load may be what hung.
+        job = self._job._replace(options=options, load_only=True)
+        with suppress(WorkerLostError), closing(WorkerProcess(job)) as worker:
             verdict = cast(Verdict, worker.ask(request))
             return verdict if verdict.status == "mismatch" else None
         return None

@@ -46,8 +46,8 @@ class Comparison:
     def verdict(self, proto: ModelProto, config: Mapping[str, str]) -> Verdict:
         reference = self._reference
         graphs = (reference.proto.graph, proto.graph)
-        for fault in interface_faults(*graphs, reference.interface_outputs, reference.overridable, self._job):
-            return Verdict("mismatch", f"{self._label} {fault}")
+        for words in interface_faults(*graphs, reference.interface_outputs, reference.overridable, self._job):
+            return Verdict("mismatch", f"{self._label} {words}")
         inputs = {info.name for info in proto.graph.input}
         if self._job.foreign and not inputs.issuperset(reference.overridable):
             self._cases = [case for case in self._cases if case is not reference.overriding]

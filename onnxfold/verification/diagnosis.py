@@ -108,8 +108,10 @@ def _is_cancellation(pairing: Pairing, name: str, got: Any) -> bool:
     if not (is_float(want) and is_float(got)) or want.shape != got.shape:
         return False
     known = pairing.feed | pairing.want
-    region = [known.get(other) for other in pairing.source.flow.above([name], stop_at=pairing.gaps)]
-    largest = max(map(largest_finite, filter(is_float, region)), default=0.0)
+    region: list[Any] = [
+        known.get(other) for other in pairing.source.flow.above([name], stop_at=pairing.gaps)
+    ]
+    largest = max((largest_finite(value) for value in region if is_float(value)), default=0.0)
     error = np.abs(want.astype(float) - got).max(initial=0, where=np.isfinite(want))
     return bool(error <= _CANCELLED_ROUNDINGS * pairing.rounding(name) * largest)
 

@@ -84,3 +84,21 @@ def test_a_right_rule_of_the_users_fires_only_when_selected():
 def test_a_user_cannot_take_the_name_of_a_builtin_pass():
     with pytest.raises(onnxfold.OptionError, match="taken"):
         onnxfold.rule("Abs", name="fold-constants")(drop_abs)
+
+
+def test_a_rewrite_that_breaks_loading_is_rolled_back_though_no_input_runs():
+    @onnxfold.rule("Abs", name="abs-as-misfit")
+    def abs_as_misfit(node, build):
+        return build.op("Pad", node.inputs[0], np.zeros(2, np.int64), mode="unheard of")
+
+    model = parse("""(float[4] x, float[N] z) => (float[4] y, float[] r) <int64[2] s = {-1, -1}> {
+        y = Abs(x)  n = Shape(z)  o = Neg(n)  t = Min(s, o)  r = Reshape(z, t) }""")
+    report = onnxfold.optimize(model, enable="abs-as-misfit").report["models"][0]
+    assert report["status"] == "unverified"
+    assert [(item["rule"], "not load" in item["reason"]) for item in report["rolled_back"]] == [
+        ("abs-as-misfit", True)
+    ]
+
+
+def test_a_model_without_outputs_is_left_loadable():
+    assert operators(onnxfold.optimize(parse("(float[4] x) => () { y = Neg(x) }")).model) == ["Neg"]

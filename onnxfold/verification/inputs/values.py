@@ -209,7 +209,7 @@ class _Filler:
             )
         if self.spec.dtype in dtypes.INTEGERS:
             limits = np.iinfo(dtypes.to_numpy(self.spec.dtype))
-            return np.clip(np.rint(values), limits.min, limits.max)
+            values = np.clip(np.rint(values), limits.min, limits.max)
         return np.asarray(values)
 
     def _around(self, bounds: Sequence[float], shape: Shape) -> Array:
