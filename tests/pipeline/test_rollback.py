@@ -89,7 +89,7 @@ def test_a_user_cannot_take_the_name_of_a_builtin_pass():
 def test_a_rewrite_that_breaks_loading_is_rolled_back_though_no_input_runs():
     @onnxfold.rule("Abs", name="abs-as-misfit")
     def abs_as_misfit(node, build):
-        return build.op("Pad", node.inputs[0], np.zeros(2, np.int64), mode="unheard of")
+        return build.op("Pad", node.inputs[0], np.array([1, -1]), mode="unheard of")
 
     model = parse("""(float[4] x, float[N] z) => (float[4] y, float[] r) <int64[2] s = {-1, -1}> {
         y = Abs(x)  n = Shape(z)  o = Neg(n)  t = Min(s, o)  r = Reshape(z, t) }""")
