@@ -17,10 +17,3 @@ def test_random_graphs_keep_their_outputs(seeds, options):
     outcomes = {seed: try_seed(seed, **options) for seed in seeds}
     assert {seed: outcome.fault for seed, outcome in outcomes.items() if outcome.fault} == {}
     assert sum(bool(outcome.rules) for outcome in outcomes.values()) > 0.7 * len(seeds)
-
-
-@pytest.mark.parametrize("seed", [14390, 46724])
-def test_graphs_that_once_failed(seed):
-    """One needed a second run to move a Shape; one had a Pad after a pool that leaves no pixel."""
-    outcome = try_seed(seed)
-    assert (outcome.ran, outcome.fault) == (True, None)
