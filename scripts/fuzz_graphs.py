@@ -55,7 +55,7 @@ def in_own_process(seed: int, **options: Any) -> Outcome | None:
 def main() -> int:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--count", type=int, default=50_000)
-    cli.add_argument("--first", type=int, default=0, help="the first seed")
+    cli.add_argument("--start", type=int, default=0, help="the first seed")
     cli.add_argument("--jobs", type=int, default=1)
     cli.add_argument("--enable", help="also run these passes")
     cli.add_argument("--opset", type=int)
@@ -65,7 +65,7 @@ def main() -> int:
     if args.show is not None:
         show(args.show, options)
         return 0
-    seeds = range(args.first, args.first + args.count)
+    seeds = range(args.start, args.start + args.count)
     fired: Counter[str] = Counter()
     ran = faults = 0
     for seed, outcome in try_seeds(seeds, args.jobs, options):

@@ -15,6 +15,8 @@ from onnx import FunctionProto, NodeProto, TensorProto, helper, numpy_helper
 T = TypeVar("T")
 Dim = int | str  # A name stands for a size that is known only at run time.
 END = 2**63 - 1
+LEARNED = "weight"  # Starts the name of a constant that stands for trained weights.
+UNGUARDED = "unguarded"  # The doc string of a node whose input may lie at the edge of its domain.
 MAX_NESTING = 4  # Motifs grow motifs inside them, which would not always end.
 
 
@@ -76,8 +78,10 @@ class Maker:
         self.weights: list[TensorProto] = []
         self.functions: list[FunctionProto] = []  # Of the domain "local".
         self.tensors: list[Tensor] = []  # Those in scope, which later motifs may read again.
+        self.shapes: list[tuple[Dim, ...]] = []  # Of all tensors, in scope or not.
         self.depth = 0
         self.allows_empty = True  # Whether the spec defines the graph on an empty batch.
+        self.allows_long = True  # False where a dynamic dim counts the trips of a Loop.
         self._names = self._nesting = 0
 
     def pick(self, choices: Sequence[T]) -> T:
@@ -98,8 +102,8 @@ class Maker:
         self._names += 1
         return f"{stem}{self._names}"
 
-    def const(self, values: Any, dtype: DTypeLike = np.float32) -> str:
-        name = self.fresh("c")
+    def const(self, values: Any, dtype: DTypeLike = np.float32, stem: str = "c") -> str:
+        name = self.fresh(stem)
         tensor = numpy_helper.from_array(np.array(values, dtype), name)
         if self.chance(0.25):
             self.nodes.append(helper.make_node("Constant", [], [name], value=tensor))
@@ -108,7 +112,7 @@ class Maker:
         return name
 
     def weight(self, *shape: int, scale: float = 0.5) -> str:
-        return self.const(self.numbers.standard_normal(shape) * scale)
+        return self.const(self.numbers.standard_normal(shape) * scale, stem=LEARNED)
 
     def raw(
         self, op: str, *inputs: Tensor | str | Sequence[int], outputs: int = 1, **attributes: Any
@@ -143,6 +147,7 @@ class Maker:
 
     def track(self, name: str, shape: Sequence[Dim]) -> Tensor:
         self.tensors.append(Tensor(name, tuple(shape)))
+        self.shapes.append(tuple(shape))
         return self.tensors[-1]
 
     def either_order(self, op: str, a: Tensor, b: Tensor | str) -> Tensor:
@@ -192,18 +197,21 @@ class Maker:
         """Return some tensor in scope with the same shape, perhaps `x` itself."""
         return self.pick([t for t in self.tensors if t.shape == x.shape] or [x])
 
-    def grow(self, x: Tensor, same_shape: bool = False) -> Tensor:
+    def grow(self, x: Tensor, same_shape: bool = False, motifs: Sequence[Motif] = MOTIFS) -> Tensor:
         """Apply one motif that fits."""
         for _ in range(30 if self._nesting < MAX_NESTING else 0):
             self._nesting += 1
-            marks = len(self.nodes), len(self.weights), len(self.tensors)
+            marks = len(self.nodes), len(self.weights), len(self.tensors), len(self.shapes)
+            allowed = self.allows_empty, self.allows_long
             try:
-                y = self.pick(MOTIFS)(self, x)
+                y = self.pick(motifs)(self, x)
                 need(y.rank <= 6 and np.prod([dim if isinstance(dim, int) else 4 for dim in y.shape]) <= 8192)
                 need(not same_shape or y.shape == x.shape)
                 return y
             except UnfitError:
                 del self.nodes[marks[0] :], self.weights[marks[1] :], self.tensors[marks[2] :]
+                del self.shapes[marks[3] :]
+                self.allows_empty, self.allows_long = allowed
             finally:
                 self._nesting -= 1
         return self.op("Tanh", x)

@@ -15,7 +15,8 @@ def operand(make: Maker, x: Tensor, nonzero: bool = False) -> str:
         axis = make.pick(range(-len(shape), 0))
         shape[axis] = dim if isinstance(dim := x.shape[axis], int) else 1
     if make.chance(0.3):
-        return make.const(np.full(shape, make.pick([1, 1, -1, 2, 0.5, 6] + ([] if nonzero else [0, 0]))))
+        numbers = [1, 1, -1, 2, 0.5, 6, 0.99999] + ([] if nonzero else [0, 0, 1e-6])
+        return make.const(np.full(shape, make.pick(numbers)))
     values = make.numbers.uniform(0.4, 2, shape)
     return make.const(values if make.chance() else values * make.numbers.choice([-1, 1], shape))
 
@@ -55,7 +56,7 @@ def unary(make: Maker, x: Tensor) -> Tensor:
 def bound(make: Maker, x: Tensor) -> Tensor:
     if make.chance(0.3):
         return make.either_order(make.pick(["Min", "Max"]), x, make.const(make.pick([-1.0, 0.0, 0.5, 6.0])))
-    return make.clip(x, make.pick([None, -1.0, 0.0, 0.25]), make.pick([None, -0.5, 0.5, 6.0]))
+    return make.clip(x, make.pick([None, -1.0, 0.0, 1e-6, 0.25]), make.pick([None, -0.5, 0.5, 0.99999, 6.0]))
 
 
 @motif()

@@ -45,7 +45,9 @@ def loop(make: Maker, x: Tensor) -> Tensor:
     need(make.depth < 2 and make.opset >= 11)
     trips = make.const(make.pick([0, 1, 2, 3]), np.int64)
     if make.chance():
-        trips = make.with_axes("Squeeze", make.dim(x, make.axis(x)), [0])
+        axis = make.axis(x)
+        trips = make.with_axes("Squeeze", make.dim(x, axis), [0])
+        make.allows_long &= isinstance(x.shape[axis], int)
     other, index, going = make.similar(x), make.fresh("i"), make.fresh("going")
     with make.body() as nodes:
         state, steady = (make.track(make.fresh("state"), x.shape) for _ in range(2))

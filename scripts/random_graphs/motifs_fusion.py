@@ -12,7 +12,7 @@ from scripts.random_graphs.motifs_movement import permuted
 
 
 def _about(make: Maker, number: float) -> float:
-    return number * 1.02 if make.chance(0.06) else number
+    return number * make.pick([1.02, 0.99999]) if make.chance(0.1) else number
 
 
 def _times(make: Maker, x: Tensor, number: float) -> Tensor:
