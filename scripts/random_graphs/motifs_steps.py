@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from onnx import TensorProto
 
 from scripts.random_graphs.maker import UNGUARDED, Maker, Tensor, motif, need
@@ -59,6 +60,15 @@ def nearly_idle(make: Maker, x: Tensor) -> Tensor:
     return make.op(op, x, make.const(number))
 
 
+def stretched(make: Maker, x: Tensor) -> Tensor:
+    """Divide by the largest size or by the length, which gives exactly 1 somewhere."""
+    axis, op = make.axis(x), make.pick(["ReduceMax", "ReduceL2"])
+    need(x.size(axis))
+    top = make.track(make.with_axes(op, make.op("Abs", x), [axis]), x.resized(axis, 1))
+    top = make.op("Max", top, make.const(0.5))
+    return make.op("Div", x, top) if make.chance() else make.op("Mul", x, make.op("Reciprocal", top))
+
+
 def _step(make: Maker, x: Tensor) -> Tensor:
     x = make.op("Mul", x, make.const(make.pick([4, 10, 255]))) if make.chance(0.3) else x
     op = make.pick(["Floor", "Ceil", "Cast", "Sign"] + ["Round"] * (make.opset >= 11))
@@ -71,6 +81,23 @@ def _comparison(make: Maker, x: Tensor) -> Tensor:
     op = make.pick(["Greater", "Less"] + ["Equal", "GreaterOrEqual"] * (make.opset >= 12))
     other = make.similar(x) if make.chance(0.3) else make.const(make.pick([0, 1, 1, 3]))
     return make.op("Cast", make.value(op, x, other), to=TensorProto.FLOAT, shape=x.shape)
+
+
+def _quantizer(make: Maker, x: Tensor) -> Tensor:
+    """Whole numbers lie halfway between the levels."""
+    need(make.opset >= 10)
+    parameters = make.const(make.pick([2, 0.4])), make.const(make.pick([0, 128]), np.uint8)
+    codes = make.value("QuantizeLinear", x, *parameters)
+    return make.op("DequantizeLinear", codes, *parameters, shape=x.shape)
+
+
+def _peaks(make: Maker, x: Tensor) -> Tensor:
+    """A value ties with the maximum that it is part of, however inexact it is."""
+    axis, factor = make.axis(x), make.pick(TYPED)
+    need(x.size(axis))
+    pair = [x, make.track(make.with_axes("ReduceMax", x, [axis]), x.resized(axis, 1))]
+    pair = [make.op("Mul", y, make.const(factor)) for y in pair] if make.chance() else pair
+    return make.op("Cast", make.value("Less", *pair), to=TensorProto.FLOAT, shape=x.shape)
 
 
 def _tie(make: Maker, x: Tensor) -> Tensor:
@@ -90,9 +117,9 @@ def _edge(make: Maker, x: Tensor) -> Tensor:
 
 @motif(3)
 def rounding_before_a_step(make: Maker, x: Tensor) -> Tensor:
-    own = [there_and_back, there_and_back, there_and_back, scaled_layer, scaled_layer, ramp, ramp]
+    own = [there_and_back, there_and_back, there_and_back, scaled_layer, scaled_layer, ramp, ramp, stretched]
     others = [nearly_idle, spelt_gate, spelt_gelu, spelt_normalization, spelt_softmax, spelt_reduction]
     for _ in range(make.pick([1, 1, 2])):
         x = make.pick(own if make.chance(0.7) else [*others, Maker.grow, Maker.grow])(make, x)
     x = passage(make, x) if make.chance(0.2) else x
-    return make.pick([_step, _step, _comparison, _tie, _edge, _edge])(make, x)
+    return make.pick([_step, _step, _comparison, _quantizer, _peaks, _tie, _edge, _edge])(make, x)

@@ -41,10 +41,13 @@ def _error(want: Any, got: Any) -> float:
 
 
 class Oracle:
-    """Holds the source's outputs for the feeds that it takes."""
+    """Holds the source's outputs for the feeds that it takes.
 
-    def __init__(self, model: ModelProto, feeds: dict[str, Feed]) -> None:
-        self._model = model
+    `keeps_exact` is false for lowerings, which are requests and may round differently before a step.
+    """
+
+    def __init__(self, model: ModelProto, feeds: dict[str, Feed], keeps_exact: bool = True) -> None:
+        self._model, self._keeps_exact = model, keeps_exact
         self._jittered: dict[bool, Any] = {}
         self.runs: dict[str, tuple[Feed, list[Any]]] = {}
         source = session(model)
@@ -56,7 +59,7 @@ class Oracle:
         return self._fault(result, default_options=False) or self._fault(result, default_options=True)
 
     def _fault(self, result: ModelProto, default_options: bool) -> str | None:
-        loaded = _load(result, default_options)
+        loaded, spares_steps = _load(result, default_options), self._keeps_exact and not default_options
         for name, (feed, expected) in self.runs.items():
             actual = _run(loaded, feed)
             if not isinstance(actual, str) and errors(expected, actual).max() <= TOLERANCE:
@@ -65,7 +68,7 @@ class Oracle:
                 continue
             if isinstance(actual, str):
                 fault = actual
-            elif error := self._beyond_rounding(feed, expected, actual, spares_steps=not default_options):
+            elif error := self._beyond_rounding(feed, expected, actual, spares_steps):
                 fault = f"off by {error:.2g}"
             else:
                 continue

@@ -77,7 +77,7 @@ def try_seed(seed: int, source_only: bool = False, **options: Any) -> Outcome:
         feeds = {name: feed for name, feed in feeds.items() if feed["x"].size}
     try:
         onnx.checker.check_model(model, full_check=True)
-        oracle = Oracle(model, feeds)
+        oracle = Oracle(model, feeds, keeps_exact="enable" not in options)
     except Exception:
         return Outcome()
     outcome = Outcome(ran=bool(oracle.runs))
