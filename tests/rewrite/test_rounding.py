@@ -60,6 +60,13 @@ def test_maxima_merge_before_a_tie():
     assert check(model(body, opset=13)).ops == ["ReduceMax", "ArgMax"]
 
 
+def test_softsign_is_not_fused_before_a_step():
+    """onnxruntime multiplies by the reciprocal, which rounds twice."""
+    body = "a = Abs(x) b = Add(a, one) s = Div(x, b) m = Mul(s, b) y = Floor(m)"
+    source = parse(f"(float[256] x) => (float[256] y) <float one = {{1}}> {{ {body} }}")
+    assert "Softsign" not in check(source, feeds=[{"x": np.arange(256, dtype=np.float32)}], rtol=0).ops
+
+
 def test_a_value_that_takes_over_readers_takes_their_hazard():
     body = "a = Mul(x, k) b = Mul(a, k) u = Neg(b) v = Neg(u) f = Floor(v) y = Add(f, b)"
     assert check(model(body, "float[?,?,?]"), rtol=0).counts["Mul"] == 2

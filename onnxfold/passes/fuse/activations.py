@@ -188,7 +188,7 @@ def fuse_mish(gate: Node, build: Builder) -> Outcome:
     return replace_multiple(build, x, gate.output, X * GATE, lambda: build.op("Mish", x))
 
 
-@PASS.rule("Div", exact=True)
+@PASS.rule("Div")
 def fuse_softsign(div: Node, build: Builder) -> Outcome:
     """`x / (1 + Abs(x))` becomes Softsign."""
     x, divisor = div.inputs
