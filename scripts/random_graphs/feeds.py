@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ LONG_ELEMENTS = 2**14
 def make_feeds(make: Maker, inputs: Sequence[Tensor], graph: GraphProto) -> dict[str, Feed]:
     """Return the feeds by what is special about each."""
     numbers, bounds = make.numbers, implied_bounds(graph)
-    values = {
+    values: dict[str, Callable[[list[int]], Any]] = {
         "noise": numbers.standard_normal,
         "whole numbers": lambda dims: numbers.integers(*make.pick([(0, 256), (-8, 9)]), dims),
         "ties": lambda dims: numbers.choice([-1, 1], dims),

@@ -3,7 +3,8 @@
 This restates "Rounding" in docs/architecture.md, and shares no code with the analysis that it tests:
 
 - Any arithmetic may round differently, unless it leads to a step with no learned layer between them.
-- A learned layer always may. What follows it meets a step by chance alone.
+- A learned layer always may, since its results meet a step by chance alone. So may the arithmetic after it,
+  once a learned bias has left no exact zero and while no activation has made new exact values.
 - So may a sum, whose order is the runtime's choice, unless its terms add up exactly.
 """
 
@@ -30,19 +31,23 @@ _SUMS = _LAYERS | {
     "ReduceSum", "Softmax", "Sum",
 }  # fmt: skip
 _ARITHMETIC = _SUMS | {"Add", "BatchNormalization", "Div", "HardSigmoid", "Mul", "Pow", "Sub"}
+_KEEPING_INEXACT = {
+    "Add", "AveragePool", "BatchNormalization", "Div", "Flatten", "MaxPool", "Mul", "Neg", "ReduceMean",
+    "ReduceSum", "Reshape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze",
+}  # fmt: skip
 
 
 def jittered(model: ModelProto, spares_steps: bool) -> ModelProto:
     """Without `spares_steps`, exact values move too, as they may under onnxruntime's own optimizer."""
     model = shape_inference.infer_shapes(model)
-    for owner in (model, *model.functions):  # onnxruntime draws no random numbers from opset 22 on.
-        owner.opset_import[0].version = min(owner.opset_import[0].version, 21)
+    for opset in (model.opset_import[0], *[function.opset_import[0] for function in model.functions]):
+        opset.version = min(opset.version, 21)  # onnxruntime lacks RandomUniformLike from 22 on.
     graphs = list(_graphs(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
     infos = [info for graph in graphs for info in (*graph.input, *graph.value_info, *graph.output)]
     floats = {info.name for info in infos if info.type.tensor_type.elem_type == TensorProto.FLOAT}
     floats -= {node.output[0] for node in nodes if node.op_type == "Constant"}
-    spared = _before_steps(nodes) if spares_steps else set()
+    spared = _before_steps(nodes) - _inexact(nodes) if spares_steps else set()
     writer = _Writer()
     for graph in reversed(graphs):  # Bodies first, since a node is copied with them.
         for node in graph.node:
@@ -96,6 +101,19 @@ def _before_steps(nodes: list[NodeProto]) -> set[str]:
             found.add(name)
             waiting += sources.get(name, [])
     return found
+
+
+def _inexact(nodes: list[NodeProto]) -> set[str]:
+    """Return the values behind a learned layer and a learned bias."""
+    layered: set[str] = set()
+    biased: set[str] = set()
+    for node in nodes:
+        if _is_learned(node) or (node.op_type in _KEEPING_INEXACT and not layered.isdisjoint(node.input)):
+            layered.update(node.output)
+            shifts = node.input if node.op_type == "Add" else node.input[2:]
+            if any(name.startswith(LEARNED) for name in shifts) or not biased.isdisjoint(node.input):
+                biased.update(node.output)
+    return biased
 
 
 class _Writer:

@@ -32,7 +32,7 @@ def there_and_back(make: Maker, x: Tensor) -> Tensor:
 
 def written_layer(make: Maker, x: Tensor) -> Tensor:
     """A layer whose weights someone wrote down, so that its sums can be exact."""
-    levels = make.pick([[1], [-1, 0, 1], [0.25, 0.5], [1, 2, 3]])
+    levels = make.pick([(1,), (-1, 0, 1), (0.25, 0.5), (1, 2, 3)])
     if x.rank in (3, 4) and make.chance():
         shape = (x.size(1), x.size(1), *[3] * (x.rank - 2))
         weights = make.const(make.numbers.choice(levels, shape))
