@@ -97,7 +97,7 @@ PASSES: dict[str, Pass] = {}
 
 
 def define_pass(name: str, phase: Phase, summary: str, **details: Any) -> Pass:
-    """Register a pass. Within a phase, passes run in the order in which they were defined."""
+    """Register a pass."""
     if name in PASSES or name == "none":
         raise OptionError(f"The pass name {name!r} is taken.")
     PASSES[name] = Pass(name, phase, summary, **details)

@@ -1,0 +1,106 @@
+"""Which rule is tried first on a node. Neither imports nor the place of a file have a say."""
+
+from __future__ import annotations
+
+from onnxfold.rewrite.registry import PASSES
+
+# fmt: off
+# Passes start by phase, and within a phase in this order. Users' passes follow ours.
+PASS_ORDER = (
+    # Edit
+    "edit-interface",
+    # Simplify
+    "inline-functions", "inline-if", "remove-no-ops", "merge-constants", "merge-twins", "fold-constants",
+    "fold-batchnorm", "fold-shapes", "drop-broadcasts", "simplify-indexing", "share-shapes",
+    "simplify-arithmetic", "simplify-casts", "simplify-logic", "fold-pads", "simplify-quantization",
+    "fold-preprocessing", "merge-layout", "resolve-sequences", "prune-control-flow",
+    # Opset
+    "convert-opset",
+    # Lower
+    "unroll-rnn", "lower-qdq", "lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d", "matmul-to-conv",
+    "lower-functions",  # It takes whatever the others leave.
+    # Fuse
+    "shorten-shapes", "fuse-activations", "fuse-attention", "fuse-pixel-shuffle", "fuse-reductions",
+    "fuse-unguarded", "fuse-normalization", "fuse-group-norm",
+    # Compact
+    "guard-targets", "fold-lookups", "fold-scales", "merge-layers", "merge-siblings", "shorten-formulas",
+    "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies",
+    # Precision
+    "convert-fp16",
+)
+
+# For the passes whose rules lie in several files. The rules of any other are tried as they stand in its file.
+RULE_ORDER = {
+    "fold-shapes": (
+        "fold-known-dims", "drop-impossible-branch", "drop-impossible-loop", "remove-same-shape",
+        "remove-whole-slice", "remove-empty-pad", "remove-same-size-resize", "make-reshape-target-constant",
+        "make-slice-bounds-constant", "end-backward-slice-at-front", "make-expand-target-constant",
+    ),
+    "simplify-arithmetic": (
+        "remove-neutral-operand", "drop-neutral-operands", "cancel-negation", "absorb-negated-term",
+        "cancel-negated-factors", "remove-needless-abs", "remove-needless-rounding",
+        "merge-integer-constants", "remove-idle-clip", "merge-clips", "merge-reductions",
+    ),
+    "fold-pads": (
+        "merge-pads", "fold-pad-into-windows", "fold-crop-into-padding",
+    ),
+    "merge-layout": (
+        "merge-transposes", "merge-reshapes", "collapse-layout-chain", "flatten-concats", "rejoin-pieces",
+        "merge-slices", "cut-from-concat-operand", "merge-gathers", "merge-splits",
+    ),
+    "resolve-sequences": (
+        "construct-edited-sequence", "read-constructed-sequence", "split-into-tensors", "read-unbound-tensor",
+        "collect-instead-of-appending",
+    ),
+    "prune-control-flow": (
+        "prune-branch-outputs", "swap-negated-branches", "prune-loop-values", "inline-short-loop",
+    ),
+    "fuse-activations": (
+        "fuse-gelu", "fuse-hard-sigmoid", "fuse-hard-swish", "fuse-swish", "fuse-mish", "fuse-softsign",
+        "fuse-selected-rectifier", "fuse-leaky-maximum", "fuse-summed-rectifier",
+    ),
+    "fuse-attention": (
+        "fuse-attention", "fuse-rotary-embedding", "fuse-rotated-pairs", "fuse-partial-rotation",
+    ),
+    "fuse-reductions": (
+        "fuse-summed-terms", "fuse-function-of-sum", "fuse-softmax", "fuse-log-softmax",
+    ),
+    "fold-scales": (
+        "fold-scale-backward", "fold-scale-forward", "fold-residual-into-gate", "fold-bias-into-shortcut",
+        "fold-rms-weight",
+    ),
+    "merge-layers": (
+        "merge-dense-chain", "merge-conv-chain", "merge-conv-branches", "merge-dense-branches",
+        "matmul-add-to-gemm",
+    ),
+    "shorten-formulas": (
+        "sum-over-count-to-mean", "cancel-root-and-square", "hypotenuse-of-halves", "shorten-tanh-of-cubic",
+        "precompute-mask-values", "absorb-reciprocal", "give-scalar-full-rank",
+    ),
+    "share-splits": (
+        "gather-reordered-pieces", "concat-before-shared-work", "work-before-split", "work-before-slices",
+        "fold-reshape-into-gather", "split-instead-of-cuts", "split-after-common-cut",
+        "slice-instead-of-split", "reshape-before-split", "gather-instead-of-unbinding",
+    ),
+    "move-layout": (
+        "merge-computed-reshapes", "shorten-layout-chain", "remove-unit-reduction",
+        "fold-reshape-into-reduction", "move-reshapes", "drop-leading-ones", "unsqueeze-before-pad",
+        "move-transposes", "fold-transpose-into-gemm", "fold-transpose-of-gemm", "fold-transpose-into-einsum",
+    ),
+    "hoist-from-bodies": (
+        "hoist-common-start", "sink-common-end", "hoist-loop-invariants",
+    ),
+}
+# fmt: on
+
+
+def put_in_order() -> None:
+    """Sort the registered passes and their rules."""
+    for name in sorted(PASSES, key=lambda name: _place(name, PASS_ORDER)):
+        PASSES[name] = PASSES.pop(name)
+    for name in RULE_ORDER.keys() & PASSES.keys():
+        PASSES[name].rules.sort(key=lambda rule: _place(rule.name, RULE_ORDER[name]))
+
+
+def _place(name: str, order: tuple[str, ...]) -> int:
+    return order.index(name) if name in order else len(order)

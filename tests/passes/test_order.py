@@ -1,0 +1,28 @@
+from onnxfold.passes.order import PASS_ORDER, RULE_ORDER, put_in_order
+from onnxfold.pipeline.selection import all_passes
+from onnxfold.rewrite.registry import PASSES
+
+
+def builtin():
+    return [p for p in all_passes() if all(r.function.__module__.startswith("onnxfold.") for r in p.rules)]
+
+
+def test_every_pass_has_its_place():
+    assert [definition.name for definition in builtin()] == list(PASS_ORDER)
+
+
+def test_rules_that_lie_in_several_files_are_listed():
+    spread = {
+        definition.name: tuple(rule.name for rule in definition.rules)
+        for definition in builtin()
+        if len({rule.function.__module__ for rule in definition.rules}) > 1
+    }
+    assert spread == RULE_ORDER
+
+
+def test_the_order_of_registration_has_no_say():
+    PASSES["fold-scales"].rules.reverse()
+    PASSES["inline-if"] = PASSES.pop("inline-if")
+    put_in_order()
+    assert tuple(rule.name for rule in PASSES["fold-scales"].rules) == RULE_ORDER["fold-scales"]
+    assert list(PASSES).index("inline-if") < list(PASSES).index("remove-no-ops")
