@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from onnxfold.errors import ModelError, OptionError
 from onnxfold.pipeline import Job, Options, document, optimize_model, verify_models
-from onnxfold.pipeline.config import load_config, split_run_options
-from onnxfold.pipeline.naming import single_output
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run
+from onnxfold.settings.config import load_config, split_run_options
+from onnxfold.settings.output_names import single_output
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -11,8 +11,8 @@ import yaml
 
 from onnxfold.cli.group import COMMANDS, onnxfold
 from onnxfold.pipeline import ModelReport
-from onnxfold.pipeline.config import find_config
 from onnxfold.rewrite import registry
+from onnxfold.settings.config import find_config
 from tests.commands import MODELS, ROOT, cli
 
 PAGES = ["../README", "commands", "config", "batches", "ci", "python", "switching"]

@@ -15,8 +15,8 @@ from onnxfold.batch.fingerprints import Fingerprint, confirm, take_fingerprint
 from onnxfold.batch.task import Task
 from onnxfold.installation import DISTRIBUTIONS
 from onnxfold.pipeline import ModelReport, Options, new_report
-from onnxfold.pipeline.parsing import is_array_file
 from onnxfold.report.files import replace_text
+from onnxfold.settings.parsing import is_array_file
 from onnxfold.version import __version__
 
 VERSION = 1

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnxfold.batch.cache import entry_path
 from onnxfold.errors import OptionError, OutputError
-from onnxfold.pipeline.naming import OUTPUT_SUFFIX, default_output, is_glob
+from onnxfold.settings.output_names import OUTPUT_SUFFIX, default_output, is_glob
 
 _MODEL_SUFFIX = ".onnx"
 

@@ -13,8 +13,8 @@ from onnxfold.batch import cache
 from onnxfold.batch.discovery import Placed, discover
 from onnxfold.batch.task import Task
 from onnxfold.pipeline import ModelReport, Options
-from onnxfold.pipeline.config import RunOptions
 from onnxfold.report.run import failed_report
+from onnxfold.settings.config import RunOptions
 
 DEFAULT_TIMEOUT = 1800.0
 

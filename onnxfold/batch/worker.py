@@ -93,7 +93,7 @@ def _optimize(task: Task) -> ModelReport:
 
 def _record_if_no_model(task: Task, report: ModelReport) -> None:
     """Of all failures, only this one depends on nothing but a file's content."""
-    from onnxfold.io.parsing import parse_file
+    from onnxfold.io.read.parsing import parse_file
 
     read = cache.fingerprints_of([task.source], task.source)
     try:

@@ -29,7 +29,7 @@ def inspect(model: str, as_json: bool, **typed: Any) -> None:
 
     Exits with 4 if the target lacks something that the model needs.
     """
-    from onnxfold.pipeline.inspection import inspect_model
+    from onnxfold.analysis.inspection import inspect_model
     from onnxfold.report.inspection import inspection_blocks
 
     options = Options.from_settings(flags.given(typed))

@@ -16,8 +16,8 @@ from onnxfold.cli.outcome import Outcome, report_of
 from onnxfold.cli.progress import ProgressLine
 from onnxfold.errors import OptionError
 from onnxfold.pipeline import ModelReport, Options, optimize_model
-from onnxfold.pipeline.config import Config, RunOptions, find_config, load_config, split_run_options
-from onnxfold.pipeline.naming import is_batch, single_output
+from onnxfold.settings.config import Config, RunOptions, find_config, load_config, split_run_options
+from onnxfold.settings.output_names import is_batch, single_output
 
 
 @click.command()

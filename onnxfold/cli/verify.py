@@ -10,7 +10,7 @@ from onnxfold.cli import flags
 from onnxfold.cli.outcome import Outcome, report_of
 from onnxfold.cli.progress import ProgressLine
 from onnxfold.pipeline import Options, verify_models
-from onnxfold.pipeline.config import RunOptions, split_run_options
+from onnxfold.settings.config import RunOptions, split_run_options
 
 
 @click.command()

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxfold.infer import shapes_layout, shapes_vendor  # noqa: F401  (They register their functions.)
+from onnxfold.infer.constraints import Lessons
 from onnxfold.infer.control import infer_control, taken_branch
 from onnxfold.infer.elements import RANGES, element_count, fits, known_elements
 from onnxfold.infer.facts import copy_type, refine_elements, refine_shape
-from onnxfold.infer.lessons import Lessons
 from onnxfold.infer.registry import (
     ALL_SHAPES,
     ELEMENTS,
@@ -18,7 +18,7 @@ from onnxfold.infer.registry import (
     Partial,
     UnknownError,
 )
-from onnxfold.infer.suppose import fails_after
+from onnxfold.infer.speculate import fails_after
 from onnxfold.infer.types import adopt_type, ask_onnx, assign_types, needs_onnx_shapes
 from onnxfold.infer.values import split_elements
 from onnxfold.ir import Dim, Graph, Model, Node, Value, dtypes

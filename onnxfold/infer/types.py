@@ -8,8 +8,8 @@ from functools import cache
 from onnx import TensorProto, TypeProto
 from onnx.shape_inference import InferenceError
 
+from onnxfold.infer.onnx_inference import types_by_onnx
 from onnxfold.infer.registry import Partial
-from onnxfold.infer.second_opinion import types_by_onnx
 from onnxfold.infer.shapes_vendor import TYPE_SOURCES
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from zlib import crc32
 
-from onnxfold.io.locks import try_lock
+from onnxfold.io.write.locks import try_lock
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import ModelProto, TensorProto, numpy_helper, parser, serialization
 
 from onnxfold.errors import ModelError
-from onnxfold.io.limits import TOO_DEEP
+from onnxfold.io.read.limits import TOO_DEEP
 
 # The parser of ONNX's syntax recurses in C++, where a deep text would end the process.
 _MAX_BRACKETS = 200

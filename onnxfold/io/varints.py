@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxfold.io.source_file import FileRange
+from onnxfold.io.read.source_file import FileRange
 from onnxfold.ir import Array
 
 _MAX_BYTES = 10

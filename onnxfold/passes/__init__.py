@@ -4,9 +4,9 @@ from importlib import import_module
 
 from onnxfold.passes.order import put_in_order
 
-DEFAULT_TOPICS = ("algebra", "cleanup", "fuse", "layout", "shapes")
+DEFAULT_TOPICS = ("algebra", "cleanup", "control_flow", "fuse", "layers", "layout", "scales", "shapes")
 # None of their passes is on by default, so most runs start sooner without them.
-OPTIONAL_TOPICS = ("edit", "convert", "lower")
+OPTIONAL_TOPICS = ("edit", "convert", "lower", "precision")
 
 
 def load_topics(*topics: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxfold.pipeline.options import Options
+from onnxfold.settings.options import Options
 from onnxfold.verification import Check, InterfaceEdits
 
 if TYPE_CHECKING:

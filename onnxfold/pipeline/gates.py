@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from onnxfold.errors import GateError
 from onnxfold.infer import Inference
 from onnxfold.ir import Model
-from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.report import Finding, ModelReport
+from onnxfold.settings.options import Options
 
 if TYPE_CHECKING:
     from onnxfold.target import Target

@@ -14,8 +14,8 @@ from onnxfold.collector import collector_paused
 from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError, OutputError, UnverifiedError
 from onnxfold.installation import broken_mix
 from onnxfold.pipeline.checking import LazyCheck, as_file
-from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.report import ModelReport, Status, document, new_report
+from onnxfold.settings.options import Options
 from onnxfold.verification import Check
 
 if TYPE_CHECKING:

@@ -15,13 +15,13 @@ from onnxfold.pipeline.blame import Blame, describe, find_guilty
 from onnxfold.pipeline.checking import LazyCheck
 from onnxfold.pipeline.figures import record_figures, record_log, record_verdict, warn_of_unknown_operators
 from onnxfold.pipeline.gates import enforce_bytes, enforce_graph_limits
-from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.replay import Replay
 from onnxfold.pipeline.report import ModelReport, RolledBack
 from onnxfold.pipeline.selection import make_plan
 from onnxfold.rewrite import Plan
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.plan import EVERYWHERE
+from onnxfold.settings.options import Options
 from onnxfold.verification import Check, Verdict
 
 # Each rollback costs a bisection, so a rule that is wrong this often is left out at every node.

@@ -11,10 +11,10 @@ from onnxfold.io import ModelSource, load_model
 from onnxfold.io.stamps import Stamp, confirm_unchanged
 from onnxfold.ir import Model
 from onnxfold.pipeline.checking import temporary_file
-from onnxfold.pipeline.options import Options
 from onnxfold.rewrite import Phase, Plan, Selected, rewrite
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.plan import Ban
+from onnxfold.settings.options import Options
 from onnxfold.verification import Check, CheckOptions
 
 
@@ -46,7 +46,7 @@ class Replay:
 
     def _ranges_for(self, plan: Plan) -> Mapping[str, float]:
         """Measure the tensors of the optimized float32 model, to tell which overflow float16."""
-        from onnxfold.passes.edit import expose_loop_ranges
+        from onnxfold.passes.precision.float16.probe import expose_loop_ranges
 
         if plan.bans not in self._ranges:
             passes = [selected for selected in plan.passes if not _is_half(selected)]

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
 from onnxfold.passes import OPTIONAL_TOPICS, load_topics
-from onnxfold.pipeline import parsing
-from onnxfold.pipeline.options import Options
 from onnxfold.pipeline.report import DEAD_NODES
 from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
+from onnxfold.settings import parsing
+from onnxfold.settings.options import Options
 
 if TYPE_CHECKING:
     from onnxfold.target import Target

@@ -9,8 +9,8 @@ import pytest
 import onnxfold
 from onnxfold.cli.optimize import optimize
 from onnxfold.pipeline import Options
-from onnxfold.pipeline.config import RunOptions
 from onnxfold.rewrite import registry
+from onnxfold.settings.config import RunOptions
 from tests.commands import MODELS, cli, files_under, reported, save, unrunnable_model
 from tests.support import operators, parse
 

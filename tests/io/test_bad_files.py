@@ -11,7 +11,8 @@ import pytest
 from onnx import AttributeProto, TensorProto, helper
 
 from onnxfold.errors import ModelError
-from onnxfold.io import StagedOutput, export_proto, limits, load_model, model_files, weightless_proto
+from onnxfold.io import StagedOutput, export_proto, load_model, model_files, weightless_proto
+from onnxfold.io.read import limits
 from onnxfold.io.wire import field_header
 from tests.io import models
 from tests.io.models import call, function, model_of, save, save_external

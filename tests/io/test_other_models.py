@@ -10,7 +10,9 @@ import onnx
 import pytest
 
 from onnxfold.errors import ModelError, OutputError
-from onnxfold.io import StagedOutput, load, load_model, locks, scratch_folder
+from onnxfold.io import StagedOutput, load_model, scratch_folder
+from onnxfold.io.read import load
+from onnxfold.io.write import locks
 from tests.io import models
 from tests.io.models import contents, copy_model, listing, normalized, save, save_external
 

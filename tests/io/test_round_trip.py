@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxfold.io import export_proto, load_model, model_files
-from onnxfold.io.file_tensor import FileTensor
+from onnxfold.io.read.file_tensor import FileTensor
 from onnxfold.io.wire import field_header
 from onnxfold.ir.tensor import ProtoTensor
 from tests.io import models

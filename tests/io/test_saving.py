@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from onnxfold.errors import OutputError
-from onnxfold.io import StagedOutput, load_model, staging, wire
+from onnxfold.io import StagedOutput, load_model, wire
+from onnxfold.io.write import staging
 from tests.io import models
 from tests.io.models import contents, copy_model, listing, normalized, save, save_external
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnxfold
-from onnxfold.io.source_file import SourceFile
+from onnxfold.io.read.source_file import SourceFile
 from onnxfold.rewrite.stage import Stage
 from tests.support import assert_same, make_feed, normal, operators, parse, rewritten, run
 

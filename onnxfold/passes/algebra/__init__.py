@@ -1,30 +1,23 @@
-"""Arithmetic, logic and the folding of constants into layers."""
+"""Arithmetic, logic, casts, pads and lookups."""
 
 from onnxfold.passes.algebra import (
-    branches,
     broadcasts,
     casts,
     clips,
     crops,
-    gemm,
     identities,
-    layer_chains,
     logic,
     lookups,
     masks,
-    norms,
     pads,
     preprocessing,
     quantization,
     quotients,
     reductions,
-    scales,
-    siblings,
     squares,
 )
 
 __all__ = [
-    "branches", "broadcasts", "casts", "clips", "crops", "gemm", "identities", "layer_chains", "logic",
-    "lookups", "masks", "norms", "pads", "preprocessing", "quantization", "quotients", "reductions", "scales",
-    "siblings", "squares",
+    "broadcasts", "casts", "clips", "crops", "identities", "logic", "lookups", "masks", "pads",
+    "preprocessing", "quantization", "quotients", "reductions", "squares",
 ]  # fmt: skip

@@ -6,9 +6,9 @@ import math
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import FORMULAS
-from onnxfold.passes.algebra.scales import ends_gelu
 from onnxfold.passes.common.operators import REDUCTIONS
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
+from onnxfold.passes.scales.folding import ends_gelu
 from onnxfold.rewrite import Builder, Outcome
 
 _MANY_ELEMENTS = 1024

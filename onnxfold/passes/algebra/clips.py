@@ -6,8 +6,8 @@ import math
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import ARITHMETIC
-from onnxfold.passes.algebra.ranges import as_clamp, clip_limit, range_of
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.ranges import as_clamp, clip_limit, range_of
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 CLAMPS = ("Relu", "Clip", "Max", "Min")

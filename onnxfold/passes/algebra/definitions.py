@@ -1,4 +1,4 @@
-"""The passes of this topic, in the order in which their rules are tried."""
+"""The passes whose rules are spread over this package."""
 
 from __future__ import annotations
 
@@ -18,15 +18,6 @@ PREPROCESSING = define_pass(
 )
 LOOKUPS = define_pass(
     "fold-lookups", Phase.COMPACT, "Turn one-hot products into Gather, and precompute what follows a lookup."
-)
-SCALES = define_pass(
-    "fold-scales", Phase.COMPACT, "Fold constant scales and shifts into weights, or into each other."
-)
-LAYERS = define_pass(
-    "merge-layers", Phase.COMPACT, "Merge linear layers in a row or in parallel, and MatMul with its Add."
-)
-SIBLINGS = define_pass(
-    "merge-siblings", Phase.COMPACT, "Compute layers that read one input as one layer and a Split."
 )
 FORMULAS = define_pass(
     "shorten-formulas",

@@ -10,9 +10,9 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.algebra.definitions import ARITHMETIC
-from onnxfold.passes.algebra.ranges import exact_integers, range_of
 from onnxfold.passes.common.matching import operand_orders, with_constant
-from onnxfold.passes.common.readers import shows_sign_of_zero
+from onnxfold.passes.common.ranges import exact_integers, range_of
+from onnxfold.passes.common.users import shows_sign_of_zero
 from onnxfold.rewrite import Builder, Outcome
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "BitwiseOr": 0, "BitwiseXor": 0, "BitShift": 0}

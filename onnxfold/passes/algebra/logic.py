@@ -5,8 +5,8 @@ from __future__ import annotations
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import LOGIC
 from onnxfold.passes.algebra.identities import is_filled_with, keeps_shape
-from onnxfold.passes.algebra.ranges import NUMBERS, range_of
 from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.ranges import NUMBERS, range_of
 from onnxfold.rewrite import Builder, Outcome
 
 _OPPOSITES = {

@@ -8,11 +8,11 @@ from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.algebra.clips import can_clip
 from onnxfold.passes.algebra.definitions import LOOKUPS
-from onnxfold.passes.algebra.dense import Dense, matrix, read_dense
 from onnxfold.passes.algebra.elementwise import ELEMENTWISE, precomputed
-from onnxfold.passes.algebra.ranges import range_of
 from onnxfold.passes.common.matching import with_constant
+from onnxfold.passes.common.ranges import range_of
 from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.layers.dense import Dense, matrix, read_dense
 from onnxfold.rewrite import Builder, Outcome
 
 _INDEX_TYPES = (dtypes.INT32, dtypes.INT64)

@@ -7,7 +7,7 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import FORMULAS
 from onnxfold.passes.algebra.elementwise import precomputed
-from onnxfold.passes.algebra.ranges import NUMBERS
+from onnxfold.passes.common.ranges import NUMBERS
 from onnxfold.rewrite import Builder, Outcome
 
 # What onnxruntime has a Where for, in every version that we support.

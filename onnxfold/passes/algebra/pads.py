@@ -8,9 +8,9 @@ from typing import NamedTuple
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.algebra.definitions import PADS
-from onnxfold.passes.algebra.ranges import NUMBERS, range_of
 from onnxfold.passes.common.matching import from_front, permutation
 from onnxfold.passes.common.operators import UNARY
+from onnxfold.passes.common.ranges import NUMBERS, range_of
 from onnxfold.rewrite import Builder, Outcome
 
 _WINDOWED = ("Conv", "AveragePool", "MaxPool")

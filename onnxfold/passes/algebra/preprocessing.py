@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import PREPROCESSING
-from onnxfold.passes.algebra.scaling import can_centre_later, largest, limits_of
+from onnxfold.passes.scales.scaling import can_centre_later, largest, limits_of
 from onnxfold.rewrite import Builder, Outcome
 
 _SCALER, _IMPUTER = "ai.onnx.ml::Scaler", "ai.onnx.ml::Imputer"

@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import QUANTIZATION
-from onnxfold.passes.algebra.ranges import as_clamp, exact_integers
-from onnxfold.passes.common.readers import reads_dequantized
+from onnxfold.passes.common.ranges import as_clamp, exact_integers
+from onnxfold.passes.common.users import reads_dequantized
 from onnxfold.rewrite import Builder, Outcome
 
 _STORED_TYPES = frozenset({dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16})

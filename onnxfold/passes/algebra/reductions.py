@@ -10,9 +10,9 @@ from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.algebra.definitions import ARITHMETIC, FORMULAS
 from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.algebra.scaling import FULL_FLOATS
 from onnxfold.passes.common.matching import from_front, with_constant
 from onnxfold.passes.common.sums import is_short_sum
+from onnxfold.passes.scales.scaling import FULL_FLOATS
 from onnxfold.rewrite import Builder, Outcome
 
 _NESTING = ("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean")

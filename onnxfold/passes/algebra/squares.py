@@ -7,10 +7,10 @@ from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import FORMULAS
 from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.algebra.ranges import range_of
 from onnxfold.passes.algebra.reductions import reduced_axes
-from onnxfold.passes.algebra.scaling import FULL_FLOATS, affine_of, is_tame
 from onnxfold.passes.common.matching import operand_orders, with_constant
+from onnxfold.passes.common.ranges import range_of
+from onnxfold.passes.scales.scaling import FULL_FLOATS, affine_of, is_tame
 from onnxfold.rewrite import Builder, Outcome
 
 Box = list[tuple[int, int] | None]  # The start and the size along each axis; None where it is whole.

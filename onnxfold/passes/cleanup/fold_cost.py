@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from onnx.shape_inference import InferenceError
 
-from onnxfold.infer.second_opinion import shapes_by_onnx
+from onnxfold.infer.onnx_inference import shapes_by_onnx
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
 

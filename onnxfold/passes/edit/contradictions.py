@@ -9,7 +9,7 @@ from onnx.shape_inference import InferenceError
 
 from onnxfold.errors import OptionError
 from onnxfold.infer import known_elements
-from onnxfold.infer.second_opinion import shapes_by_onnx
+from onnxfold.infer.onnx_inference import shapes_by_onnx
 from onnxfold.ir import Model, Node, Shape, Value
 
 

@@ -9,11 +9,10 @@ from onnxfold.passes.fuse import (
     normalization,
     rectifiers,
     reductions,
-    rotary,
     softmax,
 )
 
 __all__ = [
     "activations", "attention", "blocks", "group_norm", "hint", "normalization", "rectifiers", "reductions",
-    "rotary", "softmax",
+    "softmax",
 ]  # fmt: skip

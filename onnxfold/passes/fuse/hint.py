@@ -5,9 +5,9 @@ from __future__ import annotations
 from onnxfold.ir import Node
 from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.passes.fuse.activations import PASS
+from onnxfold.passes.fuse.attention.scores import read_scores, read_weighted
 from onnxfold.passes.fuse.formula import ARITHMETIC, sources
 from onnxfold.passes.fuse.savings import FUSED_TYPES
-from onnxfold.passes.fuse.scores import read_scores, read_weighted
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.rewrite import Context
 

@@ -1,16 +1,12 @@
-"""Rules about how data is arranged, cut and joined, and about the bodies of If, Loop and Scan."""
+"""How data is arranged, cut and joined."""
 
 from onnxfold.passes.layout import (
     attention,
-    branch_ends,
-    branches,
     chains,
     concats,
-    loops,
     parallel_work,
     reductions,
     reshapes,
-    sequences,
     slices,
     splits,
     stream,
@@ -18,7 +14,6 @@ from onnxfold.passes.layout import (
 )
 
 __all__ = [
-    "attention", "branch_ends",
-    "branches", "chains", "concats", "loops", "parallel_work", "reductions", "reshapes",
-    "sequences", "slices", "splits", "stream", "transposes",
+    "attention", "chains", "concats", "parallel_work", "reductions", "reshapes", "slices", "splits", "stream",
+    "transposes",
 ]  # fmt: skip

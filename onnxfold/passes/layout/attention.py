@@ -11,8 +11,9 @@ from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.common.matching import operand_orders, permutation, with_constant
 from onnxfold.passes.common.operators import RESHAPES
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.layout.definitions import ATTENTION
 from onnxfold.passes.layout.neighbours import (
     MAX_INDICES,
     MAX_READERS,
@@ -20,7 +21,6 @@ from onnxfold.passes.layout.neighbours import (
     holds_sizes,
     sole_producer_beside,
 )
-from onnxfold.passes.layout.passes import ATTENTION
 from onnxfold.passes.layout.pieces import cuts_of, static_sizes
 from onnxfold.passes.layout.spelling import follow, reshape_route
 from onnxfold.rewrite import Builder, Outcome

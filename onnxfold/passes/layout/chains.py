@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxfold.ir import Node, Value
 from onnxfold.passes.common.matching import permutation
 from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.passes.layout.definitions import MERGE, MOVE
 from onnxfold.passes.layout.neighbours import (
     LAYOUT,
     holds_sizes,
@@ -12,7 +13,6 @@ from onnxfold.passes.layout.neighbours import (
     siblings,
     sole_producer_beside,
 )
-from onnxfold.passes.layout.passes import MERGE, MOVE
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, follow, measured_route, reshape_route
 from onnxfold.rewrite import Builder, Outcome

@@ -8,7 +8,8 @@ from itertools import islice
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.passes.common.operators import RESHAPES, UNARY
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
+from onnxfold.passes.layout.definitions import MERGE, SPLITS
 from onnxfold.passes.layout.neighbours import (
     MAX_INDICES,
     MAX_READERS,
@@ -19,7 +20,6 @@ from onnxfold.passes.layout.neighbours import (
     same_work,
     sole_producer_beside,
 )
-from onnxfold.passes.layout.passes import MERGE, SPLITS
 from onnxfold.passes.layout.pieces import Piece, drops_axis, piece_of, pieces_of_split, stage_piece
 from onnxfold.passes.layout.spelling import follow, reshape_route
 from onnxfold.rewrite import Builder, Outcome

@@ -13,7 +13,8 @@ import numpy as np
 from onnxfold.ir import Node, Value
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
+from onnxfold.passes.layout.definitions import SPLITS
 from onnxfold.passes.layout.neighbours import (
     MOVABLE,
     axis_of,
@@ -23,7 +24,6 @@ from onnxfold.passes.layout.neighbours import (
     same_work,
     siblings,
 )
-from onnxfold.passes.layout.passes import SPLITS
 from onnxfold.passes.layout.pieces import listed_cuts, static_sizes
 from onnxfold.passes.layout.reductions import reduced_axes
 from onnxfold.rewrite import Builder, Outcome

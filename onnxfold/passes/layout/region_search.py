@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from operator import attrgetter
 
 from onnxfold.ir import Node, Value
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.neighbours import LAYOUT, MAX_READERS
 from onnxfold.passes.layout.regions import IMPOSSIBLE, Borders, Change, Region
 from onnxfold.rewrite import Builder

@@ -7,7 +7,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Shape, Value
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.neighbours import LAYOUT, producer_beside
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, Step, follow

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.layout.definitions import MOVE
 from onnxfold.passes.layout.neighbours import (
     MAX_READERS,
     MOVABLE,
@@ -19,7 +20,6 @@ from onnxfold.passes.layout.neighbours import (
     sole_producer_beside,
     would_broadcast_slowly,
 )
-from onnxfold.passes.layout.passes import MOVE
 from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.regions import Change
 from onnxfold.passes.layout.routes import Hop

@@ -11,9 +11,9 @@ from onnxfold.ir import Dim, Node, Value
 from onnxfold.ir.dim import MAX_SIZE
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.common.operators import RESHAPES
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
+from onnxfold.passes.layout.definitions import MERGE, SPLITS
 from onnxfold.passes.layout.neighbours import axis_of, holds_sizes, sole_producer_beside
-from onnxfold.passes.layout.passes import MERGE, SPLITS
 from onnxfold.passes.layout.pieces import (
     Piece,
     cuts_of,

@@ -11,8 +11,8 @@ from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import Poly, product
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, RESHAPES, UNARY
 from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.layout.definitions import STREAM
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, readers_among
-from onnxfold.passes.layout.passes import STREAM
 from onnxfold.passes.layout.pieces import cuts_of
 from onnxfold.passes.layout.reductions import reduced_axes, spelt_alike, with_axes
 from onnxfold.passes.layout.region_search import convert_region

@@ -5,10 +5,10 @@ from __future__ import annotations
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.passes.common.matching import permutation
-from onnxfold.passes.common.readers import is_quantized
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.layout.definitions import MOVE
 from onnxfold.passes.layout.neighbours import readers_among, sole_producer_beside
-from onnxfold.passes.layout.passes import MOVE
 from onnxfold.passes.layout.permuting import PERMUTABLE, Permutation
 from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.routes import inverse

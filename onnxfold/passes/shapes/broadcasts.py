@@ -7,7 +7,7 @@ from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ir.dim_math import broadcast_shapes
 from onnxfold.passes.common.operators import BROADCASTING, UNARY
-from onnxfold.passes.common.readers import shows_sign_of_zero
+from onnxfold.passes.common.users import shows_sign_of_zero
 from onnxfold.passes.shapes.spreads import Spread, broadcasts, may_read_spread, spread_of
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 

@@ -1,0 +1,155 @@
+"""Describe a model without changing it or reading its weights."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from onnx import SparseTensorProto, TypeProto
+
+from onnxfold.analysis.flops import Flops, count_flops
+from onnxfold.errors import OptionError
+from onnxfold.infer import Inference
+from onnxfold.io import load_model
+from onnxfold.ir import Model, Tensor, dtypes
+from onnxfold.passes.edit.fix_shapes import editable, fix_input_shapes
+from onnxfold.pipeline.report import SCHEMA
+from onnxfold.settings.options import Options
+from onnxfold.target import load_target
+from onnxfold.version import __version__
+
+
+def inspect_model(path: Path, options: Options) -> dict[str, Any]:
+    """Return plain data. `input_shape` and `dim` give the sizes for the target and the FLOPs."""
+    target = load_target(options.target) if options.target else None
+    model = load_model(path, allow_outside_weights=options.allow_outside_weights)
+    counts = model.operator_counts()
+    description: dict[str, Any] = {
+        "schema": SCHEMA,
+        "version": __version__,
+        "source": str(path),
+        **_header(model),
+        **_interface(model),
+        "nodes": counts.total(),
+        "operators": dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))),
+        "bytes": sum(file.stat().st_size for file in (path, *model.weight_files)),
+        "weight_files": list(map(str, model.weight_files)),
+        **_weights(model),
+        "target": None,
+    }
+    try:
+        fix_input_shapes(model, options.input_shape, options.dim)
+    except OptionError as error:
+        raise OptionError(f"{path}: {error}") from None
+    if target is not None:
+        Inference(model).infer_all()
+        violations = [violation._asdict() for violation in target.violations(model)]
+        description["target"] = {"name": target.name, "violations": violations}
+    assumed = _assume_size_one(model)
+    if target is not None and assumed:  # Facts about the dynamic model are in the way.
+        model = load_model(path, allow_outside_weights=options.allow_outside_weights)
+        fix_input_shapes(model, options.input_shape, options.dim)
+        _assume_size_one(model)
+    flops = _flops(model)
+    return description | {
+        "flops": flops.by_operator.total(),
+        "flops_by_operator": dict(flops.by_operator.most_common()),
+        "flops_uncounted": dict(flops.uncounted.most_common()),
+        "flops_at_size_one": assumed,
+    }
+
+
+def _flops(model: Model) -> Flops:
+    if not model.functions:
+        Inference(model).infer_all()
+    else:
+        from onnxfold.pipeline.selection import make_plan
+        from onnxfold.rewrite import rewrite
+
+        rewrite(model, make_plan(Options(only=("inline-functions",))))
+    return count_flops(model.graph)
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf hands over free text that is not UTF-8 as bytes."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _header(model: Model) -> dict[str, Any]:
+    proto = model.proto
+    return {
+        "ir_version": model.ir_version,
+        "opsets": {domain or "ai.onnx": version for domain, version in model.opsets.items()},
+        "producer": f"{_text(proto.producer_name)} {_text(proto.producer_version)}".strip(),
+        "metadata": {_text(entry.key): _text(entry.value) for entry in proto.metadata_props},
+        "functions": len(model.functions),
+    }
+
+
+def _interface(model: Model) -> dict[str, Any]:
+    graph = model.graph
+    fed = [value for value in graph.inputs if value.stored is None]
+    return {
+        "inputs": [_port(value.name, editable(value.declared).type) for value in fed],
+        "inputs_with_defaults": [v.name for v in graph.inputs if v.stored is not None and v.const is None],
+        "outputs": [_port(info.name, info.type) for info in graph.output_infos],
+    }
+
+
+def _port(name: str, declared: TypeProto) -> dict[str, Any]:
+    tensor = declared.sparse_tensor_type if declared.HasField("sparse_tensor_type") else declared.tensor_type
+    dims = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        for d in tensor.shape.dim
+    ]
+    return {"name": name, "type": _type_name(declared), "shape": dims if tensor.HasField("shape") else None}
+
+
+def _type_name(declared: TypeProto) -> str:
+    match declared.WhichOneof("value"):
+        case "tensor_type":
+            return dtypes.name(declared.tensor_type.elem_type)
+        case "sparse_tensor_type":
+            return f"sparse({dtypes.name(declared.sparse_tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"sequence({_type_name(declared.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(declared.optional_type.elem_type)})"
+        case "map_type":
+            return (
+                f"map({dtypes.name(declared.map_type.key_type)}, {_type_name(declared.map_type.value_type)})"
+            )
+    return "unknown"
+
+
+def _weights(model: Model) -> dict[str, Any]:
+    graphs = model.graph.graphs()
+    stored = [value.stored for graph in graphs for value in graph.initializers]
+    stored += [node.attr("value") for graph in graphs for node in graph if node.op == "Constant"]
+    elements = 0
+    sizes: Counter[str] = Counter()
+    for item in stored:
+        if isinstance(item, Tensor | SparseTensorProto):
+            dtype, shape = (
+                (item.dtype, item.shape)
+                if isinstance(item, Tensor)
+                else (item.values.data_type, item.values.dims)
+            )
+            elements += math.prod(shape)
+            if dtypes.is_known(dtype) and dtype != dtypes.STRING:
+                sizes[dtypes.name(dtype)] += dtypes.byte_count(dtype, math.prod(shape))
+    return {"parameters": elements, "weight_bytes": dict(sizes.most_common())}
+
+
+def _assume_size_one(model: Model) -> list[str]:
+    """Give the inputs' open dims the size 1, and return their names."""
+    names: dict[str, None] = {}
+    for value in model.graph.inputs:
+        value.declared = editable(value.declared)
+        for axis, dim in enumerate(value.declared.type.tensor_type.shape.dim):
+            if not dim.HasField("dim_value") or dim.dim_value < 0:
+                names[dim.dim_param if dim.dim_param not in ("", "?") else f"{value.name}[{axis}]"] = None
+                dim.dim_value = 1
+    return list(names)

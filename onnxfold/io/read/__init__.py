@@ -1,0 +1,1 @@
+"""Reading a model file, whose weights stay on disk."""

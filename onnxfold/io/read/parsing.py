@@ -1,0 +1,105 @@
+"""Turn a file or bytes into a proto, or say why they are no model."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from onnxfold.errors import ModelError
+from onnxfold.io import wire
+from onnxfold.io.markers import Markers
+from onnxfold.io.read.file_types import SIGNATURE_BYTES, describe_foreign, is_lfs_pointer
+from onnxfold.io.read.lifting import Payload, lift_payloads
+from onnxfold.io.read.limits import TOO_DEEP, nests_too_deep
+from onnxfold.io.read.source_file import FileRange, SourceFile
+from onnxfold.io.read.utf8_names import check_names, is_all_utf8
+from onnxfold.io.text_formats import parse_text, text_format_of
+
+_AGAIN = "Download or export it again."
+# The `type` of an attribute that holds a list of tensors or sparse tensors.
+_UNREAD_ATTRIBUTE = rb"\xa0\x01[\x09\x0b\x0c]"
+
+
+class Parsed(NamedTuple):
+    proto: ModelProto
+    markers: Markers[Payload]  # The payloads that were left in the file.
+    # No more tensors than this are external, or lie in attributes that the IR does not read.
+    max_to_find: float
+
+
+def parse_file(path: Path) -> Parsed:
+    try:
+        file = SourceFile(path)
+        whole = FileRange(file, 0, file.size)
+        head = whole.first(SIGNATURE_BYTES).read()
+        markers: Markers[Payload] = Markers()
+        if format_name := text_format_of(path):
+            return _parse(lambda: _text_as_binary(whole, format_name, head), b"\x08", markers)
+        return _parse(lambda: lift_payloads(file, markers), head, markers)
+    except FileNotFoundError:
+        cause = "it is a link to a file that does not exist" if path.is_symlink() else "no such file"
+        raise ModelError(f"{cause}. Check the path.") from None
+    except OSError as error:
+        raise ModelError(f"cannot be read: {error.strerror}. Check the path and its permissions.") from None
+
+
+def parse_bytes(data: bytes) -> Parsed:
+    return _parse(lambda: data, data[:SIGNATURE_BYTES], Markers())
+
+
+def adopt_proto(proto: ModelProto) -> Parsed:
+    """Check a caller's proto as a file would be."""
+    _check_complete(proto, b"\x08")
+    try:
+        check_names(proto)
+    except RecursionError:
+        raise ModelError(TOO_DEEP) from None
+    return Parsed(proto, Markers(), math.inf)
+
+
+def _text_as_binary(whole: FileRange, format_name: str, head: bytes) -> bytes:
+    if not head or is_lfs_pointer(head):
+        raise ModelError(describe_foreign(head))
+    return parse_text(whole.read(), format_name).SerializeToString()
+
+
+def _parse(read: Callable[[], bytes], head: bytes, markers: Markers[Payload]) -> Parsed:
+    serialized = b""
+    try:
+        serialized = read()
+        all_utf8 = is_all_utf8(serialized)
+        proto = ModelProto.FromString(serialized)
+    except (wire.WireError, DecodeError, UnicodeDecodeError) as error:
+        if nests_too_deep(serialized):
+            raise ModelError(TOO_DEEP) from error
+        raise ModelError(describe_foreign(head) or _describe_damage(error, head)) from error
+    _check_complete(proto, head)
+    if not all_utf8:
+        check_names(proto)
+    has_unread = re.search(_UNREAD_ATTRIBUTE, serialized)
+    return Parsed(proto, markers, math.inf if has_unread else serialized.count(b"location"))
+
+
+def _describe_damage(error: Exception, head: bytes) -> str:
+    if not head.startswith(b"\x08"):  # Exporters write the IR version first.
+        return "it is not an ONNX model, or its start is damaged. Check that this is the right file."
+    if isinstance(error, wire.TruncatedError):
+        return f"it is truncated: {error}. {_AGAIN}"
+    if isinstance(error, wire.WireError):
+        return f"it is damaged: {error}. {_AGAIN}"
+    return f"it is damaged or truncated: protobuf cannot parse it. {_AGAIN}"
+
+
+def _check_complete(proto: ModelProto, head: bytes) -> None:
+    if not proto.HasField("graph"):
+        cause = "it has no graph, so it is truncated or not an ONNX model. Check that this is the right file."
+        raise ModelError(describe_foreign(head) or cause)
+    # The imports follow the graph, so a file cut between the two still parses. IR 3 introduced them.
+    if not proto.opset_import and proto.ir_version not in (1, 2):
+        raise ModelError(f"it imports no opset, so it is truncated or incomplete. {_AGAIN}")

@@ -1,0 +1,1 @@
+"""Writing a model file, so that no failure loses one."""

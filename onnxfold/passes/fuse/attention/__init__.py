@@ -1,0 +1,5 @@
+"""Fusion into Attention and RotaryEmbedding."""
+
+from onnxfold.passes.fuse.attention import dot_product, rotary
+
+__all__ = ["dot_product", "rotary"]

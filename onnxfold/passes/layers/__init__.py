@@ -1,0 +1,5 @@
+"""The merging of linear layers that follow each other or read one input."""
+
+from onnxfold.passes.layers import branches, chains, gemm, siblings
+
+__all__ = ["branches", "chains", "gemm", "siblings"]

@@ -1,0 +1,5 @@
+"""The folding of constant scales and shifts into weights, or into each other."""
+
+from onnxfold.passes.scales import folding, norms
+
+__all__ = ["folding", "norms"]
