@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxfold.errors import ModelError, OptionError
-from onnxfold.pipeline import Job, Options, document, optimize_model, verify_models
+from onnxfold.pipeline import CompletedRun, Options, optimize_model, verify_models
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run
+from onnxfold.report.schema import document
 from onnxfold.settings.config import load_config, split_run_options
 from onnxfold.settings.output_names import single_output
 
@@ -32,11 +33,11 @@ _CHECK_OPTIONS = frozenset({
 class Result:
     """What `optimize` returns. `report` is the JSON report, as plain data."""
 
-    def __init__(self, job: Job) -> None:
-        self._written = job.written or {}  # The model first.
-        self._graph = None if self._written else job.model
-        self.report: dict[str, Any] = document([job.report])
-        self.status: str = job.report["status"]
+    def __init__(self, done: CompletedRun) -> None:
+        self._written = done.written or {}  # The model first.
+        self._graph = None if self._written else done.model
+        self.report: dict[str, Any] = document([done.report])
+        self.status: str = done.report["status"]
 
     def __repr__(self) -> str:
         return "<Result: {status}, {nodes_before} to {nodes_after} nodes>".format(**self.report["models"][0])
@@ -84,10 +85,10 @@ def optimize(
     parsed = _parse(layers, options)
     destination = None if output is None else single_output(path or Path("model.onnx"), os.fspath(output))
     reports = _report_paths(report, path, destination, *parsed.data or ())
-    job = optimize_model(model, destination, parsed)
-    _finish(job, reports, "optimize")
-    result = Result(job)
-    if path is None and not isinstance(model, bytes) and job.report["output"] is None:
+    done = optimize_model(model, destination, parsed)
+    _finish(done, reports, "optimize")
+    result = Result(done)
+    if path is None and not isinstance(model, bytes) and done.report["output"] is None:
         result.model  # noqa: B018  # The graph reads from the caller's proto, which they may now change.
     return result
 
@@ -102,9 +103,9 @@ def verify(first: ModelSource, second: ModelSource, *, report: _Paths = (), **op
     if foreign := sorted(options.keys() - _CHECK_OPTIONS):
         raise OptionError(f"{foreign[0]!r} is an option of optimize, and means nothing to verify.")
     reports = _report_paths(report, first, second, *parsed.data or ())
-    job = verify_models(first, second, parsed)
-    _finish(job, reports, "verify")
-    return document([job.report])
+    done = verify_models(first, second, parsed)
+    _finish(done, reports, "verify")
+    return document([done.report])
 
 
 def _refuse_other_sources(*sources: object) -> None:
@@ -130,11 +131,11 @@ def _report_paths(report: _Paths, *used: object) -> Sequence[Path]:
     return paths
 
 
-def _finish(job: Job, reports: Sequence[Path], command: Command) -> None:
+def _finish(done: CompletedRun, reports: Sequence[Path], command: Command) -> None:
     for path in reports:
-        write_report(path, Run([job.report], command))
-    if job.error is not None:
-        raise job.error
+        write_report(path, Run([done.report], command))
+    if done.error is not None:
+        raise done.error
 
 
 def rule(*operators: str, name: str) -> Callable[[RuleFunction], RuleFunction]:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from onnxfold.cli.group import COMMANDS, onnxfold
-from onnxfold.pipeline import ModelReport
+from onnxfold.report.schema import ModelReport
 from onnxfold.rewrite import registry
 from onnxfold.settings.config import find_config
 from tests.commands import MODELS, ROOT, cli

@@ -15,7 +15,7 @@ from onnxfold.infer import Inference
 from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.passes.edit.fix_shapes import editable, fix_input_shapes
-from onnxfold.pipeline.report import SCHEMA
+from onnxfold.report.schema import SCHEMA
 from onnxfold.settings.options import Options
 from onnxfold.target import load_target
 from onnxfold.version import __version__

@@ -14,8 +14,9 @@ from pathlib import Path
 from onnxfold.batch.fingerprints import Fingerprint, confirm, take_fingerprint
 from onnxfold.batch.task import Task
 from onnxfold.installation import DISTRIBUTIONS
-from onnxfold.pipeline import ModelReport, Options, new_report
+from onnxfold.pipeline import Options
 from onnxfold.report.files import replace_text
+from onnxfold.report.schema import ModelReport, new_report
 from onnxfold.settings.parsing import is_array_file
 from onnxfold.version import __version__
 

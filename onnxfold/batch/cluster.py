@@ -11,8 +11,8 @@ from onnxfold.batch.local import model_bytes
 from onnxfold.batch.process import Worker
 from onnxfold.batch.task import Task
 from onnxfold.errors import OptionError
-from onnxfold.pipeline import ModelReport
 from onnxfold.report.run import failed_report
+from onnxfold.report.schema import ModelReport
 from onnxfold.version import __version__
 
 CONNECT_SECONDS = 10

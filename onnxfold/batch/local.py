@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 from onnxfold.batch.process import Worker
 from onnxfold.batch.task import Task
-from onnxfold.pipeline import ModelReport
+from onnxfold.report.schema import ModelReport
 from onnxfold.verification.memory import machine_bytes
 
 # A job is the optimizer and its check, which may come to hold the weights of both models.

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from onnxfold.batch.task import Task
-from onnxfold.pipeline import ModelReport
 from onnxfold.report.run import failed_report
+from onnxfold.report.schema import ModelReport
 from onnxfold.verification.protocol import send
 
 # Not multiprocessing: its pools give up when a process dies, and Dask's workers may not use it.

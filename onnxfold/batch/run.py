@@ -12,8 +12,9 @@ from pathlib import Path
 from onnxfold.batch import cache
 from onnxfold.batch.discovery import Placed, discover
 from onnxfold.batch.task import Task
-from onnxfold.pipeline import ModelReport, Options
+from onnxfold.pipeline import Options
 from onnxfold.report.run import failed_report
+from onnxfold.report.schema import ModelReport
 from onnxfold.settings.config import RunOptions
 
 DEFAULT_TIMEOUT = 1800.0

@@ -16,8 +16,9 @@ from typing import IO
 from onnxfold.batch import cache
 from onnxfold.batch.task import Task
 from onnxfold.errors import ModelError, OnnxfoldError
-from onnxfold.pipeline import ModelReport, Options, optimize_model
+from onnxfold.pipeline import Options, optimize_model
 from onnxfold.report.run import failed_report
+from onnxfold.report.schema import ModelReport
 from onnxfold.verification.protocol import send
 
 _GRACE_SECONDS = 2.0
@@ -77,14 +78,14 @@ def _optimize(task: Task) -> ModelReport:
         if stage == "loading" and task.entry is not None:  # By now the check's worker is on its way.
             read = _fingerprints(task.source, task.options)
 
-    job = optimize_model(task.source, task.output, task.options, before_loading)
-    report = job.report
+    done = optimize_model(task.source, task.output, task.options, before_loading)
+    report = done.report
     with suppress(OSError):
         if task.entry is not None and report["output"] is not None:
             from onnxfold.io.stamps import first_changed
 
             written = _fingerprints(task.output, task.options)
-            is_ours = not first_changed(job.written or {})  # Another run may have written it since.
+            is_ours = not first_changed(done.written or {})  # Another run may have written it since.
             cache.record(task, report, read, written if is_ours else {})
         elif task.entry is not None and report["nodes_before"] is None:
             _record_if_no_model(task, report)

@@ -10,7 +10,8 @@ import click
 from onnxfold.cli import flags
 from onnxfold.cli.console import print_blocks, print_json
 from onnxfold.cli.progress import ProgressLine
-from onnxfold.pipeline import Options, document
+from onnxfold.pipeline import Options
+from onnxfold.report.schema import document
 
 _POSITIVE = click.IntRange(min=1)
 _TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def print_blocks(blocks: Iterable[Block]) -> None:
-    from onnxfold.report.terminal import render
+    from onnxfold.report.formats.terminal import render
 
     if text := render(blocks):
         _print(text)

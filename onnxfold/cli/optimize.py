@@ -15,7 +15,8 @@ from onnxfold.cli.flags import PATH, complete_passes, complete_targets, flag, li
 from onnxfold.cli.outcome import Outcome, report_of
 from onnxfold.cli.progress import ProgressLine
 from onnxfold.errors import OptionError
-from onnxfold.pipeline import ModelReport, Options, optimize_model
+from onnxfold.pipeline import Options, optimize_model
+from onnxfold.report.schema import ModelReport
 from onnxfold.settings.config import Config, RunOptions, find_config, load_config, split_run_options
 from onnxfold.settings.output_names import is_batch, single_output
 

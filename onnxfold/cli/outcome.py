@@ -11,20 +11,21 @@ import click
 from onnxfold.cli.console import print_blocks, print_error, print_traceback, print_warning
 from onnxfold.cli.group import explain
 from onnxfold.errors import OutputError
-from onnxfold.pipeline import Job, ModelReport, Options
+from onnxfold.pipeline import CompletedRun, Options
 from onnxfold.report.blocks import Line
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run, failed_report, warnings_of
+from onnxfold.report.schema import ModelReport
 from onnxfold.report.text import capped
 
 _WARNINGS_SHOWN = 12  # For each model. A rule that fails may do so on every node.
 
 
-def report_of(job: Job, options: Options) -> ModelReport:
-    """Return a job's report, and under --debug show where it failed."""
-    if options.debug and job.error is not None:
-        print_traceback(job.error)
-    return job.report
+def report_of(done: CompletedRun, options: Options) -> ModelReport:
+    """Return the run's report, and under --debug show where it failed."""
+    if options.debug and done.error is not None:
+        print_traceback(done.error)
+    return done.report
 
 
 class Outcome:

@@ -30,5 +30,5 @@ def verify(first: str, second: str, **typed: Any) -> None:
         options = Options.from_settings(check_flags)
         with ProgressLine(run.quiet) as progress:
             progress.show("comparing")
-            job = verify_models(first, second, options)
-        outcome.finish([report_of(job, options)], run.quiet)
+            done = verify_models(first, second, options)
+        outcome.finish([report_of(done, options)], run.quiet)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from onnxfold.errors import GateError
 from onnxfold.infer import Inference
 from onnxfold.ir import Model
-from onnxfold.pipeline.report import Finding, ModelReport
+from onnxfold.report.schema import ModelReport, Remark
 from onnxfold.settings.options import Options
 
 if TYPE_CHECKING:
@@ -18,12 +18,12 @@ def enforce_graph_limits(model: Model, target: Target | None, options: Options, 
     if target is not None:
         if not model.rewritten:
             Inference(model).infer_all()
-        excuses = {finding["node"]: finding for finding in report["left_alone"]}
+        excuses = {remark["node"]: remark for remark in report["left_alone"]}
         for node, operator, reason in target.violations(model):
             if excuse := excuses.get(node):
                 reason += f"; {excuse['source']} left it alone: {excuse['reason']}"
             report["violations"].append(
-                Finding(source=target.name, node=node, operator=operator, reason=reason)
+                Remark(source=target.name, node=node, operator=operator, reason=reason)
             )
         if violations := report["violations"]:
             first = violations[0]
@@ -40,5 +40,5 @@ def enforce_bytes(size: int, options: Options, report: ModelReport) -> None:
 def _enforce_budget(name: str, amount: int, limit: int | None, unit: str, report: ModelReport) -> None:
     if limit is not None and amount > limit:
         reason = f"the result has {amount:,} {unit}, and --{name} allows {limit:,}"
-        report["violations"].append(Finding(source=name, node="", operator="", reason=reason))
+        report["violations"].append(Remark(source=name, node="", operator="", reason=reason))
         raise GateError(reason)

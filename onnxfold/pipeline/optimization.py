@@ -11,13 +11,13 @@ from onnxfold.errors import GateError, InternalError, MismatchError, OptionError
 from onnxfold.io import ModelSource, StagedOutput, scratch_folder
 from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Array, Model
-from onnxfold.pipeline.blame import Blame, describe, find_guilty
 from onnxfold.pipeline.checking import LazyCheck
-from onnxfold.pipeline.figures import record_figures, record_log, record_verdict, warn_of_unknown_operators
 from onnxfold.pipeline.gates import enforce_bytes, enforce_graph_limits
 from onnxfold.pipeline.replay import Replay
-from onnxfold.pipeline.report import ModelReport, RolledBack
+from onnxfold.pipeline.rollback import Blame, describe, find_guilty
 from onnxfold.pipeline.selection import make_plan
+from onnxfold.report.figures import record_figures, record_log, record_verdict, warn_of_unknown_operators
+from onnxfold.report.schema import ModelReport, RolledBack
 from onnxfold.rewrite import Plan
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.plan import EVERYWHERE

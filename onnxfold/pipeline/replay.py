@@ -46,7 +46,7 @@ class Replay:
 
     def _ranges_for(self, plan: Plan) -> Mapping[str, float]:
         """Measure the tensors of the optimized float32 model, to tell which overflow float16."""
-        from onnxfold.passes.precision.float16.probe import expose_loop_ranges
+        from onnxfold.passes.precision.loop_ranges import expose_loop_ranges
 
         if plan.bans not in self._ranges:
             passes = [selected for selected in plan.passes if not _is_half(selected)]

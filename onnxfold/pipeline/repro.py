@@ -8,9 +8,9 @@ from pathlib import Path
 from onnxfold.io import StagedOutput, load_model
 from onnxfold.ir import Model, Node, Value
 from onnxfold.passes.edit.cut import cut_graph
-from onnxfold.pipeline.blame import Blame
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.replay import Replay
+from onnxfold.pipeline.rollback import Blame
 from onnxfold.rewrite import Plan, rewrite
 from onnxfold.rewrite.log import Rewrite
 from onnxfold.rewrite.removal import sweep

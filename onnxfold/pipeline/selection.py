@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
 from onnxfold.passes import OPTIONAL_TOPICS, load_topics
-from onnxfold.pipeline.report import DEAD_NODES
+from onnxfold.report.schema import DEAD_NODES
 from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
 from onnxfold.settings import parsing

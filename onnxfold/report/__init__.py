@@ -1,1 +1,1 @@
-"""Views of a run's report: terminal, JSON, Markdown, JUnit and HTML. Each is imported when it is needed."""
+"""The report of a run: its schema, its figures and its views. Each is imported when it is needed."""

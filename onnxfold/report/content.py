@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnxfold.pipeline.report import Finding, ModelReport
 from onnxfold.report import text
 from onnxfold.report.blocks import Block, Items, Line, Table, Tone
-from onnxfold.report.run import Command, Run, describe_rollback, finding_of, tone_of
+from onnxfold.report.run import Command, Run, describe_rollback, message_of, tone_of
+from onnxfold.report.schema import ModelReport, Remark
 
 TERMINAL_ROWS = 16
 _NAMES_SHOWN = 3
@@ -26,7 +26,7 @@ def terminal_blocks(run: Run) -> list[Block]:
         operator_table(model, run.command, TERMINAL_ROWS),
         pass_table(model),
         *([output_table(model, TERMINAL_ROWS)] if differs else []),
-        *remarks(model, TERMINAL_ROWS // 2, with_covered=run.command == "verify"),
+        *lists_of(model, TERMINAL_ROWS // 2, with_covered=run.command == "verify"),
         verdict(model),
         Line(first_difference(model)),
         Line(delivery(model, run.command)),
@@ -39,7 +39,7 @@ def verdict(model: ModelReport) -> Line:
         return Line(model["status"], "bad")
     check = model["check"]
     error = f"; largest error {text.error(check['largest_error'])}" if check and check["outputs"] else ""
-    return Line(f"{model['status']}: {finding_of(model).rstrip('.')}{error}", tone_of(model))
+    return Line(f"{model['status']}: {message_of(model).rstrip('.')}{error}", tone_of(model))
 
 
 def first_difference(model: ModelReport) -> str:
@@ -114,7 +114,7 @@ def share_of_tolerance(output: Mapping[str, float | None]) -> float:
     return error / tolerance
 
 
-def remarks(model: ModelReport, limit: int, with_covered: bool = True) -> list[Items]:
+def lists_of(model: ModelReport, limit: int, with_covered: bool = True) -> list[Items]:
     check = model["check"] or {}
     lists = {
         "Not met": grouped(model["violations"]),
@@ -127,16 +127,16 @@ def remarks(model: ModelReport, limit: int, with_covered: bool = True) -> list[I
     return [Items(title, text.capped(items, limit)) for title, items in lists.items()]
 
 
-def grouped(findings: Iterable[Finding]) -> list[str]:
-    return [line for _, line in _by_source(findings)]
+def grouped(remarks: Iterable[Remark]) -> list[str]:
+    return [line for _, line in _by_source(remarks)]
 
 
-def _by_source(findings: Iterable[Finding]) -> list[tuple[str, str]]:
+def _by_source(remarks: Iterable[Remark]) -> list[tuple[str, str]]:
     """Return a line for each reason, with the first few of its nodes."""
     groups: dict[tuple[str, str, str], list[str]] = {}
-    for finding in findings:
-        nodes = groups.setdefault((finding["source"], finding["operator"], finding["reason"]), [])
-        nodes += filter(None, [finding["node"]])
+    for remark in remarks:
+        nodes = groups.setdefault((remark["source"], remark["operator"], remark["reason"]), [])
+        nodes += filter(None, [remark["node"]])
     lines = []
     for (source, operator, reason), nodes in groups.items():
         names = ", ".join(text.capped([repr(node) for node in nodes], _NAMES_SHOWN))
@@ -179,14 +179,14 @@ def document_blocks(model: ModelReport, command: Command, limit: int) -> list[Bl
     """All about one model, for a report that is read from the top."""
     return [
         verdict(model),
-        Line(finding_of(model) if model["exit_status"] else ""),
+        Line(message_of(model) if model["exit_status"] else ""),
         Line(first_difference(model)),
         Line(delivery(model, command)),
         Items("Warnings", text.capped(model["warnings"], limit)),
         operator_table(model, command, limit),
         pass_table(model),
         output_table(model, limit),
-        *remarks(model, limit),
+        *lists_of(model, limit),
     ]
 
 

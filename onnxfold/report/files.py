@@ -11,12 +11,12 @@ from pathlib import Path
 from onnxfold.errors import OptionError, OutputError
 from onnxfold.report.run import Run
 
-_VIEWS = {".json": "data", ".md": "markdown", ".xml": "junit", ".html": "page", ".htm": "page"}
+_FORMATS = {".json": "data", ".md": "markdown", ".xml": "junit", ".html": "page", ".htm": "page"}
 
 
 def check_report_path(path: Path, used: Iterable[object]) -> None:
     """`used` are the run's models and data, of which some may be paths."""
-    if path.suffix.lower() not in _VIEWS:
+    if path.suffix.lower() not in _FORMATS:
         raise OptionError(
             f"--report {path}: name it .json, .md, .xml (JUnit) or .html, to choose its format."
         )
@@ -33,7 +33,7 @@ def check_report_path(path: Path, used: Iterable[object]) -> None:
 
 
 def write_report(path: Path, run: Run) -> None:
-    text = import_module(f"onnxfold.report.{_VIEWS[path.suffix.lower()]}").render(run)
+    text = import_module(f"onnxfold.report.formats.{_FORMATS[path.suffix.lower()]}").render(run)
     try:
         replace_text(Path(os.path.realpath(path)), text)
     except OSError as error:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxfold.pipeline.report import Finding
 from onnxfold.report import text
 from onnxfold.report.blocks import Block, Items, Line, Table
 from onnxfold.report.content import grouped
+from onnxfold.report.schema import Remark
 
 _ROWS = 40
 
@@ -75,10 +75,10 @@ def _notes(model: Mapping[str, Any]) -> list[str]:
 def _target(name: str, violations: Sequence[Mapping[str, str]]) -> list[Block]:
     if not violations:
         return [Line(f"The target {name} is met.", "good")]
-    findings = [
-        Finding(source=name, node=v["node"], operator=v["operator"], reason=v["reason"]) for v in violations
+    remarks = [
+        Remark(source=name, node=v["node"], operator=v["operator"], reason=v["reason"]) for v in violations
     ]
     return [
-        Items(f"What {name} lacks", text.capped(grouped(findings), _ROWS)),
+        Items(f"What {name} lacks", text.capped(grouped(remarks), _ROWS)),
         Line(f"The target {name} is not met. `onnxfold optimize --target` lowers what it can.", "bad"),
     ]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from onnxfold.pipeline.report import ModelReport, RolledBack, new_report
 from onnxfold.report.blocks import Tone
+from onnxfold.report.schema import ModelReport, RolledBack, new_report
 
 Command = Literal["optimize", "verify"]
 
@@ -35,7 +35,7 @@ def tone_of(model: ModelReport) -> Tone:
     return "good" if model["status"] == "verified" and not model["rolled_back"] else "doubt"
 
 
-def finding_of(model: ModelReport) -> str:
+def message_of(model: ModelReport) -> str:
     """Return the model's message, without the file's name that starts an error."""
     if model["check"] is not None and model["message"].endswith(
         f"{model['status']}: {model['check']['reason']}"

@@ -18,7 +18,7 @@ def imports_of(*arguments):
 def test_a_single_run_imports_no_display_and_no_batch():
     imported = imports_of("optimize", "m.onnx", "--no-verify")
     assert "onnx" in imported
-    assert imported.isdisjoint({"rich", "onnxruntime", "onnxfold.batch.run", "onnxfold.report.page"})
+    assert imported.isdisjoint({"rich", "onnxruntime", "onnxfold.batch.run", "onnxfold.report.formats.page"})
 
 
 def test_a_finished_batch_imports_nothing_heavy():

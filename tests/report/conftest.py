@@ -1,8 +1,8 @@
 import pytest
 
 import onnxfold
-from onnxfold.pipeline.report import Finding, RolledBack
 from onnxfold.report.run import failed_report
+from onnxfold.report.schema import Remark, RolledBack
 from tests.support import parse
 
 HOSTILE = [
@@ -21,14 +21,14 @@ def hostile_report():
     first.input[0] = model.graph.input[0].name = HOSTILE[1]
     second.op_type = HOSTILE[2]
     (report,) = onnxfold.optimize(model, verify=False).report["models"]
-    findings = [Finding(source=name, node=name, operator=name, reason=name) for name in HOSTILE]
+    remarks = [Remark(source=name, node=name, operator=name, reason=name) for name in HOSTILE]
     rollback = RolledBack(pass_name="p", rule="r", nodes=HOSTILE, everywhere=False, reason="why", repro=None)
     outputs = [{"name": name, "error": None, "tolerance": 1e-4} for name in HOSTILE]
     check = {"reason": "", "largest_error": None, "outputs": outputs, "first_difference": HOSTILE[1]}
     return report | {
         **dict.fromkeys(("source", "output", "message"), f"{HOSTILE[1]}\udcff"),
         **dict.fromkeys(("notes", "warnings"), HOSTILE),
-        **dict.fromkeys(("left_alone", "violations"), findings),
+        **dict.fromkeys(("left_alone", "violations"), remarks),
         "rolled_back": [rollback],
         "check": check | {"covered": HOSTILE, "not_covered": HOSTILE},
     }

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import onnxfold
-from onnxfold.report import page
+from onnxfold.report.formats import page
 from onnxfold.report.run import Run
 from tests.commands import MODELS, required_program
 

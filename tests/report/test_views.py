@@ -6,10 +6,11 @@ import pytest
 from click import unstyle
 from markdown_it import MarkdownIt  # Comes with rich.
 
-from onnxfold.pipeline.report import Finding, new_report
-from onnxfold.report import content, data, junit, markdown, terminal, text
+from onnxfold.report import content, text
 from onnxfold.report.blocks import Table
+from onnxfold.report.formats import data, junit, markdown, terminal
 from onnxfold.report.run import Run, warnings_of
+from onnxfold.report.schema import Remark, new_report
 
 
 def test_the_terminal_gets_no_control_character_from_a_model(hostile_report):
@@ -63,8 +64,8 @@ def test_a_long_operator_table_still_adds_up():
 
 
 def test_nodes_with_one_reason_share_a_line():
-    findings = [Finding(source="p", node=f"n{number}", operator="GRU", reason="why") for number in range(9)]
-    assert content.grouped(findings) == ["why (GRU 'n0', 'n1', 'n2', and 6 more)"]
+    remarks = [Remark(source="p", node=f"n{number}", operator="GRU", reason="why") for number in range(9)]
+    assert content.grouped(remarks) == ["why (GRU 'n0', 'n1', 'n2', and 6 more)"]
 
 
 def test_a_rollback_is_a_warning_that_offers_a_small_model(hostile_report):

@@ -1,4 +1,4 @@
-from onnxfold.report.terminal import render
+from onnxfold.report.formats.terminal import render
 from onnxfold.report.timings import timing_blocks
 from onnxfold.verification.timing import _take_turns, spread
 

@@ -10,7 +10,7 @@ import onnxfold
 from onnxfold.infer import Inference
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.ir.to_proto import model_to_proto
-from onnxfold.passes.precision.float16.probe import expose_loop_ranges
+from onnxfold.passes.precision.loop_ranges import expose_loop_ranges
 from tests.support import all_nodes, assert_same, normal, operators, parse, rewritten, run
 
 MODELS = Path(__file__).parents[3] / "models"

@@ -10,7 +10,7 @@ from onnx import defs
 from onnxfold.errors import did_you_mean
 from onnxfold.ir import Model
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
-from onnxfold.pipeline.report import DEAD_NODES, Finding, ModelReport
+from onnxfold.report.schema import DEAD_NODES, ModelReport, Remark
 from onnxfold.rewrite.log import Log
 from onnxfold.verification import Verdict
 
@@ -34,7 +34,7 @@ def record_log(report: ModelReport, log: Log, model: Model) -> None:
     report["rules"] = log.counts_by_rule()
     report["samples"] = list(log.samples.values())
     report["left_alone"] = [
-        Finding(source=skip.pass_name, node=skip.node, operator=skip.operator, reason=skip.reason)
+        Remark(source=skip.pass_name, node=skip.node, operator=skip.operator, reason=skip.reason)
         for skip in log.skips
     ]
     report["notes"], report["warnings"] = list(log.notes), list(log.warnings)

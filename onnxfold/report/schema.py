@@ -24,7 +24,7 @@ class RolledBack(TypedDict):
     repro: str | None  # A small model on which the rule fires, if one was asked for.
 
 
-class Finding(TypedDict):
+class Remark(TypedDict):
     """A node that a pass left alone, or that the target lacks. `node` is empty for the whole model."""
 
     source: str  # The pass, the target or the budget.
@@ -55,8 +55,8 @@ class ModelReport(TypedDict):
     rules: dict[str, int]  # By rule.
     samples: list[dict[str, Any]]  # Each rule's first rewrite; see `rewrite.log.sample`.
     rolled_back: list[RolledBack]
-    left_alone: list[Finding]
-    violations: list[Finding]
+    left_alone: list[Remark]
+    violations: list[Remark]
     check: dict[str, Any] | None  # See `Verdict.to_json`.
     notes: list[str]
     warnings: list[str]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 
-from onnxfold.pipeline.report import document
 from onnxfold.report.run import Run
+from onnxfold.report.schema import document
 
 
 def render(run: Run) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from onnxfold.report import content
 from onnxfold.report.blocks import Block, Items, Line, Table, is_empty
-from onnxfold.report.run import Run, finding_of, warnings_of
+from onnxfold.report.run import Run, message_of, warnings_of
 from onnxfold.report.text import capped, plain
 
 ROWS = 30
@@ -32,7 +32,7 @@ def render(run: Run) -> str:
     models = run.models
     if hidden := max(len(models) - MAX_MODELS, 0):
         models = sorted(models, key=lambda model: not model["exit_status"])[:MAX_MODELS]
-    failures = [f"{model['source']}: {finding_of(model)}" for model in models if model["exit_status"]]
+    failures = [f"{model['source']}: {message_of(model)}" for model in models if model["exit_status"]]
     warnings = [f"{model['source']}: {warning}" for model in models for warning in warnings_of(model)]
     blocks: list[Block] = [
         content.batch_verdict(run),

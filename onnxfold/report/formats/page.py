@@ -9,11 +9,11 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from onnxfold.pipeline.report import ModelReport
 from onnxfold.report import content, text
 from onnxfold.report.blocks import Block, Items, Line, Table, is_empty
-from onnxfold.report.drawing import draw_rewrite
-from onnxfold.report.run import Command, Run, finding_of, tone_of
+from onnxfold.report.formats.drawing import draw_rewrite
+from onnxfold.report.run import Command, Run, message_of, tone_of
+from onnxfold.report.schema import ModelReport
 from onnxfold.version import __version__
 
 ROWS = 200
@@ -99,11 +99,11 @@ def _sort_keys(model: ModelReport) -> list[float | str | None]:
 def _model(model: ModelReport, command: Command, drawn: bool) -> str:
     verdict = [
         content.verdict(model),
-        Line(finding_of(model) if model["exit_status"] else ""),
+        Line(message_of(model) if model["exit_status"] else ""),
         Line(content.first_difference(model)),
         Line(content.delivery(model, command)),
     ]
-    remarks = [Items("Warnings", text.capped(model["warnings"], ROWS)), *content.remarks(model, ROWS)]
+    remarks = [Items("Warnings", text.capped(model["warnings"], ROWS)), *content.lists_of(model, ROWS)]
     operators = content.operator_table(model, command, ROWS)
     left = _section(operators, _operator_bars(model, operators))
     right = _sections([content.output_table(model, ROWS // 8), *remarks, content.pass_table(model)])

@@ -14,7 +14,7 @@ from onnxfold.collector import collector_paused
 from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError, OutputError, UnverifiedError
 from onnxfold.installation import broken_mix
 from onnxfold.pipeline.checking import LazyCheck, as_file
-from onnxfold.pipeline.report import ModelReport, Status, document, new_report
+from onnxfold.report.schema import ModelReport, Status, document, new_report
 from onnxfold.settings.options import Options
 from onnxfold.verification import Check
 
@@ -33,8 +33,8 @@ _STATUS: dict[type, Status] = {
 
 
 @dataclass(eq=False, repr=False)
-class Job:
-    """A finished run. `error` says why it failed; `model` is the result, where it did not."""
+class CompletedRun:
+    """`error` says why the run failed; `model` is the result, where it did not."""
 
     report: ModelReport
     error: OnnxfoldError | None = None
@@ -44,47 +44,47 @@ class Job:
 
 def optimize_model(
     source: ModelSource, output: Path | None, options: Options, progress: Progress = lambda stage: None
-) -> Job:
+) -> CompletedRun:
     """Optimize, verify and, given an output, write. `progress` is told each stage as it starts."""
-    job = Job(new_report(_label(source)))
-    with _reporting(job, options), collector_paused(), ExitStack() as resources:
+    done = CompletedRun(new_report(_label(source)))
+    with _reporting(done, options), collector_paused(), ExitStack() as resources:
         # The worker starts first, so that it loads and runs the source while we import and rewrite.
         check = resources.enter_context(LazyCheck(source, options))
         from onnxfold.pipeline.optimization import Optimization
 
-        run = Optimization(source, options, job.report, check, progress)
-        with _unless_changed(job.report, lambda: {} if run.written else run.read):
-            job.model = run.run(output)
-        job.written = run.written
+        run = Optimization(source, options, done.report, check, progress)
+        with _unless_changed(done.report, lambda: {} if run.written else run.read):
+            done.model = run.run(output)
+        done.written = run.written
         if options.verify and (mix := broken_mix()):
-            job.report["warnings"].append(mix)
-    return job
+            done.report["warnings"].append(mix)
+    return done
 
 
-def verify_models(first: ModelSource, second: ModelSource, options: Options) -> Job:
+def verify_models(first: ModelSource, second: ModelSource, options: Options) -> CompletedRun:
     """Compare two models from any tool. The report has the second as its `output`."""
-    job = Job(new_report(_label(first)))
-    job.report["output"] = _label(second)
-    with _reporting(job, options), ExitStack() as resources:
+    done = CompletedRun(new_report(_label(first)))
+    done.report["output"] = _label(second)
+    with _reporting(done, options), ExitStack() as resources:
         paths = [resources.enter_context(as_file(source)) for source in (first, second)]
         check = resources.enter_context(Check(paths[0], options.check_options(), foreign=True))
         from onnxfold.io import load_model
-        from onnxfold.pipeline.figures import record_figures, record_verdict
+        from onnxfold.report.figures import record_figures, record_verdict
 
         read: dict[Path, tuple[int, ...]] = {}
         for source, side in ((first, "before"), (second, "after")):
             model = load_model(source, allow_outside_weights=options.allow_outside_weights)
-            record_figures(job.report, side, model)
+            record_figures(done.report, side, model)
             read = model.stamps | read
-        with _unless_changed(job.report, lambda: read):
+        with _unless_changed(done.report, lambda: read):
             verdict = check.compare(paths[1])
-        record_verdict(job.report, verdict)
+        record_verdict(done.report, verdict)
         if verdict.status != "verified":
             kind = MismatchError if verdict.status == "mismatch" else UnverifiedError
             raise kind(
-                f"{job.report['source']} and {job.report['output']}: {verdict.status}: {verdict.reason}"
+                f"{done.report['source']} and {done.report['output']}: {verdict.status}: {verdict.reason}"
             )
-    return job
+    return done
 
 
 @contextmanager
@@ -112,21 +112,21 @@ def _label(source: ModelSource) -> str:
 
 
 @contextmanager
-def _reporting(job: Job, options: Options) -> Iterator[None]:
-    report, start = job.report, time.perf_counter()
+def _reporting(done: CompletedRun, options: Options) -> Iterator[None]:
+    report, start = done.report, time.perf_counter()
     try:
         yield
         report["exit_status"] = 0
     except OnnxfoldError as error:
-        job.error = error
+        done.error = error
     except Exception as error:
         if options.debug:
             raise
         cause = "out of memory" if isinstance(error, MemoryError) else f"{type(error).__name__}: {error}"
-        job.error = ModelError(f"{report['source']}: cannot be processed ({cause}). --debug shows where.")
-        job.error.__cause__ = error
+        done.error = ModelError(f"{report['source']}: cannot be processed ({cause}). --debug shows where.")
+        done.error.__cause__ = error
     report["seconds"] = round(time.perf_counter() - start, 3)
-    if job.error is not None:
-        report["status"] = _STATUS.get(type(job.error), "error")
-        report["exit_status"], report["message"] = job.error.exit_status, str(job.error)
-        job.error.report = document([report])
+    if done.error is not None:
+        report["status"] = _STATUS.get(type(done.error), "error")
+        report["exit_status"], report["message"] = done.error.exit_status, str(done.error)
+        done.error.report = document([report])

@@ -6,9 +6,10 @@ from xml.etree import ElementTree
 
 from click import unstyle
 
-from onnxfold.pipeline.report import ModelReport
-from onnxfold.report import content, terminal
-from onnxfold.report.run import Command, Run, finding_of
+from onnxfold.report import content
+from onnxfold.report.formats import terminal
+from onnxfold.report.run import Command, Run, message_of
+from onnxfold.report.schema import ModelReport
 from onnxfold.report.text import plain
 
 ROWS = 30
@@ -47,7 +48,7 @@ def _case(model: ModelReport, command: Command) -> ElementTree.Element:
         "testcase", classname=f"onnxfold.{command}", name=name, time=f"{_seconds(model):.3f}"
     )
     if kind := _kind(model):
-        outcome = ElementTree.SubElement(case, kind, message=plain(f"{model['status']}: {finding_of(model)}"))
+        outcome = ElementTree.SubElement(case, kind, message=plain(f"{model['status']}: {message_of(model)}"))
         if kind != "skipped":
             outcome.set("type", model["status"])
             outcome.text = plain(model["message"])

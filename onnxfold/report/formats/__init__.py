@@ -1,0 +1,1 @@
+"""A report as text in each format, from the blocks that `content.py` gives."""
