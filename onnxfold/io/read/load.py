@@ -9,8 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from onnxfold.collector import collector_paused
 from onnxfold.io.read.limits import check_functions, check_nesting
-from onnxfold.io.read.naming_errors import errors_naming
-from onnxfold.io.read.parsing import adopt_proto, parse_bytes, parse_file
+from onnxfold.io.read.parsing import adopt_proto, errors_naming, parse_bytes, parse_file
 from onnxfold.io.read.tensor_reader import TensorReader
 from onnxfold.io.read.tensor_search import find_tensors
 from onnxfold.io.read.weight_files import WeightFiles
@@ -35,8 +34,8 @@ def load_model(source: ModelSource, *, allow_outside_weights: bool = False) -> M
             parsed = parse_bytes(source) if isinstance(source, bytes) else parse_file(Path(source))
         check_functions(parsed.proto)
         weights = WeightFiles(path, allow_outside_weights)
-        reader = TensorReader(parsed, weights)
-        reader.load_passed_on()
+        reader = TensorReader(parsed.markers, weights)
+        reader.load_passed_on(parsed.proto)
         model = model_from_proto(parsed.proto, reader.read)
         check_nesting(model.graph)
     model.path, model.weight_files = path, list(weights.paths)
@@ -50,7 +49,7 @@ def model_files(path: str | os.PathLike[str], *, allow_outside_weights: bool = F
     path = Path(path)
     weights = WeightFiles(path, allow_outside_weights)
     with errors_naming(path):
-        for tensor, _ in find_tensors(parse_file(path)):
+        for tensor, _ in find_tensors(parse_file(path).proto):
             if tensor.data_location == TensorProto.EXTERNAL:
                 weights.range_of(tensor, None)
     return [path, *weights.paths]

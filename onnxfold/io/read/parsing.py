@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,18 +18,28 @@ from onnxfold.io.read.lifting import Payload, lift_payloads
 from onnxfold.io.read.limits import TOO_DEEP, nests_too_deep
 from onnxfold.io.read.source_file import FileRange, SourceFile
 from onnxfold.io.read.utf8_names import check_names, is_all_utf8
+from onnxfold.io.stamps import SourceChangedError
 from onnxfold.io.text_formats import parse_text, text_format_of
 
 _AGAIN = "Download or export it again."
-# The `type` of an attribute that holds a list of tensors or sparse tensors.
-_UNREAD_ATTRIBUTE = rb"\xa0\x01[\x09\x0b\x0c]"
 
 
 class Parsed(NamedTuple):
     proto: ModelProto
     markers: Markers[Payload]  # The payloads that were left in the file.
-    # No more tensors than this are external, or lie in attributes that the IR does not read.
-    max_to_find: float
+
+
+@contextmanager
+def errors_naming(subject: object) -> Iterator[None]:
+    """Put the name of the model before the cause."""
+    try:
+        yield
+    except SourceChangedError:
+        raise
+    except ModelError as error:
+        cause = str(error)
+        advice = "" if cause.endswith(".") else ". Export the model again."
+        raise ModelError(f"{subject}: {cause}{advice}") from error.__cause__
 
 
 def parse_file(path: Path) -> Parsed:
@@ -60,7 +69,7 @@ def adopt_proto(proto: ModelProto) -> Parsed:
         check_names(proto)
     except RecursionError:
         raise ModelError(TOO_DEEP) from None
-    return Parsed(proto, Markers(), math.inf)
+    return Parsed(proto, Markers())
 
 
 def _text_as_binary(whole: FileRange, format_name: str, head: bytes) -> bytes:
@@ -73,7 +82,7 @@ def _parse(read: Callable[[], bytes], head: bytes, markers: Markers[Payload]) ->
     serialized = b""
     try:
         serialized = read()
-        all_utf8 = is_all_utf8(serialized)
+        all_utf8 = is_all_utf8(serialized, ModelProto)
         proto = ModelProto.FromString(serialized)
     except (wire.WireError, DecodeError, UnicodeDecodeError) as error:
         if nests_too_deep(serialized):
@@ -82,8 +91,7 @@ def _parse(read: Callable[[], bytes], head: bytes, markers: Markers[Payload]) ->
     _check_complete(proto, head)
     if not all_utf8:
         check_names(proto)
-    has_unread = re.search(_UNREAD_ATTRIBUTE, serialized)
-    return Parsed(proto, markers, math.inf if has_unread else serialized.count(b"location"))
+    return Parsed(proto, markers)
 
 
 def _describe_damage(error: Exception, head: bytes) -> str:

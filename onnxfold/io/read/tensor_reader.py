@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from functools import cache
 
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from onnxfold.errors import ModelError
+from onnxfold.io.markers import Markers
 from onnxfold.io.read.file_tensor import VARINT_FIELDS, FileTensor, clear_location, write_payload
 from onnxfold.io.read.lifting import RAW_DATA, Payload
 from onnxfold.io.read.limits import MAX_RANK
-from onnxfold.io.read.parsing import Parsed
 from onnxfold.io.read.tensor_search import Place, find_tensors
 from onnxfold.io.read.weight_files import WeightFiles
 from onnxfold.io.varints import count_varints
@@ -24,9 +24,8 @@ _MAX_ELEMENTS = 2**59  # numpy refuses larger shapes even where one dim is 0.
 
 
 class TensorReader:
-    def __init__(self, parsed: Parsed, weights: WeightFiles) -> None:
-        self._parsed = parsed
-        self._markers = parsed.markers
+    def __init__(self, markers: Markers[Payload], weights: WeightFiles) -> None:
+        self._markers = markers
         self._weights = weights
 
     def read(self, proto: TensorProto) -> Tensor:
@@ -50,9 +49,9 @@ class TensorReader:
                 _expect(proto, found, _entry_count(tensor.dtype, tensor.size), "values")
         return tensor
 
-    def load_passed_on(self) -> None:
+    def load_passed_on(self, model: ModelProto) -> None:
         """Check the tensors that the IR only passes on, and bring in those that are external."""
-        for proto, place in find_tensors(self._parsed):
+        for proto, place in find_tensors(model):
             if place is Place.PASSED_ON and isinstance(tensor := self.read(proto), FileTensor):
                 inline(tensor)
 

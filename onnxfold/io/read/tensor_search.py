@@ -7,8 +7,6 @@ from enum import Enum, auto
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
-from onnxfold.io.read.parsing import Parsed
-
 
 class Place(Enum):
     MAIN_GRAPH = auto()
@@ -19,41 +17,20 @@ class Place(Enum):
 Found = tuple[TensorProto, Place]
 
 
-def find_tensors(parsed: Parsed, lifted: bool = False) -> Iterator[Found]:
-    """Yield each tensor that is external or passed on, with `lifted` each lifted one, and others on the way.
-
-    The main graph's nodes, which are many, are searched only while one of those may remain.
-    """
-    left = parsed.max_to_find + (len(parsed.markers.items) if lifted else 0)
-
-    def is_wanted(tensor: TensorProto) -> bool:
-        is_external = tensor.data_location == TensorProto.EXTERNAL
-        return is_external or (lifted and parsed.markers.get(tensor.raw_data) is not None)
-
-    for found in _outside_nodes(parsed.proto):
-        left -= is_wanted(found[0])
-        yield found
-    for found in _in_nodes(parsed.proto.graph.node if left > 0 else (), Place.MAIN_GRAPH):
-        left -= is_wanted(found[0])
-        yield found
-        if left <= 0:
-            return
-
-
-def _outside_nodes(model: ModelProto) -> Iterator[Found]:
-    yield from _stored(model.graph, Place.MAIN_GRAPH)
+def find_tensors(model: ModelProto) -> Iterator[Found]:
+    yield from _in_graph(model.graph, Place.MAIN_GRAPH)
     for function in model.functions:
         yield from _in_nodes(function.node, Place.PASSED_ON)
         yield from _in_attributes(function.attribute_proto, Place.PASSED_ON)
     for training in model.training_info:
-        for graph in (training.initialization, training.algorithm):
-            yield from _stored(graph, Place.PASSED_ON)
-            yield from _in_nodes(graph.node, Place.PASSED_ON)
+        yield from _in_graph(training.initialization, Place.PASSED_ON)
+        yield from _in_graph(training.algorithm, Place.PASSED_ON)
 
 
-def _stored(graph: GraphProto, place: Place) -> Iterator[Found]:
+def _in_graph(graph: GraphProto, place: Place) -> Iterator[Found]:
     yield from ((tensor, place) for tensor in graph.initializer)
     yield from _in_sparse(graph.sparse_initializer)
+    yield from _in_nodes(graph.node, place)
 
 
 def _in_sparse(tensors: Iterable[SparseTensorProto]) -> Iterator[Found]:
@@ -72,8 +49,7 @@ def _in_attributes(attributes: Iterable[AttributeProto], place: Place) -> Iterat
             case AttributeProto.GRAPH | AttributeProto.GRAPHS:
                 inner = Place.SUBGRAPH if place is Place.MAIN_GRAPH else place
                 for graph in [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs:
-                    yield from _stored(graph, inner)
-                    yield from _in_nodes(graph.node, inner)
+                    yield from _in_graph(graph, inner)
             case AttributeProto.TENSORS:
                 yield from ((tensor, Place.PASSED_ON) for tensor in attribute.tensors)
             case AttributeProto.SPARSE_TENSOR | AttributeProto.SPARSE_TENSORS:

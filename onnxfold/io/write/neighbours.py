@@ -72,7 +72,7 @@ def weights_of(model: Path) -> list[Path] | None:
 def _locations(model: Path, stamp: Stamp) -> frozenset[str]:
     return frozenset(
         os.fsdecode(entry.value)
-        for tensor, _ in find_tensors(parse_file(model))
+        for tensor, _ in find_tensors(parse_file(model).proto)
         if tensor.data_location == TensorProto.EXTERNAL
         for entry in tensor.external_data
         if entry.key == "location"

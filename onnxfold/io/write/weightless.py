@@ -10,8 +10,7 @@ from onnx import ModelProto
 
 from onnxfold.collector import collector_paused
 from onnxfold.io.read.file_tensor import FileTensor, is_shape_operand, set_location
-from onnxfold.io.read.naming_errors import errors_naming
-from onnxfold.io.read.parsing import parse_file
+from onnxfold.io.read.parsing import errors_naming, parse_file
 from onnxfold.io.read.tensor_reader import TensorReader, inline
 from onnxfold.io.read.tensor_search import Place, find_tensors
 from onnxfold.io.read.utf8_names import is_utf8
@@ -35,10 +34,10 @@ def weightless_proto(path: str | os.PathLike[str], *, allow_outside_weights: boo
     path = Path(path)
     with errors_naming(path), collector_paused():
         parsed = parse_file(path)
-        reader = TensorReader(parsed, WeightFiles(path, allow_outside_weights))
+        reader = TensorReader(parsed.markers, WeightFiles(path, allow_outside_weights))
         mapped: list[FileTensor] = []
         budget = _INLINE_BUDGET
-        for proto, place in find_tensors(parsed, lifted=True):
+        for proto, place in find_tensors(parsed.proto):
             tensor = reader.read(proto)
             if not isinstance(tensor, FileTensor):
                 continue
