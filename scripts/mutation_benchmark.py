@@ -25,10 +25,10 @@ import numpy as np
 import onnx
 
 from onnxfold.verification import Check, CheckOptions
+from onnxfold.verification.probes.model import ModelUnderTest, read_proto
 from onnxfold.verification.probes.protos import copy_of
 from onnxfold.verification.probes.randomness import seed_like
 from onnxfold.verification.runtime import RunError, Runtime, Values
-from onnxfold.verification.subject import Subject, read_proto
 from scripts.mutants import MUTATIONS, Mutator, NoSiteError
 
 Row = dict[str, Any]
@@ -70,8 +70,8 @@ class Peers:
             self._process = None
 
 
-def open_model(path: Path) -> Subject:
-    subject = Subject(*read_proto(path, allow_outside_weights=False), Runtime(CheckOptions()))
+def open_model(path: Path) -> ModelUnderTest:
+    subject = ModelUnderTest(*read_proto(path, allow_outside_weights=False), Runtime(CheckOptions()))
     seed_like(subject.random_nodes, subject.random_nodes, 0)
     return subject
 

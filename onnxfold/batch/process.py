@@ -15,7 +15,7 @@ from pathlib import Path
 from onnxfold.batch.task import Task
 from onnxfold.report.run import failed_report
 from onnxfold.report.schema import ModelReport
-from onnxfold.verification.protocol import send
+from onnxfold.verification.messages import send
 
 # Not multiprocessing: its pools give up when a process dies, and Dask's workers may not use it.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.batch.worker import main; main()"

@@ -19,7 +19,7 @@ from onnxfold.errors import ModelError, OnnxfoldError
 from onnxfold.pipeline import Options, optimize_model
 from onnxfold.report.run import failed_report
 from onnxfold.report.schema import ModelReport
-from onnxfold.verification.protocol import send
+from onnxfold.verification.messages import send
 
 _GRACE_SECONDS = 2.0
 

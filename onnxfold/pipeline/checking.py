@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxfold.settings.options import Options
-from onnxfold.verification import Check, InterfaceEdits
+from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
 
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource
@@ -69,10 +69,10 @@ class LazyCheck:
                 inputs=options.inputs,
                 outputs=options.outputs,
                 frozen=options.freeze_initializers,
-                half=options.fp16,
                 dim_sizes=options.dim,
                 trust_dim_names=options.trust_dim_names,
             )
             path = self._resources.enter_context(as_file(self._source))
-            self._check = self._resources.enter_context(Check(path, options.check_options(), edits))
+            check = Check(path, options.check_options(), edits, acceptance=FLOAT16 if options.fp16 else EQUAL)
+            self._check = self._resources.enter_context(check)
         return self._check

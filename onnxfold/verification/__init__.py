@@ -3,8 +3,19 @@
 Importing this package loads neither numpy, onnx nor onnxruntime, so the worker can start first.
 """
 
+from onnxfold.verification.acceptance import EQUAL, FLOAT16, Acceptance
 from onnxfold.verification.check import Check
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
 from onnxfold.verification.verdict import OutputDifference, Status, Verdict
 
-__all__ = ["Check", "CheckOptions", "InterfaceEdits", "OutputDifference", "Status", "Verdict"]
+__all__ = [
+    "EQUAL",
+    "FLOAT16",
+    "Acceptance",
+    "Check",
+    "CheckOptions",
+    "InterfaceEdits",
+    "OutputDifference",
+    "Status",
+    "Verdict",
+]

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from onnxfold.errors import UnverifiedError
+from onnxfold.verification.acceptance import EQUAL, Acceptance
+from onnxfold.verification.messages import CheckSetup, Compare, FirstFeed, IfLost, MeasureRanges
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
 from onnxfold.verification.process import TimeLimitError, WorkerLostError, WorkerProcess
-from onnxfold.verification.protocol import Compare, FirstFeed, IfLost, Job, MeasureRanges
 from onnxfold.verification.verdict import Verdict
 
 
@@ -28,17 +29,20 @@ class Check:
         options: CheckOptions | None = None,
         edits: InterfaceEdits | None = None,
         *,
+        acceptance: Acceptance = EQUAL,
         foreign: bool = False,
     ) -> None:
         options = options or CheckOptions()
         if isinstance(options.data, Mapping):  # Such as an open .npz file, which does not pickle.
             options = replace(options, data=dict(options.data))
-        self._job = Job(Path(source).absolute(), options, edits or InterfaceEdits(), foreign)
+        self._setup = CheckSetup(
+            Path(source).absolute(), options, edits or InterfaceEdits(), acceptance, foreign
+        )
         self._worker: WorkerProcess | None = None
 
     def __enter__(self) -> Check:
         with suppress(WorkerLostError):  # The first question tries again, and reports it.
-            self._worker = WorkerProcess(self._job)
+            self._worker = WorkerProcess(self._setup)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,10 +72,10 @@ class Check:
 
     def _failure_to_load(self, request: Compare) -> Verdict | None:
         options = replace(
-            self._job.options, timeout=self._job.options.timeout / 5
+            self._setup.options, timeout=self._setup.options.timeout / 5
         )  # A load may be what hung.
-        job = self._job._replace(options=options, load_only=True)
-        with suppress(WorkerLostError), closing(WorkerProcess(job)) as worker:
+        setup = self._setup._replace(options=options, load_only=True)
+        with suppress(WorkerLostError), closing(WorkerProcess(setup)) as worker:
             verdict = cast(Verdict, worker.ask(request))
             return verdict if verdict.status == "mismatch" else None
         return None
@@ -98,20 +102,22 @@ class Check:
         return cast("dict[str, Any]", answer)
 
     def _ask(self, request: object) -> object:
-        self._worker = self._worker or WorkerProcess(self._job)
+        self._worker = self._worker or WorkerProcess(self._setup)
         try:
             return self._worker.ask(request)
         except (WorkerLostError, KeyboardInterrupt) as error:
             self.close()  # A late answer must not pass for the answer to the next question.
             if not isinstance(error, WorkerLostError) or isinstance(error, TimeLimitError):
                 raise
-            job, note = self._job, error.note
-            if error.crashed and note == IfLost() and not job.cautious:
-                self._job = job._replace(cautious=True)
+            setup, note = self._setup, error.note
+            if error.crashed and note == IfLost() and not setup.cautious:
+                self._setup = setup._replace(cautious=True)
             elif (
-                note.trying and note.trying not in job.lost and not (error.crashed and note.blames_candidate)
+                note.trying
+                and note.trying not in setup.lost
+                and not (error.crashed and note.blames_candidate)
             ):
-                self._job = job._replace(lost={**job.lost, note.trying: error.crashed})
+                self._setup = setup._replace(lost={**setup.lost, note.trying: error.crashed})
             else:
                 raise
         return self._ask(request)

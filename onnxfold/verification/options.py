@@ -48,6 +48,5 @@ class InterfaceEdits(NamedTuple):
     inputs: tuple[str, ...] = ()  # Inner values that became inputs.
     outputs: tuple[str, ...] = ()  # The values that are now the outputs; empty if they are unchanged.
     frozen: bool = False  # Overridable initializers are no longer inputs.
-    half: bool = False  # Converted to float16.
     dim_sizes: Mapping[str, int] = {}  # Named dims now fixed.
     trust_dim_names: bool = False  # The result need only hold where dims of one name are equal.

@@ -13,7 +13,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from onnxfold.errors import InternalError
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, Bug, IfLost, Job, send
+from onnxfold.verification.messages import OUT_OF_MEMORY_STATUS, Bug, CheckSetup, IfLost, send
 
 # Not multiprocessing: that imports the caller's script again, and refuses daemonic parents.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.verification.worker import main; main()"
@@ -38,12 +38,12 @@ class WorkerTracebackError(Exception):
 
 
 class WorkerProcess:
-    """Starts a worker on a job, and puts questions to it. It ends by itself when this process does."""
+    """Starts a worker on a setup, and puts questions to it. It ends by itself when this process does."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, setup: CheckSetup) -> None:
         if getattr(sys, "frozen", False) or not sys.executable:  # It would start the program again.
             raise WorkerLostError("the check needs a Python interpreter to start, and this program has none")
-        self._timeout = job.options.timeout
+        self._timeout = setup.options.timeout
         package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         # An empty entry is the current folder, where a stray numpy.py must not be picked up.
         search_path = [*(str(entry) for entry in sys.path if entry), package_root]
@@ -60,7 +60,7 @@ class WorkerProcess:
             raise WorkerLostError(f"the worker process could not start: {error}") from error
         self._replies: SimpleQueue[object] = SimpleQueue()
         threading.Thread(target=self._receive, daemon=True).start()
-        self._send(job)
+        self._send(setup)
 
     def ask(self, request: object) -> object:
         """Return the worker's answer, or raise the error that it met."""

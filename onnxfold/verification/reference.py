@@ -17,16 +17,16 @@ from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.verification.inputs import user_data
 from onnxfold.verification.inputs.edge_cases import EdgeCase, EdgeSearch
+from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec
 from onnxfold.verification.inputs.search import Case, Search
-from onnxfold.verification.inputs.specs import Signature
-from onnxfold.verification.inputs.values import FeedMaker, Recipe
+from onnxfold.verification.inputs.signature import Signature
+from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.probes import taps
+from onnxfold.verification.probes.model import ModelUnderTest, branches_taken, read_proto
 from onnxfold.verification.probes.protos import all_graphs, copy_of
 from onnxfold.verification.probes.randomness import seed_like
-from onnxfold.verification.probes.stand_ins import Guess, StandIns, lacking_operator
-from onnxfold.verification.protocol import IfLost, Job
+from onnxfold.verification.probes.stubs import Guess, Stubs, lacking_operator
 from onnxfold.verification.runtime import MisfitError, RunError, Runtime, Session, Values
-from onnxfold.verification.subject import Subject, branches_taken, read_proto
 
 _LIGHT_NODES = 2000
 _LIGHT_WEIGHTS = 4_000_000  # Elements.
@@ -37,17 +37,17 @@ class Reference:
     """Making one runs the source. Raises RunError if it does not load, or no feed runs."""
 
     def __init__(
-        self, job: Job, runtime: Runtime, announce: Callable[[IfLost], None] = lambda _: None
+        self, setup: CheckSetup, runtime: Runtime, announce: Callable[[IfLost], None] = lambda _: None
     ) -> None:
-        self._job, self._runtime, self.announce = job, runtime, announce
+        self._setup, self._runtime, self.announce = setup, runtime, announce
         self._note = IfLost()
         self._run_limit: float | None = None
-        self.proto, self._config = read_proto(job.source, job.options.allow_outside_weights)
+        self.proto, self._config = read_proto(setup.source, setup.options.allow_outside_weights)
         self.stored = {tensor.name for tensor in self.proto.graph.initializer}
         self._inputs = user_data.declared_inputs(self.proto.graph.input)
-        user_data.check_test_shapes(job.options.test_shapes, self._inputs)
+        user_data.check_test_shapes(setup.options.test_shapes, self._inputs)
         self._given = self._read_given()
-        self.stand_ins = StandIns()
+        self.stubs = Stubs()
         self.ignores_value_info = False
         self.search: Search | None = None
         self._session: Session | None = None
@@ -65,12 +65,12 @@ class Reference:
     @cached_property
     def weights(self) -> Model:
         """The source with weights that can be read."""
-        return load_model(self._job.source, allow_outside_weights=self._job.options.allow_outside_weights)
+        return load_model(self._setup.source, allow_outside_weights=self._setup.options.allow_outside_weights)
 
     @property
     def run_seconds(self) -> float:
         """The longest that one run may take. A light model that takes long is in an endless loop."""
-        return self._job.options.timeout / (15 if self._has_few_weights else 2)
+        return self._setup.options.timeout / (15 if self._has_few_weights else 2)
 
     @property
     def edge_seconds(self) -> float:
@@ -91,56 +91,56 @@ class Reference:
     @cached_property
     def edge_cases(self) -> list[EdgeCase]:
         """Unusual inputs that the source takes. A candidate runs them in order, from its first draws."""
-        job, search = self._job, self.search
+        setup, search = self._setup, self.search
         edges: list[EdgeCase] = []
-        if search is not None and not job.cautious and not self.stand_ins.operators:
+        if search is not None and not setup.cautious and not self.stubs.operators:
             self._run_limit = self.edge_seconds
-            finder = EdgeSearch(search, self.subject.flow, self._attempt_edge)
+            finder = EdgeSearch(search, self.source.flow, self._attempt_edge)
             edges += finder.sizes(
                 # This kernel divides by zero on an empty batch, which would cost the worker.
                 empty=all(node.op_type != "GroupQueryAttention" for node in self.nodes),
-                split_names=not job.edits.trust_dim_names,
-                broadcasts=not job.foreign,  # Another tool may take dims of one name to broadcast alike.
-                long=not job.edits.half,
+                split_names=not setup.edits.trust_dim_names,
+                broadcasts=not setup.foreign,  # Another tool may take dims of one name to broadcast alike.
+                long=setup.acceptance.extremes,
             )
             # A given tolerance, like half precision, is chosen for data of ordinary size.
-            if not job.edits.half and job.options.rtol is None and job.options.atol is None:
-                edges += finder.values(always_whole=bool(job.edits.inputs))
-            edges = [edge for edge in edges if edge.kind not in job.lost]
+            if setup.acceptance.extremes and setup.options.rtol is None and setup.options.atol is None:
+                edges += finder.values(always_whole=bool(setup.edits.inputs))
+            edges = [edge for edge in edges if edge.kind not in setup.lost]
             self._run_limit = None
-        if self.subject.random_nodes and any(edge.case for edge in edges):
+        if self.source.random_nodes and any(edge.case for edge in edges):
             self.rewind()
             edges = [edge._replace(case=edge.case and self._again(edge.case)) for edge in edges]
         self._session = None  # Lets go of the weights. Few comparisons need more runs.
         return edges
 
-    def _attempt_edge(self, kind: str, recipe: Recipe) -> Case | None:
-        if self.search is None or kind in self._job.lost:
+    def _attempt_edge(self, kind: str, spec: FeedSpec) -> Case | None:
+        if self.search is None or kind in self._setup.lost:
             return None
         with self.risking(IfLost(trying=kind)):
-            return self.search.attempt(recipe)
+            return self.search.attempt(spec)
 
     def _again(self, case: Case) -> Case | None:
         """With other draws, a run may fail."""
         with suppress(RunError):
-            return replace(self.run(case.feed), recipe=case.recipe)
+            return replace(self.run(case.feed), spec=case.spec)
         return None
 
     def run(self, feed: Values) -> Case:
         """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
         counts = self._counter.counts
-        names = list(dict.fromkeys([*self.outputs, *self._job.edits.inputs, *filter(None, [counts])]))
+        names = list(dict.fromkeys([*self.outputs, *self._setup.edits.inputs, *filter(None, [counts])]))
         start = time.process_time()
         self._runs += 1
-        self._session = self._session or self.subject.counting_session()[0]
+        self._session = self._session or self.source.counting_session()[0]
         values = self._session.run(feed, names, self._run_limit or self.run_seconds)
         self._check_fit(values)
         taken = branches_taken(self._counter, values[counts] if counts else ())
-        feed = feed | {name: values[name] for name in self._job.edits.inputs}
+        feed = feed | {name: values[name] for name in self._setup.edits.inputs}
         return Case(feed, {name: values[name] for name in self.outputs}, taken, time.process_time() - start)
 
     def _check_fit(self, values: Values) -> None:
-        edits = self._job.edits
+        edits = self._setup.edits
         dims = [
             (name, size, wanted)
             for name in edits.inputs
@@ -168,17 +168,17 @@ class Reference:
             except RunError as error:
                 lacking = lacking_operator(error)
                 first_error = first_error or error
-                if lacking and lacking not in self.stand_ins.operators:
-                    self.stand_ins.operators.append(lacking)
-                elif self.stand_ins.operators and self.stand_ins.guess < Guess.NONE and not error.exhausted:
-                    self.stand_ins.guess = Guess(self.stand_ins.guess + 1)
+                if lacking and lacking not in self.stubs.operators:
+                    self.stubs.operators.append(lacking)
+                elif self.stubs.operators and self.stubs.guess < Guess.NONE and not error.exhausted:
+                    self.stubs.guess = Guess(self.stubs.guess + 1)
                 elif not (self.ignores_value_info or error.exhausted) and self.proto.graph.value_info:
                     self.ignores_value_info = True
                 else:
                     raise first_error from None
 
     def _load(self) -> None:
-        edits, proto = self._job.edits, copy_of(self.proto)
+        edits, proto = self._setup.edits, copy_of(self.proto)
         graph = proto.graph
         returned = {info.name for info in graph.output}
         for name in dict.fromkeys([*edits.outputs, *edits.inputs]):
@@ -189,71 +189,71 @@ class Reference:
             raise RunError("it has no outputs")
         rare = {info.name for info in graph.output if taps.lacks_numpy_type(info.type)}
         self.outputs = [taps.as_float(name) if name in rare else name for name in self.interface_outputs]
-        if self.stand_ins.operators:
-            Subject(proto, self._config, self._runtime).name_nodes()
-            self.stand_ins.plan(copy_of(proto).graph)
-            self.outputs += self.stand_ins.apply(graph)
+        if self.stubs.operators:
+            ModelUnderTest(proto, self._config, self._runtime).name_nodes()
+            self.stubs.plan(copy_of(proto).graph)
+            self.outputs += self.stubs.apply(graph)
             dropped = returned - {info.name for info in graph.output}
             self.outputs = [name for name in self.outputs if name not in dropped]
         self.outputs = list(dict.fromkeys(self.outputs))
-        self.subject = self.subject_like_source(proto, self._config, is_source=True)
-        self.subject.name_nodes()
-        self._session, self._counter = self.subject.counting_session()
+        self.source = self.under_test(proto, self._config, is_source=True)
+        self.source.name_nodes()
+        self._session, self._counter = self.source.counting_session()
         self.branches = self._counter.branches
 
-    def subject_like_source(
+    def under_test(
         self, proto: ModelProto, config: Mapping[str, str], is_source: bool = False
-    ) -> Subject:
+    ) -> ModelUnderTest:
         """Make a model ready to run in the way that the source is."""
         taps.pass_rare_types_as_floats(proto.graph)
-        subject = Subject(proto, config, self._runtime)
+        model = ModelUnderTest(proto, config, self._runtime)
         if self.ignores_value_info:
-            subject.forget_value_info()
+            model.forget_value_info()
         if is_source:
-            self._random_nodes = subject.random_nodes
-        seed_like(subject.random_nodes, self._random_nodes, self._job.options.seed)
-        return subject
+            self._random_nodes = model.random_nodes
+        seed_like(model.random_nodes, self._random_nodes, self._setup.options.seed)
+        return model
 
     def _find_cases(self) -> None:
-        options, edits = self._job.options, self._job.edits
+        options, edits = self._setup.options, self._setup.edits
         self._runs = 0
         self.overriding: Case | None = None
         self.overridden: set[str] = set()
-        if self._given and not self.stand_ins.operators:
+        if self._given and not self.stubs.operators:
             self.cases = [self._run_given(origin, feed) for origin, feed in self._given.items()]
             return
         shapes: dict[str, Sequence[int | None]] = {**edits.input_shapes, **options.test_shapes}
         pins = {**next(iter(self._given.values()), {}), **edits.pins}
         shapes |= {name: np.shape(value) for name, value in pins.items() if isinstance(value, np.ndarray)}
-        model = self.subject.model
+        model = self.source.ir
         maker = FeedMaker(Signature(model, shapes, edits.dim_sizes), options.seed, pins)
 
-        is_light = self._is_light and not self._job.cautious
+        is_light = self._is_light and not self._setup.cautious
         self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
         search.find_basics()
-        search.find_branches([] if self._job.cautious else self.branches)
-        search.find_extremes(wide_values=not edits.half)
+        search.find_branches([] if self._setup.cautious else self.branches)
+        search.find_extremes(wide_values=self._setup.acceptance.extremes)
         self.cases = list(search.cases)
         self._add_overriding_case()
-        if self.subject.random_nodes and self._runs != len(self.cases):
+        if self.source.random_nodes and self._runs != len(self.cases):
             self.rewind()  # Candidates will make just these runs, so the draws must follow them.
-            self.cases = [replace(self.run(case.feed), recipe=case.recipe) for case in self.cases]
+            self.cases = [replace(self.run(case.feed), spec=case.spec) for case in self.cases]
             self.overriding = self.overriding and self.cases[-1]
 
     def _pinned(self, feed: Values) -> Values:
         """Add the pins of inputs that have a default."""
-        pins = self._job.edits.pins
+        pins = self._setup.edits.pins
         kinds = {name: self._inputs[name].tensor_type.elem_type for name in pins if name in self._inputs}
         return feed | {name: np.asarray(pins[name], dtypes.to_numpy(kind)) for name, kind in kinds.items()}
 
     def _read_given(self) -> dict[str, Values]:
-        data, pins = self._job.options.data, self._job.edits.pins
+        data, pins = self._setup.options.data, self._setup.edits.pins
         if data is None:
             return {}
         required = [name for name in self._inputs if name not in self.stored and name not in pins]
         feeds = user_data.read_feeds(data, self._inputs, required)
         for origin, feed in feeds.items():
-            user_data.check_fixed_dims(origin, feed, self._inputs, self._job.edits)
+            user_data.check_fixed_dims(origin, feed, self._inputs, self._setup.edits)
             for name, value in feed.items():
                 if taps.lacks_numpy_type(self._inputs[name]):
                     feed[name] = value.astype(np.float32)
@@ -269,7 +269,7 @@ class Reference:
 
     @cached_property
     def overridable(self) -> list[str]:
-        edits = self._job.edits
+        edits = self._setup.edits
         if edits.frozen or self.proto.ir_version < 4:
             return []
         return [name for name in self._inputs if name in self.stored and name not in edits.pins]
@@ -283,7 +283,7 @@ class Reference:
         stored = {}
         if any(tensor.external_data for tensor in tensors.values()):
             stored = {value.name: value.stored for value in self.weights.graph.initializers}
-        random = np.random.default_rng(self._job.options.seed)
+        random = np.random.default_rng(self._setup.options.seed)
         floats, scalars, rolled = {}, {}, {}
         for name, tensor in tensors.items():
             lazy = stored.get(name)

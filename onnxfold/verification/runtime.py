@@ -11,8 +11,8 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxfold.errors import OptionError, did_you_mean
-from onnxfold.evaluate.ort import onnxruntime as ort
 from onnxfold.installation import broken_mix
+from onnxfold.runtimes.ort import onnxruntime as ort
 from onnxfold.verification.options import CheckOptions
 
 Values = dict[str, Any]  # Arrays, lists of arrays, maps and None, by name.

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxfold.errors import ModelError, OptionError, UnverifiedError
-from onnxfold.evaluate.ort import onnxruntime as ort
 from onnxfold.io import weightless_proto
+from onnxfold.runtimes.ort import onnxruntime as ort
 from onnxfold.verification.check import Check
 from onnxfold.verification.options import CheckOptions
 from onnxfold.verification.runtime import CPU, RunError, provider_named

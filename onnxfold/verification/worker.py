@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from onnxfold.errors import OnnxfoldError
 from onnxfold.verification import memory
-from onnxfold.verification.protocol import OUT_OF_MEMORY_STATUS, Bug, Job, send
+from onnxfold.verification.messages import OUT_OF_MEMORY_STATUS, Bug, CheckSetup, send
 from onnxfold.verification.verdict import Verdict
 
 _WATCH_SECONDS = 0.025
@@ -23,19 +23,19 @@ _WATCH_SECONDS = 0.025
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     incoming, replies = _take_pipes()
-    job: Job = pickle.load(incoming)
+    setup: CheckSetup = pickle.load(incoming)
     requests: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
-    limit = job.options.memory_limit or memory.machine_bytes() // 2
+    limit = setup.options.memory_limit or memory.machine_bytes() // 2
     threading.Thread(target=_watch, args=(limit, os.getppid()), daemon=True).start()
     gc.disable()  # Imports and graphs make many objects and little garbage.
     failure: object = None
     try:
-        from onnxfold.verification.judge import Judge
+        from onnxfold.verification.checker import Checker
 
-        judge = Judge(job, lambda note: send(replies, note))
+        checker = Checker(setup, lambda note: send(replies, note))
         if requests.empty():
-            judge.look_ahead()
+            checker.look_ahead()
     except ImportError as error:
         failure = Verdict("unverified", " ".join(f"the check cannot start: {error}".split()))
     except Exception as error:
@@ -43,7 +43,7 @@ def main() -> None:
     while True:
         request = requests.get()
         try:
-            answer = failure or judge.answer(request)
+            answer = failure or checker.answer(request)
         except Exception as error:
             answer = _answer_for(error)
         send(replies, answer)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxfold.evaluate import Runtime, numpy_kernel
+from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.evaluate.kernels import _CHOOSERS
 from onnxfold.infer import Inference
 from onnxfold.ir.from_proto import model_from_proto
@@ -66,7 +66,7 @@ def node_of(op, inputs, attributes):
 @pytest.mark.parametrize(("op", "inputs", "attributes"), list(cases()))
 def test_kernel_equals_onnxruntime(op, inputs, attributes):
     node, model = node_of(op, inputs, attributes)
-    (expected,) = Runtime().run(node, model)
+    (expected,) = NodeEvaluator().run(node, model)
     with np.errstate(all="ignore"):
         actual = np.asarray(numpy_kernel(node)(*[value.array for value in node.inputs]))
     np.testing.assert_array_equal(actual, expected, strict=True)
@@ -92,4 +92,4 @@ def test_every_kernel_has_a_case():
 def test_what_is_undefined_is_not_computed(op, inputs, attributes):
     node, model = node_of(op, inputs, attributes)
     assert numpy_kernel(node) is None
-    assert Runtime().run(node, model) is None
+    assert NodeEvaluator().run(node, model) is None

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from onnxfold.verification import CheckOptions, InterfaceEdits
-from onnxfold.verification.judge import Judge
-from onnxfold.verification.protocol import Job
+from onnxfold.verification import EQUAL, CheckOptions, InterfaceEdits
+from onnxfold.verification.checker import Checker
+from onnxfold.verification.messages import CheckSetup
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import Runtime
 
@@ -19,10 +19,12 @@ def saved(model, folder, name="a.onnx"):
     return path
 
 
-def verdict(source, candidate=None, *, edits=None, foreign=True, **options):
+def verdict(source, candidate=None, *, edits=None, acceptance=EQUAL, foreign=True, **options):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, np.errstate():
-        job = Job(saved(source, folder), CheckOptions(**options), edits or InterfaceEdits(), foreign)
-        return Judge(job, lambda _: None).compare(saved(candidate or source, folder, "b.onnx"))
+        setup = CheckSetup(
+            saved(source, folder), CheckOptions(**options), edits or InterfaceEdits(), acceptance, foreign
+        )
+        return Checker(setup, lambda _: None).compare(saved(candidate or source, folder, "b.onnx"))
 
 
 def status(*models, **options):
@@ -32,5 +34,7 @@ def status(*models, **options):
 def feeds(model, *, edits=None, **options):
     """Return the feeds that a check of this model uses."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        job = Job(saved(model, folder), CheckOptions(**options), edits or InterfaceEdits(), True)
-        return [case.feed for case in Reference(job, Runtime(job.options)).cases]
+        setup = CheckSetup(
+            saved(model, folder), CheckOptions(**options), edits or InterfaceEdits(), EQUAL, True
+        )
+        return [case.feed for case in Reference(setup, Runtime(setup.options)).cases]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnxfold.evaluate import Runtime, numpy_kernel
+from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import Node, Value
 from onnxfold.passes.common.operators import BROADCASTING, UNARY
 from onnxfold.rewrite import Builder
@@ -20,5 +20,5 @@ def precomputed(node: Node, stand_ins: Mapping[Value, Value], build: Builder) ->
     if result.dtype and (kernel := numpy_kernel(copy)) is not None:
         sources = [value for value in copy.inputs if value.const is not None]
         return build.derive(kernel, *sources, shape=result.static_shape, dtype=result.dtype)
-    arrays = build.context.state(Runtime).run(copy, build.model)
+    arrays = build.context.state(NodeEvaluator).run(copy, build.model)
     return None if arrays is None else build.const(arrays[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxfold.evaluate import Runtime, numpy_kernel
+from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import ArrayTensor, Model, Node, Tensor, Value, derive, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
@@ -18,7 +18,7 @@ class Folder:
     outlives_facts = True
 
     def __init__(self) -> None:
-        self._runtime = Runtime()
+        self._runtime = NodeEvaluator()
         self._refused: set[tuple[Node, tuple[Value, ...]]] = set()
         # (reader, input position) to a float16 result, and the float32 one that it was rounded from.
         self._unrounded: dict[tuple[Node, int], tuple[Tensor, Tensor]] = {}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.verification.flow import LAYOUT_OPS
 from onnxfold.verification.inputs.roles import small_constant
+from onnxfold.verification.probes.flow import LAYOUT_OPS
 
 _MOST_VISITS = 200
 _LARGEST = 1e7  # A constant beyond it stands for "no limit".

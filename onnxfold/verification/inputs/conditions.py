@@ -6,39 +6,39 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxfold.ir import Value, dtypes
+from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec, settings_of
 from onnxfold.verification.inputs.roles import small_constant
-from onnxfold.verification.inputs.values import FeedMaker, Recipe, settings_of
 
 _MOST_VISITS = 10_000
 _LARGEST_SIZE = 4096
 
 
-def variations_for(condition: Value, maker: FeedMaker, recipe: Recipe) -> Iterator[Recipe]:
+def variations_for(condition: Value, maker: FeedMaker, spec: FeedSpec) -> Iterator[FeedSpec]:
     """Vary what the condition depends on, using the constants met on the way back to the inputs."""
     by_value, by_shape, constants = _origins(condition)
     signature = maker.signature
-    specs = [spec for spec in signature.inputs if spec.value in by_value and spec.name not in maker.pins]
-    for spec in specs:
-        settings = settings_of(spec) or ((False, True) if spec.dtype == dtypes.BOOL else ())
-        yield from (replace(recipe, choices={**recipe.choices, spec.name: value}) for value in settings)
-    if flags := {spec.name: True for spec in specs if spec.dtype == dtypes.BOOL}:
-        yield replace(recipe, choices={**recipe.choices, **flags})
-    if any(spec.dtype in dtypes.FLOATS for spec in specs):
-        yield from (replace(recipe, floats=style) for style in ("positive", "negative", "wide", "zeros"))
-    if any(spec.type.HasField("optional_type") for spec in specs):
-        yield replace(recipe, draw=recipe.draw + 1)
+    infos = [info for info in signature.inputs if info.value in by_value and info.name not in maker.pins]
+    for info in infos:
+        settings = settings_of(info) or ((False, True) if info.dtype == dtypes.BOOL else ())
+        yield from (replace(spec, choices={**spec.choices, info.name: value}) for value in settings)
+    if flags := {info.name: True for info in infos if info.dtype == dtypes.BOOL}:
+        yield replace(spec, choices={**spec.choices, **flags})
+    if any(info.dtype in dtypes.FLOATS for info in infos):
+        yield from (replace(spec, floats=style) for style in ("positive", "negative", "wide", "zeros"))
+    if any(info.type.HasField("optional_type") for info in infos):
+        yield replace(spec, draw=spec.draw + 1)
     near = [number + step for number in constants[:3] for step in (0, 1, -1)]
-    for spec in specs:
-        if spec.dtype in dtypes.FLOATS or spec.dtype in dtypes.INTEGERS:
+    for info in infos:
+        if info.dtype in dtypes.FLOATS or info.dtype in dtypes.INTEGERS:
             values = dict.fromkeys([*near, *(2 * n for n in constants[:3]), 0, 1, 100, -100])
-            yield from (replace(recipe, choices={**recipe.choices, spec.name: value}) for value in values)
-    measured = [dim for spec in signature.inputs if spec.value in by_shape for dim in spec.dims or ()]
+            yield from (replace(spec, choices={**spec.choices, info.name: value}) for value in values)
+    measured = [dim for info in signature.inputs if info.value in by_shape for dim in info.dims or ()]
     keys = [key for key in signature.free if key in measured]
     for size in dict.fromkeys([*(int(n) for n in near if 0 < n <= _LARGEST_SIZE), 1]):
-        yield from (replace(recipe, sizes=recipe.sizes | {key: size}) for key in keys)
+        yield from (replace(spec, sizes=spec.sizes | {key: size}) for key in keys)
     for key in keys:
-        for size in (recipe.sizes[key] + 1, 2 * recipe.sizes[key]):
-            yield replace(recipe, sizes=recipe.sizes | {key: size})
+        for size in (spec.sizes[key] + 1, 2 * spec.sizes[key]):
+            yield replace(spec, sizes=spec.sizes | {key: size})
 
 
 def _origins(condition: Value) -> tuple[set[Value], set[Value], list[float]]:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxfold.verification.flow import HEAD_DEPTH, Flow
+from onnxfold.verification.inputs.feeds import FeedSpec, FloatStyle, takes_edge_values
 from onnxfold.verification.inputs.search import Case, Search
-from onnxfold.verification.inputs.values import FloatStyle, Recipe, takes_edge_values
+from onnxfold.verification.probes.flow import HEAD_DEPTH, Flow
 from onnxfold.verification.runtime import Values
 
 EMPTY, SPLIT, LEAST, LONG = "an empty batch", "unequal dims of one name", "least sizes", "a long axis"
@@ -36,7 +36,7 @@ _MOST_DRAWS = 32
 _MOST_KEYS = 3
 _LARGE_ELEMENTS = 1 << 20
 
-Attempt = Callable[[str, Recipe], "Case | None"]
+Attempt = Callable[[str, FeedSpec], "Case | None"]
 
 
 class EdgeCase(NamedTuple):
@@ -52,7 +52,7 @@ class EdgeCase(NamedTuple):
 
 
 class EdgeSearch:
-    """`attempt` runs the source on a recipe of some kind, and returns None where the source refuses it."""
+    """`attempt` runs the source on a spec of some kind, and returns None where the source refuses it."""
 
     def __init__(self, search: Search, flow: Flow, attempt: Attempt) -> None:
         self._search, self._flow, self._attempt = search, flow, attempt
@@ -70,9 +70,9 @@ class EdgeSearch:
         found = [(EMPTY, self._first(EMPTY, self._empty()))] if empty else []
         if split_names:
             deadline = time.process_time() + _SPLIT_SECONDS
-            for count, recipe in enumerate(self._split(broadcasts)):
+            for count, spec in enumerate(self._split(broadcasts)):
                 if count < 2 or time.process_time() < deadline:
-                    found.append((SPLIT, self._attempt(SPLIT, recipe)))
+                    found.append((SPLIT, self._attempt(SPLIT, spec)))
         if long:
             found += [(LONG, self._long(key)) for key in self._long_keys()]
         yield from (EdgeCase(kind, case.feed, case) for kind, case in found if case)
@@ -82,54 +82,54 @@ class EdgeSearch:
         search = self._search
         is_large = search.maker.elements(search.base) > _LARGE_ELEMENTS
         start = self._roomy or (self._small if is_large else search.cases[0])
-        specs = [
-            spec
-            for spec in self._signature.inputs
-            if spec.name not in search.maker.pins and takes_edge_values(spec)
-            if getattr(start.feed[spec.name], "size", 0)
+        infos = [
+            info
+            for info in self._signature.inputs
+            if info.name not in search.maker.pins and takes_edge_values(info)
+            if getattr(start.feed[info.name], "size", 0)
         ]
-        if not specs:
+        if not infos:
             return
         flow = self._flow
         has_steps = any(flow.depth[name] <= HEAD_DEPTH for name in flow.steps)
         wanted = {
             "signs": has_steps,
-            "bounds": any(any(spec.bounds) for spec in specs),
+            "bounds": any(any(info.bounds) for info in infos),
             "wide": not search.is_light,  # A light model has had them.
         }
         # A moved step or a broken tie shows in few rows of a hundred.
-        rows = max(math.prod(start.feed[spec.name].shape[:-1]) for spec in specs)
+        rows = max(math.prod(start.feed[info.name].shape[:-1]) for info in infos)
         draws = min(_ENOUGH_ROWS // rows, _MOST_DRAWS, int(4 * _QUICK_SECONDS / max(start.seconds, 1e-6)))
         seconds = start.seconds
         for style, kind in _VALUES.items():
             is_repeated = has_steps and style in ("whole", "bounds", "signs")
             for draw in range(max(draws * is_repeated, 1) * wanted.get(style, True)):
-                recipe = replace(_recipe_of(start), floats=style, draw=2 * draw)
+                spec = replace(_spec_of(start), floats=style, draw=2 * draw)
                 if seconds > _AFFORDABLE_SECONDS and not always_whole:
-                    yield EdgeCase(kind, search.maker.make(recipe), None, style)
-                elif case := self._attempt(kind, recipe):
+                    yield EdgeCase(kind, search.maker.make(spec), None, style)
+                elif case := self._attempt(kind, spec):
                     seconds = case.seconds  # A loop may make many more trips on these values.
                     yield EdgeCase(kind, case.feed, case, style)
 
-    def _first(self, kind: str, recipes: Iterator[Recipe]) -> Case | None:
-        return next(filter(None, (self._attempt(kind, recipe) for recipe in recipes)), None)
+    def _first(self, kind: str, specs: Iterator[FeedSpec]) -> Case | None:
+        return next(filter(None, (self._attempt(kind, spec) for spec in specs)), None)
 
-    def _empty(self) -> Iterator[Recipe]:
-        sizes, recipe = self._signature.sizes, self._search.base
+    def _empty(self) -> Iterator[FeedSpec]:
+        sizes, spec = self._signature.sizes, self._search.base
         batches = [key for key in self._open if sizes[key].kind == "batch"]
-        leading = [spec.dims[0] for spec in self._signature.inputs if spec.dims]
+        leading = [info.dims[0] for info in self._signature.inputs if info.dims]
         keys = batches or [key for key in self._open if key in leading and sizes[key].kind != "past"]
         if keys:
-            yield replace(recipe, sizes=recipe.sizes | dict.fromkeys(keys, 0))
+            yield replace(spec, sizes=spec.sizes | dict.fromkeys(keys, 0))
 
-    def _split(self, broadcasts: bool) -> Iterator[Recipe]:
+    def _split(self, broadcasts: bool) -> Iterator[FeedSpec]:
         """Exporters reuse names for sizes that differ, so try the later dims of a name at others."""
         places: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        for spec in self._signature.inputs:
-            for axis, dim in enumerate(spec.dims or ()):
+        for info in self._signature.inputs:
+            for axis, dim in enumerate(info.dims or ()):
                 if isinstance(dim, str):
-                    places[dim].append((spec.name, axis))
-        small = _recipe_of(self._small)
+                    places[dim].append((info.name, axis))
+        small = _spec_of(self._small)
         sizes = self._signature.sizes
         shared = [key for key in places if len(places[key]) > 1][:_MOST_KEYS]
         plans = [(key, to_one) for to_one in (False, True)[: 1 + broadcasts] for key in shared]
@@ -137,21 +137,21 @@ class EdgeSearch:
         for key, to_one in sorted(plans, key=lambda plan: (sizes[plan[0]].kind == "batch") != plan[1]):
             size = max(small.sizes[key], 2)
             other = 1 if to_one else size + sizes[key].unit
-            recipe = replace(small, sizes=small.sizes | {key: size}, draw=1)
+            spec = replace(small, sizes=small.sizes | {key: size}, draw=1)
             first, *later = places[key]
             for group in [later, [first], *[later[-1:]] * (len(later) > 1)]:
-                yield replace(recipe, dims={**recipe.dims, **dict.fromkeys(group, other)})
+                yield replace(spec, dims={**spec.dims, **dict.fromkeys(group, other)})
 
     def _long_keys(self) -> list[str]:
-        sizes, recipe = self._signature.sizes, self._search.base
-        keys = [key for key in self._open if not (recipe.sums and sizes[key].terms)]
+        sizes, spec = self._signature.sizes, self._search.base
+        keys = [key for key in self._open if not (spec.sums and sizes[key].terms)]
         inner = [key for key in keys if sizes[key].kind in ("plain", "spatial")]
         inner.sort(key=self._search.was_mended)
         return (inner or keys)[: _MOST_KEYS if self._small.seconds < _QUICK_SECONDS else 1]
 
     def _long(self, key: str) -> Case | None:
         """Return the longest run along one axis that is cheap, with a length that leaves remainders."""
-        small, size = _recipe_of(self._small), self._signature.sizes[key]
+        small, size = _spec_of(self._small), self._signature.sizes[key]
         now = max(small.sizes[key], 1)
 
         def at(length: int) -> Case | None:
@@ -165,15 +165,11 @@ class EdgeSearch:
         found = next(filter(None, map(at, cheap or longer[-1:] * (size.kind != "batch"))), None)
         if found and found.seconds < 4 * _QUICK_SECONDS:
             self._roomy = self._roomy or found
-        if (
-            found
-            and found.seconds < _QUICK_SECONDS
-            and _LENGTHS[0] <= _recipe_of(found).sizes[key] < _LONGEST
-        ):
+        if found and found.seconds < _QUICK_SECONDS and _LENGTHS[0] <= _spec_of(found).sizes[key] < _LONGEST:
             return at(_LONGEST) or found
         return found
 
 
-def _recipe_of(case: Case) -> Recipe:
-    assert case.recipe is not None
-    return case.recipe
+def _spec_of(case: Case) -> FeedSpec:
+    assert case.spec is not None
+    return case.spec

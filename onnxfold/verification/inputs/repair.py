@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxfold.ir import Node, dtypes
+from onnxfold.verification.inputs.feeds import FeedSpec
 from onnxfold.verification.inputs.roles import small_constant, stated_shape
-from onnxfold.verification.inputs.specs import Signature
-from onnxfold.verification.inputs.values import Recipe
+from onnxfold.verification.inputs.signature import Signature
 
 _COMMON_SIZES = (
     16,
@@ -42,27 +42,27 @@ _MOST_NUMBERS = 10
 _MOST_CHANGES = 2000  # Far more than are ever tried. Each costs time for every dim of the model.
 
 
-def repairs(signature: Signature, recipe: Recipe, cause: str, node: Node | None) -> Iterator[Recipe]:
-    """Yield changes to a recipe that failed at `node`, the likeliest first."""
-    keys = [key for key in signature.free if not (recipe.sums and signature.sizes[key].terms)]
+def repairs(signature: Signature, spec: FeedSpec, cause: str, node: Node | None) -> Iterator[FeedSpec]:
+    """Yield changes to a spec that failed at `node`, the likeliest first."""
+    keys = [key for key in signature.free if not (spec.sums and signature.sizes[key].terms)]
     numbers = _numbers(cause, node)
     about_values = re.search(r"(?i)\bind(ex|ices)|bounds|out of range|seq(uence)?_?len|zero", cause)
     changes = [
         change
-        for change in itertools.islice(_size_changes(signature, recipe, keys, numbers), _MOST_CHANGES)
+        for change in itertools.islice(_size_changes(signature, spec, keys, numbers), _MOST_CHANGES)
         if all(0 < size <= _LARGEST[signature.sizes[key].kind] for key, size in change.items())
     ]
     # Large batches and images are slow to try, and rarely what is wanted.
-    changes.sort(key=lambda change: _is_costly(signature, recipe, change))
-    sized = (replace(recipe, sizes=recipe.sizes | change) for change in changes)
+    changes.sort(key=lambda change: _is_costly(signature, spec, change))
+    sized = (replace(spec, sizes=spec.sizes | change) for change in changes)
     if not about_values:
         yield from itertools.islice(sized, 12)
-    yield from _value_changes(signature, recipe)
-    yield from itertools.islice(_single_dim_changes(signature, recipe, numbers), 30)
+    yield from _value_changes(signature, spec)
+    yield from itertools.islice(_single_dim_changes(signature, spec, numbers), 30)
     yield from sized
 
 
-def _single_dim_changes(signature: Signature, recipe: Recipe, numbers: list[int]) -> Iterator[Recipe]:
+def _single_dim_changes(signature: Signature, spec: FeedSpec, numbers: list[int]) -> Iterator[FeedSpec]:
     """Dims that share a name, or have none, need not be equal."""
     places = [
         (s.name, axis, d)
@@ -72,42 +72,42 @@ def _single_dim_changes(signature: Signature, recipe: Recipe, numbers: list[int]
     ]
     counts = Counter(key for *_, key in places)
     for name, axis, key in reversed(places):
-        size = recipe.dims.get((name, axis), recipe.sizes[key])
+        size = spec.dims.get((name, axis), spec.sizes[key])
         for number in numbers if counts[key] > 1 and size in numbers else ():
             if number <= _LARGEST[signature.sizes[key].kind]:
-                yield replace(recipe, dims={**recipe.dims, (name, axis): number})
+                yield replace(spec, dims={**spec.dims, (name, axis): number})
 
 
-def _is_costly(signature: Signature, recipe: Recipe, change: dict[str, int]) -> bool:
+def _is_costly(signature: Signature, spec: FeedSpec, change: dict[str, int]) -> bool:
     batches = [size for key, size in change.items() if signature.sizes[key].kind == "batch"]
-    others = [size for key, size in (recipe.sizes | change).items() if signature.sizes[key].kind == "spatial"]
+    others = [size for key, size in (spec.sizes | change).items() if signature.sizes[key].kind == "spatial"]
     return max(batches, default=0) > 8 or math.prod(others) > 512 * 512
 
 
-def _value_changes(signature: Signature, recipe: Recipe) -> Iterator[Recipe]:
+def _value_changes(signature: Signature, spec: FeedSpec) -> Iterator[FeedSpec]:
     inputs = signature.inputs
-    if any(spec.role.is_length for spec in inputs):
-        yield from (replace(recipe, length_axis=axis) for axis in (1, 2))
+    if any(info.role.is_length for info in inputs):
+        yield from (replace(spec, length_axis=axis) for axis in (1, 2))
     if any(size.terms for size in signature.sizes.values()):
-        yield replace(recipe, sums=not recipe.sums)
-    if any(spec.dims is None for spec in inputs):
-        yield from (replace(recipe, rank=rank) for rank in (1, 3, 4, 0, 5))
-    if any(spec.dtype not in dtypes.FLOATS or spec.role.is_mask for spec in inputs):
-        yield from (replace(recipe, ints=style) for style in ("small", "ones", "zeros"))
-    yield from (replace(recipe, floats=style) for style in ("positive", "above one"))
+        yield replace(spec, sums=not spec.sums)
+    if any(info.dims is None for info in inputs):
+        yield from (replace(spec, rank=rank) for rank in (1, 3, 4, 0, 5))
+    if any(info.dtype not in dtypes.FLOATS or info.role.is_mask for info in inputs):
+        yield from (replace(spec, ints=style) for style in ("small", "ones", "zeros"))
+    yield from (replace(spec, floats=style) for style in ("positive", "above one"))
 
 
 def _size_changes(
-    signature: Signature, recipe: Recipe, keys: list[str], numbers: list[int]
+    signature: Signature, spec: FeedSpec, keys: list[str], numbers: list[int]
 ) -> Iterator[dict[str, int]]:
-    now = recipe.sizes
+    now = spec.sizes
     inner = [key for key in keys if signature.sizes[key].kind in ("plain", "spatial")]
     spatial = [key for key in keys if signature.sizes[key].kind == "spatial"]
     # A size that the message quotes may have to equal another number in it.
     quoted = [key for key in keys if now[key] in numbers and (now[key] != 1 or len(numbers) == 2)]
     for number in numbers:
         yield from ({key: number} for key in quoted if number != 1)
-    yield _aligned(signature, recipe)
+    yield _aligned(signature, spec)
     if spatial:
         yield from ({key: now[key] // 2} for key in spatial[:3])
         yield {key: 2 * now[key] for key in spatial}
@@ -128,13 +128,13 @@ def _size_changes(
         yield from ({key: size} for key in keys)
 
 
-def _aligned(signature: Signature, recipe: Recipe) -> dict[str, int]:
+def _aligned(signature: Signature, spec: FeedSpec) -> dict[str, int]:
     """Make the dims in the same place of all inputs agree, whatever their names."""
     first: dict[int, int] = {}
     return {
-        dim: first.setdefault(axis, recipe.sizes[dim])
-        for spec in signature.inputs
-        for axis, dim in enumerate(spec.dims or ())
+        dim: first.setdefault(axis, spec.sizes[dim])
+        for info in signature.inputs
+        for axis, dim in enumerate(info.dims or ())
         if isinstance(dim, str) and signature.sizes[dim].kind != "past"
     }
 

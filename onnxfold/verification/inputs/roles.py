@@ -10,7 +10,7 @@ from typing import Any
 from onnx import TensorProto
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
-from onnxfold.verification.flow import LAYOUT_OPS
+from onnxfold.verification.probes.flow import LAYOUT_OPS
 
 _COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _INDEXING = frozenset({"Gather", "GatherElements", "GatherBlockQuantized", "ScatterElements", "Scatter"})

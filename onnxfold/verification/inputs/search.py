@@ -10,11 +10,11 @@ import numpy as np
 
 from onnxfold.ir import Model, Node, dtypes
 from onnxfold.verification.inputs.conditions import variations_for
+from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec, settings_of
 from onnxfold.verification.inputs.repair import repairs
-from onnxfold.verification.inputs.values import FeedMaker, Recipe, settings_of
-from onnxfold.verification.measure import is_float
 from onnxfold.verification.probes.branches import Branch
 from onnxfold.verification.runtime import MisfitError, RunError, Values
+from onnxfold.verification.tolerance import is_float
 
 _FIRST_ATTEMPTS = 400  # Most failed runs end at an early node.
 _LATER_ATTEMPTS = 24
@@ -34,7 +34,7 @@ class Case:
     outputs: Values
     taken: frozenset[Branch]
     seconds: float  # Of processor time.
-    recipe: Recipe | None = None
+    spec: FeedSpec | None = None
 
     @property
     def is_quick(self) -> bool:
@@ -54,24 +54,24 @@ class Search:
         self._flags = [s.name for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)]
         self._start = self.signature.preferred(0)
         self._tried: set[str] = set()
-        self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(Recipe(self._start)))
+        self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(FeedSpec(self._start)))
         self.is_light = is_light
         self.cases: list[Case] = []
 
     def find_basics(self) -> None:
         """Find two feeds that differ in every size that can. Raises RunError if none runs."""
-        start = Recipe(self._start)
+        start = FeedSpec(self._start)
         first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
         self.is_light = self.is_light and self.maker.elements(self.base) <= _LIGHT_ELEMENTS
         self.is_light = self.is_light and first.seconds <= _LIGHT_SECONDS
-        has_mask = any(spec.role.is_mask for spec in self.signature.inputs)
+        has_mask = any(info.role.is_mask for info in self.signature.inputs)
         if self.signature.free or (self.signature.inputs and (self.is_light or has_mask)):
             self._keep(self._second())
-        for spec in self.signature.inputs:
-            for setting in () if spec.name in self.maker.pins else settings_of(spec):
-                if not any(np.all(case.feed[spec.name] == setting) for case in self.cases):
-                    self._keep(self._mended(replace(self.base, choices={spec.name: setting})))
+        for info in self.signature.inputs:
+            for setting in () if info.name in self.maker.pins else settings_of(info):
+                if not any(np.all(case.feed[info.name] == setting) for case in self.cases):
+                    self._keep(self._mended(replace(self.base, choices={info.name: setting})))
 
     def find_extremes(self, wide_values: bool) -> None:
         """Add odd and least sizes, and values that reach clipping. Other models get them as edge cases."""
@@ -84,10 +84,10 @@ class Search:
             for key, size in larger.items()
         }
         if self.signature.free:
-            paths = {case.taken: case.recipe for case in reversed(self.cases) if case.recipe}
-            for recipe in reversed(paths.values()):
-                self._keep(self.attempt(replace(recipe, sizes=odd, draw=2)))
-                self._keep(next(filter(None, map(self.attempt, self.least(recipe))), None))
+            paths = {case.taken: case.spec for case in reversed(self.cases) if case.spec}
+            for spec in reversed(paths.values()):
+                self._keep(self.attempt(replace(spec, sizes=odd, draw=2)))
+                self._keep(next(filter(None, map(self.attempt, self.least(spec))), None))
         elif self.signature.is_tabular:  # One row a run reaches few of a tree's leaves.
             for draw in range(5, _MOST_CASES):
                 self._keep(self.attempt(replace(self.base, draw=draw)))
@@ -104,31 +104,29 @@ class Search:
         for case in self.cases:
             reached = {branch.node for branch in case.taken}
             for branch in branches:
-                if case.recipe is None or branch.node not in reached or self._has_taken(branch):
+                if case.spec is None or branch.node not in reached or self._has_taken(branch):
                     continue
                 condition = self._nodes[branch.node][1].inputs[0]
-                for recipe in variations_for(condition, self.maker, case.recipe):
-                    if repr(recipe) in self._tried:
+                for spec in variations_for(condition, self.maker, case.spec):
+                    if repr(spec) in self._tried:
                         continue
                     if (attempts := attempts - 1) < 0:
                         return
-                    found = (
-                        self._mended(recipe) if recipe.sizes == case.recipe.sizes else self.attempt(recipe)
-                    )
+                    found = self._mended(spec) if spec.sizes == case.spec.sizes else self.attempt(spec)
                     if found and not all(map(self._has_taken, found.taken)):
                         self._keep(found)
                     if self._has_taken(branch):
                         break
 
     @property
-    def base(self) -> Recipe:
-        assert self.cases[0].recipe is not None
-        return self.cases[0].recipe
+    def base(self) -> FeedSpec:
+        assert self.cases[0].spec is not None
+        return self.cases[0].spec
 
     def unvaried(self) -> list[tuple[str, int]]:
         """Return the label and the value of each size that had only one."""
         tried = [
-            self.signature.with_sums(r.sizes) if r.sums else r.sizes for c in self.cases if (r := c.recipe)
+            self.signature.with_sums(r.sizes) if r.sums else r.sizes for c in self.cases if (r := c.spec)
         ]
         sizes = self.signature.sizes
         return [
@@ -137,17 +135,17 @@ class Search:
             if sizes[key].given is None and len({values[key] for values in tried}) == 1
         ]
 
-    def attempt(self, recipe: Recipe) -> Case | None:
+    def attempt(self, spec: FeedSpec) -> Case | None:
         try:
-            return self._case(recipe) if self.maker.elements(recipe) <= self._most_elements else None
+            return self._case(spec) if self.maker.elements(spec) <= self._most_elements else None
         except RunError:
             return None
 
-    def repaired(self, recipe: Recipe, attempts: int, most_elements: int) -> Case:
-        """Change a recipe until it runs, always going on from the run that got furthest."""
-        leads: dict[int, tuple[RunError, Iterator[Recipe]]] = {}
-        current: Recipe | None = recipe
-        seen = {repr(recipe)}
+    def repaired(self, spec: FeedSpec, attempts: int, most_elements: int) -> Case:
+        """Change a spec until it runs, always going on from the run that got furthest."""
+        leads: dict[int, tuple[RunError, Iterator[FeedSpec]]] = {}
+        current: FeedSpec | None = spec
+        seen = {repr(spec)}
         while current is not None and attempts:
             attempts -= 1
             try:
@@ -165,15 +163,15 @@ class Search:
             seen.add(repr(current))
         raise leads[max(leads)][0]
 
-    def _mended(self, recipe: Recipe, attempts: int = _LATER_ATTEMPTS) -> Case | None:
+    def _mended(self, spec: FeedSpec, attempts: int = _LATER_ATTEMPTS) -> Case | None:
         try:
-            return self.repaired(recipe, attempts, 4 * self.maker.elements(recipe) + 4096)
+            return self.repaired(spec, attempts, 4 * self.maker.elements(spec) + 4096)
         except RunError:
             return None
 
-    def _case(self, recipe: Recipe) -> Case:
-        self._tried.add(repr(recipe))
-        return replace(self._run(self.maker.make(recipe)), recipe=recipe)
+    def _case(self, spec: FeedSpec) -> Case:
+        self._tried.add(repr(spec))
+        return replace(self._run(self.maker.make(spec)), spec=spec)
 
     def _keep(self, case: Case | None) -> None:
         if case is not None and len(self.cases) < _MOST_CASES:
@@ -185,8 +183,8 @@ class Search:
     def _without_nan(self, case: Case) -> Case:
         """Look for values within the domains of the model's logarithms, roots and exponentials."""
         for style in ("positive", "above one", "small"):
-            if _nan_share(case) and case.recipe and case.feed:
-                other = self.attempt(replace(case.recipe, floats=style))
+            if _nan_share(case) and case.spec and case.feed:
+                other = self.attempt(replace(case.spec, floats=style))
                 case = other if other and _nan_share(other) < _nan_share(case) else case
         return case
 
@@ -195,39 +193,39 @@ class Search:
         flags = dict.fromkeys(self._flags, True)
         # Flags go with the sizes, as a decoder's does with its cache. Sizes that had to be mended stay.
         sizes = {key: wanted[key] if size == start[key] else size for key, size in self.base.sizes.items()}
-        recipe = replace(self.base, draw=1)
-        best = self.attempt(replace(recipe, sizes=sizes, choices=flags)) if flags else None
-        best = best or self._mended(replace(recipe, sizes=sizes), 5)
-        recipe = best.recipe if best and best.recipe else recipe
+        spec = replace(self.base, draw=1)
+        best = self.attempt(replace(spec, sizes=sizes, choices=flags)) if flags else None
+        best = best or self._mended(replace(spec, sizes=sizes), 5)
+        spec = best.spec if best and best.spec else spec
         # Sizes that are equal may have to be, so they move together first.
         groups: dict[int, list[str]] = defaultdict(list)
         for key in self.signature.free:
             size = self.signature.sizes[key]
-            if size.given is None and not (recipe.sums and size.terms):
+            if size.given is None and not (spec.sums and size.terms):
                 groups[self.base.sizes[key]].append(key)
         alone = [[key] for keys in groups.values() if len(keys) > 1 for key in keys]
         for keys in [*groups.values(), *alone][:16]:
             old = self.base.sizes[keys[0]]
-            if all(recipe.sizes[key] != old for key in keys):
+            if all(spec.sizes[key] != old for key in keys):
                 continue
             unit = self.signature.sizes[keys[0]].unit
             for new in dict.fromkeys((wanted[keys[0]], old + unit, 2 * old, old // 2 or 3)):
-                changed = replace(recipe, sizes=recipe.sizes | dict.fromkeys(keys, new))
+                changed = replace(spec, sizes=spec.sizes | dict.fromkeys(keys, new))
                 if new != old and (found := self.attempt(changed)):
-                    best, recipe = found, changed
+                    best, spec = found, changed
                     break
-        return best or self.attempt(recipe)
+        return best or self.attempt(spec)
 
-    def least(self, recipe: Recipe) -> Iterator[Recipe]:
+    def least(self, spec: FeedSpec) -> Iterator[FeedSpec]:
         """Yield small sizes, the least first. Edges weigh most in a small input, and 1 broadcasts."""
         sizes = self.signature.sizes
-        open_keys = [k for k in self.signature.free if sizes[k].given is None and recipe.sizes[k] > 1]
+        open_keys = [k for k in self.signature.free if sizes[k].given is None and spec.sizes[k] > 1]
         unmended = [key for key in open_keys if not self.was_mended(key)]
         for keys in filter(None, dict.fromkeys(map(tuple, (open_keys, unmended)))):
             # Two thirds of the stride leaves a remainder at every halving, so windows reach into padding.
             for thirds, floor in ((2, 1), (3, 2), (6, 3)):
                 least = {key: max(sizes[key].unit * thirds // 3, floor) for key in keys}
-                yield replace(recipe, sizes=recipe.sizes | least, draw=4)
+                yield replace(spec, sizes=spec.sizes | least, draw=4)
 
     def was_mended(self, key: str) -> bool:
         """Tell whether the first choice of a size failed, so that it probably cannot vary."""

@@ -13,7 +13,7 @@ from onnx import TypeProto, ValueInfoProto
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Array, dtypes
 from onnxfold.verification.inputs.data_files import DataReader, Sample
-from onnxfold.verification.inputs.specs import declared_dims, tensor_type_in
+from onnxfold.verification.inputs.signature import declared_dims, tensor_type_in
 from onnxfold.verification.options import Data, InterfaceEdits
 from onnxfold.verification.runtime import Values
 

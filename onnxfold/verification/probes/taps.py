@@ -40,7 +40,7 @@ def cut_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) 
     return probe
 
 
-def nudged_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) -> ModelProto:
+def perturbed_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) -> ModelProto:
     """Return a copy that adds a new input, with the suffix STEP, to each of these tensors."""
     probe = exposing(proto, outputs)
     rename_results(probe.graph, {name: name + OWN for name in types})

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from onnxfold.verification.edges import Fault
+from onnxfold.verification.compare.edges import Fault
+from onnxfold.verification.diagnose.pairing import Tolerances
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.pairing import Standard
-from onnxfold.verification.protocol import IfLost
+from onnxfold.verification.messages import IfLost
+from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import RunError, Session, Values
-from onnxfold.verification.subject import Subject
 
 KIND = "default session options"
 _SOURCE = f"{KIND} on the source"
@@ -22,16 +22,21 @@ class DefaultSession:
     """A fault counts only where the source works under these options, so it is loaded only then."""
 
     def __init__(
-        self, reference: Reference, candidate: Subject, outputs: Sequence[str], standard: Standard, label: str
+        self,
+        reference: Reference,
+        candidate: ModelUnderTest,
+        outputs: Sequence[str],
+        tolerances: Tolerances,
+        label: str,
     ) -> None:
         self._reference, self._candidate, self._outputs = reference, candidate, outputs
-        self._standard, self._label = standard, label
+        self._tolerances, self._label = tolerances, label
         self.ran = False
 
     def first_fault(
         self, cases: Sequence[tuple[str, Case]], is_chaotic: bool, lost: Mapping[str, bool]
     ) -> Fault | None:
-        """Each case comes with words for it. `lost` is as in `Job`."""
+        """Each case comes with words for it. `lost` is as in `CheckSetup`."""
         if KIND in lost:
             crashed = lost[KIND] and _SOURCE not in lost and all(self._on_source(c) for _, c in cases)
             return Fault(f"with {KIND}, {self._label} crashes onnxruntime") if crashed else None
@@ -55,17 +60,17 @@ class DefaultSession:
                 return None
             return Fault(f"{self._label} does not run where the other does: {error}")
         self.ran = True
-        subject = self._reference.subject
-        if is_chaotic or subject.random_nodes:
+        source = self._reference.source
+        if is_chaotic or source.random_nodes:
             return None
-        flow = subject.flow
+        flow = source.flow
         stepped = flow.steps.keys() | flow.below(flow.steps)
         for name in self._outputs:
-            yardstick, want = self._standard.yardstick(flow, name), case.outputs[name]
-            gap, tolerance = yardstick.gap(want, got[name]), yardstick.tolerance(want)
-            if name not in stepped and gap.peak > _GROSS * tolerance:
+            tolerance, want = self._tolerances.of(flow, name), case.outputs[name]
+            gap = tolerance.gap(want, got[name])
+            if name not in stepped and gap.peak > _GROSS * tolerance.limit(want):
                 theirs = self._on_source(case)
-                if theirs and self._standard.agree(flow, name, want, theirs[name]):
+                if theirs and self._tolerances.agree(flow, name, want, theirs[name]):
                     return Fault(f"the output {name!r} has {gap}", name)
         return None
 
@@ -73,7 +78,7 @@ class DefaultSession:
     def _source(self) -> Session | None:
         try:
             with self._reference.risking(IfLost(trying=_SOURCE)):
-                return self._reference.subject.default_session()
+                return self._reference.source.default_session()
         except RunError:
             return None
 

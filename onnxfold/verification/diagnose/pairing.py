@@ -3,49 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from onnxfold.verification.flow import Flow
-from onnxfold.verification.measure import Gap, Yardstick
-from onnxfold.verification.options import CheckOptions
+from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.runtime import Values
-from onnxfold.verification.subject import Subject
+from onnxfold.verification.tolerance import Gap, Tolerance, Tolerances
 
 _MOST_GUESSES = 8
 _MOST_ELEMENTS = 100_000_000  # Held at once from each model.
 
 
-@dataclass(frozen=True)
-class Standard:
-    """How tensors are judged in one comparison."""
-
-    options: CheckOptions
-    foreign: bool = False
-    lowered: float = 0.0  # The rounding of the candidate's floats, where they are narrower by design.
-    extreme: bool = False  # The inputs are an edge case, on which the source itself may overflow.
-
-    @property
-    def is_strict(self) -> bool:
-        """The user's own tolerance is never stretched."""
-        return self.options.rtol is not None or self.options.atol is not None
-
-    def yardstick(self, flow: Flow, name: str) -> Yardstick:
-        rounding = max(flow.rounding.get(name, 0.0), self.lowered)
-        rtol, atol = self.options.rtol, self.options.atol
-        return Yardstick(rounding, name in flow.squashed, rtol, atol, bool(self.lowered), self.extreme)
-
-    def agree(self, flow: Flow, name: str, want: Any, got: Any) -> bool:
-        yardstick = self.yardstick(flow, name)
-        return yardstick.gap(want, got).peak <= yardstick.tolerance(want)
-
-
 class Trace:
     """A source along the path of one feed, with as many of its inner tensors as memory allows."""
 
-    def __init__(self, source: Subject, feed: Values, outputs: Sequence[str], is_small: bool) -> None:
+    def __init__(self, source: ModelUnderTest, feed: Values, outputs: Sequence[str], is_small: bool) -> None:
         self.feed, self.source = feed, source.along_path_of(feed)
         flow = self.source.flow
         inner = [name for name in flow.parents if name not in flow.containers and name not in feed]
@@ -74,12 +47,14 @@ def _thinned(sizes: dict[str, int]) -> list[str]:
 class Pairing:
     """`want` has the source's values and `got` the candidate's. `gaps` follows the source's order."""
 
-    def __init__(self, trace: Trace, candidate: Subject, outputs: Sequence[str], standard: Standard) -> None:
+    def __init__(
+        self, trace: Trace, candidate: ModelUnderTest, outputs: Sequence[str], tolerances: Tolerances
+    ) -> None:
         self.source, self.feed, self.want = trace.source, trace.feed, trace.values
         self.candidate = candidate.along_path_of(self.feed)
-        self.outputs, self._standard = outputs, standard
-        self.foreign, self.is_lowered = standard.foreign, bool(standard.lowered)
-        self.is_strict = standard.is_strict
+        self.outputs, self._tolerances = outputs, tolerances
+        self.foreign, self.acceptance = tolerances.foreign, tolerances.acceptance
+        self.is_strict = tolerances.is_strict
         self._blind: dict[str, bool] = {}
         self._fetch(self._squashed_inputs())
         if self.foreign and (moved := self._moved_names()):
@@ -97,7 +72,7 @@ class Pairing:
     def _squashed_inputs(self) -> dict[str, str]:
         """Pair what goes into the same Sigmoid or Tanh, whatever its names: only that can show damage."""
         ours, theirs = (
-            {(n.op, n.output.name): n.inputs[0].name for n in s.model.graph if n.op in ("Sigmoid", "Tanh")}
+            {(n.op, n.output.name): n.inputs[0].name for n in s.ir.graph if n.op in ("Sigmoid", "Tanh")}
             for s in (self.source, self.candidate)
         )
         inner = self.candidate.flow.parents.keys() - set(self.outputs)
@@ -113,37 +88,35 @@ class Pairing:
     def _moved_names(self) -> dict[str, str]:
         """Find tensors that kept an early name for what the source computes later, as fused nodes do."""
         moved: dict[str, str] = {}
-        differing = [
-            n for n, gap in self.gaps.items() if gap.peak > self.tolerance(n) and n not in self.outputs
-        ]
+        differing = [n for n, gap in self.gaps.items() if gap.peak > self.limit(n) and n not in self.outputs]
         for name in differing:
             vanished = self.source.flow.below([name], stop_at=self.gaps) - self.gaps.keys()
             for later in sorted(vanished & self.want.keys() - set(moved.values()))[:_MOST_GUESSES]:
-                if self.gap(later, self.got[name]).peak <= self.tolerance(later) and not self.is_blind(later):
+                if self.gap(later, self.got[name]).peak <= self.limit(later) and not self.is_blind(later):
                     moved[name] = later
         return moved
 
-    def _yardstick(self, name: str) -> Yardstick:
-        return self._standard.yardstick(self.source.flow, name)
+    def _tolerance(self, name: str) -> Tolerance:
+        return self._tolerances.of(self.source.flow, name)
 
     def gap(self, name: str, value: Any) -> Gap:
-        return self._yardstick(name).gap(self.want[name], value)
+        return self._tolerance(name).gap(self.want[name], value)
 
-    def tolerance(self, name: str) -> float:
-        return self._yardstick(name).tolerance(self.want[name])
+    def limit(self, name: str) -> float:
+        return self._tolerance(name).limit(self.want[name])
 
     def rounding(self, name: str) -> float:
-        return self._yardstick(name).rounding_for(self.want.get(name, self.feed.get(name)))
+        return self._tolerance(name).rounding_for(self.want.get(name, self.feed.get(name)))
 
     def source_rounding(self, name: str) -> float:
         value = self.want.get(name, self.feed.get(name))
-        return Yardstick(self.source.flow.rounding.get(name, 0.0)).rounding_for(value)
+        return Tolerance(self.source.flow.rounding.get(name, 0.0)).rounding_for(value)
 
     def is_blind(self, name: str) -> bool:
-        if self._standard.extreme:  # Flat values are then expected, and only the outputs matter.
+        if self._tolerances.extreme:  # Flat values are then expected, and only the outputs matter.
             return False
         if name not in self._blind:
-            self._blind[name] = self._yardstick(name).is_blind(self.want[name])
+            self._blind[name] = self._tolerance(name).is_blind(self.want[name])
         return self._blind[name]
 
     @cached_property

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxfold.verification.diagnosis import Finding, diagnose, diagnose_extremes
-from onnxfold.verification.flow import HEAD_DEPTH
-from onnxfold.verification.heads import Heads
+from onnxfold.verification.compare.heads import Heads
+from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose, diagnose_extremes
+from onnxfold.verification.diagnose.pairing import Pairing, Tolerances, Trace
 from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, SPLIT, EdgeCase
-from onnxfold.verification.measure import is_float
-from onnxfold.verification.pairing import Pairing, Standard, Trace
-from onnxfold.verification.protocol import IfLost
+from onnxfold.verification.messages import IfLost
+from onnxfold.verification.probes.flow import HEAD_DEPTH
+from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import RunError, Session, Values
-from onnxfold.verification.subject import Subject
+from onnxfold.verification.tolerance import is_float
 
 
 class Fault(NamedTuple):
@@ -31,10 +31,15 @@ class EdgeComparison:
     """Only a difference that is shown to be the candidate's is a fault. One left open is not covered."""
 
     def __init__(
-        self, reference: Reference, candidate: Subject, outputs: Sequence[str], standard: Standard, label: str
+        self,
+        reference: Reference,
+        candidate: ModelUnderTest,
+        outputs: Sequence[str],
+        tolerances: Tolerances,
+        label: str,
     ) -> None:
         self._reference, self._candidate, self._outputs = reference, candidate, outputs
-        self._standard, self._label = standard, label
+        self._tolerances, self._label = tolerances, label
         self._is_chaotic = False
         self.ran: list[EdgeCase] = []  # The candidate ran on these as a whole.
         self.covered: dict[str, None] = {}
@@ -44,7 +49,7 @@ class EdgeComparison:
         """`is_chaotic`: the model is known to magnify rounding, so each run would need a diagnosis."""
         self._is_chaotic = is_chaotic
         edges = self._reference.edge_cases
-        if self._standard.lowered:  # Half precision is chosen for the ranges of ordinary data.
+        if not self._tolerances.acceptance.extremes:
             edges = [edge for edge in edges if edge.style is None and edge.kind != LONG]
         if edges:
             session.rewind()
@@ -58,7 +63,7 @@ class EdgeComparison:
         return None
 
     def _failure(self, edge: EdgeCase, error: RunError) -> Fault | None:
-        if error.exhausted or is_known_limit(edge, error, self._standard):
+        if error.exhausted or is_known_limit(edge, error, self._tolerances):
             self.not_covered[f"{edge.kind}, on which {self._label} stops at {error}"] = None
             return None
         return Fault(f"{self._label} does not run where the other does: {error}")
@@ -79,7 +84,7 @@ class EdgeComparison:
         if self._is_chaotic and not is_light:
             return self._on_heads(edge)
         self._is_chaotic = True
-        return self._diagnosed(edge, reference.subject, self._candidate, self._outputs, differing[0])
+        return self._diagnosed(edge, reference.source, self._candidate, self._outputs, differing[0])
 
     def _on_heads(self, edge: EdgeCase) -> Fault | None:
         heads = self._heads
@@ -109,50 +114,55 @@ class EdgeComparison:
         reference = self._reference
         with suppress(RunError):
             heads = Heads(
-                reference.subject, self._candidate, HEAD_DEPTH, reference.cases[0].feed, self._standard
+                reference.source, self._candidate, HEAD_DEPTH, reference.cases[0].feed, self._tolerances
             )
             if heads.outputs and heads.sessions:
                 return heads
         return None
 
     def _differing(self, edge: EdgeCase, want: Values, got: Values) -> list[str]:
-        standard, flow = self._standard_for(edge), self._reference.subject.flow
-        return [name for name in got if not standard.agree(flow, name, want[name], got[name])]
+        tolerances, flow = self._tolerances_for(edge), self._reference.source.flow
+        return [name for name in got if not tolerances.agree(flow, name, want[name], got[name])]
 
-    def _standard_for(self, edge: EdgeCase) -> Standard:
-        return replace(self._standard, extreme=edge.style is not None or edge.kind == EMPTY)
+    def _tolerances_for(self, edge: EdgeCase) -> Tolerances:
+        return replace(self._tolerances, extreme=edge.style is not None or edge.kind == EMPTY)
 
     def _diagnosed(
-        self, edge: EdgeCase, source: Subject, candidate: Subject, outputs: Sequence[str], differing: str
+        self,
+        edge: EdgeCase,
+        source: ModelUnderTest,
+        candidate: ModelUnderTest,
+        outputs: Sequence[str],
+        differing: str,
     ) -> Fault | None:
         try:
             with self._reference.risking(IfLost(trying=edge.kind)):
                 trace = Trace(source, edge.feed, outputs, edge.case is not None and edge.case.is_quick)
-                pairing = Pairing(trace, candidate, outputs, self._standard_for(edge))
-                finding = (
+                pairing = Pairing(trace, candidate, outputs, self._tolerances_for(edge))
+                diagnosis = (
                     diagnose(pairing) if edge.style is None else diagnose_extremes(pairing, edge.is_exact)
                 )
         except RunError as error:
             if edge.style is None and not error.exhausted:
                 return Fault(f"the tensor {differing!r} differs", differing)
-            finding = Finding("unverified", differing, "inner tensors could not be read")
-        if finding.status == "mismatch":
-            return Fault(f"the tensor {finding.tensor!r} has {finding.detail}", finding.tensor)
-        if finding.status == "unverified":
+            diagnosis = Diagnosis("unverified", differing, "inner tensors could not be read")
+        if diagnosis.status == "mismatch":
+            return Fault(f"the tensor {diagnosis.tensor!r} has {diagnosis.detail}", diagnosis.tensor)
+        if diagnosis.status == "unverified":
             self.not_covered[
-                f"{edge.kind}: the models differ at {finding.tensor!r}, but {finding.detail}"
+                f"{edge.kind}: the models differ at {diagnosis.tensor!r}, but {diagnosis.detail}"
             ] = None
         else:
             self.covered[edge.kind] = None
         return None
 
 
-def is_known_limit(edge: EdgeCase, error: RunError, standard: Standard) -> bool:
+def is_known_limit(edge: EdgeCase, error: RunError, tolerances: Tolerances) -> bool:
     """Tell whether onnxruntime refuses this input, loudly, in any model of the form that was asked for."""
     if edge.kind == EMPTY:
         return error.operator == "Attention"
     # It plans the buffers of its own float16 casts by the names of dims.
-    return edge.kind == SPLIT and bool(standard.lowered) and "re-use buffer" in error.cause
+    return edge.kind == SPLIT and bool(tolerances.acceptance.rounding) and "re-use buffer" in error.cause
 
 
 def _lost_numbers(want: Values, got: Values) -> Fault | None:

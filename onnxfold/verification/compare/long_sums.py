@@ -5,15 +5,15 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from onnxfold.verification.edges import Fault
-from onnxfold.verification.heads import Heads
+from onnxfold.verification.compare.edges import Fault
+from onnxfold.verification.compare.heads import Heads
+from onnxfold.verification.diagnose.pairing import Tolerances
+from onnxfold.verification.inputs.feeds import FeedSpec
 from onnxfold.verification.inputs.search import Search
-from onnxfold.verification.inputs.values import Recipe
-from onnxfold.verification.measure import is_float
-from onnxfold.verification.pairing import Standard
 from onnxfold.verification.probes import taps
+from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.runtime import RunError, Values
-from onnxfold.verification.subject import Subject
+from onnxfold.verification.tolerance import is_float
 
 KIND = "a sum of millions of terms"
 _TERMS = 1 << 22
@@ -22,24 +22,26 @@ _MOST_KEYS = 3
 _MARGIN = 4
 
 
-def first_fault(source: Subject, candidate: Subject, search: Search, standard: Standard) -> Fault | None:
+def first_fault(
+    source: ModelUnderTest, candidate: ModelUnderTest, search: Search, tolerances: Tolerances
+) -> Fault | None:
     """Run the part before any learned layer, if the models sum in different ways there."""
     if source.flow.early_sums == candidate.flow.early_sums:
         return None
     signature, base = search.signature, search.base
     keys = [key for key in signature.free if signature.sizes[key].given is None]
     with suppress(RunError):
-        heads = Heads(source, candidate, 0, search.cases[0].feed, standard)
+        heads = Heads(source, candidate, 0, search.cases[0].feed, tolerances)
         for key in keys[::-1][:_MOST_KEYS] if heads.outputs else ():
             with suppress(RunError):
                 least = replace(base, sizes=base.sizes | dict.fromkeys(keys, 1))
                 feed = _long_feed(heads.source, search, least, key)
-                if feed and (fault := _fault_on(heads, feed, standard)):
+                if feed and (fault := _fault_on(heads, feed, tolerances)):
                     return fault
     return None
 
 
-def _long_feed(head: Subject, search: Search, least: Recipe, key: str) -> Values | None:
+def _long_feed(head: ModelUnderTest, search: Search, least: FeedSpec, key: str) -> Values | None:
     """Return None unless the tensors grow no faster than the axis."""
 
     def feed_at(length: int) -> Values:
@@ -56,17 +58,17 @@ def _long_feed(head: Subject, search: Search, least: Recipe, key: str) -> Values
     return feed_at(min(_TERMS, _MOST_ELEMENTS * 64 // (double - short)))
 
 
-def _fault_on(heads: Heads, feed: Values, standard: Standard) -> Fault | None:
+def _fault_on(heads: Heads, feed: Values, tolerances: Tolerances) -> Fault | None:
     """Either model may be the less exact, so the source in float64 decides."""
     flow = heads.source.flow
     want, got = (session.run(feed, heads.outputs) for session in heads.sessions)
-    names = [n for n in want if is_float(want[n]) and not standard.agree(flow, n, want[n], got[n])]
+    names = [n for n in want if is_float(want[n]) and not tolerances.agree(flow, n, want[n], got[n])]
     if not names:
         return None
     exact = heads.source.session(taps.in_double(heads.source.up_to(names).proto)).run(feed, names)
     for name in names:
-        yardstick, truth = standard.yardstick(flow, name), exact[name].astype(want[name].dtype)
-        ours, theirs = yardstick.gap(truth, want[name]), yardstick.gap(truth, got[name])
-        if theirs.peak > _MARGIN * (yardstick.tolerance(truth) + ours.peak):
+        tolerance, truth = tolerances.of(flow, name), exact[name].astype(want[name].dtype)
+        ours, theirs = tolerance.gap(truth, want[name]), tolerance.gap(truth, got[name])
+        if theirs.peak > _MARGIN * (tolerance.limit(truth) + ours.peak):
             return Fault(f"on {KIND}, the tensor {name!r} has {theirs}", name)
     return None

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxfold.ir import Array
+from onnxfold.verification.acceptance import EQUAL, Acceptance
+from onnxfold.verification.options import CheckOptions
+from onnxfold.verification.probes.flow import Flow
 
 _SINGLE = 2.0**-23
 # By the rounding of the arithmetic. Each leaves room for a few hundred layers of it to add up.
@@ -30,21 +33,21 @@ class Gap(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Tolerance:
     """Judges one tensor. `rounding` is the relative spacing of the floats that led to it."""
 
     rounding: float
     squashed: bool = False
     rtol: float | None = None
     atol: float | None = None
-    lowered: bool = False  # The other model computes in half precision by design.
+    acceptance: Acceptance = EQUAL
     extreme: bool = False  # On such inputs the source may overflow, and the other model need not.
 
     def rounding_for(self, value: Any) -> float:
         own = float(np.finfo(value.dtype).eps) if is_float(value) else 0.0
         return max(self.rounding, own) or _SINGLE
 
-    def tolerance(self, want: Any) -> float:
+    def limit(self, want: Any) -> float:
         if self.atol is not None and (self.rtol == 0 or _is_discrete(want)):
             return self.atol
         return 0.0 if _is_discrete(want) else self._rtol(want)
@@ -52,8 +55,7 @@ class Yardstick:
     def _rtol(self, want: Any) -> float:
         rounding = self.rounding_for(want)
         automatic = next(tolerance for limit, tolerance in _TOLERANCES if rounding <= limit)
-        if self.lowered:
-            automatic = min(2 * automatic, _TOLERANCES[-1][1])
+        automatic = min(self.acceptance.slack * automatic, _TOLERANCES[-1][1])
         return automatic if self.rtol is None else self.rtol
 
     def gap(self, want: Any, got: Any) -> Gap:
@@ -75,7 +77,7 @@ class Yardstick:
         return max((self.gap(a, b) for a, b in zip(want, got, strict=True)), default=Gap())
 
     def _between_arrays(self, want: Array, got: Array) -> Gap:
-        same_type = want.dtype == got.dtype or (self.lowered and is_float(want) and is_float(got))
+        same_type = want.dtype == got.dtype or (self.acceptance.rounding and is_float(want) and is_float(got))
         if want.shape != got.shape or not same_type:
             return _unlike(f"{_describe(want)} against {_describe(got)}")
         if is_float(want) and want.dtype == got.dtype and np.array_equal(_bits(want), _bits(got)):
@@ -96,7 +98,7 @@ class Yardstick:
             lowest = np.finfo(want.dtype).min
             unlike = (np.maximum(a, lowest) != np.maximum(b, lowest)) & ~(np.isnan(a) & np.isnan(b))
             if (unlike & ~finite & (np.isfinite(a) if self.extreme else True)).any():
-                return Gap(math.inf, float(np.mean(unlike)), _NON_FINITE)
+                return Gap(math.inf, float(np.mean(unlike)), "NaN or Inf in other places")
             a, b = a[finite], b[finite]
         return self._between_finite(a, b, want) if a.size else Gap()
 
@@ -107,7 +109,7 @@ class Yardstick:
             floor = 4 * self.rounding_for(want) / (rtol or 1) if self.squashed else 0.0
             smallest = float(np.finfo(want.dtype).tiny)
             scale = max(_typical(magnitudes), floor, smallest)
-            if self.lowered and self.rtol is None:
+            if self.acceptance.metric == "norm" and self.rtol is None:
                 return _overall(errors, magnitudes, scale)
             errors /= magnitudes + scale
         elif rtol:  # The same as numpy's allclose.
@@ -136,7 +138,28 @@ class Yardstick:
         return bool(np.all((finite == np.rint(finite)) & (np.abs(finite) < 1e5)))
 
 
-_NON_FINITE = "NaN or Inf in other places"
+@dataclass(frozen=True)
+class Tolerances:
+    """The tolerance of each tensor in one comparison."""
+
+    options: CheckOptions
+    foreign: bool = False
+    acceptance: Acceptance = EQUAL
+    extreme: bool = False  # The inputs are an edge case, on which the source itself may overflow.
+
+    @property
+    def is_strict(self) -> bool:
+        """The user's own tolerance is never stretched."""
+        return self.options.rtol is not None or self.options.atol is not None
+
+    def of(self, flow: Flow, name: str) -> Tolerance:
+        rounding = max(flow.rounding.get(name, 0.0), self.acceptance.rounding)
+        rtol, atol = self.options.rtol, self.options.atol
+        return Tolerance(rounding, name in flow.squashed, rtol, atol, self.acceptance, self.extreme)
+
+    def agree(self, flow: Flow, name: str, want: Any, got: Any) -> bool:
+        tolerance = self.of(flow, name)
+        return tolerance.gap(want, got).peak <= tolerance.limit(want)
 
 
 def is_float(value: Any) -> bool:

@@ -17,7 +17,7 @@ _IR_VERSION = 10
 _MAX_SESSIONS = 64
 
 
-class Runtime:
+class NodeEvaluator:
     """Keeps a session for each form of node, so that a thousand alike cost one load."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Runtime:
 
     def _session(self, model: bytes) -> Any:
         if model not in self._sessions:
-            from onnxfold.evaluate.ort import onnxruntime
+            from onnxfold.runtimes.ort import onnxruntime
 
             options = onnxruntime.SessionOptions()
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

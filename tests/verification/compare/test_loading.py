@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxfold.verification import InterfaceEdits, runtime
+from onnxfold.verification import FLOAT16, runtime
 from onnxfold.verification.runtime import DEFAULT_OPTIONS, RunError
 from tests.support import normal, parse
 from tests.verification.helpers import status, verdict
@@ -80,4 +80,4 @@ def test_outputs_that_are_never_numbers_are_unverified():
 def test_a_model_of_constants_in_half_precision():
     source = parse("() => (float[2] y) { y = Identity(k) }", {"k": normal(2)})
     folded = parse("() => (float[2] y) {}", {"y": normal(2)})
-    assert status(source, folded, foreign=False, edits=InterfaceEdits(half=True)) == "verified"
+    assert status(source, folded, foreign=False, acceptance=FLOAT16) == "verified"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxfold.verification import InterfaceEdits
+from onnxfold.verification import FLOAT16
 from tests.support import normal, parse
 from tests.verification.helpers import status, verdict
 
@@ -117,7 +117,7 @@ def root_of_square(scale, half):
     return parse(f"(float[N, 64] x) => (float[N, 64] y) {{ {text} }}", {"k": factor})
 
 
-@pytest.mark.parametrize("how", [{"foreign": True}, {"foreign": False, "edits": InterfaceEdits(half=True)}])
+@pytest.mark.parametrize("how", [{"foreign": True}, {"foreign": False, "acceptance": FLOAT16}])
 def test_float16_passes_at_its_tolerance_unless_it_overflows(how):
     assert status(root_of_square(3, False), root_of_square(3, True), **how) == "verified"
     assert status(root_of_square(3, False), root_of_square(3.2, True), **how) == "mismatch"

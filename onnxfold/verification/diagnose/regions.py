@@ -10,20 +10,20 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from onnxfold.ir import Array, dtypes
-from onnxfold.verification.measure import Gap
-from onnxfold.verification.nudging import allowance, nudge
-from onnxfold.verification.pairing import Pairing
+from onnxfold.verification.diagnose.pairing import Pairing
+from onnxfold.verification.diagnose.perturbation import allowance, perturb
 from onnxfold.verification.probes import taps
 from onnxfold.verification.runtime import RunError, Values
+from onnxfold.verification.tolerance import Gap
 
 _DRAWS = 2
 _UNSTEADY = 0.05  # The mean movement past which agreeing with a region's movement proves nothing.
 _RENAMED = 1e-2  # A smaller difference is damage, not a name that was used again.
 _MERGES = 2
-_FLIP_MARGIN = 4  # A flip is as large as the one that a nudge causes, only rarer or more common.
+_FLIP_MARGIN = 4  # A flip is as large as the one that a perturbation causes, only rarer or more common.
 
 
-class Regions:
+class RegionComparison:
     """A region computes one of `names` from the nearest others. Only those that lead to `standing` count."""
 
     def __init__(self, pairing: Pairing, names: Sequence[str], standing: Sequence[str]) -> None:
@@ -62,7 +62,7 @@ class Regions:
         return {name: gap for name, gap in first.items() if name in causes} or faults
 
     def _faults(self, cuts: Sequence[str], witnesses: Collection[str] = ()) -> dict[str, Gap]:
-        """`witnesses` must agree outright: nudges could excuse the very difference that they are to clear."""
+        """`witnesses` must agree outright: perturbing could excuse the very difference in question."""
         pairing = self._pairing
         try:
             computed = self._run_candidate(cuts)
@@ -75,9 +75,7 @@ class Regions:
             computed = self._run_candidate(cuts)
         self.values = computed | self.values
         gaps = {name: pairing.gap(name, value) for name, value in computed.items()}
-        suspects = [
-            name for name in pairing.gaps if name in gaps and gaps[name].peak > pairing.tolerance(name)
-        ]
+        suspects = [name for name in pairing.gaps if name in gaps and gaps[name].peak > pairing.limit(name)]
         fed = pairing.feed.keys() | set(cuts)
         movable = [name for name in suspects if name not in witnesses and not self._is_same_step(name, fed)]
         moved = dict.fromkeys(suspects, Gap()) | (self._movement(cuts, movable) if movable else {})
@@ -85,7 +83,7 @@ class Regions:
         self.unsteady = []
         for name in suspects:
             margin = allowance(pairing.rounding(name)).margin
-            tolerance, gap = pairing.tolerance(name), gaps[name]
+            tolerance, gap = pairing.limit(name), gaps[name]
             # The mean tells a few flipped roundings from a step that every element takes.
             most_peak = (min(margin, _FLIP_MARGIN) if name in pairing.after_step else margin) * moved[
                 name
@@ -100,7 +98,7 @@ class Regions:
         """Nothing can flip where both models give the same data straight to the same rounding node."""
         ours, theirs = self._pairing.source.flow, self._pairing.candidate.flow
         op = ours.steps.get(name)
-        is_alike = op is not None and op == theirs.steps.get(name) and not self._pairing.is_lowered
+        is_alike = op is not None and op == theirs.steps.get(name) and not self._pairing.acceptance.rounding
         return is_alike and ours.parents[name] == theirs.parents[name] and fed.issuperset(ours.parents[name])
 
     def _may_be_one_flip(self, name: str) -> bool:
@@ -119,7 +117,7 @@ class Regions:
         return _by_plain_name(session.run(pairing.feed | fed, names))
 
     def _movement(self, cuts: Sequence[str], suspects: Sequence[str]) -> dict[str, Gap]:
-        """Measure how far these regions of the source move when their inputs are nudged, both ways."""
+        """Measure how far these regions of the source move when their inputs are perturbed, both ways."""
         pairing, source = self._pairing, self._pairing.source
         fed = {name: pairing.want[name] for name in cuts}
         read = source.flow.above(suspects, stop_at=fed)
@@ -129,13 +127,13 @@ class Regions:
         moved = dict.fromkeys(suspects, Gap())
         for draw in range(2 * _DRAWS):
             sign = (-1) ** draw
-            nudged = {
-                n: nudge(feed[n], allowance(pairing.rounding(n)).nudge, draw // 2, sign)
+            perturbed = {
+                n: perturb(feed[n], allowance(pairing.rounding(n)).share, draw // 2, sign)
                 for n in read
                 if n in feed
             }
             session.rewind()
-            for name, value in _by_plain_name(session.run(feed | nudged, names)).items():
+            for name, value in _by_plain_name(session.run(feed | perturbed, names)).items():
                 gap = pairing.gap(name, value)
                 moved[name] = Gap(max(moved[name].peak, gap.peak), max(moved[name].mean, gap.mean))
         return moved

@@ -7,18 +7,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from onnxfold.verification.acceptance import Acceptance
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
 from onnxfold.verification.verdict import Verdict
 
 OUT_OF_MEMORY_STATUS = 86
 
 
-class Job(NamedTuple):
+class CheckSetup(NamedTuple):
     """The first message to a worker."""
 
     source: Path
     options: CheckOptions
     edits: InterfaceEdits
+    acceptance: Acceptance
     foreign: bool
     cautious: bool = False  # Leave out the unusual inputs, since one may have crashed onnxruntime.
     lost: Mapping[str, bool] = {}  # What earlier workers died `trying`, and whether by a crash.

@@ -1,4 +1,4 @@
-"""Make a feed from a recipe. The same recipe and seed give the same feed."""
+"""Make a feed from a spec. The same spec and seed give the same feed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TypeProto
 
 from onnxfold.ir import Array, dtypes
-from onnxfold.verification.inputs.specs import InputSpec, Signature, Sizes
+from onnxfold.verification.inputs.signature import InputInfo, Signature, Sizes
 from onnxfold.verification.runtime import Values
 
 FloatStyle = Literal[
@@ -41,7 +41,7 @@ _OFFSET = 1000.0
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FeedSpec:
     sizes: Sizes
     draw: int = 0
     floats: FloatStyle = "normal"
@@ -59,48 +59,48 @@ class FeedMaker:
     def __init__(self, signature: Signature, seed: int, pins: Mapping[str, Any]) -> None:
         self.signature, self._seed, self.pins = signature, seed, pins
 
-    def shapes(self, recipe: Recipe) -> dict[str, Shape]:
-        sizes = self.signature.with_sums(recipe.sizes) if recipe.sums else recipe.sizes
+    def shapes(self, spec: FeedSpec) -> dict[str, Shape]:
+        sizes = self.signature.with_sums(spec.sizes) if spec.sums else spec.sizes
         return {
-            spec.name: _OPEN_SIZES[: recipe.rank] if spec.dims is None else tuple(
-                dim if isinstance(dim, int) else recipe.dims.get((spec.name, axis), sizes[dim])
-                for axis, dim in enumerate(spec.dims)
+            info.name: _OPEN_SIZES[: spec.rank] if info.dims is None else tuple(
+                dim if isinstance(dim, int) else spec.dims.get((info.name, axis), sizes[dim])
+                for axis, dim in enumerate(info.dims)
             )
-            for spec in self.signature.inputs
+            for info in self.signature.inputs
         }  # fmt: skip
 
-    def elements(self, recipe: Recipe) -> int:
-        return sum(map(math.prod, self.shapes(recipe).values()))
+    def elements(self, spec: FeedSpec) -> int:
+        return sum(map(math.prod, self.shapes(spec).values()))
 
-    def make(self, recipe: Recipe) -> Values:
-        shapes = self.shapes(recipe)
+    def make(self, spec: FeedSpec) -> Values:
+        shapes = self.shapes(spec)
         feed: Values = {}
-        for spec in self.signature.inputs:
-            if spec.name in self.pins:
-                feed[spec.name] = np.asarray(self.pins[spec.name], dtypes.to_numpy(spec.dtype))
+        for info in self.signature.inputs:
+            if info.name in self.pins:
+                feed[info.name] = np.asarray(self.pins[info.name], dtypes.to_numpy(info.dtype))
                 continue
-            random = np.random.default_rng([self._seed, recipe.draw, zlib.crc32(ascii(spec.name).encode())])
-            feed[spec.name] = _Filler(self.signature, spec, recipe, shapes, random).value(spec.type)
+            random = np.random.default_rng([self._seed, spec.draw, zlib.crc32(ascii(info.name).encode())])
+            feed[info.name] = _Filler(self.signature, info, spec, shapes, random).value(info.type)
         return feed
 
 
-def takes_edge_values(spec: InputSpec) -> bool:
+def takes_edge_values(info: InputInfo) -> bool:
     """Tell whether an input holds plain numbers, as opposed to indices, masks, sizes or categories."""
-    role = spec.role
-    is_number = spec.dtype in dtypes.FLOATS or (spec.dtype in dtypes.INTEGERS and any(spec.bounds))
+    role = info.role
+    is_number = info.dtype in dtypes.FLOATS or (info.dtype in dtypes.INTEGERS and any(info.bounds))
     has_role = role.is_mask or role.is_length or role.is_position or role.indexes or role.operand_of
-    return is_number and not (has_role or role.table_size or role.resizes or settings_of(spec))
+    return is_number and not (has_role or role.table_size or role.resizes or settings_of(info))
 
 
-def settings_of(spec: InputSpec) -> Sequence[Any]:
+def settings_of(info: InputInfo) -> Sequence[Any]:
     """Return the values worth trying for a flag, or for a number that is compared with constants."""
-    if spec.dims is None or any(dim != 1 for dim in spec.dims) or not spec.type.HasField("tensor_type"):
+    if info.dims is None or any(dim != 1 for dim in info.dims) or not info.type.HasField("tensor_type"):
         return ()
-    if spec.dtype == dtypes.BOOL:
+    if info.dtype == dtypes.BOOL:
         return (False, True)
-    if spec.dtype == dtypes.STRING or not spec.role.compared or spec.role.is_length:
+    if info.dtype == dtypes.STRING or not info.role.compared or info.role.is_length:
         return ()
-    values = spec.role.compared[:12]
+    values = info.role.compared[:12]
     # Half of a rate or a size is the likeliest to be valid too.
     others = (max(values) // 2, min(values) - 1, max(values) + 1)
     return [
@@ -112,62 +112,62 @@ def settings_of(spec: InputSpec) -> Sequence[Any]:
 @dataclass
 class _Filler:
     signature: Signature
-    spec: InputSpec
-    recipe: Recipe
+    info: InputInfo
+    spec: FeedSpec
     shapes: Mapping[str, Shape]
     random: np.random.Generator
 
     def value(self, declared: TypeProto) -> Any:
         kind = declared.WhichOneof("value")
         if kind == "optional_type":
-            return None if self.recipe.draw % 2 else self.value(declared.optional_type.elem_type)
+            return None if self.spec.draw % 2 else self.value(declared.optional_type.elem_type)
         if kind == "sequence_type":
-            return [self.value(declared.sequence_type.elem_type) for _ in range(3 + self.recipe.draw % 2)]
+            return [self.value(declared.sequence_type.elem_type) for _ in range(3 + self.spec.draw % 2)]
         if kind == "map_type":
             return self._map(declared.map_type)
-        dtype = dtypes.to_numpy(self.spec.dtype or dtypes.FLOAT)
+        dtype = dtypes.to_numpy(self.info.dtype or dtypes.FLOAT)
         with np.errstate(all="ignore"):
-            return np.asarray(self._tensor(self.shapes[self.spec.name])).astype(dtype)
+            return np.asarray(self._tensor(self.shapes[self.info.name])).astype(dtype)
 
     def _map(self, declared: TypeProto.Map) -> dict[Any, Any]:
-        known = self.spec.columns[0].categories if self.spec.columns else []
+        known = self.info.columns[0].categories if self.info.columns else []
         keys = known or (_WORDS[:3] if declared.key_type == dtypes.STRING else range(3))
         kind = declared.value_type.tensor_type.elem_type
         convert = str if kind == dtypes.STRING else float if kind in dtypes.FLOATS else int
         return {key: convert(self.random.uniform(0, 5)) for key in keys}
 
     def _tensor(self, shape: Shape) -> Array:
-        spec = self.spec
-        if spec.name in self.recipe.choices:
-            return np.resize(self.recipe.choices[spec.name], shape)
+        info = self.info
+        if info.name in self.spec.choices:
+            return np.resize(self.spec.choices[info.name], shape)
         if 0 in shape:
             return np.zeros(shape)
-        if settings := settings_of(spec):
+        if settings := settings_of(info):
             return np.full(shape, settings[0])
-        if spec.role.is_mask and self.recipe.ints == "by role" and shape:
+        if info.role.is_mask and self.spec.ints == "by role" and shape:
             return self._mask(shape)
-        if spec.role.resizes:
+        if info.role.resizes:
             return self._resize_operand(shape)
-        if self.recipe.floats in _EDGE_STYLES and takes_edge_values(spec) and not self._is_setting(shape):
+        if self.spec.floats in _EDGE_STYLES and takes_edge_values(info) and not self._is_setting(shape):
             return self._edge_values(shape)
         values = self._generic(shape)
-        for position, column in enumerate(spec.columns):
-            part = values[..., position] if len(spec.columns) > 1 else values
+        for position, column in enumerate(info.columns):
+            part = values[..., position] if len(info.columns) > 1 else values
             if (sample := column.sample(part.size, self.random)) is not None:
                 part[...] = sample.reshape(part.shape)
         return values
 
     def _generic(self, shape: Shape) -> Array:
-        spec, random = self.spec, self.random
-        if spec.dtype == dtypes.BOOL:
+        info, random = self.info, self.random
+        if info.dtype == dtypes.BOOL:
             return np.array(random.random(shape) < 0.5)
-        if spec.dtype == dtypes.STRING:
-            words = spec.role.compared + list(_WORDS) if self.recipe.ints == "by role" else list("1234")
+        if info.dtype == dtypes.STRING:
+            words = info.role.compared + list(_WORDS) if self.spec.ints == "by role" else list("1234")
             return np.array(random.choice(np.array(words, object), shape), object)
-        is_whole = spec.dtype in dtypes.INTEGERS or spec.role.table_size is not None
+        is_whole = info.dtype in dtypes.INTEGERS or info.role.table_size is not None
         values = np.array(self._integers(shape) if is_whole else self._floats(shape))
-        special = [*spec.role.compared, *[math.nan] * (spec.role.may_be_nan and not is_whole)]
-        if special and not spec.role.is_length and self.recipe.ints == "by role":
+        special = [*info.role.compared, *[math.nan] * (info.role.may_be_nan and not is_whole)]
+        if special and not info.role.is_length and self.spec.ints == "by role":
             # Many constants are the categories of a one-hot code; a few are markers, such as padding.
             hits = random.random(shape) < (1 if len(special) > 16 else 0.2)
             hits = hits | (np.arange(values.size).reshape(shape) == values.size - 1)
@@ -175,7 +175,7 @@ class _Filler:
         return values
 
     def _floats(self, shape: Shape) -> Array:
-        style = self.recipe.floats
+        style = self.spec.floats
         if style == "above one":
             return self.random.uniform(1, 3, shape)
         if style in ("positive", "negative"):
@@ -183,7 +183,7 @@ class _Filler:
         if style in ("normal", *_EDGE_STYLES) and self._is_few(shape):
             return self.random.uniform(0.6, 1.2, shape)
         scale = {"small": 0.03, "wide": 8, "zeros": 0}.get(style, 1)
-        kind = np.float64 if self.spec.dtype == dtypes.DOUBLE else np.float32
+        kind = np.float64 if self.info.dtype == dtypes.DOUBLE else np.float32
         return self.random.standard_normal(shape, kind) * scale
 
     def _is_few(self, shape: Shape) -> bool:
@@ -191,24 +191,24 @@ class _Filler:
 
     def _is_setting(self, shape: Shape) -> bool:
         """A speed or a count of 1000 could ask for any amount of memory."""
-        return self._is_few(shape) and self.recipe.floats in ("flat", "offset", "whole")
+        return self._is_few(shape) and self.spec.floats in ("flat", "offset", "whole")
 
     def _edge_values(self, shape: Shape) -> Array:
-        style, random = self.recipe.floats, self.random
+        style, random = self.spec.floats, self.random
         if style == "flat":
             values = np.full(shape, _FLAT)
         elif style == "offset":
             values = _OFFSET + random.standard_normal(shape)
         elif style == "signs":
             values = random.choice((-1, 1), shape)
-        elif style == "bounds" and self.spec.bounds:
-            values = self._around(self.spec.bounds, shape)
+        elif style == "bounds" and self.info.bounds:
+            values = self._around(self.info.bounds, shape)
         else:  # Pixels, and counts.
             values = np.where(
                 random.random(shape) < 0.5, self._spanning(256, shape), self._spanning(17, shape)
             )
-        if self.spec.dtype in dtypes.INTEGERS:
-            limits = np.iinfo(dtypes.to_numpy(self.spec.dtype))
+        if self.info.dtype in dtypes.INTEGERS:
+            limits = np.iinfo(dtypes.to_numpy(self.info.dtype))
             values = np.clip(np.rint(values), limits.min, limits.max)
         return np.asarray(values)
 
@@ -225,17 +225,17 @@ class _Filler:
 
     def _resize_operand(self, shape: Shape) -> Array:
         """Return scales or sizes that leave the batch and the channels alone, as most modes require."""
-        count, draw = math.prod(shape), self.recipe.draw
-        data = self.shapes.get(self.spec.role.resizes or "", ())
+        count, draw = math.prod(shape), self.spec.draw
+        data = self.shapes.get(self.info.role.resizes or "", ())
         factors = np.ones(count)
         inner = slice(2 if count > 2 else 0, None)
         factors[inner] = np.resize(np.roll((2, 3, 1.5), draw), factors[inner].size)
-        if self.spec.dtype in dtypes.INTEGERS:
-            factors = np.ceil(factors * (data if len(data) == count else self.recipe.length_axis + 1))
+        if self.info.dtype in dtypes.INTEGERS:
+            factors = np.ceil(factors * (data if len(data) == count else self.spec.length_axis + 1))
         return factors.reshape(shape)
 
     def _integers(self, shape: Shape) -> Array:
-        role, style, random = self.spec.role, self.recipe.ints, self.random
+        role, style, random = self.info.role, self.spec.ints, self.random
         if style in ("ones", "zeros"):
             return np.full(shape, int(style == "ones"))
         if style == "small":
@@ -247,7 +247,7 @@ class _Filler:
             return np.minimum(lengths, longest).reshape(shape)
         if role.is_position and shape:
             past = max(
-                (n for key, n in self.recipe.sizes.items() if self.signature.sizes[key].kind == "past"),
+                (n for key, n in self.spec.sizes.items() if self.signature.sizes[key].kind == "past"),
                 default=0,
             )
             return np.broadcast_to((past + np.arange(shape[-1])) % (role.table_size or 1 << 30), shape)
@@ -256,13 +256,13 @@ class _Filler:
         if role.operand_of:
             return self._operand(*role.operand_of, shape)
         if (
-            dtypes.bits(self.spec.dtype) <= 16 and math.prod(shape) > _FEW
+            dtypes.bits(self.info.dtype) <= 16 and math.prod(shape) > _FEW
         ):  # Pixels, samples or quantized data.
-            limits = np.iinfo(dtypes.to_numpy(self.spec.dtype))
+            limits = np.iinfo(dtypes.to_numpy(self.info.dtype))
             return random.integers(limits.min, limits.max, shape, endpoint=True)
         if math.prod(shape) <= _FEW:
             return random.integers(2, 5, shape)
-        is_signed = self.recipe.floats in ("wide", "negative") and self.spec.dtype in dtypes.SIGNED
+        is_signed = self.spec.floats in ("wide", "negative") and self.info.dtype in dtypes.SIGNED
         return random.integers(1, 10, shape) * (random.choice((-1, 1), shape) if is_signed else 1)
 
     def _spanning(self, size: int, shape: Shape) -> Array:
@@ -274,7 +274,7 @@ class _Filler:
     def _open_table_size(self) -> int:
         sizes = [
             shape[axis]
-            for table, axis in self.spec.role.indexes
+            for table, axis in self.info.role.indexes
             if (shape := self.shapes.get(table.name)) and -len(shape) <= axis < len(shape)
         ]
         return min(sizes, default=2)
@@ -283,31 +283,31 @@ class _Filler:
         """Return a shape, axes or bounds that suit any data."""
         count = math.prod(shape)
         if op == "Reshape":
-            return np.roll([-1] + [1] * (count - 1), self.recipe.draw).reshape(shape)
+            return np.roll([-1] + [1] * (count - 1), self.spec.draw).reshape(shape)
         if op in ("Squeeze", "Unsqueeze") or index == 3:
             return np.arange(count).reshape(shape)
-        return np.full(shape, 3 if index == 2 else self.recipe.draw % 2 if (op, index) == ("Slice", 1) else 1)
+        return np.full(shape, 3 if index == 2 else self.spec.draw % 2 if (op, index) == ("Slice", 1) else 1)
 
     def _measured_length(self) -> int:
         """Choose among the axes of the larger inputs: dynamic ones first, and not the batch."""
-        own = self.shapes[self.spec.name]
+        own = self.shapes[self.info.name]
         ranked = [
             (size in own, isinstance(dim, int), size)
-            for spec in self.signature.inputs
-            if spec.dims and len(spec.dims) > max(len(own), 1)
-            for dim, size in zip(spec.dims, self.shapes[spec.name], strict=True)
+            for info in self.signature.inputs
+            if info.dims and len(info.dims) > max(len(own), 1)
+            for dim, size in zip(info.dims, self.shapes[info.name], strict=True)
         ]
         likely = [size for *_, size in sorted(ranked, key=lambda entry: entry[:2]) if size] or [4]
-        longest = likely[self.recipe.length_axis % len(likely)]
-        return min(longest, (self.spec.role.table_size or longest + 1) - 1)
+        longest = likely[self.spec.length_axis % len(likely)]
+        return min(longest, (self.info.role.table_size or longest + 1) - 1)
 
     def _mask(self, shape: Shape) -> Array:
         """Mostly ones, with a padded tail. Beside a filled cache the padding comes first."""
         length = shape[-1]
         rows = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
         kept = np.where(rows > 0, length - 1 - (rows - 1) % max(length // 2, 1), length)
-        if rows.size == 1 and self.recipe.draw % 2:
+        if rows.size == 1 and self.spec.draw % 2:
             kept = kept - length // 4
         mask = np.arange(length) < np.maximum(kept, 1)
-        has_past = any(n and self.signature.sizes[key].kind == "past" for key, n in self.recipe.sizes.items())
+        has_past = any(n and self.signature.sizes[key].kind == "past" for key, n in self.spec.sizes.items())
         return mask[..., ::-1] if has_past else mask

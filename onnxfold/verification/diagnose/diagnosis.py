@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from onnxfold.ir import Array, dtypes
-from onnxfold.verification.measure import Gap, is_float, is_void, largest_finite
-from onnxfold.verification.nudging import allowance, is_exact, nudge
-from onnxfold.verification.pairing import Pairing
+from onnxfold.verification.diagnose.pairing import Pairing
+from onnxfold.verification.diagnose.perturbation import allowance, is_exact, perturb
+from onnxfold.verification.diagnose.regions import RegionComparison
 from onnxfold.verification.probes import taps
-from onnxfold.verification.regions import Regions
 from onnxfold.verification.runtime import RunError, Values
+from onnxfold.verification.tolerance import Gap, is_float, is_void, largest_finite
 from onnxfold.verification.verdict import Status
 
-_LOWERED_ACCUMULATION = 2.5  # Tolerances that the rounding of a whole model to float16 may add up to.
 _CANCELLED_ROUNDINGS = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     status: Status
     tensor: str | None = None
     detail: str = ""
@@ -30,43 +29,43 @@ class Finding:
     regions: int = 0  # How many were compared on their own, if that was needed.
 
 
-def diagnose(pairing: Pairing) -> Finding:
+def diagnose(pairing: Pairing) -> Diagnosis:
     """Raises RunError if either model does not run with its probes."""
     gaps = pairing.gaps
     inner = sum(not is_void(pairing.want[name]) for name in gaps.keys() - set(pairing.outputs))
     standing, healed = _differences(pairing)
     if not standing:
-        return Finding("verified", compared=inner)
-    first = Finding("mismatch", standing[0], str(gaps[standing[0]]), inner)
+        return Diagnosis("verified", compared=inner)
+    first = Diagnosis("mismatch", standing[0], str(gaps[standing[0]]), inner)
     if pairing.is_strict:
         return first
-    regions = Regions(pairing, [name for name in gaps if name not in healed], standing)
+    regions = RegionComparison(pairing, [name for name in gaps if name not in healed], standing)
     try:
         faults = regions.faults()
     except RunError:
         return first
     for name, gap in faults.items():
-        return Finding("mismatch", name, str(gap), inner)
+        return Diagnosis("mismatch", name, str(gap), inner)
     for name in _unexplained(pairing, standing):
-        return Finding("mismatch", name, f"{gaps[name]}, more than rounding explains", inner)
+        return Diagnosis("mismatch", name, f"{gaps[name]}, more than rounding explains", inner)
     for name in regions.unsteady:
-        return Finding("unverified", name, "rounding alone moves it too far to judge", inner)
-    return Finding("verified", compared=inner, regions=regions.count)
+        return Diagnosis("unverified", name, "rounding alone moves it too far to judge", inner)
+    return Diagnosis("verified", compared=inner, regions=regions.count)
 
 
-def diagnose_extremes(pairing: Pairing, exact_inputs: bool) -> Finding:
+def diagnose_extremes(pairing: Pairing, exact_inputs: bool) -> Diagnosis:
     """Diagnose a run on edge values, where the source is often ill conditioned.
 
     A region is at fault only if its error is more than cancellation in it explains, and more than the
-    source moves when all before it is nudged. Exact values that cross a step have no excuse.
+    source moves when all before it is perturbed. Exact values that cross a step have no excuse.
     """
     gaps = pairing.gaps
     standing, healed = _differences(pairing)
     if not standing:
-        return Finding("verified")
+        return Diagnosis("verified")
     for name in _moved_steps(pairing, standing) if exact_inputs else ():
-        return Finding("mismatch", name, str(gaps[name]))
-    regions = Regions(pairing, [name for name in gaps if name not in healed], standing)
+        return Diagnosis("mismatch", name, str(gaps[name]))
+    regions = RegionComparison(pairing, [name for name in gaps if name not in healed], standing)
     faults = {
         name: gap
         for name, gap in regions.faults().items()
@@ -75,14 +74,14 @@ def diagnose_extremes(pairing: Pairing, exact_inputs: bool) -> Finding:
     moved = _movement(pairing, list(faults)) if faults else {}
     for name, gap in faults.items():
         if gap.peak > allowance(pairing.rounding(name)).margin * moved[name].peak:
-            return Finding("mismatch", name, str(gap))
-    return Finding("verified", regions=regions.count)
+            return Diagnosis("mismatch", name, str(gap))
+    return Diagnosis("verified", regions=regions.count)
 
 
 def _differences(pairing: Pairing) -> tuple[list[str], set[str]]:
     """Return the differing tensors that count, and those after which the models agree again."""
     want, got, gaps = pairing.want, pairing.got, pairing.gaps
-    differing = [name for name in gaps if gaps[name].peak > pairing.tolerance(name)]
+    differing = [name for name in gaps if gaps[name].peak > pairing.limit(name)]
     if pairing.foreign and set(pairing.outputs).isdisjoint(differing):
         # Equal names on tensors of another shape are a coincidence.
         differing = [name for name in differing if _shape(want[name]) == _shape(got[name])]
@@ -123,14 +122,12 @@ def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
     """
     flow, gaps = pairing.source.flow, pairing.gaps
     allowed = {name: allowance(pairing.source_rounding(name)) for name in standing}
-    rooms = {
-        name: _LOWERED_ACCUMULATION if pairing.is_lowered else allowed[name].accumulation for name in standing
-    }
-    large = [name for name in standing if gaps[name].peak > rooms[name] * pairing.tolerance(name)]
+    rooms = {name: pairing.acceptance.accumulation or allowed[name].accumulation for name in standing}
+    large = [name for name in standing if gaps[name].peak > rooms[name] * pairing.limit(name)]
     flipped = [name for name in standing if name in pairing.after_step]
     excused = flow.below([*large, *flipped]) | set(flipped)
     frontier = [name for name in large if name not in excused]
-    if pairing.is_lowered:  # Lost precision counts where it reaches an output, or hides behind one.
+    if pairing.acceptance.rounding:  # Lost precision counts where it reaches an output, or hides behind one.
         telling = [name for name in large if name in pairing.outputs or pairing.is_last_to_see(name)]
         frontier = [name for name in frontier if name in flow.above(telling) or name in telling]
     if not frontier:
@@ -140,26 +137,26 @@ def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
 
 
 def _movement(pairing: Pairing, names: Sequence[str]) -> dict[str, Gap]:
-    """Measure how far tensors of the source move when all before them is nudged."""
+    """Measure how far tensors of the source move when all before them is perturbed."""
     source = pairing.source
     before = (source.flow.above(names) | set(names)) & source.flow.parents.keys()
     inner = {name: value for name, value in pairing.want.items() if name in before and is_float(value)}
     types = {name: dtypes.from_numpy(value.dtype) for name, value in inner.items()}
-    session = source.session(taps.nudged_at(source.proto, types, names))
+    session = source.session(taps.perturbed_at(source.proto, types, names))
     moved = dict.fromkeys(names, Gap())
     for draw in range(2):
         feed: Values = {}
         for number, (name, value) in enumerate((pairing.feed | inner).items()):
-            nudged = nudge(value, allowance(pairing.source_rounding(name)).nudge, 2 * number + draw)
-            feed |= {name + taps.STEP: _step(value, nudged)} if name in inner else {name: nudged}
+            perturbed = perturb(value, allowance(pairing.source_rounding(name)).share, 2 * number + draw)
+            feed |= {name + taps.STEP: _step(value, perturbed)} if name in inner else {name: perturbed}
         session.rewind()
         values = session.run(feed, names)
         moved = {name: max(moved[name], pairing.gap(name, values[name])) for name in names}
     return moved
 
 
-def _step(value: Array, nudged: Array) -> Array:
-    step = np.asarray(np.subtract(nudged, value, dtype=np.result_type(value, np.float32)))
+def _step(value: Array, perturbed: Array) -> Array:
+    step = np.asarray(np.subtract(perturbed, value, dtype=np.result_type(value, np.float32)))
     step[np.isnan(step)] = 0
     return step.astype(value.dtype, copy=False)
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxfold.verification.measure import is_float
+from onnxfold.verification.tolerance import is_float
 
 
 class Allowance(NamedTuple):
-    nudge: float  # The share by which each element is moved.
-    margin: float  # An error may be this many times what the nudge causes.
+    share: float  # The share by which each element is moved.
+    margin: float  # An error may be this many times what the perturbation causes.
     accumulation: float  # Regions that each agree may add up to this many tolerances with no cause shown.
 
 
@@ -22,10 +22,10 @@ def allowance(rounding: float) -> Allowance:
 
 def is_exact(value: Any) -> bool:
     """Tell whether most elements are whole numbers, halves and the like, which no rounding has touched."""
-    return not is_float(value) or 2 * np.count_nonzero(nudge(value, 0, 0) != value) <= value.size
+    return not is_float(value) or 2 * np.count_nonzero(perturb(value, 0, 0) != value) <= value.size
 
 
-def nudge(value: Any, share: float, seed: int, sign: int = 1) -> Any:
+def perturb(value: Any, share: float, seed: int, sign: int = 1) -> Any:
     """Move each element up or down at random, but for whole numbers, halves and the like: those are exact."""
     if not is_float(value):
         return value

@@ -8,21 +8,22 @@ from pathlib import Path
 from onnx import ModelProto
 
 from onnxfold.io import load_model
-from onnxfold.ir import dtypes
-from onnxfold.verification import coverage, default_session, half, long_sums, tables
+from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, Acceptance
 from onnxfold.verification.baseline import Baseline
-from onnxfold.verification.diagnosis import Finding, diagnose
-from onnxfold.verification.edges import EdgeComparison, Fault
-from onnxfold.verification.flow import rounding_of
+from onnxfold.verification.compare import coverage, default_session, long_sums
+from onnxfold.verification.compare.edges import EdgeComparison, Fault
+from onnxfold.verification.compare.interface import interface_faults
+from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose
+from onnxfold.verification.diagnose.pairing import Pairing, Tolerances
+from onnxfold.verification.inputs import tables
 from onnxfold.verification.inputs.edge_cases import EMPTY, LEAST, SPLIT, EdgeCase
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.interface import interface_faults
-from onnxfold.verification.measure import Gap, is_void
-from onnxfold.verification.pairing import Pairing, Standard
-from onnxfold.verification.probes.stand_ins import NotComparableError
-from onnxfold.verification.protocol import IfLost
+from onnxfold.verification.messages import IfLost
+from onnxfold.verification.probes.model import ModelUnderTest
+from onnxfold.verification.probes.ranges import first_overflow
+from onnxfold.verification.probes.stubs import NotComparableError
 from onnxfold.verification.runtime import RunError, Session, Values
-from onnxfold.verification.subject import Subject
+from onnxfold.verification.tolerance import Gap, is_void
 from onnxfold.verification.verdict import OutputDifference, Status, Verdict
 
 _SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
@@ -34,11 +35,11 @@ class Comparison:
     def __init__(self, baseline: Baseline, path: Path, label: str) -> None:
         self._baseline, self._path, self._label = baseline, path, label
         self._announce = baseline.reference.announce
-        self._job, self._reference = baseline.job, baseline.reference
+        self._setup, self._reference = baseline.setup, baseline.reference
         self._cases = list(self._reference.cases)
-        self._standard = Standard(self._job.options, self._job.foreign)
+        self._tolerances = Tolerances(self._setup.options, self._setup.foreign)
         self._worst: dict[str, tuple[Gap, float]] = {}
-        self._findings: list[Finding] = []
+        self._diagnoses: list[Diagnosis] = []
         self._gaps_in_cover: list[str] = []
         self._extras: list[str] = []
         self._edges: list[EdgeCase] = []
@@ -46,23 +47,25 @@ class Comparison:
     def verdict(self, proto: ModelProto, config: Mapping[str, str]) -> Verdict:
         reference = self._reference
         graphs = (reference.proto.graph, proto.graph)
-        for words in interface_faults(*graphs, reference.interface_outputs, reference.overridable, self._job):
+        for words in interface_faults(
+            *graphs, reference.interface_outputs, reference.overridable, self._setup
+        ):
             return Verdict("mismatch", f"{self._label} {words}")
         inputs = {info.name for info in proto.graph.input}
-        if self._job.foreign and not inputs.issuperset(reference.overridable):
+        if self._setup.foreign and not inputs.issuperset(reference.overridable):
             self._cases = [case for case in self._cases if case is not reference.overriding]
         try:
-            if reference.stand_ins.operators:
-                reference.stand_ins.apply(proto.graph)
+            if reference.stubs.operators:
+                reference.stubs.apply(proto.graph)
         except NotComparableError as error:
             return self._concluded("mismatch", f"{self._label} cannot be run: {error}")
-        candidate = reference.subject_like_source(proto, config)
+        candidate = reference.under_test(proto, config)
         returned = {info.name for info in proto.graph.output}
         self._outputs = [name for name in reference.outputs if name in returned]
         lost = [name for name in reference.outputs if name not in returned]
-        if lost and not reference.stand_ins.operators:
+        if lost and not reference.stubs.operators:
             return self._concluded("unverified", f"the output {lost[0]!r} could not be read from both models")
-        self._standard = Standard(self._job.options, self._job.foreign, self._lowered(candidate))
+        self._tolerances = Tolerances(self._setup.options, self._setup.foreign, self._acceptance(candidate))
         try:
             with reference.risking(IfLost(blames_candidate=True)):
                 session = candidate.session()
@@ -84,22 +87,22 @@ class Comparison:
             return self._concluded("mismatch", fault.reason, fault.tensor)
         return self._agreement(bool(suspects))
 
-    def _edge_fault(self, candidate: Subject, session: Session, is_chaotic: bool) -> Fault | None:
-        reference, standard = self._reference, self._standard
-        edges = EdgeComparison(reference, candidate, self._outputs, standard, self._label)
+    def _edge_fault(self, candidate: ModelUnderTest, session: Session, is_chaotic: bool) -> Fault | None:
+        reference, tolerances = self._reference, self._tolerances
+        edges = EdgeComparison(reference, candidate, self._outputs, tolerances, self._label)
         fault = edges.first_fault(session, is_chaotic)
         self._edges = edges.ran
         self._extras += [f"edge cases: {', '.join(edges.covered)}"] if edges.covered else []
         self._gaps_in_cover += edges.not_covered
-        self._gaps_in_cover += [f"{kind}, which onnxruntime did not survive" for kind in self._job.lost]
-        if fault or reference.search is None or standard.lowered or standard.is_strict:
+        self._gaps_in_cover += [f"{kind}, which onnxruntime did not survive" for kind in self._setup.lost]
+        if fault or reference.search is None or not tolerances.acceptance.extremes or tolerances.is_strict:
             return fault
-        if self._job.cautious or long_sums.KIND in self._job.lost:
+        if self._setup.cautious or long_sums.KIND in self._setup.lost:
             return None
         with reference.risking(IfLost(trying=long_sums.KIND)):
-            return long_sums.first_fault(reference.subject, candidate, reference.search, standard)
+            return long_sums.first_fault(reference.source, candidate, reference.search, tolerances)
 
-    def _default_session_fault(self, candidate: Subject, is_chaotic: bool) -> Fault | None:
+    def _default_session_fault(self, candidate: ModelUnderTest, is_chaotic: bool) -> Fault | None:
         """A model that is not light runs once for each path, on its cheapest case, and on odd sizes."""
         reference = self._reference
         cases = [("", case) for case in self._cases]
@@ -109,24 +112,25 @@ class Comparison:
             cases.sort(key=lambda item: -item[1].seconds)
             cases = list({case.taken: (words, case) for words, case in cases}.values())
             sized = [(kind, case) for kind, case in sized if kind in (EMPTY, SPLIT)]
-        if self._standard.lowered:  # See `is_known_limit`.
+        if self._tolerances.acceptance.rounding:  # See `is_known_limit`.
             sized = [(kind, case) for kind, case in sized if kind != SPLIT]
         cases += [(f" and {kind}", case) for kind, case in sized]
-        run = default_session.DefaultSession(reference, candidate, self._outputs, self._standard, self._label)
-        fault = run.first_fault(cases, is_chaotic, self._job.lost)
+        run = default_session.DefaultSession(
+            reference, candidate, self._outputs, self._tolerances, self._label
+        )
+        fault = run.first_fault(cases, is_chaotic, self._setup.lost)
         self._extras += [default_session.KIND] * run.ran
         return fault
 
-    def _lowered(self, candidate: Subject) -> float:
-        if self._job.edits.half:
-            return rounding_of(dtypes.FLOAT16)
-        if not self._job.foreign:
-            return 0.0
+    def _acceptance(self, candidate: ModelUnderTest) -> Acceptance:
+        """Another tool's policy shows only in the types that it left."""
+        if not self._setup.foreign or self._setup.acceptance != EQUAL:
+            return self._setup.acceptance
         ours, theirs = (
             max(s.flow.rounding.get(n, 0.0) for n in self._outputs)
-            for s in (self._reference.subject, candidate)
+            for s in (self._reference.source, candidate)
         )
-        return theirs if theirs > ours and theirs >= rounding_of(dtypes.FLOAT16) else 0.0
+        return next((policy for policy in (FLOAT16, BFLOAT16) if ours < theirs == policy.rounding), EQUAL)
 
     def _compare_outputs(self, session: Session) -> list[Case]:
         """Run the candidate as it is, and return the cases in which outputs differ."""
@@ -142,35 +146,32 @@ class Comparison:
 
     def _cases_for_changed_tables(self) -> list[Case]:
         search = self._reference.search
-        if search is None or not any(spec.role.table_size for spec in search.signature.inputs):
+        if search is None or not any(info.role.table_size for info in search.signature.inputs):
             return []
-        if not (self._job.foreign or search.is_light):  # Our rules treat all rows of a table alike.
+        if not (self._setup.foreign or search.is_light):  # Our rules treat all rows of a table alike.
             return []
-        candidate = load_model(self._path, allow_outside_weights=self._job.options.allow_outside_weights)
-        recipes = tables.recipes_for_changed_rows(
+        candidate = load_model(self._path, allow_outside_weights=self._setup.options.allow_outside_weights)
+        specs = tables.specs_for_changed_rows(
             self._reference.weights, candidate, search.signature, search.base
         )
         cases = []
-        for recipe in recipes:
+        for spec in specs:
             self._reference.rewind()
-            cases.append(search.attempt(recipe))
+            cases.append(search.attempt(spec))
         return [case for case in cases if case is not None]
 
     def _agrees(self, case: Case, got: Values) -> bool:
         agrees = True
         for name in self._outputs:
-            yardstick = self._standard.yardstick(self._reference.subject.flow, name)
-            gap, tolerance = (
-                yardstick.gap(case.outputs[name], got[name]),
-                yardstick.tolerance(case.outputs[name]),
-            )
-            self._worst[name] = max(self._worst.get(name, (gap, tolerance)), (gap, tolerance))
-            agrees = agrees and gap.peak <= tolerance
+            tolerance = self._tolerances.of(self._reference.source.flow, name)
+            gap, limit = tolerance.gap(case.outputs[name], got[name]), tolerance.limit(case.outputs[name])
+            self._worst[name] = max(self._worst.get(name, (gap, limit)), (gap, limit))
+            agrees = agrees and gap.peak <= limit
         return agrees
 
-    def _objection(self, candidate: Subject, suspects: Sequence[Case]) -> Verdict | None:
+    def _objection(self, candidate: ModelUnderTest, suspects: Sequence[Case]) -> Verdict | None:
         """Return a mismatch in the ordinary runs, or why they cannot be judged."""
-        if self._standard.lowered and (overflow := self._overflow(candidate)):
+        if self._tolerances.acceptance.rounding and (overflow := self._overflow(candidate)):
             return self._concluded(
                 "mismatch", f"{self._label} loses {overflow[0]!r}: {overflow[1]}", overflow[0]
             )
@@ -180,59 +181,56 @@ class Comparison:
         blind = [case for case in self._baseline.blind if id(case) not in differing]
         for case in [*suspects, *blind]:
             try:
-                finding = diagnose(
-                    Pairing(self._baseline.trace(case), candidate, self._outputs, self._standard)
+                diagnosis = diagnose(
+                    Pairing(self._baseline.trace(case), candidate, self._outputs, self._tolerances)
                 )
             except RunError as error:
                 if id(case) in differing:
                     return self._concluded("mismatch", self._output_difference())
                 reason = f"the outputs agree but show little, and inner tensors could not be read: {error}"
                 return self._concluded("unverified", reason)
-            self._findings.append(finding)
-            if finding.status == "mismatch":
-                return self._mismatch(finding, id(case) in differing)
+            self._diagnoses.append(diagnosis)
+            if diagnosis.status == "mismatch":
+                return self._mismatch(diagnosis, id(case) in differing)
             if (
                 id(case) in differing
-                and finding == Finding("verified", compared=finding.compared)
+                and diagnosis == Diagnosis("verified", compared=diagnosis.compared)
                 and self._is_repeatable(case)
             ):
                 return self._concluded("mismatch", self._output_difference())
             if (
-                finding.regions
+                diagnosis.regions
             ):  # The model is known to magnify rounding, so a difference alone proves nothing.
                 self._announce(IfLost())
-        if suspects and self._standard.is_strict:
+        if suspects and self._tolerances.is_strict:
             return self._concluded("mismatch", self._output_difference())
-        for finding in self._findings:
-            if finding.status == "unverified":
-                reason = f"the models differ at {finding.tensor!r}, but {finding.detail}"
-                return self._concluded("unverified", reason, finding.tensor)
+        for diagnosis in self._diagnoses:
+            if diagnosis.status == "unverified":
+                reason = f"the models differ at {diagnosis.tensor!r}, but {diagnosis.detail}"
+                return self._concluded("unverified", reason, diagnosis.tensor)
         return None
 
     def _is_repeatable(self, case: Case) -> bool:
         """Tell whether probes leave a run as it was: they restart draws, and make float16 round."""
-        flow = self._reference.subject.flow
+        flow = self._reference.source.flow
         rounding = max(
-            self._standard.yardstick(flow, name).rounding_for(case.outputs[name]) for name in self._outputs
+            self._tolerances.of(flow, name).rounding_for(case.outputs[name]) for name in self._outputs
         )
-        return not self._reference.subject.random_nodes and rounding < rounding_of(dtypes.FLOAT16)
+        return not self._reference.source.random_nodes and rounding < FLOAT16.rounding
 
-    def _overflow(self, candidate: Subject) -> tuple[str, str] | None:
-        found = (half.first_overflow(candidate, case.feed, self._baseline.ranges) for case in self._cases[:2])
+    def _overflow(self, candidate: ModelUnderTest) -> tuple[str, str] | None:
+        found = (first_overflow(candidate, case.feed, self._baseline.ranges) for case in self._cases[:2])
         return next(filter(None, found), None)
 
-    def _mismatch(self, finding: Finding, outputs_differ: bool) -> Verdict:
+    def _mismatch(self, diagnosis: Diagnosis, outputs_differ: bool) -> Verdict:
+        tensor, detail = diagnosis.tensor, diagnosis.detail
         if not outputs_differ:
-            reason = (
-                f"the outputs show too little, and the inner tensor {finding.tensor!r} has {finding.detail}"
-            )
-        elif finding.tensor in self._outputs:
-            reason = f"the output {finding.tensor!r} has {finding.detail}"
+            reason = f"the outputs show too little, and the inner tensor {tensor!r} has {detail}"
+        elif tensor in self._outputs:
+            reason = f"the output {tensor!r} has {detail}"
         else:
-            reason = (
-                f"{self._output_difference()}; the models part at {finding.tensor!r}, with {finding.detail}"
-            )
-        return self._concluded("mismatch", reason, finding.tensor)
+            reason = f"{self._output_difference()}; the models part at {tensor!r}, with {detail}"
+        return self._concluded("mismatch", reason, tensor)
 
     def _output_difference(self) -> str:
         name = next(name for name, (gap, tolerance) in self._worst.items() if gap.peak > tolerance)
@@ -240,7 +238,7 @@ class Comparison:
 
     def _agreement(self, outputs_differ: bool) -> Verdict:
         blind = bool(self._baseline.blind)
-        if operators := self._reference.stand_ins.operators:
+        if operators := self._reference.stubs.operators:
             count = coverage.counted(len(self._outputs), "tensor")
             return self._concluded(
                 "unverified", f"onnxruntime lacks {', '.join(operators)}; {count} around it agree"
@@ -251,7 +249,7 @@ class Comparison:
             return self._concluded("verified", "the model magnifies rounding, and agrees region by region")
         if blind and self._reference.has_loops:
             self._gaps_in_cover.append("an output shows little, and tensors inside loops were not compared")
-        if blind and any(finding.compared for finding in self._findings):
+        if blind and any(diagnosis.compared for diagnosis in self._diagnoses):
             return self._concluded("verified", "the outputs agree, and so do the inner tensors")
         if blind:
             self._gaps_in_cover.append(
@@ -261,29 +259,29 @@ class Comparison:
 
     def _compared_nothing(self) -> bool:
         cases = [*self._cases, *(edge.case for edge in self._edges if edge.case and edge.kind != EMPTY)]
-        if self._job.options.data is not None and all(
+        if self._setup.options.data is not None and all(
             case.feed and all(map(is_void, case.feed.values())) for case in cases
         ):
             return True
-        has_inner = any(finding.compared for finding in self._findings)
+        has_inner = any(diagnosis.compared for diagnosis in self._diagnoses)
         return not has_inner and all(is_void(case.outputs[name]) for case in cases for name in self._outputs)
 
     def _concluded(self, status: Status, reason: str, tensor: str | None = None) -> Verdict:
         reference = self._reference
-        if status == "mismatch" and not reference.stand_ins.are_opaque:
+        if status == "mismatch" and not reference.stubs.are_opaque:
             # A rewrite may rightly change the inputs of a standard operator.
-            lacking = ", ".join(reference.stand_ins.operators)
+            lacking = ", ".join(reference.stubs.operators)
             status, reason = (
                 "unverified",
                 f"onnxruntime cannot run {lacking} here, and the graph around it changed",
             )
         covered = list(coverage.covered(reference, self._cases, self._baseline.runtime.provider))
         covered += self._extras
-        if inner := max((finding.compared for finding in self._findings), default=0):
+        if inner := max((diagnosis.compared for diagnosis in self._diagnoses), default=0):
             covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
-        if regions := max((finding.regions for finding in self._findings), default=0):
+        if regions := max((diagnosis.regions for diagnosis in self._diagnoses), default=0):
             covered.append(f"{coverage.counted(regions, 'region')}, each from the same inner inputs")
-        if self._standard.lowered:
+        if self._tolerances.acceptance.rounding:
             covered.append("half precision: judged at its tolerance, with inner tensors checked for overflow")
         outputs = tuple(OutputDifference(name, gap.peak, limit) for name, (gap, limit) in self._worst.items())
         if opset := self._baseline.runtime.opset_ran_as:

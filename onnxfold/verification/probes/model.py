@@ -12,9 +12,9 @@ from onnx import ModelProto, NodeProto
 from onnxfold.io import weightless_proto
 from onnxfold.ir import Model
 from onnxfold.ir.from_proto import model_from_proto
-from onnxfold.verification.flow import Flow
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.branches import Branch, BranchCounter, with_branches_inlined
+from onnxfold.verification.probes.flow import Flow
 from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, prune, rename_inside
 from onnxfold.verification.probes.randomness import is_random
 from onnxfold.verification.runtime import DEFAULT_OPTIONS, SIZES_FIRST, RunError, Runtime, Session, Values
@@ -32,8 +32,8 @@ def read_proto(path: Path, allow_outside_weights: bool) -> tuple[ModelProto, Map
     return proto, config
 
 
-class Subject:
-    """The proto is the model's own, but for seeds, stand-ins and names for nameless nodes."""
+class ModelUnderTest:
+    """The proto is the model's own, but for seeds, stubs and names for nameless nodes."""
 
     def __init__(self, proto: ModelProto, config: Mapping[str, str], runtime: Runtime) -> None:
         self.proto, self._config, self._runtime = proto, config, runtime
@@ -44,12 +44,12 @@ class Subject:
         self._has_counted = self.has_branches or any(node.op_type == "Loop" for node in nodes)
 
     @cached_property
-    def model(self) -> Model:
+    def ir(self) -> Model:
         return model_from_proto(self.proto)
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self.model.graph)
+        return Flow(self.ir.graph)
 
     def name_nodes(self) -> None:
         """Make node names unique, so that errors and branches can be traced to their nodes."""
@@ -71,11 +71,11 @@ class Subject:
     def default_session(self) -> Session:
         return Session(self._runtime, self.proto, {**self._config, DEFAULT_OPTIONS: "1"}, random=False)
 
-    def up_to(self, names: Sequence[str]) -> Subject:
+    def up_to(self, names: Sequence[str]) -> ModelUnderTest:
         """Return the part of the model that computes these tensors."""
         proto = taps.exposing(self.proto, names)
         prune(proto.graph)
-        return Subject(proto, self._config, self._runtime)
+        return ModelUnderTest(proto, self._config, self._runtime)
 
     def counting_session(self) -> tuple[Session, BranchCounter]:
         """Return a session that also says which branches it takes."""
@@ -83,7 +83,7 @@ class Subject:
         counter = BranchCounter(probe.graph)
         return self.session(probe if self._has_counted else None), counter
 
-    def along_path_of(self, feed: Values) -> Subject:
+    def along_path_of(self, feed: Values) -> ModelUnderTest:
         """Return the model as one flat graph for this feed, so that its branches can be probed."""
         if not self.has_branches:
             return self
@@ -91,13 +91,13 @@ class Subject:
         session, counter = self.counting_session()
         counts = session.run(feed, [counter.counts])[counter.counts] if counter.counts else ()
         flat = with_branches_inlined(self.proto, branches_taken(counter, counts))
-        return Subject(flat, self._config, self._runtime)
+        return ModelUnderTest(flat, self._config, self._runtime)
 
-    def renamed(self, names: Mapping[str, str]) -> Subject:
+    def renamed(self, names: Mapping[str, str]) -> ModelUnderTest:
         """Return the model with tensors renamed. Any that bore one of the new names makes way."""
         proto = copy_of(self.proto)
         rename_inside(proto.graph, {new: f"{new} (other)" for new in names.values()} | dict(names))
-        return Subject(proto, self._config, self._runtime)
+        return ModelUnderTest(proto, self._config, self._runtime)
 
     def fetch(self, feed: Values, names: Sequence[str]) -> Values:
         """Return these tensors, but for those of a type that numpy lacks."""

@@ -40,7 +40,7 @@ class Size:
 
 
 @dataclass
-class InputSpec:
+class InputInfo:
     value: Value
     name: str
     type: TypeProto
@@ -79,28 +79,28 @@ class Signature:
         self, model: Model, shapes: Mapping[str, Sequence[int | None]], named_sizes: Mapping[str, int]
     ) -> None:
         self.is_tabular = any(node.operator.domain == "ai.onnx.ml" for node in model.graph)
-        self.inputs = [_spec(value) for value in model.graph.inputs if value.stored is None]
+        self.inputs = [_info(value) for value in model.graph.inputs if value.stored is None]
         self.sizes: dict[str, Size] = {}
         strides = _strides(model) if any(str in map(type, s.dims or [""]) for s in self.inputs) else {}
-        for spec in self.inputs:
-            self._name_sizes(spec, strides.get(spec.value))
+        for info in self.inputs:
+            self._name_sizes(info, strides.get(info.value))
         self._tokens = self._fit_masks_to_cache()
         for key, size in self.sizes.items():
             size.terms = size.terms or _terms(key, self.sizes)
-        for spec in self.inputs:
-            self._fix(spec, shapes.get(spec.name), named_sizes)
-        if self.is_tabular or any(spec.dtype == dtypes.STRING for spec in self.inputs):
+        for info in self.inputs:
+            self._fix(info, shapes.get(info.name), named_sizes)
+        if self.is_tabular or any(info.dtype == dtypes.STRING for info in self.inputs):
             self._find_columns(model)
 
     @property
     def free(self) -> list[str]:
         """The keys of the sizes that some dim still follows."""
-        return list(dict.fromkeys(d for spec in self.inputs for d in spec.dims or () if isinstance(d, str)))
+        return list(dict.fromkeys(d for info in self.inputs for d in info.dims or () if isinstance(d, str)))
 
     def preferred(self, turn: int) -> Sizes:
         """Return small sizes that differ from each other, and from those of the other turns (0 to 2)."""
         sizes = self._chosen(turn, _PLAIN_SIZES[turn])
-        shapes = ([sizes[d] if isinstance(d, str) else d for d in spec.dims or ()] for spec in self.inputs)
+        shapes = ([sizes[d] if isinstance(d, str) else d for d in info.dims or ()] for info in self.inputs)
         is_large = any(math.prod(shape) > _ROOMY_ELEMENTS for shape in shapes)
         return self._chosen(turn, _TINY_SIZES[turn]) if is_large else sizes
 
@@ -131,11 +131,11 @@ class Signature:
         sums = {key: size.terms for key, size in self.sizes.items() if size.terms and size.given is None}
         return sizes | {key: max(0, sum(n * sizes[k] if k else n for n, k in t)) for key, t in sums.items()}
 
-    def _name_sizes(self, spec: InputSpec, stride: tuple[int, int] | None) -> None:
-        role = spec.role
-        if spec.dims is None and role.rank:
-            spec.dims = [""] * role.rank
-        dims = spec.dims or []
+    def _name_sizes(self, info: InputInfo, stride: tuple[int, int] | None) -> None:
+        role = info.role
+        if info.dims is None and role.rank:
+            info.dims = [""] * role.rank
+        dims = info.dims or []
         # The one open dim of a recurrent state is the batch of the data beside it.
         is_state = "?batch" in self.sizes and dims.count("") == 1 and role.cache_axis is None
         is_state = is_state and (stride is None or stride[0] == 1)
@@ -146,7 +146,7 @@ class Signature:
             is_batch = (axis == 0 and len(dims) > 1) or (is_state and axis == 1 and len(dims) == 3)
             dims[axis] = key = dim or ("?batch" if is_batch else f"?{len(dims)}.{axis}")
             size = self.sizes.setdefault(
-                key, Size(repr(dim) if dim else f"axis {axis} of {spec.name!r}", "plain")
+                key, Size(repr(dim) if dim else f"axis {axis} of {info.name!r}", "plain")
             )
             if forced := role.fixed.get(axis) or role.fixed.get(axis - len(dims)):
                 dims[axis] = size.given = forced
@@ -154,40 +154,40 @@ class Signature:
                 size.kind = "past"
             elif "batch" in key.lower() or (axis == 0 and (len(dims) > 1 or self.is_tabular)):
                 size.kind = "batch"
-            elif stride and size.kind == "plain" and spec.dtype not in (dtypes.INT32, dtypes.INT64):
+            elif stride and size.kind == "plain" and info.dtype not in (dtypes.INT32, dtypes.INT64):
                 size.kind, size.unit = "spatial", min(stride[0], _LONGEST_UNIT.get(stride[1], 16))
 
     def _fit_masks_to_cache(self) -> str | None:
         """Make a decoder's mask span the past and the new tokens; return the key of their count."""
         past = next((key for key, size in self.sizes.items() if size.kind == "past"), None)
         takers = [s for s in self.inputs if s.role.cache_axis is None and not s.role.is_mask]
-        takers.sort(key=lambda spec: spec.dtype not in dtypes.INTEGERS)  # Token numbers before embeddings.
-        tokens = next((spec.dims[1] for spec in takers if spec.dims and len(spec.dims) > 1), None)
+        takers.sort(key=lambda info: info.dtype not in dtypes.INTEGERS)  # Token numbers before embeddings.
+        tokens = next((info.dims[1] for info in takers if info.dims and len(info.dims) > 1), None)
         if past is None or tokens is None:
             return None
-        others = {dim for spec in takers for dim in spec.dims or ()} - {tokens}
-        for spec in self.inputs:
+        others = {dim for info in takers for dim in info.dims or ()} - {tokens}
+        for info in self.inputs:
             if (
-                spec.role.is_mask
-                and spec.dims
-                and isinstance(key := spec.dims[-1], str)
+                info.role.is_mask
+                and info.dims
+                and isinstance(key := info.dims[-1], str)
                 and key not in others
             ):
                 if key in (tokens, past):
-                    spec.dims[-1] = key = f"?total of {spec.name}"
-                    self.sizes[key] = Size(f"the last axis of {spec.name!r}", "plain")
+                    info.dims[-1] = key = f"?total of {info.name}"
+                    self.sizes[key] = Size(f"the last axis of {info.name!r}", "plain")
                 self.sizes[key].terms = (
                     (1, past),
                     (1, tokens) if isinstance(tokens, str) else (tokens, None),
                 )
         return tokens if isinstance(tokens, str) else None
 
-    def _fix(self, spec: InputSpec, shape: Sequence[int | None] | None, named: Mapping[str, int]) -> None:
-        if shape is not None and len(spec.dims or ()) != len(shape):
-            spec.dims = [f"?{len(shape)}.{axis}" for axis in range(len(shape))]
-            for axis, key in enumerate(spec.dims):
-                self.sizes.setdefault(str(key), Size(f"axis {axis} of {spec.name!r}", "plain"))
-        for axis, dim in enumerate(dims := spec.dims or []):
+    def _fix(self, info: InputInfo, shape: Sequence[int | None] | None, named: Mapping[str, int]) -> None:
+        if shape is not None and len(info.dims or ()) != len(shape):
+            info.dims = [f"?{len(shape)}.{axis}" for axis in range(len(shape))]
+            for axis, key in enumerate(info.dims):
+                self.sizes.setdefault(str(key), Size(f"axis {axis} of {info.name!r}", "plain"))
+        for axis, dim in enumerate(dims := info.dims or []):
             number = None if shape is None else shape[axis]
             number = named.get(dim) if number is None and isinstance(dim, str) else number
             if number is not None:
@@ -199,16 +199,16 @@ class Signature:
         from onnxfold.infer import Inference
 
         Inference(model).infer_all()
-        for spec in self.inputs:
-            width = spec.dims[-1] if spec.dims and len(spec.dims) > 1 else 1
-            spec.columns = columns_of(spec.value, width if isinstance(width, int) and width < 10_000 else 1)
+        for info in self.inputs:
+            width = info.dims[-1] if info.dims and len(info.dims) > 1 else 1
+            info.columns = columns_of(info.value, width if isinstance(width, int) and width < 10_000 else 1)
 
 
-def _spec(value: Value) -> InputSpec:
+def _info(value: Value) -> InputInfo:
     declared = TypeProto() if value.declared is None else value.declared.type
     dims, dtype = declared_dims(declared), tensor_type_in(declared).elem_type
     role = role_of(value, dtype, None if dims is None else len(dims))
-    return InputSpec(value, value.name.removesuffix(FED), declared, dtype, dims, role)
+    return InputInfo(value, value.name.removesuffix(FED), declared, dtype, dims, role)
 
 
 def _strides(model: Model) -> dict[Value, tuple[int, int]]:

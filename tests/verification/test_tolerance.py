@@ -3,16 +3,16 @@ import math
 import numpy as np
 import pytest
 
-from onnxfold.verification.measure import Yardstick
+from onnxfold.verification.tolerance import Tolerance
 from tests.support import normal
 
-PLAIN = Yardstick(0.0)
+PLAIN = Tolerance(0.0)
 X = normal(200)
 
 
-def agrees(want, got, yardstick=PLAIN):
+def agrees(want, got, tolerance=PLAIN):
     with np.errstate(all="ignore"):
-        return yardstick.gap(want, got).peak <= yardstick.tolerance(want)
+        return tolerance.gap(want, got).peak <= tolerance.limit(want)
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e-9, 1, 1e9, 1e30])
@@ -57,20 +57,20 @@ def test_differences_of_kind_are_infinite(want, got):
 
 
 def test_integers_and_strings_must_be_equal():
-    assert not agrees(np.array([2**62]), np.array([2**62 + 1]), Yardstick(0.0, rtol=0.1))
+    assert not agrees(np.array([2**62]), np.array([2**62 + 1]), Tolerance(0.0, rtol=0.1))
     assert not agrees(np.array(["a"], object), np.array(["b"], object))
-    assert agrees(np.array([3], np.uint8), np.array([4], np.uint8), Yardstick(0.0, atol=1))
+    assert agrees(np.array([3], np.uint8), np.array([4], np.uint8), Tolerance(0.0, atol=1))
 
 
 @pytest.mark.parametrize(("rtol", "atol"), [(1e-3, 1e-5), (0, 1e-3), (1e-2, 0)])
 def test_given_tolerances_mean_what_they_do_in_numpy(rtol, atol):
     for error in 10.0 ** np.arange(-7.25, 0, 0.5):
         got = X + np.float32(error)
-        assert agrees(X, got, Yardstick(0.0, rtol=rtol, atol=atol)) == np.allclose(got, X, rtol, atol)
+        assert agrees(X, got, Tolerance(0.0, rtol=rtol, atol=atol)) == np.allclose(got, X, rtol, atol)
 
 
 def test_what_is_blind():
-    squashed = Yardstick(0.0, squashed=True)
+    squashed = Tolerance(0.0, squashed=True)
     for value in (X[:0], X * 0 + 3.3, X > 0, np.rint(X), X * np.nan, np.clip(X * 1000, -6.5, 6.5)):
         assert PLAIN.is_blind(value)
     assert squashed.is_blind(np.abs(X) * 1e-9)

@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfold.ir import Model, Tensor, Value, dtypes
-from onnxfold.verification.inputs.specs import Signature
-from onnxfold.verification.inputs.values import Recipe
+from onnxfold.verification.inputs.feeds import FeedSpec
+from onnxfold.verification.inputs.signature import Signature
 
 _MOST_ROWS = 8
 _LONGEST = 2048
@@ -35,9 +35,9 @@ def tables_of(model: Model) -> list[tuple[Value, Tensor]]:
     return found
 
 
-def recipes_for_changed_rows(
-    source: Model, candidate: Model, signature: Signature, base: Recipe
-) -> Iterator[Recipe]:
+def specs_for_changed_rows(
+    source: Model, candidate: Model, signature: Signature, base: FeedSpec
+) -> Iterator[FeedSpec]:
     """Both models must have weights that can be read."""
     theirs = tables_of(candidate)
     for looked_up, ours in tables_of(source):
@@ -48,7 +48,7 @@ def recipes_for_changed_rows(
         rows = _changed_rows(ours, other) if other and ours.dtype != dtypes.STRING else []
         if not rows:
             continue
-        takers = [spec.name for spec in signature.inputs if spec.role.table_size == ours.shape[0]]
+        takers = [info.name for info in signature.inputs if info.role.table_size == ours.shape[0]]
         if takers:
             yield replace(base, choices={**base.choices, **dict.fromkeys(takers, rows)})
         elif rows[0] < _LONGEST:  # Positions, which only a sequence of that length reaches.

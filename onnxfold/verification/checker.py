@@ -10,27 +10,27 @@ import numpy as np
 
 from onnxfold.errors import ModelError
 from onnxfold.verification.baseline import Baseline
-from onnxfold.verification.comparison import Comparison
-from onnxfold.verification.loading import load_fault
-from onnxfold.verification.protocol import Compare, FirstFeed, IfLost, Job, MeasureRanges
+from onnxfold.verification.compare.candidate import Comparison
+from onnxfold.verification.compare.loading import load_fault
+from onnxfold.verification.messages import CheckSetup, Compare, FirstFeed, IfLost, MeasureRanges
+from onnxfold.verification.probes.model import read_proto
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.runtime import MisfitError, RunError, Runtime
-from onnxfold.verification.subject import read_proto
 from onnxfold.verification.verdict import Verdict
 
 
-class Judge:
+class Checker:
     """Making one runs the source. `announce` tells the parent what a crash would mean."""
 
-    def __init__(self, job: Job, announce: Callable[[IfLost], None]) -> None:
+    def __init__(self, setup: CheckSetup, announce: Callable[[IfLost], None]) -> None:
         np.seterr(all="ignore")
-        self._job, self._announce = job, announce
+        self._setup, self._announce = setup, announce
         self._baseline: Baseline | None = None
         self._failure = RunError("it was not tried")
-        self._runtime = runtime = Runtime(job.options)
+        self._runtime = runtime = Runtime(setup.options)
         try:
-            if not job.load_only:
-                self._baseline = Baseline(job, Reference(job, runtime, announce), runtime)
+            if not setup.load_only:
+                self._baseline = Baseline(setup, Reference(setup, runtime, announce), runtime)
         except RunError as error:
             self._failure = error
 
@@ -53,21 +53,21 @@ class Judge:
         )
 
     def compare(self, path: Path) -> Verdict:
-        job = self._job
+        setup = self._setup
         first, second = (
-            ("the first model", "the second model") if job.foreign else ("the source", "the result")
+            ("the first model", "the second model") if setup.foreign else ("the source", "the result")
         )
         try:
-            proto, config = read_proto(path, job.options.allow_outside_weights)
+            proto, config = read_proto(path, setup.options.allow_outside_weights)
         except ModelError as error:
-            if job.foreign:
+            if setup.foreign:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
         if self._baseline is None:
             verdict = self._why_not(first)
         else:
             verdict = Comparison(self._baseline, path, second).verdict(proto, config)
-        if verdict.status == "unverified" and (fault := load_fault(job, self._runtime, path)):
+        if verdict.status == "unverified" and (fault := load_fault(setup, self._runtime, path)):
             return Verdict("mismatch", f"{second} {fault}")
         return verdict
 

@@ -12,8 +12,8 @@ import pytest
 
 from onnxfold.errors import InternalError, ModelError, OptionError
 from onnxfold.verification import Check, CheckOptions, Verdict
+from onnxfold.verification.messages import IfLost
 from onnxfold.verification.process import WorkerLostError
-from onnxfold.verification.protocol import IfLost
 from tests.support import parse
 from tests.verification.helpers import saved
 
@@ -111,11 +111,11 @@ def test_no_worker_outlives_a_killed_parent(tmp_path):
     ],
 )
 def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, note, status):
-    jobs = []
+    setups = []
 
     class CrashingWorker:
-        def __init__(self, job):
-            jobs.append(job)
+        def __init__(self, setup):
+            setups.append(setup)
 
         def ask(self, request):
             raise WorkerLostError("onnxruntime crashed", note, crashed=True)
@@ -127,7 +127,7 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
     with Check(source) as check:
         result = check.compare(source)
     assert result.status == status and "crashed" in result.reason
-    assert [(job.cautious, job.load_only) for job in jobs] == (
+    assert [(setup.cautious, setup.load_only) for setup in setups] == (
         [(False, False), (True, False), (True, True)] if status == "unverified" else [(False, False)]
     )
 
@@ -142,11 +142,12 @@ def planted(monkeypatch, code):
 
 def test_a_bug_in_the_check_is_an_internal_error_with_its_traceback(source, monkeypatch):
     planted(
-        monkeypatch, "from onnxfold.verification import coverage\ncoverage.covered = lambda *_: {}['oops']"
+        monkeypatch,
+        "from onnxfold.verification.compare import coverage\ncoverage.covered = lambda *_: {}['oops']",
     )
     with Check(source) as check, pytest.raises(InternalError, match=r"KeyError: 'oops'") as failure:
         check.compare(source)
-    assert "comparison.py" in str(failure.value.__cause__)
+    assert "candidate.py" in str(failure.value.__cause__)
 
 
 CRASH_ON_EMPTY = """import os

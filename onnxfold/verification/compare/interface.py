@@ -7,25 +7,29 @@ from collections.abc import Iterator, Sequence
 from onnx import GraphProto, TypeProto
 
 from onnxfold.ir import dtypes
-from onnxfold.verification.inputs.specs import declared_dims, tensor_type_in
+from onnxfold.verification.inputs.signature import declared_dims, tensor_type_in
+from onnxfold.verification.messages import CheckSetup
 from onnxfold.verification.probes.taps import lacks_numpy_type
-from onnxfold.verification.protocol import Job
 
 
 def interface_faults(
-    source: GraphProto, candidate: GraphProto, outputs: Sequence[str], overridable: Sequence[str], job: Job
+    source: GraphProto,
+    candidate: GraphProto,
+    outputs: Sequence[str],
+    overridable: Sequence[str],
+    setup: CheckSetup,
 ) -> Iterator[str]:
     """Yield what a caller of the source could not do with the candidate, as words that follow its name."""
-    edits = job.edits
+    edits = setup.edits
     ours = {info.name: info.type for info in source.input}
     theirs = {info.name: info.type for info in candidate.input}
     defaults = [{tensor.name for tensor in graph.initializer} for graph in (source, candidate)]
     for name, declared in theirs.items():
         if name in ours and name not in edits.pins and name not in defaults[0]:
-            yield from _narrowing(name, ours[name], declared, job)
+            yield from _narrowing(name, ours[name], declared, setup)
         elif name not in defaults[1] and name not in edits.inputs:
             yield f"needs a new input {name!r}"
-    if not (job.foreign or edits.inputs or edits.outputs):
+    if not (setup.foreign or edits.inputs or edits.outputs):
         kept = [name for name in ours if name not in defaults[0] and name not in edits.pins]
         yield from (f"lacks the input {name!r}" for name in [*kept, *overridable] if name not in theirs)
     returned = [info.name for info in candidate.output]
@@ -38,11 +42,11 @@ def interface_faults(
         if before and after and before != after and any(map(lacks_numpy_type, pair)):
             yield f"returns {info.name!r} as {dtypes.name(after)}, not {dtypes.name(before)}"
     order = list(dict.fromkeys(name for name in returned if name in common))
-    if not job.foreign and order != list(dict.fromkeys(outputs)):
+    if not setup.foreign and order != list(dict.fromkeys(outputs)):
         yield "returns its outputs in another order"
 
 
-def _narrowing(name: str, ours: TypeProto, theirs: TypeProto, job: Job) -> Iterator[str]:
+def _narrowing(name: str, ours: TypeProto, theirs: TypeProto, setup: CheckSetup) -> Iterator[str]:
     kinds = [
         (declared.WhichOneof("value"), tensor_type_in(declared).elem_type) for declared in (ours, theirs)
     ]
@@ -53,8 +57,8 @@ def _narrowing(name: str, ours: TypeProto, theirs: TypeProto, job: Job) -> Itera
         ]
         yield f"takes {name!r} as {words[1]}, not {words[0]}"
     before, after = declared_dims(ours), declared_dims(theirs)
-    if job.options.data is not None or job.options.test_shapes or name in job.edits.input_shapes:
+    if setup.options.data is not None or setup.options.test_shapes or name in setup.edits.input_shapes:
         return  # The runs will tell.
     for axis, (old, new) in enumerate(zip(before or (), after or (), strict=False)):
-        if isinstance(old, str) and isinstance(new, int) and old not in job.edits.dim_sizes:
+        if isinstance(old, str) and isinstance(new, int) and old not in setup.edits.dim_sizes:
             yield f"fixes the dynamic axis {axis} of {name!r} at {new}; --test-shape compares at one size"

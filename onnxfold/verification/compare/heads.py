@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from onnxfold.verification.pairing import Standard
+from onnxfold.verification.diagnose.pairing import Tolerances
+from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.runtime import Session, Values
-from onnxfold.verification.subject import Subject
 
 
 class Heads:
@@ -19,7 +19,12 @@ class Heads:
     """
 
     def __init__(
-        self, source: Subject, candidate: Subject, depth: int, feed: Values, standard: Standard
+        self,
+        source: ModelUnderTest,
+        candidate: ModelUnderTest,
+        depth: int,
+        feed: Values,
+        tolerances: Tolerances,
     ) -> None:
         flow = source.flow
         shared = [
@@ -29,7 +34,7 @@ class Heads:
         ]
         want, got = (s.up_to(shared).fetch(feed, shared) if shared else {} for s in (source, candidate))
         # Another tool may have given a name other contents.
-        agreeing = [n for n in want if n in got and standard.agree(flow, n, want[n], got[n])]
+        agreeing = [n for n in want if n in got and tolerances.agree(flow, n, want[n], got[n])]
         inner = flow.above(agreeing) - {info.name for info in source.proto.graph.output}
         self.outputs = [name for name in agreeing if name not in inner]
         self.source, self.candidate = source.up_to(self.outputs), candidate.up_to(self.outputs)

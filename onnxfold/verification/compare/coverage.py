@@ -9,10 +9,10 @@ from typing import Any
 from onnx import NodeProto
 
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.measure import is_void
 from onnxfold.verification.probes.protos import all_nodes
-from onnxfold.verification.probes.stand_ins import Guess
+from onnxfold.verification.probes.stubs import Guess
 from onnxfold.verification.reference import Reference
+from onnxfold.verification.tolerance import is_void
 
 _MOST_LISTED = 4
 
@@ -26,7 +26,7 @@ def covered(reference: Reference, cases: Sequence[Case], provider: str) -> Itera
     if sides := {branch for branch in reference.branches if not branch.is_loop}:
         taken = {branch for case in cases for branch in case.taken}
         yield f"{len(taken & sides)} of {len(sides)} If branches"
-    if count := len(reference.subject.random_nodes):
+    if count := len(reference.source.random_nodes):
         yield f"{counted(count, 'random operator')}, with the same draws in both models"
     if varied := _varied_defaults(reference, cases):
         some = "" if varied == len(reference.overridable) else "some of "
@@ -41,8 +41,8 @@ def not_covered(reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
         yield f"{len(missed) - 3 * _MOST_LISTED} more branches were never taken"
     if reference.search and (fixed := reference.search.unvaried()):
         yield f"only one size ran for {_listed([f'{label} ({size})' for label, size in fixed])}"
-    for op, count in Counter(node.op_type for node in reference.stand_ins.nodes).items():
-        rest = "all after that" if reference.stand_ins.guess is Guess.NONE else "made-up values stood in"
+    for op, count in Counter(node.op_type for node in reference.stubs.nodes).items():
+        rest = "all after that" if reference.stubs.guess is Guess.NONE else "made-up values stood in"
         yield f"{counted(count, f'{op} node')}, which onnxruntime cannot run, and {rest}"
     if count := len(reference.overridable) - _varied_defaults(reference, cases):
         yield f"{counted(count, 'overridable initializer')} ran only as stored"

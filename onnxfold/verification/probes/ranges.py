@@ -7,20 +7,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxfold.ir import Array
-from onnxfold.verification.measure import is_float, largest_finite
+from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.runtime import Values
-from onnxfold.verification.subject import Subject
+from onnxfold.verification.tolerance import is_float, largest_finite
 
 _LARGEST_HALF = 65504.0
 _FILL_VALUE = 1e8  # A mask's stand-in for minus infinity, which may as well become that.
 _BATCH_ELEMENTS = 120_000_000
 
 
-def float_tensors(subject: Subject, feed: Values) -> Iterator[tuple[str, Array]]:
+def float_tensors(model: ModelUnderTest, feed: Values) -> Iterator[tuple[str, Array]]:
     """Yield every float tensor that the model computes, in order, a memory's worth at a time."""
-    flat = subject.along_path_of(feed)
-    constants = {value.name for value in flat.model.graph.values() if value.const is not None}
-    computed = [value.name for node in flat.model.graph for value in node.outputs if value.name]
+    flat = model.along_path_of(feed)
+    constants = {value.name for value in flat.ir.graph.values() if value.const is not None}
+    computed = [value.name for node in flat.ir.graph for value in node.outputs if value.name]
     names = [name for name in computed if name not in constants and name not in flat.flow.containers]
     batches: list[list[str]] = [[]]
     held = 0
@@ -33,15 +33,17 @@ def float_tensors(subject: Subject, feed: Values) -> Iterator[tuple[str, Array]]
         yield from ((name, value) for name, value in flat.fetch(feed, batch).items() if is_float(value))
 
 
-def ranges_on(subject: Subject, feed: Values) -> dict[str, float]:
+def ranges_on(model: ModelUnderTest, feed: Values) -> dict[str, float]:
     """Return the largest finite magnitude of each float tensor."""
     tensors = [(name, value) for name, value in feed.items() if is_float(value)]
     ranges = {name: largest_finite(value) for name, value in tensors}
-    ranges.update((name, largest_finite(value)) for name, value in float_tensors(subject, feed))
+    ranges.update((name, largest_finite(value)) for name, value in float_tensors(model, feed))
     return ranges
 
 
-def first_overflow(candidate: Subject, feed: Values, ranges: dict[str, float]) -> tuple[str, str] | None:
+def first_overflow(
+    candidate: ModelUnderTest, feed: Values, ranges: dict[str, float]
+) -> tuple[str, str] | None:
     """Return the first float16 tensor that overflows, and how.
 
     The CPU provider computes in float32 between float16 nodes, so outputs hide overflow. A tensor

@@ -48,7 +48,7 @@ class Guess(IntEnum):
 
 
 @dataclass
-class StandIns:
+class Stubs:
     """What replaces the nodes of `operators`, worked out on the source and repeated on candidates."""
 
     operators: list[str] = field(default_factory=list)

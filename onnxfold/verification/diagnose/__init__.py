@@ -1,0 +1,1 @@
+"""Where two models part on one feed, and whether rounding explains it. `diagnosis.py` calls the others."""
