@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfold.infer.shapes_nn import resize_scales, windows
+from onnxfold.infer.shapes_nn import windows
 from onnxfold.ir import Node
 from onnxfold.ir.value_types import Sizes
+from onnxfold.ops.accessors import resize_scales
 
 
 def sizes_at_runtime(node: Node, given: Sizes) -> Sizes:

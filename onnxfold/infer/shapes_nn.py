@@ -22,6 +22,7 @@ from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, floor_div
+from onnxfold.ops.accessors import resize_scales
 
 # onnxruntime computes some sizes in float32, which rounds larger numbers.
 _EXACT_IN_FLOAT = 2**24
@@ -131,13 +132,6 @@ def _resized(node: Node, shape: Shape) -> Partial:
     if scales is None or node.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
     return [_scaled(size, scale) for size, scale in zip(shape, scales, strict=True)]
-
-
-def resize_scales(node: Node) -> list[float] | None:
-    """Return the scales of a Resize or Upsample, if it has any and they are constant."""
-    given = node.input(2 if node.op == "Resize" and node.version > 10 else 1)
-    scales = node.attr("scales") if given is None else given.array
-    return None if scales is None else [float(scale) for scale in scales] or None
 
 
 def _scaled(size: Dim, scale: float) -> Dim | None:

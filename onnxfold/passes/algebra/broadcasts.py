@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import REDUCTIONS
 from onnxfold.passes.algebra.definitions import FORMULAS
-from onnxfold.passes.common.operators import REDUCTIONS
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.scales.folding import ends_gelu
 from onnxfold.rewrite import Builder, Outcome

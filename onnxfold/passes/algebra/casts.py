@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.algebra.definitions import CASTS
-from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.common.ranges import NUMBERS, holds_exactly, range_of
 from onnxfold.passes.common.users import shows_sign_of_zero
 from onnxfold.rewrite import Builder, Outcome

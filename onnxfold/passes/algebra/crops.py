@@ -6,10 +6,9 @@ from onnxfold.infer.registry import UnknownError
 from onnxfold.infer.shapes_indexing import Cut, reaches_the_end, slice_cuts
 from onnxfold.ir import Dim, Node, Value
 from onnxfold.ir.dim_bounds import at_least
+from onnxfold.ops.accessors import from_front, window_of
 from onnxfold.passes.algebra.definitions import PADS
-from onnxfold.passes.common.matching import from_front
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.layers.branches import window_of
 from onnxfold.rewrite import Builder, Outcome
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import Node, Value
-from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.ops.traits import BROADCASTING, UNARY
 from onnxfold.rewrite import Builder
 
 ELEMENTWISE = UNARY | BROADCASTING

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
+from onnxfold.ops.accessors import from_front, permutation
+from onnxfold.ops.traits import UNARY
 from onnxfold.passes.algebra.definitions import PADS
-from onnxfold.passes.common.matching import from_front, permutation
-from onnxfold.passes.common.operators import UNARY
 from onnxfold.passes.common.ranges import NUMBERS, range_of
 from onnxfold.rewrite import Builder, Outcome
 

@@ -8,23 +8,15 @@ import numpy as np
 
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
+from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.definitions import ARITHMETIC, FORMULAS
 from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.common.matching import from_front, with_constant
+from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.scales.scaling import FULL_FLOATS
 from onnxfold.rewrite import Builder, Outcome
 
 _NESTING = ("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean")
-
-
-def reduced_axes(node: Node) -> list[int] | None:
-    """Return the axes that a reduction runs over, in order and from the front."""
-    rank, axes = node.inputs[0].rank, node.ints("axes", 1)
-    if rank is None or axes is None or (not axes and node.attr("noop_with_empty_axes")):
-        return None
-    axes = from_front(axes or range(rank), rank)
-    return None if axes is None else sorted(axes)
 
 
 @ARITHMETIC.rule(*_NESTING)

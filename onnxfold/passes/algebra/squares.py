@@ -5,9 +5,9 @@ from __future__ import annotations
 from onnxfold.infer.registry import UnknownError
 from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.definitions import FORMULAS
 from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.algebra.reductions import reduced_axes
 from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.ranges import range_of
 from onnxfold.passes.scales.scaling import FULL_FLOATS, affine_of, is_tame

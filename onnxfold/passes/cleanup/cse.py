@@ -8,7 +8,8 @@ from typing import Any
 
 from onnxfold.ir import Node, Tensor, Value
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.common.operators import COMMUTATIVE, is_pure
+from onnxfold.ops.accessors import is_pure
+from onnxfold.ops.traits import COMMUTATIVE
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 
 CONSTANTS = define_pass(

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from onnxfold.ir import Node, Tensor, Value
+from onnxfold.ops.accessors import is_pure
 from onnxfold.passes.cleanup.fold_cost import bytes_of, is_bounded, is_quantization, output_bytes, work_of
 from onnxfold.passes.cleanup.fold_values import Folder
-from onnxfold.passes.common.operators import is_pure
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Outcome, Phase, define_pass
 
 # A weight with more readers than this is not examined for folding them all at once.

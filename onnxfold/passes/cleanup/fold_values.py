@@ -7,7 +7,7 @@ import math
 from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import ArrayTensor, Model, Node, Tensor, Value, derive, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, UNARY
 
 _COMPUTED_WIDE = UNARY | BROADCASTING | REDUCTIONS | {"Gemm", "LogSoftmax", "MatMul", "Softmax"}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, dtypes
-from onnxfold.passes.common.operators import is_inference_dropout
+from onnxfold.ops.accessors import is_inference_dropout
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass("remove-no-ops", Phase.SIMPLIFY, "Remove Identity, inference Dropout and the like.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ops.accessors import is_training, output_channels
 from onnxfold.passes.common.cancellation import cancels_offsets, largest_offset, loses_digits, rounds
 from onnxfold.passes.common.weights import can_rewrite, fits
 from onnxfold.rewrite import Builder
@@ -23,11 +24,6 @@ class Affine(NamedTuple):
     shift: Array
 
 
-def is_training(bn: Node) -> bool:
-    """Tell whether a BatchNormalization uses the batch's statistics. Before opset 14, its outputs say so."""
-    return bool(bn.attr("training_mode", 0)) or any(value.name for value in bn.outputs[1:])
-
-
 def batchnorm_affine(bn: Node) -> Affine | None:
     """Return what a BatchNormalization does, shaped like its parameters; None if that is not constant."""
     arrays = [value.array for value in bn.inputs[1:]]
@@ -41,18 +37,6 @@ def batchnorm_affine(bn: Node) -> Affine | None:
         scale = gamma / np.sqrt(variance + bn.attr("epsilon"))
         affine = Affine(scale, beta - mean * scale)
     return affine if np.isfinite(affine).all() else None
-
-
-def output_channels(layer: Node) -> int | None:
-    """Return the size of axis 1 of a Conv's, ConvTranspose's or Gemm's result, from constant weights."""
-    weight = layer.inputs[1].const
-    if weight is None or len(weight.shape) < 2:
-        return None
-    if layer.op == "Gemm" and layer.version >= 29 and layer.output.rank != 2:
-        return None  # It now takes any rank, and then its columns are not axis 1.
-    if layer.op == "ConvTranspose":
-        return int(weight.shape[1] * layer.attr("group"))
-    return weight.shape[0 if layer.op == "Conv" or layer.attr("transB") else 1]
 
 
 def absorb_output_affine(

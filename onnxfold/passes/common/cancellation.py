@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 
 _FOLLOWED = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization", "Transpose", *RESHAPES)
 _MAX_STEPS = 4

@@ -10,7 +10,7 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero, upper_bound
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 
 NUMBERS = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 
 _MAX_VISITS = 48
 # These pass a zero on with its sign, or with the opposite one.

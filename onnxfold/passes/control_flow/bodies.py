@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from onnx import ValueInfoProto
 
 from onnxfold.ir import Graph, Node, Value
-from onnxfold.passes.common.operators import is_pure
+from onnxfold.ops.accessors import is_pure
 from onnxfold.rewrite import Builder
 
 

@@ -9,8 +9,8 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Shape, dtypes
 from onnxfold.ir.dim import MAX_SIZE, product
 from onnxfold.ir.dim_bounds import at_least
-from onnxfold.passes.common.matching import from_front, permutation
-from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.ops.accessors import from_front, permutation
+from onnxfold.ops.traits import BROADCASTING, UNARY
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, is_single
 from onnxfold.passes.layout.pieces import cuts_of
 

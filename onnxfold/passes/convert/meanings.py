@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import differ
-from onnxfold.passes.common.affine import is_training
+from onnxfold.ops.accessors import is_training
 from onnxfold.passes.convert.adapter import (
     Converted,
     adapts,

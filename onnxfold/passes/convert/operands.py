@@ -7,7 +7,8 @@ import numpy as np
 from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
-from onnxfold.passes.common.operators import REDUCTIONS, is_inference_dropout
+from onnxfold.ops.accessors import is_inference_dropout
+from onnxfold.ops.traits import REDUCTIONS
 from onnxfold.passes.convert.adapter import (
     Converted,
     adapts,

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from onnxfold.ir import Node, Value
 from onnxfold.ir.dim import product
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.accessors import reduced_axes
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.fuse.formula import (
     ARITHMETIC,
     GATE,
@@ -19,7 +20,6 @@ from onnxfold.passes.fuse.formula import (
     sources,
     symbol,
 )
-from onnxfold.passes.fuse.reductions import reduced_axes
 from onnxfold.passes.fuse.softmax import has_kept_shape
 
 _MEAN, _MEAN_SQUARE, _VARIANCE = symbol("mean"), symbol("mean square"), symbol("variance")

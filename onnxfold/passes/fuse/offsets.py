@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxfold.ir import Node, Tensor, Value, dtypes
-from onnxfold.passes.common.affine import output_channels
+from onnxfold.ops.accessors import output_channels
 from onnxfold.rewrite.rounding.learned import LAYERS, is_learned_layer, is_learned_table
 from onnxfold.rewrite.rounding.upstream import AVERAGING, NORMS, RECTIFIERS, SELECTING, Upstream, is_deviation
 

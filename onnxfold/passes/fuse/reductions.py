@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.matching import from_front
+from onnxfold.ops.accessors import given_axes
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.savings import FUSED_TYPES
@@ -14,22 +14,6 @@ PASS = define_pass(
 )
 
 REDUCED_TYPES = (*FUSED_TYPES, dtypes.DOUBLE)
-
-
-def given_axes(reduction: Node) -> list[int] | None:
-    """Return the axes as written, where none means all; None if they are unknown or nothing is reduced."""
-    axes = reduction.ints("axes", 1)
-    return None if not axes and reduction.attr("noop_with_empty_axes") else axes
-
-
-def reduced_axes(reduction: Node) -> list[int] | None:
-    """Return the axes of a reduction or a global pool in order, counted from the front."""
-    rank = reduction.inputs[0].rank
-    if rank is None or reduction.op.startswith("Global"):
-        return None if rank is None else list(range(2, rank))
-    given = given_axes(reduction)
-    axes = None if given is None else from_front(given or range(rank), rank)
-    return sorted(axes) if axes else None
 
 
 def squared(value: Value) -> Value | None:

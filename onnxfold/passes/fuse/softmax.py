@@ -6,11 +6,12 @@ import math
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.accessors import reduced_axes
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.common.matching import operand_orders
-from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.fuse.activations import one_plus, softplus_input
 from onnxfold.passes.fuse.formula import scalar_beside
-from onnxfold.passes.fuse.reductions import PASS, REDUCED_TYPES, reduced_axes
+from onnxfold.passes.fuse.reductions import PASS, REDUCED_TYPES
 from onnxfold.passes.fuse.savings import FUSED_TYPES, if_smaller
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 

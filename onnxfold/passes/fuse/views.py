@@ -10,8 +10,9 @@ from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
-from onnxfold.passes.common.matching import permutation, with_constant
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.accessors import permutation
+from onnxfold.ops.traits import RESHAPES
+from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.sizes import Sizes
 

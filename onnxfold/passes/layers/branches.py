@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value
+from onnxfold.ops.accessors import Window, window_of
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.cancellation import is_recentred
 from onnxfold.passes.common.matching import operand_orders
@@ -15,24 +14,6 @@ from onnxfold.passes.layers.definitions import LAYERS
 from onnxfold.passes.layers.dense import Dense, dense_before, matrix, stage_dense
 from onnxfold.passes.scales.scaling import AFFINE_OPERATORS, IDENTITY, along, can_centre_later, read_affine
 from onnxfold.rewrite import Builder, Outcome
-
-
-class Window(NamedTuple):
-    """Which inputs a Conv reads along each spatial axis."""
-
-    sizes: tuple[int, ...]
-    pads: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-
-
-def window_of(conv: Node) -> Window | None:
-    sizes = (conv.inputs[1].static_shape or ())[2:]
-    ones = (1,) * len(sizes)
-    strides, dilations = conv.attr("strides", ones), conv.attr("dilations", ones)
-    if conv.attr("auto_pad") not in ("NOTSET", "VALID"):
-        return None
-    return Window(sizes, conv.attr("pads", (0,) * 2 * len(sizes)), strides, dilations)
 
 
 @LAYERS.rule("Add")

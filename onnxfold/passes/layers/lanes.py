@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ops.traits import UNARY
 from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.common.matching import operand_orders, with_constant
-from onnxfold.passes.common.operators import UNARY
 from onnxfold.passes.layers.dense import as_row
 from onnxfold.rewrite import Builder
 

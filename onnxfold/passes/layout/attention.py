@@ -9,8 +9,9 @@ import numpy as np
 
 from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.matching import operand_orders, permutation, with_constant
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.accessors import permutation
+from onnxfold.ops.traits import RESHAPES
+from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import ATTENTION

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value
-from onnxfold.passes.common.matching import permutation
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.accessors import permutation
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.layout.definitions import MERGE, MOVE
 from onnxfold.passes.layout.neighbours import (
     LAYOUT,

@@ -7,7 +7,7 @@ from itertools import islice
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import product
-from onnxfold.passes.common.operators import RESHAPES, UNARY
+from onnxfold.ops.traits import RESHAPES, UNARY
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import MERGE, SPLITS
 from onnxfold.passes.layout.neighbours import (

@@ -7,7 +7,7 @@ from collections.abc import Container
 from functools import lru_cache
 
 from onnxfold.ir import Node, Shape, Value, dtypes
-from onnxfold.passes.common.operators import BROADCASTING, RESHAPES
+from onnxfold.ops.traits import BROADCASTING, RESHAPES
 
 LAYOUT = RESHAPES | {"Transpose"}
 # Siblings are looked for among at most this many readers, which keeps the work linear.

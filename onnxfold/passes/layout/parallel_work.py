@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, UNARY
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import SPLITS
 from onnxfold.passes.layout.neighbours import (

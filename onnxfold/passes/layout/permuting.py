@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxfold.ir import Node, Shape, Value
-from onnxfold.passes.common.matching import from_front
-from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.ops.accessors import from_front
+from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, UNARY
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.neighbours import (

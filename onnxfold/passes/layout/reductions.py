@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value
-from onnxfold.passes.common.matching import from_front
-from onnxfold.passes.common.operators import REDUCTIONS, RESHAPES
+from onnxfold.ops.accessors import from_front
+from onnxfold.ops.traits import REDUCTIONS, RESHAPES
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import MOVE
 from onnxfold.passes.layout.neighbours import holds_sizes, sole_producer_beside

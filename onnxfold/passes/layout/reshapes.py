@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
-from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
+from onnxfold.ops.traits import BROADCASTING, RESHAPES, UNARY
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import MOVE

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from onnxfold.ir import Dim, Node, Shape
 from onnxfold.ir.dim_math import exact_div
-from onnxfold.passes.common.matching import permutation
+from onnxfold.ops.accessors import permutation
 from onnxfold.passes.layout.spelling import Route, reshape_route
 
 

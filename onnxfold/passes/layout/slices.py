@@ -10,7 +10,7 @@ from onnxfold.infer.shapes_indexing import Cut, cut_span, reaches_the_end
 from onnxfold.ir import Dim, Node, Value
 from onnxfold.ir.dim import MAX_SIZE
 from onnxfold.ir.dim_bounds import at_least
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import MERGE, SPLITS
 from onnxfold.passes.layout.neighbours import axis_of, holds_sizes, sole_producer_beside

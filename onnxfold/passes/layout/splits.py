@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from onnxfold.infer.shapes_indexing import Cut, cut_span
 from onnxfold.ir import Dim, Node, Shape, Value
-from onnxfold.passes.common.operators import BROADCASTING, RESHAPES, UNARY
+from onnxfold.ops.traits import BROADCASTING, RESHAPES, UNARY
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.concats import joining_axis
 from onnxfold.passes.layout.definitions import MERGE, SPLITS

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import Poly, product
-from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, RESHAPES, UNARY
+from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, RESHAPES, UNARY
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import STREAM
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, readers_among

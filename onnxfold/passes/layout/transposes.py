@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
-from onnxfold.passes.common.matching import permutation
+from onnxfold.ops.accessors import permutation
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import MOVE

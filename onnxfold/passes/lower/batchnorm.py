@@ -12,7 +12,8 @@ import numpy as np
 from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
-from onnxfold.passes.common.affine import batchnorm_affine, is_training
+from onnxfold.ops.accessors import is_training
+from onnxfold.passes.common.affine import batchnorm_affine
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.lower.common import arranged, converted, why_no_conv
 from onnxfold.rewrite import Builder, Outcome, Pass, Phase, define_pass

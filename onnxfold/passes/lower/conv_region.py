@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.operators import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, UNARY
 from onnxfold.passes.lower.common import arranged
 from onnxfold.passes.lower.conv_layout import Layout
 from onnxfold.passes.lower.conv_product import PRODUCTS, Product, read_product

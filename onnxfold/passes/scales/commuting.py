@@ -9,9 +9,9 @@ import numpy as np
 from onnxfold.ir import Array, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
+from onnxfold.ops.accessors import permutation
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.common.affine import Affine
-from onnxfold.passes.common.matching import permutation
-from onnxfold.passes.common.operators import RESHAPES
 from onnxfold.passes.scales.scaling import affine_of, along, is_scalar, mapped, on_axis, shifts, varying_axes
 
 # These only move elements, so they are as safe in float16 as in any type.

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.algebra.reductions import reduced_axes
 from onnxfold.passes.algebra.squares import base_of_square
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders, with_constant

@@ -6,9 +6,9 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ir.dim_math import broadcast_shapes
-from onnxfold.passes.common.operators import BROADCASTING, UNARY
+from onnxfold.ops.traits import BROADCASTING, UNARY
 from onnxfold.passes.common.users import shows_sign_of_zero
-from onnxfold.passes.shapes.spreads import Spread, broadcasts, may_read_spread, spread_of
+from onnxfold.passes.shapes.spreads import Spread, can_drop_spread, may_read_spread, spread_of
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(
@@ -141,7 +141,7 @@ def gather_before_expand(node: Node, build: Builder) -> Outcome:
     if not in_range and not all(is_nonzero(size) or size in spread.shape for size in indices.shape):
         return None
     position = reader.inputs.index(node.output)
-    if not broadcasts(reader) or not _keeps_shape(reader, position, spread.shape + table.shape[1:]):
+    if not can_drop_spread(reader) or not _keeps_shape(reader, position, spread.shape + table.shape[1:]):
         return None
     rows = build.like(node, table, spread.small)
     return {reader.output: build.like(reader, *[rows if v is node.output else v for v in reader.inputs])}

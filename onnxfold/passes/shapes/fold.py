@@ -7,10 +7,10 @@ import numpy as np
 from onnxfold.infer import known_elements
 from onnxfold.infer.registry import ELEMENTS, UnknownError
 from onnxfold.infer.shapes_indexing import slice_cuts
-from onnxfold.infer.shapes_nn import resize_scales
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero
+from onnxfold.ops.accessors import resize_scales
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(

@@ -12,7 +12,7 @@ from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
 from onnxfold.ir import Array, Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import bounds
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 
 _MAX_DEPTH = 10
 _MAX_CONSTANT_SIZE = 2**20

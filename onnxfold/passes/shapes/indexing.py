@@ -9,7 +9,7 @@ from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly, operands_of, product
 from onnxfold.ir.dim_bounds import at_least, is_nonzero, probes_the_limit
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.shapes.index_grids import Grid, coordinates_of, grid_of
 from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
 from onnxfold.passes.shapes.spreads import fill_of

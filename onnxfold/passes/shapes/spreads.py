@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxfold.infer import known_elements
 from onnxfold.ir import ArrayTensor, Node, Shape, Tensor, Value, dtypes
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.accessors import broadcasts
+from onnxfold.ops.traits import RESHAPES
 
 _SPREADERS = frozenset({"Expand", "ConstantOfShape", "Tile"})
 # Each element of their result is one of the first input's.
@@ -79,10 +80,9 @@ def _first(tensor: Tensor) -> Tensor:
     return ArrayTensor(tensor.numpy().reshape(-1)[:1].reshape(()))
 
 
-def broadcasts(node: Node) -> bool:
-    """Tell whether an elementwise node broadcasts at its opset, and has few enough operands to look at."""
-    in_opset = node.version >= 8 or node.op not in ("Max", "Min", "Sum", "Mean")
-    return in_opset and len(node.inputs) <= _MAX_OPERANDS
+def can_drop_spread(node: Node) -> bool:
+    """Tell whether an elementwise node broadcasts by itself, and has few enough operands to look at."""
+    return broadcasts(node) and len(node.inputs) <= _MAX_OPERANDS
 
 
 def may_read_spread(node: Node) -> bool:
@@ -92,7 +92,7 @@ def may_read_spread(node: Node) -> bool:
         if source is not None and source.op in _PICKERS:
             data = source.inputs[0]
             if data.const is not None or (data.producer is not None and data.producer.op in _SPREADERS):
-                return broadcasts(node)
+                return can_drop_spread(node)
         elif source is not None and source.op in _SPREADERS:
-            return broadcasts(node)
+            return can_drop_spread(node)
     return False

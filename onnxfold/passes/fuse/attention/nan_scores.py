@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from onnxfold.ir import Value, dtypes
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.fuse.views import REORDERING
 from onnxfold.rewrite import Builder
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.operators import RESHAPES
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import scaled_operand
