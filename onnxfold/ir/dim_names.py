@@ -39,7 +39,12 @@ class DimNames:
         misleading = {
             value for name, values in bearers.items() if len(meanings[name]) > 1 for value in values
         }
-        self.needed = _first_described(graphs, misleading) if misleading else set()
+        # In opset 10, onnx leaves an axis its name however a Slice cuts it.
+        cuts = {
+            node.output for graph in graphs for node in graph if node.op == "Slice" and node.version == 10
+        }
+        misleading.update(value for value in cuts if value.shape is None or value.is_output)
+        self.needed = cuts | _first_described(graphs, misleading) if misleading else cuts
 
     def name(self, dim: Dim) -> str:
         if dim not in self._names:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 
 from tests.support import check, check_plainly, normal, parse, rewritten
 
@@ -71,3 +72,13 @@ def test_a_name_that_an_output_claims_wrongly_stops_there():
 def test_an_unknown_operator_keeps_its_annotation():
     model = parse("(float[N] x) => (float[N] y) <float[N] r> { r = v.Thing(x) y = Exp(r) }", domains=["v"])
     assert dims_of(rewritten(model).model.graph) == {"r": ["N"]}
+
+
+@pytest.mark.parametrize("more_outputs", ["", ", float[?,2] cut"])
+def test_an_axis_that_opset_10_cuts_loses_its_name(more_outputs):
+    """The source hides the name behind a Reshape. With it, `t` would get a buffer of one row."""
+    text = f"""(float[N,2] x) => (float[?,2] y{more_outputs})
+        <int64[1] first = {{0}}, int64[1] last = {{1}}> {{
+        s = Shape(x) k = Abs(s) r = Reshape(x, k) cut = Slice(r, first, last, first)
+        b = Sin(cut) m = ReduceSum(b) t = Mul(x, m) y = Cos(t) }}"""
+    check_plainly(parse(text, opset=10), [{"x": normal(3, 2)}])
