@@ -10,9 +10,18 @@ from onnxfold.ir import ArrayTensor, Node, Value
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.rewrite.context import Context
 
+_DEQUANTIZERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
+_PASSING_QUANTIZATION = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
 
 def separate_misfused(context: Context, source: SourceView) -> None:
+    dequantized: set[Value] = set()
     for node in context.model.graph.all_nodes():
+        if node.op in _DEQUANTIZERS and len(node.inputs) > 1 and node.inputs[1].scalar is not None:
+            dequantized.add(node.output)
+        elif node.op in _PASSING_QUANTIZATION and not dequantized.isdisjoint(node.inputs[:1]):
+            dequantized.add(node.output)
+            _separate_from_bodies(context, node)
         if node.op == "Gather" and len(node.inputs) == 2 and _is_misread_as_slice(node):
             _separate(context, node, 1, [-1])
         elif node.op == "MaxPool" and node.inputs and _loses_its_zeros(node, source):
@@ -55,12 +64,32 @@ def _were_neighbours(maker: Node, reader: Node) -> bool:
 def _separate(context: Context, reader: Node, index: int, target: list[int]) -> None:
     """Put in a Reshape that changes nothing. It copies no data."""
     value, model = reader.inputs[index], context.model
-    sizes = Value(context.names.fresh("same_shape"), model.graph)
+    sizes = Value(f"{value.name}_same_shape", model.graph)
     sizes.set_const(ArrayTensor(np.array(target, np.int64)))
     node = Node(model.operator("Reshape"), reader.graph, [value, sizes])
-    copy = node.add_output(context.names.fresh(value.name))
-    copy.dtype, copy.shape = value.dtype, value.shape
+    copy = _add_copy(node, value)
     if not context.is_unwanted(node):
         model.graph.add_initializer(sizes)
         reader.graph.insert_before(reader, node)
         reader.set_input(index, copy)
+
+
+def _separate_from_bodies(context: Context, maker: Node) -> None:
+    """onnxruntime quantizes this result anew, and ends the process if a body reads it. A Sum stops that."""
+    value, graph = maker.output, maker.graph
+    captures = [(reader, index) for reader, index in value.uses if reader.graph is not graph]
+    if not captures:
+        return
+    node = Node(context.model.operator("Sum"), graph, [value])
+    copy = _add_copy(node, value)
+    if not context.is_unwanted(node):
+        graph.insert_before(maker.next, node)
+        for reader, index in captures:
+            reader.set_input(index, copy)
+
+
+def _add_copy(node: Node, value: Value) -> Value:
+    """A second run must arrive at the same name. One that clashes is changed at the end."""
+    copy = node.add_output(f"{value.name}_apart")
+    copy.dtype, copy.shape = value.dtype, value.shape
+    return copy

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import onnxfold
 from tests.support import check, check_plainly, normal, parse
 
 APART = "s = Shape(a) k = Abs(s) r = Reshape<allowzero=1>(a, k)"
@@ -41,3 +42,22 @@ def test_zeros_around_a_max_pool_still_win(padding):
 
 def test_a_pad_that_was_a_neighbour_stays_one():
     assert check(parse(POOL.format("r = Pad(x, pads)"), PADS)).ops == ["Pad", "MaxPool"]
+
+
+@pytest.mark.parametrize("move", ["m = Transpose(d)", "t = Transpose(d) m = Slice(t, first, last)"])
+def test_no_body_reads_a_dequantized_value_that_was_moved(move):
+    """The source passes it into the Loop. As an outer value, it would end the process that loads it."""
+    source = parse(f"""(float[3,3] x, int64 n) => (float[3,3] y)
+        <float s = {{0.1}}, uint8 z = {{128}}, int64[1] first = {{0}}, int64[1] last = {{1}}> {{
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) {move}
+        y, unused = Loop(n, "", x, m) <body = b (int64 i, bool go, float[3,3] a, float[?,3] steady)
+            => (bool more, float[3,3] next, float[?,3] same) {{
+            more = Identity(go) next = Mul(a, steady) same = Identity(steady) }}> }}""")
+    feeds = [{"x": normal(3, 3), "n": np.array(2)}]
+    assert "Sum" in check(source, feeds=feeds).ops
+    check_plainly(source, feeds)
+
+
+def test_a_second_run_names_a_separator_alike():
+    first = onnxfold.optimize(parse(GATHER.format(f"a = Range(back, n, one) {APART}")), verify=False).model
+    assert onnxfold.optimize(first, verify=False).model == first
