@@ -22,6 +22,8 @@ def session(model: ModelProto, default_options: bool = False) -> Any:
     if not default_options:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_reuse = False
+    # By design it replaces two Q/DQ pairs with one of another scale, which moves values by whole levels.
+    options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
@@ -54,6 +56,11 @@ class Oracle:
         for name, feed in feeds.items():
             if not isinstance(outputs := _run(source, feed), str):  # A window may not fit this size.
                 self.runs[name] = feed, outputs
+
+    def try_source_with_default_options(self) -> None:
+        """Show whether onnxruntime's optimizer ends the process on the source itself."""
+        for feed, _ in self.runs.values():
+            _run(self._with_default_options, feed)
 
     def fault_of(self, result: ModelProto) -> str | None:
         return self._fault(result, default_options=False) or self._fault(result, default_options=True)

@@ -81,6 +81,8 @@ def try_seed(seed: int, source_only: bool = False, **options: Any) -> Outcome:
     except Exception:
         return Outcome()
     outcome = Outcome(ran=bool(oracle.runs))
+    if source_only:
+        oracle.try_source_with_default_options()
     if source_only or not outcome.ran:
         return outcome
     try:
