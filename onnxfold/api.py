@@ -13,7 +13,9 @@ from onnxfold.pipeline import CompletedRun, Options, optimize_model, verify_mode
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run
 from onnxfold.report.schema import document
-from onnxfold.settings.config import load_config, split_run_options
+from onnxfold.settings.config import load_config
+from onnxfold.settings.layers import options_from, parse_settings, split_run_options
+from onnxfold.settings.options import OPTIONS, PER_MODEL
 from onnxfold.settings.output_names import single_output
 
 if TYPE_CHECKING:
@@ -23,11 +25,6 @@ if TYPE_CHECKING:
     from onnxfold.rewrite.registry import RuleFunction
 
 _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
-
-_CHECK_OPTIONS = frozenset({
-    "allow_outside_weights", "atol", "check_memory", "check_timeout", "custom_ops", "data", "debug",
-    "provider", "rtol", "seed", "test_shape", "test_shapes",
-})  # fmt: skip
 
 
 class Result:
@@ -100,12 +97,26 @@ def verify(first: ModelSource, second: ModelSource, *, report: _Paths = (), **op
     """
     _refuse_other_sources(first, second)
     parsed = _parse([], options)
-    if foreign := sorted(options.keys() - _CHECK_OPTIONS):
+    if foreign := [name for name in parse_settings(options) if not OPTIONS[name].belongs_to("verify")]:
         raise OptionError(f"{foreign[0]!r} is an option of optimize, and means nothing to verify.")
     reports = _report_paths(report, first, second, *parsed.data or ())
     done = verify_models(first, second, parsed)
     _finish(done, reports, "verify")
     return document([done.report])
+
+
+def _keywords(command: str) -> str:
+    """List them for `help()`."""
+    lines = [
+        f"        {name}: {option.summary(command)}\n"
+        for name, option in PER_MODEL.items()
+        if option.belongs_to(command) or command == "optimize"
+    ]
+    return "".join(["\n    Options:\n", *lines])
+
+
+for _function in (optimize, verify):
+    _function.__doc__ = f"{_function.__doc__}{_keywords(_function.__name__)}"
 
 
 def _refuse_other_sources(*sources: object) -> None:
@@ -118,14 +129,14 @@ def _refuse_other_sources(*sources: object) -> None:
 
 
 def _parse(layers: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> Options:
-    run, rest = split_run_options({key: value for key, value in options.items() if value is not None})
+    run, rest = split_run_options(options)
     if foreign := sorted(run.keys() - {"quiet"}):  # The library is always quiet.
         raise OptionError(f"{foreign[0]!r} is an option of the command's batches. A call does one model.")
-    return Options.from_settings(*layers, rest)
+    return options_from(*layers, rest)
 
 
 def _report_paths(report: _Paths, *used: object) -> Sequence[Path]:
-    paths: Sequence[Path] = split_run_options({"report": report or ()})[0]["report"]
+    paths: Sequence[Path] = parse_settings({"report": report or ()})["report"]
     for path in paths:
         check_report_path(path, used)
     return paths

@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from onnxfold.installation import DISTRIBUTIONS
 from onnxfold.pipeline import Options
 from onnxfold.report.files import replace_text
 from onnxfold.report.schema import ModelReport, new_report
-from onnxfold.settings.parsing import is_array_file
+from onnxfold.settings.options import PER_MODEL
 from onnxfold.version import __version__
 
 VERSION = 1
@@ -39,11 +38,9 @@ class Keys:
         self._digest_of = cache(_digest_of)
 
     def key_of(self, options: Options) -> str:
-        settings = asdict(options)
-        del settings["debug"]
-        pin_files = filter(is_array_file, options.pin.values())
-        named = (options.target, *(options.data or ()), *options.custom_ops, *pin_files)
-        contents = [self._digest_of(Path(item)) for item in named if isinstance(item, str | Path)]
+        settings = {name: getattr(options, name) for name, each in PER_MODEL.items() if each.changes_result}
+        read = [each.files_in(settings.get(name)) for name, each in PER_MODEL.items() if each.files == "read"]
+        contents = [self._digest_of(file) for files in read for file in files]
         text = json.dumps([__version__, _packages(), settings, contents], default=str, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 

@@ -15,7 +15,7 @@ from onnxfold.batch.task import Task
 from onnxfold.pipeline import Options
 from onnxfold.report.run import failed_report
 from onnxfold.report.schema import ModelReport
-from onnxfold.settings.config import RunOptions
+from onnxfold.settings.options import RunOptions
 
 DEFAULT_TIMEOUT = 1800.0
 

@@ -10,13 +10,15 @@ import click
 from onnxfold.cli import flags
 from onnxfold.cli.console import print_blocks, print_json
 from onnxfold.cli.progress import ProgressLine
-from onnxfold.pipeline import Options
 from onnxfold.report.schema import document
+from onnxfold.settings.layers import options_from
+from onnxfold.settings.options import CheckOptions
 
 _POSITIVE = click.IntRange(min=1)
 _TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level")
 
 
+@flags.with_options
 @click.command()
 @click.argument("first", metavar="A", type=flags.PATH)
 @click.argument("second", metavar="[B]", required=False, type=flags.PATH)
@@ -31,9 +33,7 @@ _TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level")
     type=click.Choice(["none", "basic", "extended", "all"]),
     help="onnxruntime's own graph optimizations. Default: all.",
 )
-@flags.running
 @flags.as_json
-@flags.debug
 def bench(first: str, second: str | None, as_json: bool, **typed: Any) -> None:
     """Time loading and running in onnxruntime, with two models taking turns."""
     from onnxfold.report.timings import timing_blocks
@@ -41,7 +41,7 @@ def bench(first: str, second: str | None, as_json: bool, **typed: Any) -> None:
 
     settings = flags.given(typed)
     timing = TimingOptions(**{name: settings.pop(name) for name in _TIMING_FLAGS if name in settings})
-    options = Options.from_settings(settings).check_options()
+    options = options_from(settings).part(CheckOptions)
     paths = [Path(name) for name in (first, second) if name is not None]
     with ProgressLine(quiet=False) as progress:
         result = time_models(paths, options, timing, progress.show)

@@ -1,4 +1,4 @@
-"""Flags that several commands share. They only collect text: `Options` parses it, as it does a config."""
+"""Make flags of the declared options. They only collect text, which is then parsed as a config's is."""
 
 from __future__ import annotations
 
@@ -8,38 +8,39 @@ from typing import Any
 import click
 
 from onnxfold.cli.group import DEBUG
+from onnxfold.settings.declaration import Option
+from onnxfold.settings.options import OPTIONS, flag_of
 
 Decorator = Callable[[Any], Any]
 
 # Paths are not checked here: what is wrong with one is an error of the model that it belongs to.
 PATH = click.Path(readable=False)
-_LISTED = "Repeatable, or with commas."
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
 
 
 def flag(names: str, metavar: str, summary: str, **details: Any) -> Decorator:
+    """A flag that one command keeps to itself, and that is no option of a config."""
     return click.option(*names.split(), metavar=metavar, help=summary, **details)
 
 
-def repeatable(name: str, metavar: str, summary: str, **details: Any) -> Decorator:
-    return flag(name, metavar, f"{summary} Repeatable.", multiple=True, **details)
+def with_options(command: click.Command) -> click.Command:
+    """Give a command the flag of each option that is declared for it."""
+    title = str(command.name)
+    command.params += [_flag(name, each, title) for name, each in OPTIONS.items() if each.belongs_to(title)]
+    return command
 
 
-def listed(name: str, metavar: str, summary: str, **details: Any) -> Decorator:
-    return flag(name, metavar, f"{summary} {_LISTED}", multiple=True, **details)
-
-
-def switch(names: str, summary: str) -> Decorator:
-    """Left out, a switch is None, so that the config decides."""
-    return click.option(*names.split(), is_flag=True, default=None, help=summary)
-
-
-def together(*decorators: Decorator) -> Decorator:
-    def apply(function: Any) -> Any:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
+def _flag(name: str, option: Option, command: str) -> click.Option:
+    spelling, repeats = flag_of(name), option.form in ("repeated", "table")
+    details: dict[str, Any] = {"help": option.summary(command) + " Repeatable." * repeats, "default": None}
+    if option.form == "switch":  # Left out, it is None, so that the config decides.
+        spelling += f"/{option.opposite or flag_of(f'no_{name}')}"
+        details["callback"] = _remember_debug if name == "debug" else None
+    else:
+        details |= {"metavar": option.metavar, "multiple": repeats, "type": PATH if option.files else str}
+        details["shell_complete"] = option.completes and _COMPLETERS[option.completes]
+    return click.Option([*option.short.split(), spelling, name], **details)
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def complete_passes(context: click.Context, parameter: click.Parameter, typed: s
     return [earlier + comma + name for name in names if name.startswith(last)]
 
 
-def complete_targets(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
+def _complete_targets(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
     from onnxfold.target import builtin_targets
@@ -64,41 +65,13 @@ def complete_targets(context: click.Context, parameter: click.Parameter, typed: 
     return names or [CompletionItem(typed, type="file")]
 
 
+def _complete_words(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    return [word for word in str(parameter.metavar).split("|") if word.startswith(typed)]
+
+
+_COMPLETERS = {"passes": complete_passes, "targets": _complete_targets, "words": _complete_words}
+
+
 def _remember_debug(context: click.Context, parameter: click.Parameter, value: bool | None) -> bool | None:
     context.meta[DEBUG] = value
     return value
-
-
-debug = click.option(
-    "--debug/--no-debug",
-    is_flag=True,
-    default=None,
-    callback=_remember_debug,
-    help="Show tracebacks of errors.",
-)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead.")
-outside_weights = switch(
-    "--allow-outside-weights/--no-allow-outside-weights",
-    "Read external data from outside the model's folder.",
-)
-
-running = together(
-    repeatable("--data", "PATH", "Your own inputs: .npz, .npy, .pb, .json, or a folder.", type=PATH),
-    repeatable("--test-shape", "NAME:2,64", "Run with an input of this shape."),
-    flag("--seed", "N", "Seed of the generated inputs. Default: 0."),
-    flag("--provider", "NAME", "onnxruntime's execution provider, such as cuda. Default: cpu."),
-    repeatable("--custom-ops", "LIBRARY", "A library of custom operators for onnxruntime.", type=PATH),
-    outside_weights,
-)
-checking = together(
-    running,
-    flag("--rtol", "X", "Relative tolerance. Default: by each output's precision."),
-    flag("--atol", "X", "Absolute tolerance. Default: by each output's scale."),
-    flag("--check-timeout", "SECONDS", "Time limit of one comparison. Default: 300."),
-    flag("--check-memory", "SIZE", "Memory limit of the check. Default: half of the machine's."),
-)
-reporting = together(
-    repeatable("--report", "FILE", "Write a .json, .md, .xml (JUnit) or .html report.", type=PATH),
-    switch("-q --quiet/--no-quiet", "Print only warnings and errors."),
-    debug,
-)

@@ -11,58 +11,23 @@ import click
 
 from onnxfold.cli import flags
 from onnxfold.cli.console import print_warning
-from onnxfold.cli.flags import PATH, complete_passes, complete_targets, flag, listed, repeatable, switch
 from onnxfold.cli.outcome import Outcome, report_of
 from onnxfold.cli.progress import ProgressLine
 from onnxfold.errors import OptionError
 from onnxfold.pipeline import Options, optimize_model
 from onnxfold.report.schema import ModelReport
-from onnxfold.settings.config import Config, RunOptions, find_config, load_config, split_run_options
+from onnxfold.settings.config import Config, find_config, load_config
+from onnxfold.settings.layers import options_from, split_run_options
+from onnxfold.settings.options import RunOptions
 from onnxfold.settings.output_names import is_batch, single_output
 
 
+@flags.with_options
 @click.command()
-@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=PATH)
-@flag("-o --output", "PATH", "Output file, or folder for several sources. Default: NAME.opt.onnx.", type=PATH)
-@listed("--enable", "PASS", "Add a pass.", shell_complete=complete_passes)
-@listed("--disable", "PASS", "Drop a pass.", shell_complete=complete_passes)
-@listed(
-    "--only", "PASS", "Run just these passes; `none` only loads and saves.", shell_complete=complete_passes
-)
-@listed("--keep-nodes", "NAME", "Leave these nodes as they are.")
-@listed("--keep-ops", "OP", "Leave nodes of these operators as they are.")
-@switch("--trust-dim-names/--no-trust-dim-names", "Take input dims of one name as equal.")
-@repeatable("--input-shape", "NAME:1,3,224,224", "Fix an input's shape.")
-@listed("--dim", "NAME=SIZE", "Fix a named dim.")
-@repeatable("--pin", "NAME=VALUE", "Make an input a constant.")
-@listed("--inputs", "NAME", "Cut the graph so that it starts at these values.")
-@listed("--outputs", "NAME", "Cut the graph so that it ends at these values.")
-@switch("--freeze-initializers/--no-freeze-initializers", "Make constants of initializers that are inputs.")
-@flag("--opset", "N", "Convert to this opset, and use the operators that it adds.")
-@switch("--fp16/--no-fp16", "Convert to float16, but for the interface and fragile operators.")
-@flag(
-    "--target", "NAME-OR-FILE", "Lower what it lacks; fail on what remains.", shell_complete=complete_targets
-)
-@click.option(
-    "--weights",
-    type=click.Choice(["auto", "inline", "external"]),
-    help="Where the weights go. Default: as in the source.",
-)
-@flag("--max-nodes", "N", "Fail if the result has more nodes.")
-@flag("--max-bytes", "SIZE", "Fail if the result is larger, as in 25MB.")
-@switch("--check/--write", "--check does everything but write the model.")
-@switch("--verify/--no-verify", "Compare the result's outputs with the source's. Default: on.")
-@switch("--strict/--no-strict", "Fail on an unverified model or a rollback.")
-@flags.checking
-@flag("--save-repro", "DIR", "Save a small model that reproduces each rollback.", type=PATH)
-@flag("--config", "FILE", "Default: onnxfold.toml, else [tool.onnxfold] in pyproject.toml.", type=PATH)
-@switch("--no-config", "Read no config file.")
-@flag("-j --jobs", "N", "Models at a time in a batch. Default: as cores and memory allow.")
-@flag("--scheduler", "ADDRESS", "Run the batch on this Dask cluster.")
-@flag("--timeout", "SECONDS", "Time limit for each model. Default: 1800 in a batch, else none.")
-@switch("--cache/--no-cache", "Whether a batch skips the models that it has finished. Default: on.")
-@flags.reporting
-def optimize(sources: tuple[str, ...], config: str | None, no_config: bool | None, **typed: Any) -> None:
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=flags.PATH)
+@flags.flag("--config", "FILE", "Default: onnxfold.toml, else pyproject.toml.", type=flags.PATH)
+@click.option("--no-config", is_flag=True, help="Read no config file.")
+def optimize(sources: tuple[str, ...], config: str | None, no_config: bool, **typed: Any) -> None:
     """Optimize, verify and write models. A source is a file, a folder or a glob."""
     if config is not None and no_config:
         raise click.UsageError("--config cannot go with --no-config.")
@@ -75,7 +40,7 @@ def optimize(sources: tuple[str, ...], config: str | None, no_config: bool | Non
         outcome.write_to(run.report, run.output, [item for each in layers for item in each.get("data") or ()])
 
         def options_for(source: Path | None) -> Options:
-            return Options.from_settings(*found.layers_for(source), model_flags)
+            return options_from(*found.layers_for(source), model_flags)
 
         if typed["output"] is None:
             _mind_the_habit_of_two_files(sources)

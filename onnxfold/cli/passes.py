@@ -12,10 +12,10 @@ from onnxfold.cli.console import print_blocks, print_json
 from onnxfold.report.blocks import Block, Line, Table
 
 
+@flags.with_options
 @click.command()
 @click.argument("names", metavar="[PASS]...", nargs=-1, shell_complete=flags.complete_passes)
 @flags.as_json
-@flags.debug
 def passes(names: tuple[str, ...], as_json: bool, debug: bool) -> None:
     """List the passes in the order in which they run, or the rules and options of those named."""
     from onnxfold.pipeline.selection import FLAGS, all_passes

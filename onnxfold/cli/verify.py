@@ -9,15 +9,15 @@ import click
 from onnxfold.cli import flags
 from onnxfold.cli.outcome import Outcome, report_of
 from onnxfold.cli.progress import ProgressLine
-from onnxfold.pipeline import Options, verify_models
-from onnxfold.settings.config import RunOptions, split_run_options
+from onnxfold.pipeline import verify_models
+from onnxfold.settings.layers import options_from, split_run_options
+from onnxfold.settings.options import RunOptions
 
 
+@flags.with_options
 @click.command()
 @click.argument("first", metavar="A", type=flags.PATH)
 @click.argument("second", metavar="B", type=flags.PATH)
-@flags.checking
-@flags.reporting
 def verify(first: str, second: str, **typed: Any) -> None:
     """Compare two models' outputs, whichever tool made them.
 
@@ -27,7 +27,7 @@ def verify(first: str, second: str, **typed: Any) -> None:
     run = RunOptions(**run_flags)
     with Outcome("verify", [first]) as outcome:
         outcome.write_to(run.report, second, typed["data"])
-        options = Options.from_settings(check_flags)
+        options = options_from(check_flags)
         with ProgressLine(run.quiet) as progress:
             progress.show("comparing")
             done = verify_models(first, second, options)

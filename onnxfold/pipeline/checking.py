@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxfold.settings.options import Options
+from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
 
 if TYPE_CHECKING:
@@ -59,20 +59,10 @@ class LazyCheck:
     def start(self, pins: Mapping[str, Any]) -> Check:
         if self._check is None:
             options = self._options
-            shapes = {
-                name: tuple(dim if isinstance(dim, int) else None for dim in dims)
-                for name, dims in options.input_shape.items()
-            }
-            edits = InterfaceEdits(
-                input_shapes=shapes,
-                pins=pins,
-                inputs=options.inputs,
-                outputs=options.outputs,
-                frozen=options.freeze_initializers,
-                dim_sizes=options.dim,
-                trust_dim_names=options.trust_dim_names,
-            )
+            edits = options.part(InterfaceEdits, pin=pins, trust_dim_names=options.trust_dim_names)
             path = self._resources.enter_context(as_file(self._source))
-            check = Check(path, options.check_options(), edits, acceptance=FLOAT16 if options.fp16 else EQUAL)
+            check = Check(
+                path, options.part(CheckOptions), edits, acceptance=FLOAT16 if options.fp16 else EQUAL
+            )
             self._check = self._resources.enter_context(check)
         return self._check

@@ -56,16 +56,16 @@ class Replay:
                 try:
                     self._ranges[plan.bans] = _measure(path, self._runs_for(model))
                 except OptionError:  # A cut made inputs for which the user has no data.
-                    generated = replace(self._options.check_options(), data=None, test_shapes={})
+                    generated = replace(self._options.part(CheckOptions), data=None, test_shape={})
                     self._ranges[plan.bans] = _measure(path, [generated])
         return self._ranges[plan.bans]
 
     def _runs_for(self, edited: Model) -> list[CheckOptions]:
         """The user's inputs fit the source: leave out those that the edits took away."""
-        options = self._options.check_options()
+        options = self._options.part(CheckOptions)
         names = {value.name for value in edited.graph.inputs}
-        shapes = {name: shape for name, shape in options.test_shapes.items() if name in names}
-        options = replace(options, test_shapes=shapes)
+        shapes = {name: shape for name, shape in options.test_shape.items() if name in names}
+        options = replace(options, test_shape=shapes)
         if options.data is None:
             return [options]
         source = self.load().graph.inputs
@@ -76,7 +76,7 @@ class Replay:
         types = {value.name: value.declared.type for value in source if value.declared is not None}
         required = [v.name for v in source if v.stored is None and v.name not in self._options.pin]
         return [
-            replace(options, data={name: value for name, value in feed.items() if name in names})
+            replace(options, data=({name: value for name, value in feed.items() if name in names},))
             for feed in read_feeds(options.data, types, required).values()
         ]
 

@@ -15,7 +15,7 @@ from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError,
 from onnxfold.installation import broken_mix
 from onnxfold.pipeline.checking import LazyCheck, as_file
 from onnxfold.report.schema import ModelReport, Status, document, new_report
-from onnxfold.settings.options import Options
+from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def verify_models(first: ModelSource, second: ModelSource, options: Options) -> 
     done.report["output"] = _label(second)
     with _reporting(done, options), ExitStack() as resources:
         paths = [resources.enter_context(as_file(source)) for source in (first, second)]
-        check = resources.enter_context(Check(paths[0], options.check_options(), foreign=True))
+        check = resources.enter_context(Check(paths[0], options.part(CheckOptions), foreign=True))
         from onnxfold.io import load_model
         from onnxfold.report.figures import record_figures, record_verdict
 

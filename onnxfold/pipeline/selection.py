@@ -14,7 +14,7 @@ from onnxfold.report.schema import DEAD_NODES
 from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
 from onnxfold.settings import parsing
-from onnxfold.settings.options import Options
+from onnxfold.settings.options import Edits, Options, declared_in, flag_of
 
 if TYPE_CHECKING:
     from onnxfold.target import Target
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 ENTRY_POINTS = "onnxfold.passes"
 # Passes that a flag turns on, and that make no sense without what it says.
 FLAGS = {
-    "edit-interface": "--input-shape, --dim, --pin, --inputs, --outputs or --freeze-initializers",
+    "edit-interface": " or ".join(", ".join(map(flag_of, declared_in(Edits))).rsplit(", ", 1)),
     "convert-opset": "--opset",
     "convert-fp16": "--fp16",
 }
@@ -138,11 +138,8 @@ def _select(name: str, settings: Mapping[str, Mapping[str, Any]], by_target: boo
 
 
 def _asked_by_flags(options: Options, target: Target | None, source_opset: int) -> list[Selected]:
-    asked, sizes = [], (options.input_shape, options.dim, options.pin)
-    if any(edits := (*sizes, options.inputs, options.outputs, options.freeze_initializers)):
-        from onnxfold.passes.edit import Edits
-
-        asked.append(Selected(_find("edit-interface"), Edits(*edits)))
+    edits = options.part(Edits)
+    asked = [Selected(_find("edit-interface"), edits)] if any(vars(edits).values()) else []
     opset, highest = options.opset, target.max_opset if target else None
     conversion = options.passes.get("convert-opset", {})
     if opset is None and "opset" in conversion:

@@ -3,31 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxfold.errors import OptionError
-from onnxfold.settings import parsing
 from onnxfold.settings.globs import matches
-from onnxfold.settings.options import parse_settings
+from onnxfold.settings.layers import parse_settings, split_run_options
+from onnxfold.settings.options import OPTIONS
 from onnxfold.toml import read_toml
 
 VERSION = 1
 OWN_FILE = "onnxfold.toml"
 PROJECT_FILE = "pyproject.toml"
-
-
-class RunOptions(NamedTuple):
-    """The options of `optimize` that belong to the whole run, where `Options` belong to one model."""
-
-    output: str | None = None  # Text, as a final slash says that it is a folder.
-    report: tuple[Path, ...] = ()
-    jobs: int | None = None
-    scheduler: str | None = None
-    timeout: float | None = None
-    cache: bool = True
-    quiet: bool = False
 
 
 class Override(NamedTuple):
@@ -44,7 +32,7 @@ class Config(NamedTuple):
     overrides: tuple[Override, ...] = ()
 
     def layers_for(self, source: Path | None) -> list[Mapping[str, Any]]:
-        """Return the general settings, then those of each override that matches, for `from_settings`."""
+        """Return the general settings, then those of each override that matches, for `options_from`."""
         if source is None:
             return [self.settings]
         # A link is a model of its own name, but its folder can be reached in several ways.
@@ -71,8 +59,8 @@ def find_config() -> Config:
 
 def _mentions_us(path: Path) -> bool:
     try:
-        return b"onnxfold" in path.read_bytes().replace(b"\0", b"")  # UTF-16 too, which is then refused.
-    except OSError:
+        return "onnxfold" in path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError):
         return True  # Reading it again says why.
 
 
@@ -103,7 +91,7 @@ def _parse(table: Any, path: Path) -> Config:
     if not isinstance(overrides, list) or not all(isinstance(item, dict) for item in overrides):
         raise OptionError("each override is a table under its own [[overrides]], with two brackets.")
     run, rest = split_run_options(table)
-    settings = parse_settings(rest, also_known=[*_RUN_PARSERS, "no_cache", "overrides", "version"])
+    settings = parse_settings(rest, also_known=["overrides", "version"])
     return Config(
         path,
         _anchored(run, path.parent),
@@ -140,63 +128,4 @@ def _anchored_glob(text: str, folder: Path) -> Path:
 
 def _anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths lead from the config's folder."""
-    anchored = dict(settings)
-    for name, value in settings.items():
-        if isinstance(value, Path):
-            anchored[name] = folder / value
-        elif name in ("report", "custom_ops"):
-            anchored[name] = tuple(folder / item for item in value)
-        elif name == "data" and value:
-            anchored[name] = tuple(folder / item if isinstance(item, Path) else item for item in value)
-        elif name == "pin":
-            files = {key: str(folder / pin) for key, pin in value.items() if parsing.is_array_file(pin)}
-            anchored[name] = value | files
-        elif name == "output" or (name == "target" and _is_target_file(value, folder)):
-            anchored[name] = os.path.join(folder, os.path.expanduser(value)).removeprefix(f".{os.sep}")
-    return anchored
-
-
-def _is_target_file(text: str, folder: Path) -> bool:
-    """A bare word names a built-in target, unless a file of that name lies beside the config."""
-    return Path(text).stem != text or os.path.isfile(folder / text)
-
-
-def _at_least_one(value: Any) -> int:
-    if (number := parsing.count(value)) < 1:
-        raise ValueError("expected 1 or more, not 0")
-    return number
-
-
-def _seconds(value: Any) -> float:
-    if not (seconds := parsing.number(value)) > 0:
-        raise ValueError(f"expected seconds above 0, not {value!r}")
-    return seconds
-
-
-_RUN_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "output": lambda value: os.path.expanduser(parsing.text(value)),
-    "report": parsing.paths,
-    "jobs": _at_least_one,
-    "scheduler": parsing.text,
-    "timeout": _seconds,
-    "cache": parsing.switch,
-    "quiet": parsing.switch,
-}
-
-
-def split_run_options(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the parsed fields of `RunOptions`, and the other settings as they came."""
-    run: dict[str, Any] = {}
-    rest: dict[str, Any] = {}
-    for key, value in settings.items():
-        name = "cache" if key in ("no-cache", "no_cache") else key
-        if name not in _RUN_PARSERS:
-            rest[key] = value
-            continue
-        if name in run:
-            raise OptionError(f"The option {name} is given twice, once as {key!r}.")
-        try:
-            run[name] = _RUN_PARSERS[name](value) if name == key else not parsing.switch(value)
-        except ValueError as error:
-            raise OptionError(f"Bad value for {key}: {error}.") from None
-    return run, rest
+    return {name: OPTIONS[name].anchored(value, folder) for name, value in settings.items()}

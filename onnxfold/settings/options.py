@@ -1,150 +1,146 @@
-"""Everything that steers the work on one model. Flags, config keys and keywords all end up here."""
+"""Every option, declared once. A field `max_nodes` is also a keyword, a config key and `--max-nodes`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.settings import parsing
-from onnxfold.settings.parsing import ShapeSpec
-from onnxfold.verification import CheckOptions
-from onnxfold.verification.options import DataSource
+from onnxfold.settings.declaration import (
+    EVERY_COMMAND,
+    Option,
+    choice,
+    names,
+    repeated,
+    single,
+    switch,
+    table,
+)
+from onnxfold.settings.parsing import ShapeSpec, positive
+
+DataSource = Path | Mapping[str, Any]
+_Part = TypeVar("_Part")
+
+_CHECKING = ("optimize", "verify")
+_RUNNING = (*_CHECKING, "bench")
+_INSPECTING = ("optimize", "inspect")
 
 
-def _option(parse: Callable[[Any], Any], default: Any = None) -> Any:
-    return field(default=default, metadata={"parse": parse})
+# fmt: off
+@dataclass(frozen=True, eq=False, repr=False)
+class RunOptions:
+    """What belongs to the whole run. The other classes belong to one model."""
+
+    output: str | None = single(  # Text, as a final slash says that it is a folder.
+        "PATH", parsing.path_text, "Output file, or folder for several sources. Default: NAME.opt.onnx.",
+        short="-o", files="written")
+    report: tuple[Path, ...] = repeated(
+        "FILE", parsing.paths, "Write a .json, .md, .xml (JUnit) or .html report.",
+        commands=_CHECKING, files="written")
+    quiet: bool = switch("Print only warnings and errors.", commands=_CHECKING, short="-q")
+    jobs: int | None = single(
+        "N", positive(parsing.count), "Models at a time. Default: as cores and memory allow.", short="-j")
+    scheduler: str | None = single("ADDRESS", parsing.text, "Run the batch on this Dask cluster.")
+    timeout: float | None = single(
+        "SECONDS", positive(parsing.number), "Time limit of each model. Default: 1800 in a batch, else none.")
+    cache: bool = switch("Whether a batch skips the models that it has finished.", default=True)
 
 
-def _table(parse: Callable[[Any], Any]) -> Any:
-    return field(default_factory=dict, metadata={"parse": parse})
+@dataclass(frozen=True, eq=False, repr=False)
+class Edits:
+    """Changes to the interface. Any of them turns on the pass `edit-interface`, and the check is told."""
+
+    input_shape: Mapping[str, ShapeSpec] = table(
+        "NAME:1,3,224,224", parsing.shapes, "Fix an input's shape.",
+        commands=_INSPECTING, help_in={"inspect": "Count FLOPs with an input of this shape."})
+    dim: Mapping[str, int] = table(
+        "NAME=SIZE,...", parsing.sizes, "Fix a named dim.",
+        commands=_INSPECTING, help_in={"inspect": "Count FLOPs with a named dim of this size."})
+    pin: Mapping[str, Any] = table(
+        "NAME=VALUE", parsing.pins, "Make an input a constant.", files="read", is_file=parsing.is_npy_file)
+    inputs: tuple[str, ...] = names("NAME", "Cut the graph so that it starts at these values.")
+    outputs: tuple[str, ...] = names("NAME", "Cut the graph so that it ends at these values.")
+    freeze_initializers: bool = switch("Make constants of initializers that are inputs.")
+
+    @property
+    def changes_shapes(self) -> bool:
+        return bool(self.input_shape or self.dim or self.pin)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CheckOptions:
+    """What the check's worker gets. With the defaults, everything is worked out from the model."""
+
+    data: tuple[DataSource, ...] | None = repeated(
+        "PATH", parsing.paths_or_arrays, "Your own inputs: .npz, .npy, .pb, .json, or a folder.",
+        default=None, commands=_RUNNING, files="read")
+    test_shape: Mapping[str, tuple[int, ...]] = table(
+        "NAME:2,64", parsing.fixed_shapes, "Run with an input of this shape.", commands=_RUNNING)
+    seed: int = single("N", parsing.count, "Seed of the generated inputs.", default=0, commands=_RUNNING)
+    provider: str | None = single(
+        "NAME", parsing.text, "An execution provider, such as cuda. Default: cpu.", commands=_RUNNING)
+    custom_ops: tuple[Path, ...] = repeated(
+        "LIBRARY", parsing.paths, "Custom operators for onnxruntime.", commands=_RUNNING, files="read")
+    rtol: float | None = single(
+        "X", parsing.tolerance, "Relative tolerance. Default: by an output's precision.", commands=_CHECKING)
+    atol: float | None = single(
+        "X", parsing.tolerance, "Absolute tolerance. Default: by an output's scale.", commands=_CHECKING)
+    check_timeout: float = single(
+        "SECONDS", positive(parsing.number), "Time limit of one comparison.", default=300, commands=_CHECKING)
+    check_memory: int | None = single(  # Besides mapped weights.
+        "SIZE", positive(parsing.byte_count), "Memory limit of the check. Default: half of the machine's.",
+        commands=_CHECKING)
+    allow_outside_weights: bool = switch(
+        "Read external data from outside the model's folder.", commands=(*_RUNNING, "inspect"))
 
 
 @dataclass(frozen=True)
-class Options:
-    """Each field is named like its flag. Build one with `from_settings`, which parses and checks."""
+class Options(CheckOptions, Edits):
+    """Everything that steers the work on one model. `options_from` builds one from what users give."""
 
-    enable: tuple[str, ...] = _option(parsing.names, ())
-    disable: tuple[str, ...] = _option(parsing.names, ())
-    only: tuple[str, ...] | None = _option(parsing.names)
-    pipeline: tuple[str, ...] | None = _option(parsing.names)
-    passes: Mapping[str, Mapping[str, Any]] = _table(parsing.tables)
-    keep_nodes: tuple[str, ...] = _option(parsing.names, ())
-    keep_ops: tuple[str, ...] = _option(parsing.names, ())
-    trust_dim_names: bool = _option(parsing.switch, False)
+    enable: tuple[str, ...] = names("PASS", "Add a pass.", completes="passes")
+    disable: tuple[str, ...] = names("PASS", "Drop a pass.", completes="passes")
+    only: tuple[str, ...] | None = names(
+        "PASS", "Run just these passes; `none` only loads and saves.", default=None, completes="passes")
+    pipeline: tuple[str, ...] | None = names("PASS", "The passes and their order.", default=None, commands=())
+    passes: Mapping[str, Mapping[str, Any]] = table("", parsing.tables, "Each pass's options.", commands=())
+    keep_nodes: tuple[str, ...] = names("NAME", "Leave these nodes as they are.")
+    keep_ops: tuple[str, ...] = names("OP", "Leave nodes of these operators as they are.")
+    trust_dim_names: bool = switch("Take input dims of one name as equal.")
+    opset: int | None = single("N", parsing.count, "Convert to this opset, and use the operators it adds.")
+    fp16: bool = switch("Convert to float16, but for the interface and fragile operators.")
+    target: str | None = single(
+        "NAME-OR-FILE", parsing.text, "Lower what it lacks; fail on what remains.",
+        commands=_INSPECTING, help_in={"inspect": "List what it lacks for the model."},
+        completes="targets", files="read", is_file=parsing.is_target_file)
 
-    input_shape: Mapping[str, ShapeSpec] = _table(parsing.shapes)
-    dim: Mapping[str, int] = _table(parsing.sizes)
-    pin: Mapping[str, Any] = _table(parsing.pins)
-    inputs: tuple[str, ...] = _option(parsing.names, ())
-    outputs: tuple[str, ...] = _option(parsing.names, ())
-    freeze_initializers: bool = _option(parsing.switch, False)
-    opset: int | None = _option(parsing.count)
-    fp16: bool = _option(parsing.switch, False)
-    target: str | None = _option(parsing.text)
+    weights: Literal["auto", "inline", "external"] = choice(
+        "auto|inline|external", "Where the weights go; auto is as in the source.", default="auto")
+    max_nodes: int | None = single("N", parsing.count, "Fail if the result has more nodes.")
+    max_bytes: int | None = single("SIZE", parsing.byte_count, "Fail if the result is larger, as in 25MB.")
+    check: bool = switch("Do everything but write the model.", opposite="--write")
 
-    weights: Literal["auto", "inline", "external"] = _option(
-        parsing.choice("auto", "inline", "external"), "auto"
-    )
-    allow_outside_weights: bool = _option(parsing.switch, False)
-    check: bool = _option(parsing.switch, False)  # Do everything but write the model.
-    max_nodes: int | None = _option(parsing.count)
-    max_bytes: int | None = _option(parsing.byte_count)
+    verify: bool = switch("Compare the result's outputs with the source's.", default=True)
+    strict: bool = switch("Fail on an unverified model or a rollback.")
+    save_repro: Path | None = single(
+        "DIR", parsing.path, "Save a small model that reproduces each rollback.", files="written")
+    debug: bool = switch("Show tracebacks of errors.", commands=EVERY_COMMAND, changes_result=False)
 
-    verify: bool = _option(parsing.switch, True)
-    strict: bool = _option(parsing.switch, False)
-    data: tuple[DataSource, ...] | None = _option(parsing.paths_or_arrays)
-    test_shape: Mapping[str, tuple[int, ...]] = _table(parsing.fixed_shapes)
-    rtol: float | None = _option(parsing.number)
-    atol: float | None = _option(parsing.number)
-    seed: int = _option(parsing.count, 0)
-    provider: str | None = _option(parsing.text)
-    custom_ops: tuple[Path, ...] = _option(parsing.paths, ())
-    check_timeout: float = _option(parsing.number, CheckOptions.timeout)
-    check_memory: int | None = _option(parsing.byte_count)
-    save_repro: Path | None = _option(parsing.path)  # A folder for models that reproduce rollbacks.
-    debug: bool = _option(parsing.switch, False)
-
-    @classmethod
-    def from_settings(cls, *layers: Mapping[str, Any]) -> Options:
-        """Parse layers of settings, such as a config and then flags. A later layer wins."""
-        merged: dict[str, Any] = {}
-        for layer in layers:
-            merged = _overlay(merged, parse_settings(layer))
-        options = cls(**merged)
-        if options.strict and not options.verify:
-            raise OptionError("--strict demands a verified model, so it cannot go with --no-verify.")
-        options.check_options()
-        return options
-
-    def check_options(self) -> CheckOptions:
-        return CheckOptions(
-            data=self.data,
-            test_shapes=self.test_shape,
-            rtol=self.rtol,
-            atol=self.atol,
-            seed=self.seed,
-            provider=self.provider,
-            custom_ops=self.custom_ops,
-            timeout=self.check_timeout,
-            memory_limit=self.check_memory,
-            allow_outside_weights=self.allow_outside_weights,
-        )
+    def part(self, kind: type[_Part], **changes: Any) -> _Part:
+        """Return just the options that this class declares, such as `CheckOptions` or `Edits`."""
+        return kind(**{name: getattr(self, name) for name in declared_in(kind)} | changes)
+# fmt: on
 
 
-_PARSERS = {item.name: item.metadata["parse"] for item in fields(Options)}
-_PLURALS = {f"{name}s": name for name in ("input_shape", "dim", "pin", "test_shape")}
+def declared_in(kind: type[Any]) -> dict[str, Option]:
+    return {item.name: item.metadata[Option] for item in fields(kind) if Option in item.metadata}
 
 
-def parse_settings(settings: Mapping[str, Any], also_known: Collection[str] = ()) -> dict[str, Any]:
-    """Return parsed values under the names of `Options`. None means "not given".
-
-    `also_known` are keys that the caller handles itself, offered when a key is misspelt.
-    """
-    parsed: dict[str, Any] = {}
-    for key, value in settings.items():
-        name = key.replace("-", "_")
-        name = _PLURALS.get(name, name)
-        if name not in _PARSERS and name != "no_verify":
-            known = [
-                known.replace("_", "-") if "_" not in key else known for known in [*_PARSERS, *also_known]
-            ]
-            raise OptionError(f"Unknown option {key!r}.{did_you_mean(key, known)}")
-        if value is None:
-            continue
-        try:
-            name, value = (
-                ("verify", not parsing.switch(value))
-                if name == "no_verify"
-                else (name, _PARSERS[name](value))
-            )
-        except ValueError as error:
-            raise OptionError(f"Bad value for {key.replace('_', '-')}: {error}.") from None
-        if name in parsed:
-            raise OptionError(f"The option {name.replace('_', '-')} is given twice, once as {key!r}.")
-        parsed[name] = value
-    if both := [name for name in parsed.get("enable", ()) if name in parsed.get("disable", ())]:
-        raise OptionError(f"The pass {both[0]!r} is both enabled and disabled.")
-    return parsed
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
-def _overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables merge key by key, and so do the choices of passes; anything else is replaced."""
-    if top.get("only") or top.get("pipeline"):
-        dropped = ("only", "enable", "disable") if top.get("pipeline") else ("enable", "disable")
-        base = {name: value for name, value in base.items() if name not in dropped}
-    merged = {**base, **top}
-    for name in ("input_shape", "dim", "pin", "test_shape"):
-        merged[name] = {**base.get(name, {}), **top.get(name, {})}
-    below, above = base.get("passes", {}), top.get("passes", {})
-    merged["passes"] = {name: {**below.get(name, {}), **above.get(name, {})} for name in {**below, **above}}
-    for ours, opposite in (("enable", "disable"), ("disable", "enable")):
-        inherited = [name for name in base.get(ours, ()) if name not in top.get(opposite, ())]
-        merged[ours] = tuple(dict.fromkeys([*inherited, *top.get(ours, ())]))
-    if top.get("verify") is False and "strict" not in top:
-        merged["strict"] = False
-    if top.get("strict") and "verify" not in top:
-        merged["verify"] = True
-    return merged
+PER_RUN, PER_MODEL = declared_in(RunOptions), declared_in(Options)
+OPTIONS = PER_RUN | PER_MODEL

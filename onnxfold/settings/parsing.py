@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -28,13 +29,10 @@ def text(value: Any) -> str:
     return str(value)
 
 
-def choice(*choices: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if value not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}, not {value!r}")
-        return str(value)
-
-    return parse
+def one_of(choices: list[str], value: Any) -> str:
+    if value not in choices:
+        raise ValueError(f"expected one of {', '.join(choices)}, not {value!r}")
+    return str(value)
 
 
 def count(value: Any) -> int:
@@ -54,6 +52,21 @@ def number(value: Any) -> float:
         raise ValueError(f"expected a number, not {value!r}") from None
 
 
+def tolerance(value: Any) -> float:
+    if not 0 <= (parsed := number(value)) < math.inf:
+        raise ValueError(f"expected a finite number, 0 or more, not {value!r}")
+    return parsed
+
+
+def positive(parse: Callable[[Any], float]) -> Callable[[Any], float]:
+    def parse_positive(value: Any) -> float:
+        if not (parsed := parse(value)) > 0:
+            raise ValueError(f"expected more than 0, not {value!r}")
+        return parsed
+
+    return parse_positive
+
+
 def byte_count(value: Any) -> int:
     """Read `5000000`, `5MB` or `1.5 GiB`."""
     if not isinstance(value, str):
@@ -64,8 +77,12 @@ def byte_count(value: Any) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def path_text(value: Any) -> str:
+    return os.path.expanduser(text(value))
+
+
 def path(value: Any) -> Path:
-    return Path(text(value)).expanduser()
+    return Path(path_text(value))
 
 
 def paths(value: Any) -> tuple[Path, ...]:
@@ -100,8 +117,13 @@ def assignments(value: Any) -> dict[str, Any]:
     return _without_conflicts(_split(text(item), "=", "NAME=VALUE") for item in _items(value))
 
 
-def is_array_file(pin: Any) -> bool:
-    return isinstance(pin, str) and pin.endswith(".npy")
+def is_npy_file(pin: str, folder: Path) -> bool:
+    return pin.endswith(".npy")
+
+
+def is_target_file(target: str, folder: Path) -> bool:
+    """A bare word names a built-in target, unless the folder has a file of that name."""
+    return Path(target).stem != target or os.path.isfile(folder / target)
 
 
 def pins(value: Any) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class Check:
 
     def _failure_to_load(self, request: Compare) -> Verdict | None:
         options = replace(
-            self._setup.options, timeout=self._setup.options.timeout / 5
+            self._setup.options, check_timeout=self._setup.options.check_timeout / 5
         )  # A load may be what hung.
         setup = self._setup._replace(options=options, load_only=True)
         with suppress(WorkerLostError), closing(WorkerProcess(setup)) as worker:

@@ -43,7 +43,7 @@ class WorkerProcess:
     def __init__(self, setup: CheckSetup) -> None:
         if getattr(sys, "frozen", False) or not sys.executable:  # It would start the program again.
             raise WorkerLostError("the check needs a Python interpreter to start, and this program has none")
-        self._timeout = setup.options.timeout
+        self._timeout = setup.options.check_timeout
         package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         # An empty entry is the current folder, where a stray numpy.py must not be picked up.
         search_path = [*(str(entry) for entry in sys.path if entry), package_root]

@@ -45,7 +45,7 @@ class Reference:
         self.proto, self._config = read_proto(setup.source, setup.options.allow_outside_weights)
         self.stored = {tensor.name for tensor in self.proto.graph.initializer}
         self._inputs = user_data.declared_inputs(self.proto.graph.input)
-        user_data.check_test_shapes(setup.options.test_shapes, self._inputs)
+        user_data.check_test_shapes(setup.options.test_shape, self._inputs)
         self._given = self._read_given()
         self.stubs = Stubs()
         self.ignores_value_info = False
@@ -70,7 +70,7 @@ class Reference:
     @property
     def run_seconds(self) -> float:
         """The longest that one run may take. A light model that takes long is in an endless loop."""
-        return self._setup.options.timeout / (15 if self._has_few_weights else 2)
+        return self._setup.options.check_timeout / (15 if self._has_few_weights else 2)
 
     @property
     def edge_seconds(self) -> float:
@@ -145,7 +145,7 @@ class Reference:
             (name, size, wanted)
             for name in edits.inputs
             for size, wanted in zip(
-                getattr(values[name], "shape", ()), edits.input_shapes.get(name, ()), strict=False
+                getattr(values[name], "shape", ()), edits.fixed_shapes.get(name, ()), strict=False
             )
             if wanted is not None
         ]
@@ -222,11 +222,11 @@ class Reference:
         if self._given and not self.stubs.operators:
             self.cases = [self._run_given(origin, feed) for origin, feed in self._given.items()]
             return
-        shapes: dict[str, Sequence[int | None]] = {**edits.input_shapes, **options.test_shapes}
-        pins = {**next(iter(self._given.values()), {}), **edits.pins}
+        shapes: dict[str, Sequence[int | None]] = {**edits.fixed_shapes, **options.test_shape}
+        pins = {**next(iter(self._given.values()), {}), **edits.pin}
         shapes |= {name: np.shape(value) for name, value in pins.items() if isinstance(value, np.ndarray)}
         model = self.source.ir
-        maker = FeedMaker(Signature(model, shapes, edits.dim_sizes), options.seed, pins)
+        maker = FeedMaker(Signature(model, shapes, edits.dim), options.seed, pins)
 
         is_light = self._is_light and not self._setup.cautious
         self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
@@ -242,12 +242,12 @@ class Reference:
 
     def _pinned(self, feed: Values) -> Values:
         """Add the pins of inputs that have a default."""
-        pins = self._setup.edits.pins
+        pins = self._setup.edits.pin
         kinds = {name: self._inputs[name].tensor_type.elem_type for name in pins if name in self._inputs}
         return feed | {name: np.asarray(pins[name], dtypes.to_numpy(kind)) for name, kind in kinds.items()}
 
     def _read_given(self) -> dict[str, Values]:
-        data, pins = self._setup.options.data, self._setup.edits.pins
+        data, pins = self._setup.options.data, self._setup.edits.pin
         if data is None:
             return {}
         required = [name for name in self._inputs if name not in self.stored and name not in pins]
@@ -270,9 +270,9 @@ class Reference:
     @cached_property
     def overridable(self) -> list[str]:
         edits = self._setup.edits
-        if edits.frozen or self.proto.ir_version < 4:
+        if edits.freeze_initializers or self.proto.ir_version < 4:
             return []
-        return [name for name in self._inputs if name in self.stored and name not in edits.pins]
+        return [name for name in self._inputs if name in self.stored and name not in edits.pin]
 
     def _add_overriding_case(self) -> None:
         """Feed other values for the initializers that are also inputs, which shows any that was baked in."""

@@ -26,7 +26,7 @@ def main() -> None:
     setup: CheckSetup = pickle.load(incoming)
     requests: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
-    limit = setup.options.memory_limit or memory.machine_bytes() // 2
+    limit = setup.options.check_memory or memory.machine_bytes() // 2
     threading.Thread(target=_watch, args=(limit, os.getppid()), daemon=True).start()
     gc.disable()  # Imports and graphs make many objects and little garbage.
     failure: object = None

@@ -3,15 +3,14 @@ import pytest
 
 from onnxfold.analysis.inspection import inspect_model
 from onnxfold.pipeline import Options
+from onnxfold.settings.layers import options_from
 from tests.commands import save
 from tests.support import normal, parse
 
 
 @pytest.fixture
 def inspected(tmp_path):
-    return lambda model, **options: inspect_model(
-        save(model, tmp_path / "m.onnx"), Options.from_settings(options)
-    )
+    return lambda model, **options: inspect_model(save(model, tmp_path / "m.onnx"), options_from(options))
 
 
 @pytest.mark.parametrize(

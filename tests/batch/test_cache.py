@@ -8,6 +8,7 @@ import pytest
 from onnxfold.batch import cache, fingerprints, worker
 from onnxfold.batch.task import Task
 from onnxfold.pipeline import Options
+from onnxfold.settings.layers import options_from
 from tests.commands import save
 from tests.support import normal, parse
 
@@ -85,7 +86,7 @@ def test_the_key_covers_the_content_of_a_pinned_file():
     keys = set()
     for content in (b"one", b"two"):
         Path("mask.npy").write_bytes(content)
-        keys.add(cache.Keys().key_of(Options.from_settings({"pin": ["mask=mask.npy"]})))
+        keys.add(cache.Keys().key_of(options_from({"pin": ["mask=mask.npy"]})))
     assert len(keys) == 2
 
 
@@ -95,7 +96,7 @@ def test_the_key_covers_all_data_behind_links():
     keys = set()
     for content in (b"one", b"two"):
         Path("store/set/input_0.pb").write_bytes(content)
-        keys.add(cache.Keys().key_of(Options.from_settings({"data": ["first.npz", "data"]})))
+        keys.add(cache.Keys().key_of(options_from({"data": ["first.npz", "data"]})))
     assert len(keys) == 2
 
 

@@ -1,16 +1,12 @@
 import os
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import onnx
 import pytest
 
 import onnxfold
-from onnxfold.cli.optimize import optimize
-from onnxfold.pipeline import Options
 from onnxfold.rewrite import registry
-from onnxfold.settings.config import RunOptions
 from tests.commands import MODELS, cli, files_under, reported, save, unrunnable_model
 from tests.support import operators, parse
 
@@ -24,11 +20,6 @@ def test_a_default_run_verifies_writes_and_tells():
     for line in (r"Identity +1 +0 +-1", r"Nodes +2 +1 +-50%", r"remove-no-ops +1", r"verified: .*error 0"):
         assert re.search(f"^{line}$", ran.out, re.MULTILINE), line
     assert "\x1b" not in ran.out
-
-
-def test_every_option_has_a_flag():
-    options = {*RunOptions._fields, *(item.name for item in fields(Options))} - {"pipeline", "passes"}
-    assert {parameter.name for parameter in optimize.params} == options | {"sources", "config", "no_config"}
 
 
 def test_quiet_prints_only_the_warning_of_an_unverified_model():

@@ -6,6 +6,7 @@ import onnxfold
 from onnxfold.errors import OptionError
 from onnxfold.pipeline import Options
 from onnxfold.settings.config import find_config, load_config
+from onnxfold.settings.layers import options_from
 from tests.commands import save, small_model
 
 CONFIG = """\
@@ -39,7 +40,7 @@ def written(text, name="onnxfold.toml", encoding="utf-8"):
 
 
 def options_for(config, source):
-    return Options.from_settings(*config.layers_for(Path(source)))
+    return options_from(*config.layers_for(Path(source)))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 import pytest
 
 from onnxfold import OptionError
-from onnxfold.pipeline import Options, selection
+from onnxfold.pipeline import selection
 from onnxfold.pipeline.selection import make_plan
+from onnxfold.settings.layers import options_from
 
 
 def passes(*layers):
-    return [selected.definition.name for selected in make_plan(Options.from_settings(*layers)).passes]
+    return [selected.definition.name for selected in make_plan(options_from(*layers)).passes]
 
 
 @pytest.mark.parametrize(
@@ -22,11 +23,11 @@ def passes(*layers):
     ],
 )
 def test_shapes_as_people_type_them(text):
-    assert Options.from_settings({"input-shape": text}).input_shape == {"x": (1, 3, 8, 8)}
+    assert options_from({"input-shape": text}).input_shape == {"x": (1, 3, 8, 8)}
 
 
 def test_names_with_colons_and_dims_that_stay_dynamic():
-    options = Options.from_settings({"input_shapes": ["input:0:max_length,-1,?,3", "scalar:"]})
+    options = options_from({"input_shapes": ["input:0:max_length,-1,?,3", "scalar:"]})
     assert options.input_shape == {"input:0": ("max_length", None, None, 3), "scalar": ()}
 
 
@@ -34,7 +35,7 @@ def test_names_with_colons_and_dims_that_stay_dynamic():
     ("text", "size"), [("5000", 5000), ("5MB", 5_000_000), ("1.5 GiB", 3 * 2**29), (7, 7)]
 )
 def test_sizes(text, size):
-    assert Options.from_settings({"max_bytes": text}).max_bytes == size
+    assert options_from({"max_bytes": text}).max_bytes == size
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,13 @@ def test_sizes(text, size):
         ({"input_shape": ["x:1", "x:2"]}, "given twice"),
         ({"test_shape": "x:batch,3"}, "needs a size"),
         ({"fp16": "yes"}, "true or false"),
+        ({"rtol": -1}, "rtol: expected a finite number"),
+        ({"atol": "nan"}, "atol: expected a finite number"),
+        ({"check_timeout": 0}, "check-timeout: expected more than 0"),
+        ({"check_memory": "0MB"}, "check-memory: expected more than 0"),
+        ({"seed": -1}, "0 or more"),
+        ({"weights": "outside"}, "one of auto, inline, external"),
+        ({"fp16": True, "no-fp16": True}, "given twice"),
         ({"opset": 3}, "must be from 7"),
         ({"strict": True, "no-verify": True}, "cannot go with"),
     ],
@@ -80,7 +88,7 @@ def test_flags_win_over_the_config():
     flags = {"disable": "unroll-rnn", "enable": "merge-twins", "dim": "a=3", "verify": False, "seed": None}
     chosen = set(passes(config, flags))
     assert chosen & {"unroll-rnn", "lower-qdq", "merge-twins"} == {"lower-qdq", "merge-twins"}
-    options = Options.from_settings(config, flags)
+    options = options_from(config, flags)
     assert (options.dim, options.verify, options.strict) == ({"a": 3, "b": 2}, False, False)
     assert passes(config, {"only": "inline-if"}) == ["edit-interface", "inline-if"]
 

@@ -51,7 +51,7 @@ def test_errors_cross_over_with_their_types(source, tmp_path):
 
 def test_an_endless_loop_is_unverified(tmp_path):
     path = saved(parse(ENDLESS), tmp_path)
-    with Check(path, CheckOptions(timeout=5)) as check:
+    with Check(path, CheckOptions(check_timeout=5)) as check:
         result = check.compare(path)
     assert (result.status, result.cut_short) == ("unverified", True) and "did not finish" in result.reason
 
@@ -60,7 +60,7 @@ def test_a_model_that_outgrows_the_memory_limit_is_unverified(tmp_path):
     text = """(float[1] x) => (float y) <int64[1] n = {150000000}> {
         big = Expand(x, n)  more = Sin(big)  y = ReduceMax<keepdims = 0>(more) }"""
     path = saved(parse(text), tmp_path)
-    with Check(path, CheckOptions(memory_limit=300 << 20)) as check:
+    with Check(path, CheckOptions(check_memory=300 << 20)) as check:
         result = check.compare(path)
     assert (result.status, result.cut_short) == ("unverified", True) and "memory limit" in result.reason
 

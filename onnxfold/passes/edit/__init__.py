@@ -1,5 +1,5 @@
 """Changes to a model's interface that the user asks for."""
 
-from onnxfold.passes.edit.interface import Edits
+from onnxfold.passes.edit import interface
 
-__all__ = ["Edits"]
+__all__ = ["interface"]

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
-
 from onnxfold.ir import ArrayTensor, Tensor
 from onnxfold.passes.edit.contradictions import refuse_contradictions
 from onnxfold.passes.edit.cut import cut_at_names
@@ -16,21 +12,7 @@ from onnxfold.passes.edit.fix_shapes import (
 )
 from onnxfold.passes.edit.pin import make_constant, pinned_arrays
 from onnxfold.rewrite import Context, Phase, define_pass
-
-
-@dataclass(frozen=True)
-class Edits:
-    input_shapes: Mapping[str, tuple[int | str | None, ...]] = field(default_factory=dict)
-    dims: Mapping[str, int] = field(default_factory=dict)
-    pins: Mapping[str, Any] = field(default_factory=dict)
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    freeze_initializers: bool = False
-
-    @property
-    def changes_shapes(self) -> bool:
-        return bool(self.input_shapes or self.dims or self.pins)
-
+from onnxfold.settings.options import Edits
 
 PASS = define_pass(
     "edit-interface",
@@ -45,11 +27,11 @@ PASS = define_pass(
 def fix_shapes(context: Context) -> bool:
     """`--input-shape` and `--dim`: dynamic dims get sizes, unless the graph cannot take them."""
     edits = context.options(Edits)
-    if not (edits.input_shapes or edits.dims):
+    if not (edits.input_shape or edits.dim):
         return False
     made_by_cut = set(edits.inputs).difference(value.name for value in context.model.graph.inputs)
-    shapes = {name: dims for name, dims in edits.input_shapes.items() if name not in made_by_cut}
-    fix_input_shapes(context.model, shapes, edits.dims)
+    shapes = {name: dims for name, dims in edits.input_shape.items() if name not in made_by_cut}
+    fix_input_shapes(context.model, shapes, edits.dim)
     context.reset_facts()
     return True
 
@@ -58,7 +40,7 @@ def fix_shapes(context: Context) -> bool:
 def pin_inputs(context: Context) -> bool:
     """`--pin` and `--freeze-initializers`: inputs become constants."""
     edits, graph = context.options(Edits), context.model.graph
-    arrays = pinned_arrays(context.model, edits.pins)
+    arrays = pinned_arrays(context.model, edits.pin)
     tensors = {value: ArrayTensor(arrays[value.name]) for value in graph.inputs if value.name in arrays}
     defaults = {value: value.stored for value in graph.inputs if isinstance(value.stored, Tensor)}
     constants = {**defaults, **tensors} if edits.freeze_initializers else tensors
@@ -77,7 +59,7 @@ def cut_graph(context: Context) -> bool:
     context.reset_facts()
     cut_at_names(context.model, edits.inputs, edits.outputs)
     fix_input_shapes(
-        context.model, {n: dims for n, dims in edits.input_shapes.items() if n in edits.inputs}, {}
+        context.model, {n: dims for n, dims in edits.input_shape.items() if n in edits.inputs}, {}
     )
     context.reset_facts()
     return True

@@ -25,12 +25,12 @@ def interface_faults(
     theirs = {info.name: info.type for info in candidate.input}
     defaults = [{tensor.name for tensor in graph.initializer} for graph in (source, candidate)]
     for name, declared in theirs.items():
-        if name in ours and name not in edits.pins and name not in defaults[0]:
+        if name in ours and name not in edits.pin and name not in defaults[0]:
             yield from _narrowing(name, ours[name], declared, setup)
         elif name not in defaults[1] and name not in edits.inputs:
             yield f"needs a new input {name!r}"
     if not (setup.foreign or edits.inputs or edits.outputs):
-        kept = [name for name in ours if name not in defaults[0] and name not in edits.pins]
+        kept = [name for name in ours if name not in defaults[0] and name not in edits.pin]
         yield from (f"lacks the input {name!r}" for name in [*kept, *overridable] if name not in theirs)
     returned = [info.name for info in candidate.output]
     yield from (f"lacks the output {name!r}" for name in outputs if name not in returned)
@@ -57,8 +57,8 @@ def _narrowing(name: str, ours: TypeProto, theirs: TypeProto, setup: CheckSetup)
         ]
         yield f"takes {name!r} as {words[1]}, not {words[0]}"
     before, after = declared_dims(ours), declared_dims(theirs)
-    if setup.options.data is not None or setup.options.test_shapes or name in setup.edits.input_shapes:
+    if setup.options.data is not None or setup.options.test_shape or name in setup.edits.fixed_shapes:
         return  # The runs will tell.
     for axis, (old, new) in enumerate(zip(before or (), after or (), strict=False)):
-        if isinstance(old, str) and isinstance(new, int) and old not in setup.edits.dim_sizes:
+        if isinstance(old, str) and isinstance(new, int) and old not in setup.edits.dim:
             yield f"fixes the dynamic axis {axis} of {name!r} at {new}; --test-shape compares at one size"

@@ -34,7 +34,7 @@ def check_fixed_dims(origin: str, feed: Values, inputs: Inputs, edits: Interface
     """Refuse data that the edited model could not take."""
     for name, value in feed.items():
         dims = declared_dims(inputs[name]) or ()
-        fixed = edits.input_shapes.get(name) or [edits.dim_sizes.get(str(dim)) for dim in dims]
+        fixed = edits.fixed_shapes.get(name) or [edits.dim.get(str(dim)) for dim in dims]
         shape = getattr(value, "shape", ())
         if any(size not in (None, given) for size, given in zip(fixed, shape, strict=False)):
             raise OptionError(

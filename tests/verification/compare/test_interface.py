@@ -32,9 +32,9 @@ def test_a_candidate_that_callers_could_not_use(text, words):
 @pytest.mark.parametrize(
     ("text", "edits"),
     [
-        (f"(float[7, 4] x, float k) => (float[7, 4] y) {BODY}", {"input_shapes": {"x": (7, None)}}),
-        (f"(float[7, 4] x, float k) => (float[7, 4] y) {BODY}", {"dim_sizes": {"N": 7}}),
-        (f"(float[N, 4] x) => (float[N, 4] y) <float k = {{2.5}}> {BODY}", {"pins": {"k": np.float32(2.5)}}),
+        (f"(float[7, 4] x, float k) => (float[7, 4] y) {BODY}", {"input_shape": {"x": (7, None)}}),
+        (f"(float[7, 4] x, float k) => (float[7, 4] y) {BODY}", {"dim": {"N": 7}}),
+        (f"(float[N, 4] x) => (float[N, 4] y) <float k = {{2.5}}> {BODY}", {"pin": {"k": np.float32(2.5)}}),
         ("(float[N, 4] h, float k) => (float[N, 4] y) { m = Mul(h, k)  y = Cos(m) }", {"inputs": ("h",)}),
         ("(float[N, 4] x, float k) => (float[N, 4] m) { h = Sin(x)  m = Mul(h, k) }", {"outputs": ("m",)}),
     ],
@@ -48,14 +48,14 @@ def test_an_edit_is_checked_through_its_mapping(text, edits):
 
 def test_sizes_are_found_that_fit_an_input_made_by_a_cut():
     source = parse("(float[N, M] x) => (float[M, N] y) { h = Transpose(x)  y = Cos(h) }")
-    how = {"edits": InterfaceEdits(inputs=("h",), input_shapes={"h": (40, 2)}), "foreign": False}
+    how = {"edits": InterfaceEdits(inputs=("h",), input_shape={"h": (40, 2)}), "foreign": False}
     right, wrong = (parse(f"(float[40, 2] h) => (float[40, 2] y) {{ y = {op}(h) }}") for op in ("Cos", "Sin"))
     assert (status(source, right, **how), status(source, wrong, **how)) == ("verified", "mismatch")
 
 
 def test_a_test_shape_allows_a_fixed_dim():
     fixed = parse(f"(float[2, 4] x, float k) => (float[2, 4] y) {BODY}")
-    assert status(SOURCE, fixed, test_shapes={"x": (2, 4)}) == "verified"
+    assert status(SOURCE, fixed, test_shape={"x": (2, 4)}) == "verified"
 
 
 def test_an_initializer_that_is_an_input_must_stay_overridable():
@@ -64,7 +64,7 @@ def test_an_initializer_that_is_an_input_must_stay_overridable():
     ignoring = parse("(float[4] x, float[4] w) => (float[4] y) { y = Mul(x, baked) }", weights)
     frozen = parse("(float[4] x) => (float[4] y) { y = Mul(x, w) }", weights)
     assert status(source, ignoring) == status(source, frozen, foreign=False) == "mismatch"
-    assert status(source, frozen, foreign=False, edits=InterfaceEdits(frozen=True)) == "verified"
+    assert status(source, frozen, foreign=False, edits=InterfaceEdits(freeze_initializers=True)) == "verified"
     assert "1 overridable initializer ran only as stored" in verdict(source, frozen).not_covered
 
 

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxfold.errors import OptionError
-from onnxfold.verification import CheckOptions, InterfaceEdits
+from onnxfold.verification import InterfaceEdits
 from onnxfold.verification.inputs import user_data
 from tests.support import normal, parse
 from tests.verification.helpers import feeds, verdict
@@ -170,11 +170,11 @@ def test_files_that_hold_no_data_are_refused(tmp_path):
 
 def test_data_must_fit_the_sizes_that_an_edit_fixed():
     with pytest.raises(OptionError, match="sizes now fixed"):
-        verdict(MODEL, data=DATA, edits=InterfaceEdits(input_shapes={"x": (5, 3)}))
+        verdict(MODEL, data=DATA, edits=InterfaceEdits(input_shape={"x": (5, 3)}))
 
 
 def test_a_test_shape_also_sizes_the_dims_of_that_name():
-    assert {(f["x"].shape, f["k"].shape) for f in feeds(MODEL, test_shapes={"x": (40, 3)})} == {
+    assert {(f["x"].shape, f["k"].shape) for f in feeds(MODEL, test_shape={"x": (40, 3)})} == {
         ((40, 3), (40,))
     }
 
@@ -182,7 +182,7 @@ def test_a_test_shape_also_sizes_the_dims_of_that_name():
 @pytest.mark.parametrize("shapes", [{"z": (1, 3)}, {"x": (1, 4)}, {"x": (3,)}])
 def test_a_wrong_test_shape_is_refused(shapes):
     with pytest.raises(OptionError, match="--test-shape"):
-        verdict(MODEL, test_shapes=shapes)
+        verdict(MODEL, test_shape=shapes)
 
 
 def test_a_missing_provider_is_an_error_and_a_short_name_works():
@@ -194,9 +194,3 @@ def test_a_missing_provider_is_an_error_and_a_short_name_works():
 def test_a_library_that_does_not_load_is_an_error(tmp_path):
     with pytest.raises(OptionError, match="custom operator library"):
         verdict(MODEL, custom_ops=[tmp_path / "ops.so"])
-
-
-@pytest.mark.parametrize("bad", [{"rtol": -1}, {"atol": float("nan")}, {"timeout": 0}, {"seed": -1}])
-def test_bad_numbers_are_refused(bad):
-    with pytest.raises(OptionError):
-        CheckOptions(**bad)
