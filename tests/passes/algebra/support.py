@@ -1,13 +1,14 @@
-"""Run this topic's passes with the clean-up ones alone, so that no other rule hides theirs."""
+"""Run the passes of algebra, scales and layers with the clean-up ones alone, so that no other hides them."""
 
 import numpy as np
 
-from onnxfold.passes.algebra import definitions
+from onnxfold.passes import algebra, layers, scales
 from onnxfold.rewrite import Pass
 from tests.support import check, operators, parse
 
+DEFINED = [item for topic in (algebra, scales, layers) for item in vars(topic.definitions).values()]
 ONLY = [
-    *[item.name for item in vars(definitions).values() if isinstance(item, Pass)],
+    *[item.name for item in DEFINED if isinstance(item, Pass)],
     *["remove-no-ops", "merge-twins", "fold-constants", "fold-batchnorm"],
 ]
 AWKWARD = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 2.5, 7, -300, 1e-30, 3e38], np.float32)
