@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from onnxfold.errors import GateError
 from onnxfold.infer import Inference
 from onnxfold.ir import Model
 from onnxfold.report.schema import ModelReport, Remark
 from onnxfold.settings.options import Options
-
-if TYPE_CHECKING:
-    from onnxfold.target import Target
+from onnxfold.target import Target
 
 
-def enforce_graph_limits(model: Model, target: Target | None, options: Options, report: ModelReport) -> None:
-    if target is not None:
+def enforce_graph_limits(model: Model, target: Target, options: Options, report: ModelReport) -> None:
+    if target.is_gate:
         if not model.rewritten:
             Inference(model).infer_all()
         excuses = {remark["node"]: remark for remark in report["left_alone"]}

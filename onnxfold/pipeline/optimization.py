@@ -66,7 +66,7 @@ class Optimization:
         loaded: Model | None = self._replay.load()
         assert loaded is not None
         record_figures(report, "before", loaded)
-        if plan.target is not None:
+        if plan.target.max_opset is not None:
             plan = make_plan(options, loaded.opset)
         if loaded.proto.training_info:
             if any(selected.requested and not selected.by_target for selected in plan.passes):

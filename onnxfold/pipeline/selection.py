@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
@@ -15,9 +15,7 @@ from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
 from onnxfold.settings import parsing
 from onnxfold.settings.options import Edits, Options, declared_in, flag_of
-
-if TYPE_CHECKING:
-    from onnxfold.target import Target
+from onnxfold.target import DEFAULT_TARGET, Target, load_target
 
 ENTRY_POINTS = "onnxfold.passes"
 # Passes that a flag turns on, and that make no sense without what it says.
@@ -54,11 +52,11 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
     for name in options.passes:
         _select(name, options.passes)
     passes = [_select(name, options.passes) for name in _chosen_names(options)]
-    target = _target_of(options)
+    target = DEFAULT_TARGET if options.target is None else load_target(options.target)
     for selected in _asked_by_flags(options, target, source_opset):
         _insert(passes, selected)
     _refuse_rival_lowerings(passes)
-    if target is not None:
+    if target.is_gate:
         _add_lowerings(passes, target, options)
     return Plan(
         passes,
@@ -69,14 +67,6 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
         debug=options.debug,
         strict=options.strict,
     )
-
-
-def _target_of(options: Options) -> Target | None:
-    if options.target is None:
-        return None
-    from onnxfold.target import load_target
-
-    return load_target(options.target)
 
 
 def _find(name: str) -> Pass:
@@ -137,10 +127,10 @@ def _select(name: str, settings: Mapping[str, Mapping[str, Any]], by_target: boo
     return Selected(definition, kind(**values) if kind else None, by_target)
 
 
-def _asked_by_flags(options: Options, target: Target | None, source_opset: int) -> list[Selected]:
+def _asked_by_flags(options: Options, target: Target, source_opset: int) -> list[Selected]:
     edits = options.part(Edits)
     asked = [Selected(_find("edit-interface"), edits)] if any(vars(edits).values()) else []
-    opset, highest = options.opset, target.max_opset if target else None
+    opset, highest = options.opset, target.max_opset
     conversion = options.passes.get("convert-opset", {})
     if opset is None and "opset" in conversion:
         opset = _select("convert-opset", options.passes).options.opset or None

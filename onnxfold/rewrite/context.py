@@ -56,7 +56,7 @@ class Context:
 
     def is_unwanted(self, node: Node) -> bool:
         """Tell whether the target lacks this node, or the user asked to have its operator lowered."""
-        return node.op in self.lowered or (self.target is not None and bool(self.target.objection(node)))
+        return node.op in self.lowered or bool(self.target.objection(node))
 
     def reset_facts(self) -> None:
         """Forget and infer again, as a step must once it has changed types or inputs.

@@ -53,7 +53,7 @@ class Patch:
                 raise BrokenRuleError(f"opset {self._stage.opset} has no {node.operator.name}")
             if node.operator.schema is not None and not _suits_schema(node):
                 return False
-        if not lowering and (self._adds_unwanted(nodes) or self._needs_rare_kernel(nodes)):
+        if not lowering and (self._adds_unwanted(nodes) or self._needs_missing_kernel(nodes)):
             return False
         return self._find_places()
 
@@ -82,12 +82,22 @@ class Patch:
             return False
         return not unwanted <= {node.op for node in self._sources() if is_unwanted(node)}
 
-    def _needs_rare_kernel(self, nodes: list[Node]) -> bool:
-        """Tell whether an operator would meet a type like int4 that it did not meet in the source."""
-        needed = _rare_kernels(nodes)
+    def _needs_missing_kernel(self, nodes: list[Node]) -> bool:
+        """Tell whether the target lacks a kernel that the source did not need."""
+        needed = self._missing_kernels(nodes)
         if not needed or self._stage.model.function_of(self._stage.root):  # A call had its body's types.
             return False
-        return not needed <= _rare_kernels(self._sources())
+        return not needed <= self._missing_kernels(self._sources())
+
+    def _missing_kernels(self, nodes: list[Node]) -> set[tuple[str, int]]:
+        """A kernel goes by the type of the first output, and by any rare type that the node meets."""
+        return {
+            (node.op, value.dtype)
+            for node in nodes
+            for value in node.inputs + node.outputs
+            if (value in node.outputs[:1] or dtypes.is_rare(value.dtype))
+            and not self._context.target.has_kernel(node.op, value.dtype, self._stage.opset)
+        }
 
     def _sources(self) -> list[Node]:
         producers = [old.producer for old in self.replacements if old.producer is not None]
@@ -227,15 +237,6 @@ def _check_same_type(old: Value, new: Value) -> None:
         )
     if not same:
         raise BrokenRuleError(f"it would replace {old} with {new}")
-
-
-def _rare_kernels(nodes: list[Node]) -> set[tuple[str, int]]:
-    return {
-        (node.op, value.dtype)
-        for node in nodes
-        for value in node.inputs + node.outputs
-        if dtypes.is_rare(value.dtype)
-    }
 
 
 def _suits_schema(node: Node) -> bool:

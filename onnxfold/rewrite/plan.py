@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from onnxfold.rewrite.registry import Pass, Phase
-
-if TYPE_CHECKING:
-    from onnxfold.target import Target
+from onnxfold.target import DEFAULT_TARGET, Target
 
 Ban = tuple[str, int]  # A rule's name, and the origin of the node that it must leave alone.
 EVERYWHERE = -1
@@ -31,7 +29,7 @@ class Plan(NamedTuple):
     """Rewriting is deterministic, so `stop_after` and `bans` can replay part of an earlier run."""
 
     passes: Sequence[Selected]
-    target: Target | None = None
+    target: Target = DEFAULT_TARGET
     trust_dim_names: bool = False
     keep_nodes: frozenset[str] = frozenset()
     keep_operators: frozenset[str] = frozenset()

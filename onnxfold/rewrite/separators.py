@@ -1,4 +1,4 @@
-"""Keep apart the neighbours that onnxruntime fuses wrongly on loading, if the source kept them apart."""
+"""Keep apart the neighbours that the runtime fuses wrongly on loading, if the source kept them apart."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _PASSING_QUANTIZATION = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", 
 
 
 def separate_misfused(context: Context, source: SourceView) -> None:
+    slices, pads = map(context.target.has_quirk, ("gather-of-range", "pad-before-max-pool"))
     dequantized: set[Value] = set()
     for node in context.model.graph.all_nodes():
         if node.op in _DEQUANTIZERS and len(node.inputs) > 1 and node.inputs[1].scalar is not None:
@@ -22,14 +23,13 @@ def separate_misfused(context: Context, source: SourceView) -> None:
         elif node.op in _PASSING_QUANTIZATION and not dequantized.isdisjoint(node.inputs[:1]):
             dequantized.add(node.output)
             _separate_from_bodies(context, node)
-        if node.op == "Gather" and len(node.inputs) == 2 and _is_misread_as_slice(node):
+        if slices and node.op == "Gather" and len(node.inputs) == 2 and _is_misread_as_slice(node):
             _separate(context, node, 1, [-1])
-        elif node.op == "MaxPool" and node.inputs and _loses_its_zeros(node, source):
+        elif pads and node.op == "MaxPool" and node.inputs and _loses_its_zeros(node, source):
             _separate(context, node, 0, [0] * (len(node.attr("kernel_shape", ())) + 2))
 
 
 def _is_misread_as_slice(gather: Node) -> bool:
-    """A Gather of a Range becomes a Slice, which reads negative bounds otherwise."""
     maker = _fused_maker(gather.inputs[1], "Range")
     if maker is None or _were_neighbours(maker, gather):
         return False
@@ -38,7 +38,6 @@ def _is_misread_as_slice(gather: Node) -> bool:
 
 
 def _loses_its_zeros(pool: Node, source: SourceView) -> bool:
-    """Older versions make a Pad of zeros the MaxPool's own padding, which never wins."""
     cast = _fused_maker(pool.inputs[0], "Cast")
     pad = _fused_maker((cast or pool).inputs[0], "Pad")
     if pad is None or pad.attr("mode") != "constant" or pad.attr("value"):

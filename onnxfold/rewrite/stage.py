@@ -23,6 +23,7 @@ class Stage:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.model = context.model
+        self.target = context.target
         self.root = context.model.graph.sink
         self.graph = context.model.graph  # Where new nodes go.
         self.staged: list[Node] = []  # Those for graphs that exist; a new body holds its own.
@@ -45,6 +46,11 @@ class Stage:
         """Tell whether the model's opset has an operator, for this type of first input if given."""
         found = self.model.operator(op)
         return found.key == op and (dtype is None or found.accepts(dtype))
+
+    def can_use(self, op: str, dtype: int | None = None) -> bool:
+        """Like `has`, for the target too. The patch checks this anyway: ask to choose another spelling."""
+        has_kernel = self.target.has_kernel(op, dtype or dtypes.FLOAT, self.opset)
+        return has_kernel and self.has(op, dtype) and self.target.has(op)
 
     def const(self, contents: Any, dtype: int | None = None, stem: str = "const") -> Value:
         """Return a constant. Python numbers and lists without a `dtype` become int64."""

@@ -1,6 +1,6 @@
-"""What a device supports."""
+"""What a device supports, and how its runtime behaves."""
 
 from onnxfold.target.files import builtin_targets, load_target
-from onnxfold.target.target import Target, Violation
+from onnxfold.target.target import DEFAULT_TARGET, Target, Violation
 
-__all__ = ["Target", "Violation", "builtin_targets", "load_target"]
+__all__ = ["DEFAULT_TARGET", "Target", "Violation", "builtin_targets", "load_target"]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import defs
 
@@ -16,8 +15,7 @@ _INDEX_TYPES = frozenset({"tensor(int32)", "tensor(int64)"})
 _VARIADIC = defs.OpSchema.FormalParameterOption.Variadic
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The values that a rank or an attribute may take: those listed, or a range."""
 
     values: tuple[Any, ...] | None = None
@@ -47,8 +45,7 @@ def spelt(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else repr(value)
 
 
-@dataclass(frozen=True)
-class TensorLimits:
+class TensorLimits(NamedTuple):
     """What one tensor must be like. None sets no condition."""
 
     types: frozenset[int] | None = None
@@ -73,14 +70,13 @@ class TensorLimits:
         return None
 
 
-@dataclass(frozen=True)
-class OperatorLimits:
+class OperatorLimits(NamedTuple):
     """What a node must be like. `inputs` is keyed by the schema's names, or by positions."""
 
     types: frozenset[int] | None = None
     rank: Choice | None = None
-    attributes: Mapping[str, Choice] = field(default_factory=dict)
-    inputs: Mapping[str, TensorLimits] = field(default_factory=dict)
+    attributes: Mapping[str, Choice] = {}
+    inputs: Mapping[str, TensorLimits] = {}
 
     def complaint(self, node: Node) -> str | None:
         """Describe the first condition that the node breaks, as in `with clip = 3`."""

@@ -6,24 +6,23 @@ import os
 from pathlib import Path
 
 from onnxfold.errors import OptionError, did_you_mean
-from onnxfold.target.parsing import BadSettingError, parse_target
-from onnxfold.target.target import Target
+from onnxfold.target.target import BUILTIN, Target
 from onnxfold.toml import read_toml
-
-_BUILTIN = Path(__file__).with_name("builtin")
 
 
 def builtin_targets() -> list[str]:
     """Return the names of the targets that come with onnxfold."""
-    return sorted(path.stem for path in _BUILTIN.glob("*.toml"))
+    return sorted(path.stem for path in BUILTIN.glob("*.toml"))
 
 
 def load_target(name_or_path: str | os.PathLike[str]) -> Target:
     """Load a built-in target by its name, or else a target file."""
+    from onnxfold.target.parsing import BadSettingError, parse_target
+
     names, path = builtin_targets(), Path(name_or_path)
     is_builtin = name_or_path in names
     if is_builtin:
-        path = _BUILTIN / f"{name_or_path}.toml"
+        path = BUILTIN / f"{name_or_path}.toml"
     elif not os.path.exists(path):
         raise OptionError(
             f"The target {os.fspath(name_or_path)!r} is neither a file nor one of {', '.join(names)}."

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from onnx import TensorProto, defs
 
 from onnxfold.errors import did_you_mean
+from onnxfold.ir import dtypes
 from onnxfold.ir.attributes import normalize_attribute
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET, operator
 from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits
-from onnxfold.target.target import Target, qualified_name
+from onnxfold.target.files import builtin_targets, load_target
+from onnxfold.target.target import DEFAULT_TARGET, Target, qualified_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The lowerings among which a target can choose.
 PREFERENCES = ("lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d", "matmul-to-conv")
 
@@ -22,6 +24,7 @@ _KEYS = (
     "version", "name", "description", "max_opset", "static_shapes", "types", "max_rank", "allow", "deny",
     "prefer", "operators",
 )  # fmt: skip
+_KEYS_SINCE_2 = ("extends", "runtime", "kernels", "fusions", "costs", "quirks")
 _KINDS = {int: "a whole number", bool: "true or false", str: "a string", dict: "a table"}
 _TYPES = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
 _TYPES |= {"float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE}
@@ -52,7 +55,7 @@ class _Table:
         for key in self.items:
             if key not in keys:
                 known = did_you_mean(key, keys) or f" Known: {', '.join(sorted(keys)) or 'none'}."
-                if self._prefix and key in _KEYS:
+                if self._prefix and key in _KEYS + _KEYS_SINCE_2:
                     known = " Settings of the whole target go above the first [table]."
                 raise self.bad(key, f"is no {what}.{known}")
         return self
@@ -62,6 +65,17 @@ class _Table:
         if value is not None and type(value) is not kind:
             raise self.bad(key, f"must be {_KINDS[kind]}, not {value!r}.")
         return value
+
+    def setting(self, key: str, inherited: T, kind: type) -> T:
+        return inherited if self.get(key, kind) is None else self.items[key]
+
+    def switches(self, key: str, inherited: Mapping[str, str | bool]) -> dict[str, str | bool]:
+        """Each is true, false, or the reason why it is true."""
+        table = self.table(key).only(inherited, f"name among the {key}")
+        for name, value in table.items.items():
+            if not (isinstance(value, bool) or (isinstance(value, str) and " " in value)):
+                raise table.bad(name, f"must be true, false or a sentence that says why, not {value!r}.")
+        return {**inherited, **table.items}
 
     def table(self, key: str) -> _Table:
         return _Table(self.get(key, dict) or {}, self._prefix + key, self.check_names)
@@ -113,31 +127,57 @@ def parse_target(document: dict[str, Any], default_name: str, check_names: bool 
     version = top.get("version", int)
     if version is None:
         raise BadSettingError(f"a target file starts with `version = {FORMAT_VERSION}`.")
-    if version != FORMAT_VERSION:
-        raise top.bad("version", f"is {version}, and this onnxfold reads version {FORMAT_VERSION}.")
-    top.only(_KEYS)
+    if not 1 <= version <= FORMAT_VERSION:
+        raise top.bad("version", f"is {version}, and this onnxfold reads versions 1 to {FORMAT_VERSION}.")
+    if version == 1 and (newer := [key for key in _KEYS_SINCE_2 if key in document]):
+        raise top.bad(newer[0], "needs `version = 2`.")
+    top.only(_KEYS + _KEYS_SINCE_2)
+    top.among("extends", builtin_targets(), "built-in target")
+    base = load_target(parent) if (parent := top.get("extends", str)) else DEFAULT_TARGET
     tables = top.table("operators")
     limits = {_operator_name(top, "operators", name): _limits(tables, name) for name in tables.items}
     allowed, denied = _operator_names(top, "allow"), _operator_names(top, "deny") or frozenset()
     if both := sorted(denied & {*(allowed or ()), *limits}):
         raise top.bad("deny", f"names {both[0]!r}, which the file also allows. Keep one of the two.")
-    max_opset, max_rank = top.get("max_opset", int), top.get("max_rank", int)
+    max_opset = top.setting("max_opset", base.max_opset, int)
+    max_rank = top.setting("max_rank", base.max_rank, int)
     if max_opset is not None and max_opset < OLDEST_OPSET:
         raise top.bad("max_opset", f"must be at least {OLDEST_OPSET}.")
     if max_rank is not None and max_rank < 0:
         raise top.bad("max_rank", "cannot be negative.")
+    denied |= base.denied - {*(allowed or ()), *limits}
+    allowed = base.allowed if allowed is None else allowed
+    prefer = top.among("prefer", PREFERENCES, "lowering to choose")
     return Target(
         name=top.get("name", str) or default_name,
         description=top.get("description", str) or "",
         denied=denied,
         allowed=None if allowed is None else allowed | limits.keys(),
-        limits=limits,
-        types=top.types(),
+        limits={**base.limits, **limits},
+        types=top.types() if "types" in document else base.types,
         max_rank=max_rank,
         max_opset=max_opset,
-        static_shapes=bool(top.get("static_shapes", bool)),
-        prefer=tuple(top.among("prefer", PREFERENCES, "lowering to choose") or ()),
+        static_shapes=top.setting("static_shapes", base.static_shapes, bool),
+        prefer=base.prefer if prefer is None else tuple(prefer),
+        runtime=top.setting("runtime", base.runtime, str),
+        kernels={**base.kernels, **dict(_kernel(top, name, base) for name in top.table("kernels").items)},
+        fusions=top.switches("fusions", base.fusions),
+        costs=top.switches("costs", base.costs),
+        quirks=top.switches("quirks", base.quirks),
     )
+
+
+def _kernel(top: _Table, name: str, base: Target) -> tuple[str, dict[str, int]]:
+    """`true` or `false` speaks for every type and opset. A table changes only the entries that it has."""
+    op, kernels = _operator_name(top, "kernels", name), top.table("kernels")
+    if isinstance(kernels.items[name], bool):
+        return op, {"others": kernels.items[name]}
+    table = kernels.table(name).only([*_TYPES, "others", "until"], "element type")
+    for key, value in table.items.items():
+        if not isinstance(value, int) or value < 0 or (key == "until" and isinstance(value, bool)):
+            raise table.bad(key, f"must be an opset or, for a type, true or false, not {value!r}.")
+    entries = {dtypes.name(_TYPES[key]) if key in _TYPES else key: at for key, at in table.items.items()}
+    return op, {**base.kernels.get(op, {}), **entries}
 
 
 def _operator_names(top: _Table, key: str) -> frozenset[str] | None:

@@ -1,10 +1,12 @@
-"""A device's limits, and the check of a model against them."""
+"""A device's limits, the check of a model against them, and what rules assume of its runtime."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from onnx import NodeProto
@@ -13,6 +15,9 @@ from onnxfold.ir import Model, Node, Value, dtypes
 from onnxfold.ir.model import FunctionKey, canonical_domain
 from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits, data_complaint
 
+BUILTIN = Path(__file__).with_name("builtin")
+# Each fact, with its reason. It is JSON since every run reads it, and a TOML parser is slow to import.
+_DEFAULTS = json.loads((BUILTIN / "default.json").read_bytes())
 _Limits = TypeVar("_Limits", OperatorLimits, TensorLimits)
 
 
@@ -43,6 +48,35 @@ class Target:
     static_shapes: bool = False
     prefer: tuple[str, ...] = ()
     description: str = ""
+    is_gate: bool = True  # Whether the run lowers what this lacks, and fails on what remains.
+    runtime: str = _DEFAULTS["runtime"]
+    kernels: Mapping[str, Mapping[str, int]] = field(default_factory=_DEFAULTS["kernels"].copy)
+    fusions: Mapping[str, str | bool] = field(default_factory=_DEFAULTS["fusions"].copy)
+    costs: Mapping[str, str | bool] = field(default_factory=_DEFAULTS["costs"].copy)
+    quirks: Mapping[str, str | bool] = field(default_factory=_DEFAULTS["quirks"].copy)
+
+    def fuses(self, pattern: str) -> bool:
+        return bool(self.fusions[pattern])
+
+    def is_slow_at(self, form: str) -> bool:
+        return bool(self.costs[form])
+
+    def has_quirk(self, quirk: str) -> bool:
+        return bool(self.quirks[quirk])
+
+    def has_kernel(self, op: str, dtype: int, opset: int) -> bool:
+        """Unless stated, there is one for every type but the rare ones, such as int4."""
+        kernel = self.kernels.get(op, {})
+        since = kernel.get(dtypes.name(dtype), kernel.get("others", not dtypes.is_rare(dtype)))
+        return 0 < since <= opset <= kernel.get("until", opset)
+
+    def loses_kernel(self, node: Node, opset: int) -> bool:
+        """Tell whether a node that loads would stop loading at another opset."""
+        op, dtype = node.op, node.output.dtype
+        return self.has_kernel(op, dtype, node.version) and not self.has_kernel(op, dtype, opset)
+
+    def overflows_float16(self, op: str, opset: int) -> bool:
+        return op == "Softplus" and opset == 18 and self.has_quirk("softplus-float16")
 
     def has(self, operator: str) -> bool:
         """Tell whether the device runs the operator in at least some form."""
@@ -65,7 +99,7 @@ class Target:
         if self.types is None or dtypes.FLOAT in self.types or dtypes.FLOAT16 not in self.types:
             return self
         limits = {
-            name: replace(_widened(item), inputs={key: _widened(one) for key, one in item.inputs.items()})
+            name: _widened(item)._replace(inputs={key: _widened(one) for key, one in item.inputs.items()})
             for name, item in self.limits.items()
         }
         return replace(self, types=self.types | {dtypes.FLOAT}, limits=limits)
@@ -126,10 +160,13 @@ class Target:
         return f"{self.name} lacks {', '.join(inside[key])}, in the function's body" if inside[key] else None
 
 
+DEFAULT_TARGET = Target("default", is_gate=False)
+
+
 def _widened(limits: _Limits) -> _Limits:
     if limits.types is None or dtypes.FLOAT16 not in limits.types:
         return limits
-    return replace(limits, types=limits.types | {dtypes.FLOAT})
+    return limits._replace(types=limits.types | {dtypes.FLOAT})
 
 
 def _operators_inside(start: FunctionKey, model: Model) -> Iterator[str]:

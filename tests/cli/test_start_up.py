@@ -5,7 +5,7 @@ import pytest
 
 from tests.commands import ENVIRONMENT, MODELS
 
-SLOW = ("hashlib", "onnxruntime", "rich", "onnxfold.target")
+SLOW = ("hashlib", "onnxruntime", "rich", "tomllib", "onnxfold.target.parsing")
 TOPICS = tuple(f"onnxfold.passes.{topic}" for topic in ("edit", "convert", "lower"))
 
 

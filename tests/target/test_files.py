@@ -48,8 +48,8 @@ def test_other_spellings_mean_the_same(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('deny = ["GRU"]', "starts with `version = 1`"),
-        ("version = 2", "reads version 1"),
+        ('deny = ["GRU"]', "starts with `version = 2`"),
+        ("version = 3", "reads versions 1 to 2"),
         ("version = 1\ndeny = [GRU]", "not valid TOML"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         ('version = 1\ndenny = ["GRU"]', "Did you mean 'deny'"),

@@ -93,5 +93,6 @@ def one_hot_without_cast(node: Node, build: Builder) -> Outcome:
         return None
     if values.dtype != dtypes.FLOAT or depth.const is None or not is_lossless(depth, dtypes.INT32):
         return None
-    # onnxruntime has no kernel for int32 indices with an int64 depth.
-    return build.like(node, cast.inputs[0], build.const(depth.array, dtypes.INT32), values)
+    if build.target.has_quirk("one-hot-depth"):
+        depth = build.const(depth.array, dtypes.INT32)
+    return build.like(node, cast.inputs[0], depth, values)

@@ -12,15 +12,6 @@ from onnxfold.rewrite import Builder, Outcome
 
 CLAMPS = ("Relu", "Clip", "Max", "Min")
 
-# What onnxruntime clips from opset 12; before that, only floats of 16 and 32 bits.
-_CLIPPED_SINCE_12 = frozenset({
-    dtypes.DOUBLE, dtypes.INT8, dtypes.UINT8, dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64,
-})  # fmt: skip
-
-
-def can_clip(dtype: int, build: Builder) -> bool:
-    return dtype in (dtypes.FLOAT, dtypes.FLOAT16) or (build.opset >= 12 and dtype in _CLIPPED_SINCE_12)
-
 
 @ARITHMETIC.rule(*CLAMPS, exact=True)
 def remove_idle_clip(node: Node, build: Builder) -> Outcome:
@@ -49,7 +40,7 @@ def merge_clips(node: Node, build: Builder) -> Outcome:
 
 
 def _clip(x: Value, low: float, high: float, build: Builder) -> Value | None:
-    if not can_clip(x.dtype, build) or not (math.isfinite(low) and math.isfinite(high)):
+    if not build.has("Clip", x.dtype) or not (math.isfinite(low) and math.isfinite(high)):
         return None
     # A runtime that clips float16 as float32 has other default bounds.
     limit = math.inf if x.dtype == dtypes.FLOAT16 else clip_limit(x.dtype)

@@ -6,7 +6,6 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.passes.algebra.clips import can_clip
 from onnxfold.passes.algebra.definitions import LOOKUPS
 from onnxfold.passes.algebra.elementwise import ELEMENTWISE, precomputed
 from onnxfold.passes.common.matching import with_constant
@@ -39,7 +38,7 @@ def one_hot_product_to_gather(node: Node, build: Builder) -> Outcome:
     wraps = source.op == "OneHot" and found.low < 0
     blocks = [True]
     if found.low < (-count if wraps else 0) or found.high >= count:
-        if not can_clip(indices.dtype, build) or (wraps and weight.nbytes > SMALL_BYTES):
+        if not build.can_use("Clip", indices.dtype) or (wraps and weight.nbytes > SMALL_BYTES):
             return None
         # Both ends of the Clip land on one row of zeros, which Gather also reaches from the back.
         indices = build.clip(indices, -count - 1 if wraps else -1, count)

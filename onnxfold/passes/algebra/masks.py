@@ -10,9 +10,6 @@ from onnxfold.passes.algebra.elementwise import precomputed
 from onnxfold.passes.common.ranges import NUMBERS
 from onnxfold.rewrite import Builder, Outcome
 
-# What onnxruntime has a Where for, in every version that we support.
-_CHOSEN_TYPES = frozenset({dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16, dtypes.INT32, dtypes.INT64})
-
 
 @FORMULAS.rule(
     "Add",
@@ -51,7 +48,7 @@ def _choose(mask: Value, yes: Value, no: Value, build: Builder) -> Value | None:
     if cases == (1, 0) and not np.signbit(no.scalar) and keeps_rank:
         return build.cast(mask, yes.dtype)
     if yes.dtype != dtypes.BOOL:
-        return build.op("Where", mask, yes, no) if build.has("Where") and yes.dtype in _CHOSEN_TYPES else None
+        return build.op("Where", mask, yes, no) if build.has("Where") else None
     if yes.scalar == no.scalar:
         return None
     true = np.ones(max(yes.static_shape or (), no.static_shape or ()), bool)

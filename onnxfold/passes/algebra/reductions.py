@@ -32,11 +32,11 @@ def merge_reductions(node: Node, build: Builder) -> Outcome:
         remaining = [axis for axis in range(len(x.shape)) if axis not in inner]
         outer = [remaining[axis] for axis in outer]
     axes = sorted({*inner, *outer})
-    if axes != list(range(axes[0], axes[-1] + 1)):
-        return None  # Runtimes are fast only on neighbouring axes.
+    if axes != list(range(axes[0], axes[-1] + 1)) and build.target.is_slow_at("reduce-apart-axes"):
+        return None
     if node.op in ("ReduceMax", "ReduceMin"):
         build.declare_exact()
-    elif x.dtype not in FULL_FLOATS or not is_short_sum(x, axes):
+    elif x.dtype not in FULL_FLOATS or not is_short_sum(x, axes, build):
         return None  # Two short sums are more exact than one long one.
     return build.reduce(node.op, x, axes, bool(node.attr("keepdims")))
 

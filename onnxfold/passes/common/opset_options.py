@@ -8,7 +8,4 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, eq=False, repr=False)
 class OpsetOptions:
     opset: int = field(default=0, metadata={"help": "The opset to convert to; 0 keeps the model's."})
-    force: bool = field(
-        default=False,
-        metadata={"help": "Convert even where onnxruntime lacks an operator's version."},
-    )
+    force: bool = field(default=False, metadata={"help": "Convert even where the target has no kernel."})

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from onnxfold.ir import Value
 from onnxfold.ir.dim_bounds import upper_bound
+from onnxfold.rewrite import Builder
 
-# onnxruntime's ReduceSum keeps several running sums, and its other reductions one. On equal terms they are
-# 4e-5 off at 4,096 terms and 1e-2 at a million, over ten times as much.
 MAX_TERMS = 8192
 
 
-def is_short_sum(x: Value, axes: Iterable[int]) -> bool:
-    """Tell whether reducing these axes, or all if there are none, provably adds few terms."""
-    if x.shape is None:
-        return False
-    return math.prod(upper_bound(x.shape[axis]) for axis in list(axes) or range(len(x.shape))) <= MAX_TERMS
+def is_short_sum(x: Value, axes: Sequence[int], build: Builder) -> bool:
+    """Tell whether reducing these axes, or all if there are none, adds few enough terms for the target."""
+    sizes = x.shape and [x.shape[axis] for axis in axes or range(len(x.shape))]
+    is_short = sizes is not None and math.prod(map(upper_bound, sizes)) <= MAX_TERMS
+    return is_short or not build.target.has_quirk("serial-sums")

@@ -53,7 +53,9 @@ class _Ending:
         ):
             return
         operands = self._differing_operands(inner, twin)
-        if operands is None or (is_fused_at_load(inner) and not self._layers_follow(inner, operands)):
+        if operands is None or (
+            is_fused_at_load(inner, self._build) and not self._layers_follow(inner, operands)
+        ):
             return
         results = list(zip(inner.outputs, twin.outputs, strict=True))
         if len({value for pair in operands for value in pair}) < 2 * len(operands):

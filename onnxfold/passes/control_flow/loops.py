@@ -181,8 +181,8 @@ def collect_instead_of_appending(node: Node, build: Builder) -> Outcome:
             continue
         if append.inputs[0] is not item.current or len(item.current.uses) > 1 or append.input(2):
             continue
-        # onnxruntime collects bytes, and keeps the trip number in one buffer that it overwrites.
-        if append.inputs[1].dtype not in MOVABLE or append.inputs[1] is loop.body.inputs[0]:
+        is_counter = append.inputs[1] is loop.body.inputs[0]
+        if append.inputs[1].dtype not in MOVABLE or (is_counter and build.target.has_quirk("loop-counter")):
             continue
         kept = [other for other in loop.carried if other is not item]
         returned = [

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.availability import can_use
 from onnxfold.passes.convert.adapter import Converted, expands, rank_of, reshape_like, size_of
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import Builder
@@ -85,7 +84,7 @@ def _standardize(
     mean = build.reduce("ReduceMean", wide, axes)
     deviation = build.op("Sub", wide, mean) if centered else wide
     # Runtimes know the pattern by its Pow, which small devices lack.
-    has_pow = can_use(build, "Pow")
+    has_pow = build.can_use("Pow")
     square = _with(build, "Pow", deviation, 2) if has_pow else build.op("Mul", deviation, deviation)
     variance = build.reduce("ReduceMean", square, axes)
     spread = build.op("Sqrt", _with(build, "Add", variance, node.attr("epsilon")))

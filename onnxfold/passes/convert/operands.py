@@ -20,7 +20,6 @@ from onnxfold.passes.convert.adapter import (
     reshape_literally,
     size_of,
 )
-from onnxfold.passes.convert.kernels import loses_kernel
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import END, Builder
 
@@ -128,7 +127,7 @@ def _known_type(node: Node) -> int:
 
 @adapts("Clip")
 def move_clip_bounds(node: Node, build: Builder) -> Converted:
-    if not (crosses(node, build, 11) or loses_kernel(node, build.opset)):
+    if not (crosses(node, build, 11) or build.target.loses_kernel(node, build.opset)):
         return None
     x = node.inputs[0]
     if node.version < 11:

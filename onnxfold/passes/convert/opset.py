@@ -16,7 +16,6 @@ from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
 from onnxfold.passes.convert.bodies import schema_body
 from onnxfold.passes.convert.experimental import spell_out_experimental
 from onnxfold.passes.convert.ir_version import ir_version_of, lowest_ir_version
-from onnxfold.passes.convert.kernels import first_without_kernel, loses_kernel, overflows_float16
 from onnxfold.passes.convert.signature import (
     UnconvertibleError,
     carried_attributes,
@@ -28,7 +27,7 @@ from onnxfold.rewrite.functions import expand_call
 from onnxfold.rewrite.patch import BrokenRuleError, Patch
 
 _MALFORMED = "its inputs or attributes do not suit its operator"
-_NO_KERNEL = "onnxruntime has no kernel for its type there; the option force of convert-opset accepts that"
+_NO_KERNEL = "has no kernel for its type there; the option force of convert-opset accepts that"
 
 
 PASS = define_pass(
@@ -65,16 +64,18 @@ def lower_ir_version(context: Context) -> None:
 
 
 def _loadable(context: Context, opset: int) -> int:
-    """A model that ran must still run, so stop below a version that onnxruntime has no kernel for."""
-    found = None if context.options(OpsetOptions).force else first_without_kernel(context.model, opset)
-    if found is None:
+    """A model that ran must still run, so stop below a version that the target has no kernel for."""
+    model, target = context.model, context.target
+    last = {op: k["until"] for op, k in target.kernels.items() if k.get("until") in range(model.opset, opset)}
+    node = min((n for n in model.graph.all_nodes() if n.op in last), key=lambda n: last[n.op], default=None)
+    if node is None or context.options(OpsetOptions).force:
         return opset
-    node, missing = found
+    end = last[node.op]
     context.warn(
-        f"The model is at opset {missing - 1}, not {opset}: from opset {missing}, onnxruntime cannot run "
-        f"its {node.op} node {node.label!r}. The option force of convert-opset converts it anyway."
+        f"The model is at opset {end}, not {opset}: from opset {end + 1}, {target.runtime} "
+        f"cannot run its {node.op} node {node.label!r}. The option force of convert-opset converts it anyway."
     )
-    return missing - 1
+    return end
 
 
 class _Converter:
@@ -85,6 +86,7 @@ class _Converter:
         self._model = context.model
         self._opset = opset
         self._build = Builder(context)
+        self._is_forced = context.options(OpsetOptions).force
         self._has_new_facts = False  # Nothing was known about what follows an experimental operator.
 
     def run(self) -> None:
@@ -128,8 +130,8 @@ class _Converter:
         try:
             staged = adapter(node, self._build) if adapter else None
             if staged is None:
-                if loses_kernel(node, self._opset) and not self._context.options(OpsetOptions).force:
-                    raise UnconvertibleError(_NO_KERNEL)
+                if not self._is_forced and self._build.target.loses_kernel(node, self._opset):
+                    raise UnconvertibleError(f"{self._build.target.runtime} {_NO_KERNEL}")
                 self._relabel(node, target)
             else:
                 outputs = [staged] if isinstance(staged, Value) else staged
@@ -147,7 +149,7 @@ class _Converter:
             spelt = spell_out_experimental(node, build)
             self._has_new_facts |= spelt is not None
             return spelt
-        if overflows_float16(node.op, self._opset) and node.inputs[0].dtype == dtypes.FLOAT16:
+        if build.target.overflows_float16(node.op, self._opset) and node.inputs[0].dtype == dtypes.FLOAT16:
             return build.cast(build.op(node.op, build.cast(node.inputs[0], dtypes.FLOAT)), dtypes.FLOAT16)
         return None
 

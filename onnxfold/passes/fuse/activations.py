@@ -148,8 +148,8 @@ def fuse_hard_swish(gate: Node, build: Builder) -> Outcome:
 
 @PASS.rule("Sigmoid")
 def fuse_swish(gate: Node, build: Builder) -> Outcome:
-    """`x * Sigmoid(alpha * x)` becomes Swish, at opset 24: onnxruntime runs it at no other."""
-    if build.opset != 24 or not (build.has("Swish") and feeds_arithmetic(gate)):
+    """`x * Sigmoid(alpha * x)` becomes Swish, at an opset where the target has a kernel for it."""
+    if not (build.has("Swish") and feeds_arithmetic(gate)):
         return None
     x = next((value for value in sources(gate.inputs[0], limit=3) if len(value.uses) > 1), None)
     formula = None if x is None else Reader(x).read(gate.inputs[0])

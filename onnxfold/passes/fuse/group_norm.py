@@ -13,7 +13,7 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 PASS = define_pass(
     "fuse-group-norm",
     Phase.FUSE,
-    "Fuse GroupNormalization, from opset 21. onnxruntime runs it more slowly and less precisely.",
+    "Fuse GroupNormalization, from opset 21. It can be slower and less precise than its parts.",
     default=False,
 )
 
@@ -39,7 +39,11 @@ def fuse_group_normalization(norm: Node, build: Builder) -> Outcome:
     if not all(map(is_nonzero, shape)):  # Its definition reshapes with a -1, as the pattern usually does.
         return "GroupNormalization would refuse an empty input"
     origin = build.context.state(Origins).of(x)
-    if origin != CENTRED and not origin == channels > gain.size:
+    if (
+        origin != CENTRED
+        and not origin == channels > gain.size
+        and build.target.has_quirk("group-norm-offset")
+    ):
         return "GroupNormalization gives NaN on data far from zero, which this input may hold"
 
     def per_channel(formula: Formula) -> list[Array] | None:

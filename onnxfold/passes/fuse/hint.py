@@ -41,7 +41,7 @@ def _spelt_out(node: Node) -> str | None:
 @PASS.finish
 def suggest_higher_opset(context: Context) -> None:
     opset = context.model.opset
-    if opset >= 23 or context.target is not None or context.options(OpsetOptions).opset:
+    if opset >= 23 or context.target.is_gate or context.options(OpsetOptions).opset:
         return
     nodes = context.model.graph.all_nodes()
     anchors = (node for node in nodes if node.op in ("Softmax", "Sqrt", "Erf", "Tanh", "HardSigmoid"))

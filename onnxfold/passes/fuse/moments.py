@@ -21,6 +21,7 @@ from onnxfold.passes.fuse.formula import (
     symbol,
 )
 from onnxfold.passes.fuse.softmax import has_kept_shape
+from onnxfold.rewrite import Builder
 
 _MEAN, _MEAN_SQUARE, _VARIANCE = symbol("mean"), symbol("mean square"), symbol("variance")
 _SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool")
@@ -97,7 +98,7 @@ def root_power(node: Node) -> float | None:
     return power if power in (0.5, -0.5) else None
 
 
-def find_normalization(root: Node, opset: int) -> Normalization | None:
+def find_normalization(root: Node, build: Builder) -> Normalization | None:
     """Match around a square root. A centered reading wins over the RMS of a value that is centered."""
     path = list(sources(root.inputs[0], _TOWARDS_INPUT, limit=14))
     start = next((index for index, value in enumerate(path[:9]) if value.made_by(*_SUMS)), None)
@@ -105,10 +106,11 @@ def find_normalization(root: Node, opset: int) -> Normalization | None:
         return None
     axes = reduced_axes(path[start].made_by(*_SUMS) or root)
     differences = [index for index, value in enumerate(path[: start + 5]) if value.made_by("Sub")]
-    if opset < 23 and not differences:
+    if build.opset < 23 and not differences:
         return None  # An RMS, which has no operator yet.
-    if opset < 17 and differences[0] > start and axes == [(path[start + 1].rank or 0) - 1]:
-        return None  # onnxruntime fuses this two-pass form by itself, scale and bias included.
+    is_left_to_runtime = build.opset < 17 and build.target.fuses("layer-norm")
+    if is_left_to_runtime and differences[0] > start and axes == [(path[start + 1].rank or 0) - 1]:
+        return None
     uncentered = None
     for x in path[start + 1 : start + 6]:
         found = _match(root, x, axes) if axes and len(x.uses) > 1 else None

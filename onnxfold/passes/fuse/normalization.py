@@ -24,8 +24,7 @@ PASS = define_pass(
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _MAX_PARAMETERS = 1 << 16
-# onnxruntime computes `x * k + (bias - mean * k)`, in which a flat image's huge k would swallow the bias.
-_LEAST_INSTANCE_EPSILON = 9e-7
+_LEAST_INSTANCE_EPSILON = 9e-7  # For the quirk instance-norm-offset.
 
 
 def along(parameter: Any, shape: Sequence[Any], axes: Sequence[int]) -> Array | None:
@@ -71,16 +70,16 @@ def _moved_last(found: Normalization) -> tuple[list[int], list[int]]:
 
 def _suits_layer_norm(build: Builder, found: Normalization) -> bool:
     """Tell whether a kernel that adds its terms in turn, in one pass, is as exact as the source."""
-    if not is_short_sum(found.x, found.axes):
+    if not is_short_sum(found.x, found.axes, build):
         return False
-    if not found.is_centered:
+    if not (found.is_centered and build.target.has_quirk("layer-norm-offset")):
         return True
     origin, shape = build.context.state(Origins).of(found.x), found.x.shape or ()
     return origin == CENTRED or (origin > BOUNDED and any(shape[axis] == origin for axis in found.axes))
 
 
-def _is_fused_at_load(found: Normalization) -> bool:
-    """onnxruntime fuses PyTorch's spelling by itself: over the last axis, with Pow, a scale and a bias."""
+def _is_fused_at_load(build: Builder, found: Normalization) -> bool:
+    """Match PyTorch's spelling: over the last axis, with Pow, a scale and a bias."""
     x, quotient = found.x, found.results[0][0].made_by("Div")
     if quotient is None or found.axes != [(x.rank or 0) - 1] or not is_deviation(quotient.inputs[1]):
         return False
@@ -97,12 +96,12 @@ def _is_fused_at_load(found: Normalization) -> bool:
     mean = centring.inputs[1].sole_producer("ReduceMean")
     others = [reader for reader in centring.output.users if reader is not quotient]
     is_squared = [reader.op for reader in others] == ["Pow"] and others[0].output.sole_user("ReduceMean")
-    return mean is not None and mean.inputs[0] is x and bool(is_squared)
+    return mean is not None and mean.inputs[0] is x and bool(is_squared) and build.target.fuses("layer-norm")
 
 
 def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
     op = _NORMS[not found.is_centered]
-    if not build.has(op) or not (_suits_layer_norm(build, found) or _is_fused_at_load(found)):
+    if not build.has(op) or not (_suits_layer_norm(build, found) or _is_fused_at_load(build, found)):
         return None
     parameters = _parameters(build, found.x, affine, found.axes, found.is_centered)
     if parameters is None:
@@ -118,12 +117,14 @@ def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Valu
 def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
     perm, back = _moved_last(found)
     kept, shape = len(perm) - len(found.axes), found.x.shape or ()
-    if not found.is_centered or kept not in (1, 2) or found.epsilon < _LEAST_INSTANCE_EPSILON:
+    if not found.is_centered or kept not in (1, 2):
         return None
-    if build.context.state(Origins).of(found.x) != CENTRED:
+    is_tame = found.epsilon >= _LEAST_INSTANCE_EPSILON and build.context.state(Origins).of(found.x) == CENTRED
+    if not is_tame and build.target.has_quirk("instance-norm-offset"):
         return None
-    if found.x.dtype == dtypes.FLOAT16 and not all(map(is_nonzero, [shape[axis] for axis in found.axes])):
-        return None  # onnxruntime's float16 kernel crashes on an empty image.
+    may_be_empty = not all(is_nonzero(shape[axis]) for axis in found.axes)
+    if may_be_empty and found.x.dtype == dtypes.FLOAT16 and build.target.has_quirk("instance-norm-empty"):
+        return None
     parameters = _parameters(build, found.x, affine, perm[1:kept], True)
     if parameters is None:
         return None
@@ -147,7 +148,7 @@ def fuse_normalization(root: Node, build: Builder) -> Outcome:
     """Division by a standard deviation or an RMS, with its scale and shift, becomes one operator."""
     if root.output.dtype not in FUSED_TYPES or root_power(root) is None:
         return None
-    found = find_normalization(root, build.opset)
+    found = find_normalization(root, build)
     if found is None or found.x.graph is not root.graph:
         return None
     staged = (

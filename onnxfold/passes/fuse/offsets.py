@@ -1,9 +1,4 @@
-"""Prove that what a normalization reads is no raw data, which may lie far from zero beside its spread.
-
-onnxruntime's LayerNormalization subtracts the squared mean from the mean square up to version 1.26, and is
-6e-3 off on rows of 100 ± 1. Its InstanceNormalization computes `x * k + (bias - mean * k)`, in which the huge
-`k` of a flat series swallows the bias.
-"""
+"""Prove that what a normalization reads is no raw data, which may lie far from zero beside its spread."""
 
 from __future__ import annotations
 

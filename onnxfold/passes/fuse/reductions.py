@@ -29,7 +29,7 @@ def _reduce_like(build: Builder, op: str, x: Value, reduction: Node) -> Value | 
     axes = given_axes(reduction)
     if axes is None or x.dtype not in REDUCED_TYPES or (x.rank is None and build.opset < 11):
         return None
-    if reduction.op == "ReduceSum" and not is_short_sum(x, axes):
+    if reduction.op == "ReduceSum" and not is_short_sum(x, axes, build):
         return None
     return build.reduce(op, x, axes, bool(reduction.attr("keepdims")))
 

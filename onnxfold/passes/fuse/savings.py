@@ -9,7 +9,7 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.fuse.formula import rounded
 from onnxfold.rewrite import Builder
 
-# onnxruntime lacks most fused operators for float64, and their attributes are float32 anyway.
+# Not float64: the attributes of fused operators are float32.
 FUSED_TYPES = (dtypes.FLOAT, dtypes.FLOAT16)
 _MAX_COUNTED = 200
 

@@ -23,9 +23,7 @@ class AttentionOptions:
     )  # fmt: skip
     float16: bool = field(
         default=False,
-        metadata={
-            "help": "Fuse float16 too, which onnxruntime then computes less exactly. --opset implies it."
-        },
+        metadata={"help": "Fuse float16 too, where the target computes it less exactly. --opset implies it."},
     )
 
 
@@ -36,12 +34,13 @@ def accepted_sizes(context: Context) -> Sizes:
 
 
 def accepts_float16(context: Context) -> bool:
-    return context.options(AttentionOptions).float16 or _asks_for_opset(context)
+    is_exact = not context.target.has_quirk("attention-float16")
+    return is_exact or context.options(AttentionOptions).float16 or _asks_for_opset(context)
 
 
 def _asks_for_opset(context: Context) -> bool:
     """A target's highest opset also converts, but is no request for the operators of that opset."""
-    return context.options(OpsetOptions).opset not in (0, context.target and context.target.max_opset)
+    return context.options(OpsetOptions).opset not in (0, context.target.max_opset)
 
 
 def appends_to(node: Node) -> Value | None:

@@ -65,8 +65,8 @@ def _softmax(build: Builder, op: str, x: Value, axes: list[int]) -> Value | None
     """Before opset 13 the operator spans all axes from the given one; since then, only that one."""
     if x.dtype not in REDUCED_TYPES or x.rank is None:
         return None
-    if op == "LogSoftmax" and x.dtype == dtypes.DOUBLE:
-        return None  # onnxruntime's kernel turns NaN into numbers.
+    if op == "LogSoftmax" and x.dtype == dtypes.DOUBLE and build.target.has_quirk("log-softmax-double"):
+        return None
     if axes == ([axes[0]] if build.opset >= 13 else list(range(axes[0], x.rank))):
         return build.op(op, x, axis=axes[0])
     if len(axes) > 1:

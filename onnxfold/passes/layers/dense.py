@@ -13,7 +13,7 @@ from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder
 
-GEMM_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
+_WEIGHT_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
 
 
 class Dense(NamedTuple):
@@ -30,7 +30,7 @@ class Dense(NamedTuple):
 def read_dense(node: Node) -> Dense | None:
     """Read a MatMul or a plain Gemm of floats, whose weights may be changed."""
     x, weight, bias = node.inputs[0], node.inputs[1], node.input(2)
-    if weight.const is None or weight.rank != 2 or weight.dtype not in GEMM_TYPES or not weight.const.size:
+    if weight.const is None or weight.rank != 2 or weight.dtype not in _WEIGHT_TYPES or not weight.const.size:
         return None
     if node.attr("transA") or node.attr("alpha", 1) != 1 or not can_rewrite(weight) or is_quantized(node):
         return None

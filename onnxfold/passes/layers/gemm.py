@@ -7,7 +7,6 @@ from onnxfold.passes.algebra.identities import is_filled_with, keeps_shape
 from onnxfold.passes.common.matching import operand_orders
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layers.definitions import LAYERS
-from onnxfold.passes.layers.dense import GEMM_TYPES
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -16,7 +15,7 @@ def matmul_add_to_gemm(node: Node, build: Builder) -> Outcome:
     """A product of two matrices and an Add that does not enlarge it become a Gemm."""
     for result, addend in operand_orders(node):
         product = result.sole_producer("MatMul", "Gemm")
-        if product is None or product.graph is not node.graph or result.dtype not in GEMM_TYPES:
+        if product is None or product.graph is not node.graph:
             continue
         bias = product.input(2)
         if (bias is not None and not is_filled_with(bias, 0)) or is_quantized(product) or is_quantized(node):

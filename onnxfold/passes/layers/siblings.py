@@ -99,8 +99,8 @@ def _conv_kind(conv: Node) -> Hashable | None:
 @SIBLINGS.rule("Conv", exact=True)
 def merge_sibling_convs(node: Node, build: Builder) -> Outcome:
     """Convs of one input with the same window become one and a Split."""
-    # Runtimes keep images in a blocked layout from Conv to Conv, and would have to leave it for a Split.
-    group = [] if node.inputs[1].rank == 4 else _siblings(node, _conv_kind, ("Conv",))
+    is_slower = node.inputs[1].rank == 4 and build.target.is_slow_at("split-image")
+    group = [] if is_slower else _siblings(node, _conv_kind, ("Conv",))
     if not group:
         return None
     weights = [conv.inputs[1] for conv in group]

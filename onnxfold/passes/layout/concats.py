@@ -160,7 +160,8 @@ def concat_before_shared_work(node: Node, build: Builder) -> Outcome:
         return None
     if first.op in UNARY:
         if any(
-            not same_work(m, first) or m.inputs[1:] != first.inputs[1:] or is_fused_at_load(m) for m in makers
+            not same_work(m, first) or m.inputs[1:] != first.inputs[1:] or is_fused_at_load(m, build)
+            for m in makers
         ):
             return None
         return build.like(first, build.like(node, *sources), *first.inputs[1:])

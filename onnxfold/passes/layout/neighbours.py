@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ops.traits import BROADCASTING, RESHAPES
+from onnxfold.rewrite import Builder
 
 LAYOUT = RESHAPES | {"Transpose"}
 # Siblings are looked for among at most this many readers, which keeps the work linear.
@@ -55,13 +56,13 @@ def is_single(value: Value) -> bool:
     return value.shape is not None and all(size == 1 for size in value.shape)
 
 
-def is_fused_at_load(node: Node) -> bool:
-    """Tell whether runtimes would run this node as part of the layer before it."""
-    makers = [value.producer for value in node.inputs if value.producer is not None]
+def is_fused_at_load(node: Node, build: Builder) -> bool:
+    """Tell whether the target would run this node as part of the layer before it."""
+    makers = [v.producer for v in node.inputs if v.producer and build.target.fuses("layer-activation")]
     if node.op == "Add":
         return any(maker.op in ("Conv", "MatMul") for maker in makers)
     return node.op in _ACTIVATIONS and any(
-        maker.op in _LAYERS or (maker.op == "Add" and is_fused_at_load(maker)) for maker in makers
+        maker.op in _LAYERS or (maker.op == "Add" and is_fused_at_load(maker, build)) for maker in makers
     )
 
 
@@ -71,12 +72,12 @@ def typical_count(shape: Shape) -> float:
     return math.prod(float(size) if isinstance(size, int) else _TYPICAL_SIZE for size in shape)
 
 
-def would_broadcast_slowly(node: Node, shape: Shape) -> bool:
-    """onnxruntime broadcasts along the last axis, and so one element at a time if that has size 1."""
+def would_broadcast_slowly(node: Node, shape: Shape, build: Builder) -> bool:
     old = node.output.shape or ()
     if shape[-1:] != (1,) or old[-1:] == (1,) or typical_count(old) < _MANY_ELEMENTS:
         return False
-    return node.op in BROADCASTING and any(value.shape != old for value in node.inputs)
+    broadcasts = node.op in BROADCASTING and any(value.shape != old for value in node.inputs)
+    return broadcasts and build.target.is_slow_at("broadcast-on-unit-axis")
 
 
 def holds_sizes(value: Value) -> bool:

@@ -57,7 +57,7 @@ class Permutation(Change):
             if value.rank != self._rank or value.dtype not in MOVABLE or holds_sizes(value):
                 return None
         if node.op in _ELEMENTWISE:
-            if would_broadcast_slowly(node, permuted(node.output.shape or (), self._perm)):
+            if would_broadcast_slowly(node, permuted(node.output.shape or (), self._perm), self.build):
                 return None
             carried = [index for index, value in enumerate(node.inputs) if not is_single(value)]
         else:
@@ -86,9 +86,9 @@ class Permutation(Change):
         return op in UNARY or self._listed(node) is not None
 
     def _sums_as_well(self, node: Node) -> bool:
-        """Only along the last axes does onnxruntime keep several running sums, which a long sum needs."""
+        """A long sum stays on the last axes, for the quirk serial-sums."""
         axes = reduced_axes(node) or []
-        if node.op not in ("ReduceMean", "ReduceSum") or is_short_sum(node.inputs[0], axes):
+        if node.op not in ("ReduceMean", "ReduceSum") or is_short_sum(node.inputs[0], axes, self.build):
             return True
         last = set(range(self._rank - len(axes), self._rank))
         return set(axes) != last or {self._place[axis] for axis in axes} == last
@@ -140,7 +140,7 @@ class Permutation(Change):
 
     def _reduce(self, node: Node, x: Value, build: Builder) -> Value:
         axes = sorted(self._place[axis] for axis in reduced_axes(node) or ())
-        return with_axes(node, x, spelt_alike(node, axes), build)
+        return with_axes(node, x, spelt_alike(node, axes, build), build)
 
     def absorbing(self, reader: Node) -> Bypass | None:
         """A node that drops axes can read any layout that has the remaining ones in their order."""

@@ -32,13 +32,13 @@ def with_axes(reduction: Node, x: Value, axes: list[int], build: Builder, **attr
     return build.like(reduction, x, axes, **attributes)
 
 
-def spelt_alike(reduction: Node, axes: list[int]) -> list[int]:
-    """Write the last axis as -1 only if the reduction counts from the back already.
-
-    Runtimes recognise a spelt-out norm by that -1, but onnxruntime 1.23 ignores it on an empty tensor.
-    """
+def spelt_alike(reduction: Node, axes: list[int], build: Builder) -> list[int]:
+    """Write the last axis as -1, by which runtimes recognise a spelt-out norm, where that adds no risk."""
     is_last = [axis + 1 for axis in axes] == [reduction.inputs[0].rank]
-    return [-1] if is_last and min(reduction.ints("axes", 1) or [0]) < 0 else axes
+    was_negative = min(reduction.ints("axes", 1) or [0]) < 0
+    return (
+        [-1] if is_last and (was_negative or not build.target.has_quirk("reduce-empty-from-back")) else axes
+    )
 
 
 @MOVE.rule(*_KEEP_ONE_ELEMENT, exact=True)

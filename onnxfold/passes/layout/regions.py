@@ -32,6 +32,7 @@ class Change(ABC):
 
     def __init__(self, key: Hashable, build: Builder) -> None:
         self.key = key  # Equal for changes that do the same.
+        self.build = build
         self._routes = build.context.state(KnownRoutes)
 
     @abstractmethod

@@ -47,7 +47,7 @@ class _View(Change):
     def carried(self, node: Node) -> Sequence[int] | None:
         if node.op not in _ELEMENTWISE or node.output.shape != self._old or node.output.dtype not in MOVABLE:
             return None
-        if would_broadcast_slowly(node, self._new):
+        if would_broadcast_slowly(node, self._new, self.build):
             return None
         carried = []
         for index, value in enumerate(node.inputs[:1] if node.op in UNARY else node.inputs):

@@ -20,7 +20,6 @@ from onnxfold.passes.layout.regions import Change
 from onnxfold.passes.layout.reshapes import reshaped_constant
 from onnxfold.passes.layout.routes import Hop
 from onnxfold.passes.layout.spelling import Route, Step, computed_target
-from onnxfold.passes.layout.transposes import GEMM_TYPES
 from onnxfold.passes.shapes.recipes import stage_dims
 from onnxfold.rewrite import Builder, Outcome
 
@@ -132,7 +131,7 @@ class _Rows(Change):
             self._first, self._sample = node, node.inputs[(self.carried(node) or [0])[0]]
         op, axis = node.op, -1 if build.opset >= 11 else 1
         if op in REDUCTIONS:
-            axes = [min(last, 1) for last in spelt_alike(node, [len(self._batch)])]
+            axes = [min(last, 1) for last in spelt_alike(node, [len(self._batch)], build)]
             return [with_axes(node, inputs[0], axes, build)]
         if op == "Slice":
             return [build.like(node, *inputs[:3], build.const([1], inputs[3].dtype), *inputs[4:])]
@@ -141,7 +140,7 @@ class _Rows(Change):
                 inputs[index] = reshaped_constant(value, value.const.shape[-1:], build)
         if op == "MatMul":
             self._products[node] = inputs
-        elif op == "Add" and (layer := _layer_before(node)) and layer in self._products:
+        elif op == "Add" and (layer := _layer_before(node, build)) and layer in self._products:
             addend = inputs[1 - node.inputs.index(layer.output)]
             return [build.op("Gemm", *self._products[layer], addend)]
         return build.like_all(node, *inputs, **({"axis": axis} if op in _ALONG_ROWS else {}))
@@ -150,7 +149,7 @@ class _Rows(Change):
         add = node if node.op == "Add" else node.output.sole_user("Add") if node.op == "MatMul" else None
         if add is None or (add is not node and add not in members):
             return 0
-        layer = _layer_before(add)
+        layer = _layer_before(add, self.build)
         return int(layer is node or (add is node and layer in members))
 
 
@@ -163,12 +162,12 @@ def _is_one_row(value: Value) -> bool:
     return len(value.shape) <= 2 or can_rewrite(value)
 
 
-def _layer_before(add: Node) -> Node | None:
+def _layer_before(add: Node, build: Builder) -> Node | None:
     """Return the MatMul that would become a Gemm with this Add."""
     for value in add.inputs:
         layer = value.sole_producer("MatMul")
         if layer is not None and layer.inputs[1].rank == 2 and value.shape == add.output.shape:
-            return layer if value.dtype in GEMM_TYPES else None
+            return layer if build.target.has_kernel("Gemm", value.dtype, build.opset) else None
     return None
 
 
@@ -182,7 +181,7 @@ def flatten_batch_axes(node: Node, build: Builder) -> Outcome:
         return None
     if node.op == "MatMul":
         add = stream.sole_user("Add")
-        seeds = [node] if add is not None and _layer_before(add) is node else []
+        seeds = [node] if add is not None and _layer_before(add, build) is node else []
     elif is_way_in:
         seeds = [maker] if (maker := stream.made_by(*_ROW_WISE)) else []
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir import Node, Value
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ops.accessors import permutation
 from onnxfold.passes.common.users import is_quantized
@@ -14,9 +14,6 @@ from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.routes import inverse
 from onnxfold.passes.layout.spelling import follow
 from onnxfold.rewrite import Builder, Outcome
-
-# onnxruntime has MatMul for integers too, but not Gemm.
-GEMM_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
 
 
 @MOVE.rule("Transpose", exact=True)
@@ -47,9 +44,7 @@ def _is_matrix_product(node: Node, build: Builder) -> bool:
     if is_quantized(node):
         return False
     # Before opset 11 a Gemm needs an addend.
-    return node.op == "Gemm" or (
-        build.opset >= 11 and node.output.dtype in GEMM_TYPES and all(x.rank == 2 for x in node.inputs)
-    )
+    return node.op == "Gemm" or (build.opset >= 11 and all(x.rank == 2 for x in node.inputs))
 
 
 @MOVE.rule("Gemm", "MatMul", exact=True)
@@ -71,8 +66,9 @@ def fold_transpose_of_gemm(node: Node, build: Builder) -> Outcome:
     if product is None or permutation(node) != [1, 0] or not _is_matrix_product(product, build):
         return None
     (left, right), addend = product.inputs[:2], product.input(2)
-    # Runtimes pack a constant on the right once, and a constant on the left at every run.
-    if right.const is not None or (addend is not None and (addend.const is None or not can_rewrite(addend))):
+    if right.const is not None and build.target.is_slow_at("constant-on-left"):
+        return None
+    if addend is not None and (addend.const is None or not can_rewrite(addend)):
         return None
     if addend is not None:
         sizes = (1, 1, *(addend.static_shape or ()))[-2:]
@@ -90,10 +86,10 @@ def fold_transpose_into_einsum(node: Node, build: Builder) -> Outcome:
     terms = operands.split(",")
     if not arrow or "." in operands or len(terms) != len(node.inputs) or is_quantized(node):
         return None
-    if len(terms) == 1:
-        return None  # onnxruntime 1.23 fails on some orders of one operand's axes, if one has size 1.
-    # onnxruntime divides by zero on some equations when an operand is empty.
-    if not all(value.shape is not None and all(map(is_nonzero, value.shape)) for value in node.inputs):
+    if len(terms) == 1 and build.target.has_quirk("einsum-one-operand"):
+        return None
+    is_filled = all(value.shape is not None and all(map(is_nonzero, value.shape)) for value in node.inputs)
+    if not is_filled and build.target.has_quirk("einsum-empty"):
         return None
     inputs, replaced = list(node.inputs), node.output
     for index, value in enumerate(node.inputs):

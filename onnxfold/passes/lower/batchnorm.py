@@ -84,10 +84,13 @@ def batchnorm_to_depthwise_conv(bn: Node, build: Builder) -> Outcome:
 
 
 def _depthwise(build: Builder, x: Value, filters: Value, bias: Value, **attributes: Any) -> Value:
-    """onnxruntime's Conv refuses an empty height or width, so an axis that may be empty is padded and cut."""
+    """An axis that may be empty is padded and cut, where Conv would refuse it."""
     sizes = (x.shape or ())[2:]
     padded = [axis for axis, size in enumerate(sizes, 2) if not is_nonzero(size)]
-    if not padded or build.context.options(DepthwiseOptions).nonempty:
+    is_safe = build.context.options(DepthwiseOptions).nonempty or not build.target.has_quirk(
+        "conv-empty-image"
+    )
+    if not padded or is_safe:
         return build.op("Conv", x, filters, bias, **attributes)
     pads = [0] * len(sizes) + [int(axis in padded) for axis in range(2, 2 + len(sizes))]
     build.freeze()

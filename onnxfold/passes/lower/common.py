@@ -18,8 +18,8 @@ _NOTABLE_BYTES = 1024
 def why_no_conv(build: Builder, dtype: int) -> str | None:
     if not dtype:
         return "the type of its input is not known"
-    if dtype == dtypes.DOUBLE:
-        return "onnxruntime has no Conv for double"
+    if build.has("Conv", dtype) and not build.target.has_kernel("Conv", dtype, build.opset):
+        return f"{build.target.runtime} has no Conv for {dtypes.name(dtype)}"
     return None if build.has("Conv", dtype) else f"opset {build.opset} has no Conv for {dtypes.name(dtype)}"
 
 

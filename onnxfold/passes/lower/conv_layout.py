@@ -77,7 +77,6 @@ class Layout:
         return spatial if x.rank is not None and x.rank <= 4 and spatial.convolves(x) else Layout(x.rank, x)
 
     def convolves(self, x: Value) -> bool:
-        """onnxruntime's Conv takes an empty batch, but no empty height or width."""
         if self.rows is not None or self.nonempty:
             return True
         return x.shape is not None and all(map(is_nonzero, x.shape[1:-1]))

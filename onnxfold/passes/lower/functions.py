@@ -78,7 +78,7 @@ def gemm_to_matmul(node: Node, build: Builder) -> Outcome:
 @PASS.rule("Squeeze", keeps_bits=True)
 def name_squeezed_axes(node: Node, build: Builder) -> Outcome:
     """For a target, a Squeeze without axes names those that the shape proves, as small runtimes demand."""
-    if build.context.target is None or node.ints("axes", 1) != [] or node.input(1) is not None:
+    if not build.target.is_gate or node.ints("axes", 1) != [] or node.input(1) is not None:
         return None
     x = node.inputs[0]
     open_sizes = [size for size in x.shape or () if not isinstance(size, int) and not at_least(size, 2)]
@@ -110,5 +110,4 @@ def expand_schema_function(node: Node, build: Builder) -> Outcome:
 def _is_chosen(node: Node, context: Context) -> bool:
     if node.op in context.lowered:  # Perhaps by another pass, which has then left it alone on purpose.
         return node.op in context.options(FunctionOptions).operators
-    target = context.target
-    return target is not None and node.operator.schema is not None and target.objects_to_operator(node)
+    return node.operator.schema is not None and context.target.objects_to_operator(node)

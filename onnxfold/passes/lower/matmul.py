@@ -38,7 +38,8 @@ def product_to_conv(node: Node, build: Builder) -> Outcome:
     if isinstance(product, str):
         return product
     data = product.features_last(build)
-    layout = Layout.of(data, build.context.options(ConvOptions).nonempty)
+    nonempty = build.context.options(ConvOptions).nonempty or not build.target.has_quirk("conv-empty-image")
+    layout = Layout.of(data, nonempty)
     if not product.suits(layout):
         view = replace(product, addend=None).convolve(build, layout.enter(build, data), layout)
         return build.op("Add", layout.leave(build, view), product.scaled_addend(build))

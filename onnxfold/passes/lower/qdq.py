@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.availability import can_use
 from onnxfold.passes.lower.common import arranged, axis_size, converted
 from onnxfold.passes.lower.qdq_weights import dequantized_weight, quantized_weight
 from onnxfold.passes.lower.quantization import (
@@ -135,7 +134,7 @@ def _levels(node: Node, spread: Spread, build: Builder, stays_float: bool) -> Va
 
 
 def _rounded(x: Value, build: Builder) -> Value:
-    if can_use(build, "Round") or x.dtype == dtypes.DOUBLE:
+    if build.can_use("Round") or x.dtype == dtypes.DOUBLE:
         return build.op("Round", x)
     # This is exact up to 2**22. Larger values come out about as large, and then saturate.
     rounder = build.const(_ROUNDER, dtypes.FLOAT)

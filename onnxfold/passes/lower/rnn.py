@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
-from onnxfold.passes.common.availability import can_use
 from onnxfold.passes.lower import rnn_steps
 from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.rnn_activations import activations_of
@@ -78,6 +77,6 @@ def unroll_recurrence(node: Node, build: Builder) -> Outcome:
 
 def _loop_operator(build: Builder) -> str | None:
     # The Scan of opset 8 has a batch axis of its own.
-    if build.opset >= 9 and can_use(build, "Scan"):
+    if build.opset >= 9 and build.can_use("Scan"):
         return "Scan"
-    return "Loop" if can_use(build, "Loop") else None
+    return "Loop" if build.can_use("Loop") else None

@@ -9,7 +9,6 @@ import numpy as np
 from onnx import helper
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.common.availability import can_use
 from onnxfold.passes.lower.common import axis_size
 from onnxfold.passes.lower.rnn_activations import Activation
 from onnxfold.passes.lower.rnn_cells import Cell, cell_class
@@ -87,7 +86,7 @@ class Frame:
     def _repeated(self, x: Value, counts: Sequence[Value]) -> Value:
         """Repeat along axes of size 1."""
         build = self.build
-        return build.op("Expand" if can_use(build, "Expand") else "Tile", x, build.concat(counts, 0))
+        return build.op("Expand" if build.can_use("Expand") else "Tile", x, build.concat(counts, 0))
 
     def _batch(self) -> Value:
         return axis_size(self.build, self.x, 1 - self.batch_first)
@@ -127,19 +126,19 @@ class Frame:
         return build.op("Gather", build.concat([chosen, other], 0), picked)
 
     def _has_where(self) -> bool:
-        return can_use(self.build, "Where") and self.build.model.operator("Where").accepts(self.dtype, 1)
+        return self.build.can_use("Where") and self.build.model.operator("Where").accepts(self.dtype, 1)
 
     def _count_rows(self) -> Value | None:
         """Stage 0, 1, 2 and so on for the batch, if there are operators to select rows by number."""
         build, batch = self.build, self._batch()
-        if not can_use(build, "Gather"):
+        if not build.can_use("Gather"):
             return None
         if batch.const is not None:
             return build.const(np.arange(batch.scalar))
         count = build.squeeze(batch, [0])
-        if can_use(build, "Range"):
+        if build.can_use("Range"):
             return build.op("Range", build.const(0), count, build.const(1))
-        if not can_use(build, "Loop"):
+        if not build.can_use("Loop"):
             return None
         with build.body() as body:
             row, goes_on = self.body_input(dtypes.INT64), self.body_input(dtypes.BOOL)

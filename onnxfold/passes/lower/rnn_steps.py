@@ -46,8 +46,8 @@ def repeated(frame: Frame, repeat: Repeater) -> dict[Value, Value]:
     build = frame.build
     projection = frame.projection(batch_first=False)
     has_steps = None
-    if not (projection.shape and is_nonzero(projection.shape[0])):
-        # onnxruntime's Scan needs a step, and its Loop guesses the shape without one: take one for nothing.
+    if not (projection.shape and is_nonzero(projection.shape[0])) and build.target.has_quirk("scan-no-steps"):
+        # Take one step for nothing.
         # The length of a Slice is `min(steps, 1)` at any opset, and in a form that tract can follow.
         has_steps = axis_size(build, build.slice(projection, [0], [1], [0]), 0)
         missing = build.op("Sub", build.const([1]), has_steps)

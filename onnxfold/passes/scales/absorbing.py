@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
-from onnxfold.passes.algebra.clips import can_clip
 from onnxfold.passes.common.affine import Affine, absorb_output_affine, scaled_weight
 from onnxfold.passes.common.cancellation import largest_offset, loses_digits, rounds
 from onnxfold.passes.common.weights import can_rewrite, fits
@@ -168,7 +167,7 @@ def into_hard_sigmoid_input(node: Node, x: Value, affine: Affine, build: Builder
 def clipped(x: Value, low: float, high: float, affine: Affine, build: Builder) -> Value | None:
     """Stage a Clip of `x` to bounds that are scaled and shifted."""
     ends = np.sort(np.array([low, high]) * affine.scale + affine.shift)
-    if not can_clip(x.dtype, build) or not is_tame(Affine(affine.scale, ends), x.dtype):
+    if not build.has("Clip", x.dtype) or not is_tame(Affine(affine.scale, ends), x.dtype):
         return None
     return None if _rounds_away(affine, max(-low, high), x.dtype) else build.clip(x, *ends.tolist())
 

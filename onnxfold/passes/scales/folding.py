@@ -35,7 +35,10 @@ def fold_scale_forward(node: Node, build: Builder) -> Outcome:
     if node.op == "BatchNormalization" and node.output.sole_user(*AFFINE_OPERATORS) is not None:
         return None  # It can absorb that node instead.
     step = read_affine(node, build)
-    if step is None or is_quantized(node) or ends_gelu(node) or _ends_layer_norm(node):
+    if step is None or is_quantized(node):
+        return None
+    fuses = build.target.fuses
+    if (fuses("gelu") and ends_gelu(node)) or (fuses("layer-norm") and _ends_layer_norm(node)):
         return None
     found = absorb_forward({node.output: (node.inputs[step[0]], step[1])}, build)
     return None if found is None or (rounds(step[1].scale) and any(map(is_recentred, found))) else found
@@ -65,9 +68,6 @@ def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
         if found is not None and not found[1]:
             return build.like(product, x, found[0])
     return None
-
-
-# Runtimes fuse a spelt-out Gelu or LayerNormalization only while it has all its parts.
 
 
 def ends_gelu(node: Node) -> bool:

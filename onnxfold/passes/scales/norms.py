@@ -12,7 +12,7 @@ from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.algebra.squares import base_of_square
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import operand_orders, with_constant
-from onnxfold.passes.common.sums import MAX_TERMS
+from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.scales import absorbing
 from onnxfold.passes.scales.definitions import SCALES
@@ -79,7 +79,7 @@ def fold_rms_weight(node: Node, build: Builder) -> Outcome:
         step = None if found is None else read_affine(weighting, build)
         if found is None or step is None or not x.shape or not isinstance(count := x.shape[-1], int):
             continue
-        if count > MAX_TERMS:
+        if not is_short_sum(x, [-1], build):
             continue
         total = build.reduce("ReduceSumSquare", x, [-1])
         length = build.op("Sqrt", build.op("Add", total, build.const(found * count, x.dtype)))

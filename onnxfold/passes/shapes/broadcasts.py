@@ -17,8 +17,6 @@ PASS = define_pass(
     "Remove Expand and ConstantOfShape where their readers broadcast anyway, or else apply them last.",
 )
 
-# The types for which onnxruntime has an Expand.
-_EXPANDABLE = dtypes.INTEGERS | {dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16, dtypes.BOOL}
 _NEUTRAL = {"Add": 0, "Or": 0, "Xor": 0, "Mul": 1, "And": 1, "Sub": 0, "Div": 1}
 
 
@@ -75,7 +73,7 @@ def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
             return None
         if x.shape is not None and x.shape == node.output.shape:
             return x
-        if spread.target is not None and x.dtype in _EXPANDABLE and _adds_no_axes(spread):
+        if spread.target is not None and _adds_no_axes(spread):
             return build.op("Expand", x, spread.target) if build.has("Expand") else None
     return None
 
@@ -90,7 +88,7 @@ def _adds_no_axes(spread: Spread) -> bool:
 @PASS.rule(*sorted(BROADCASTING | UNARY), exact=True)
 def expand_last(node: Node, build: Builder) -> Outcome:
     """Elementwise work moves before an Expand, where there is less of it; on a filled tensor it folds."""
-    if not may_read_spread(node) or node.output.dtype not in _EXPANDABLE or not build.has("Expand"):
+    if not may_read_spread(node) or not build.has("Expand"):
         return None
     if node.op in ("Div", "Mod") and node.output.dtype not in dtypes.FLOATS:
         return None  # An empty result would no longer hide a division by zero.

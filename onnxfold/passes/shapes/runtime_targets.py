@@ -1,4 +1,4 @@
-"""Keep onnxruntime's optimizer from misreading the target of a Reshape or an Expand."""
+"""Keep a runtime's optimizer from misreading the target of a Reshape or an Expand."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 PASS = define_pass(
     "guard-targets",
     Phase.COMPACT,
-    "Respell the targets that onnxruntime's optimizer gets wrong on empty tensors.",
+    "Respell the targets that the runtime's optimizer gets wrong on empty tensors.",
 )
 
 
 @PASS.rule("Reshape", keeps_bits=True)
 def select_lone_size(node: Node, build: Builder) -> Outcome:
-    """A target like `[0, 4, n]` comes from a Where: in a Concat, onnxruntime would put -1 for `n`."""
+    """A target like `[0, 4, n]` comes from a Where, where the runtime would put -1 for `n` in a Concat."""
     x, target = node.inputs
     concat = target.sole_producer("Concat")
-    if concat is None or node.attributes.get("allowzero"):
+    if concat is None or node.attributes.get("allowzero") or not build.target.has_quirk("reshape-lone-size"):
         return None
     sizes: list[int] = []
     computed: dict[int, Value] = {}
@@ -48,12 +48,12 @@ def select_lone_size(node: Node, build: Builder) -> Outcome:
 
 @PASS.rule("Expand", keeps_bits=True)
 def slice_to_nothing(node: Node, build: Builder) -> Outcome:
-    """An Expand that only empties axes of size 1 becomes a Slice: onnxruntime would drop it."""
+    """An Expand that only empties axes of size 1 becomes a Slice, where the runtime would drop it."""
     x, result = node.inputs[0], node.output.shape
     if 0 not in (node.inputs[1].ints or ()) or x.shape is None or result is None or x.rank != len(result):
         return None
     axes = [axis for axis, size in enumerate(result) if size != x.shape[axis]]
-    if not axes or any(result[axis] != 0 for axis in axes):
+    if not axes or any(result[axis] != 0 for axis in axes) or not build.target.has_quirk("expand-to-empty"):
         return None
     return build.slice(x, [0] * len(axes), [0] * len(axes), axes)
 
@@ -64,7 +64,7 @@ def is_guard(target: Value, build: Builder) -> bool:
 
 
 def _is_size_of(piece: Value, x: Value, axis: int) -> bool:
-    """Match the one spelling of `x.shape[axis]` for which onnxruntime puts 0."""
+    """Match the one spelling of `x.shape[axis]` for which the runtime puts 0."""
     unsqueeze = piece.made_by("Unsqueeze")
     gather = unsqueeze and unsqueeze.inputs[0].made_by("Gather")
     shape = gather and gather.inputs[0].made_by("Shape")

@@ -67,12 +67,9 @@ def _may_hide_a_row(mask: Value, sizes: Sizes) -> bool:
 
 
 def _above_lowest(build: Builder, mask: Value, sizes: Sizes) -> Value:
-    """Move the lowest float up by one step, and keep the order of all entries, -inf included.
-
-    onnxruntime gives zeros for a row of the lowest float, where a Softmax weights all keys alike.
-    """
+    """Move the lowest float up by one step, and keep the order of all entries, -inf included."""
     limits = limits_of(mask.dtype)
-    if _lowest_entry(mask, sizes) > float(limits.min):
+    if not build.target.has_quirk("attention-lowest-row") or _lowest_entry(mask, sizes) > float(limits.min):
         return mask
     shrink = 1 - float(limits.epsneg)
     if mask.const is not None and can_rewrite(mask):

@@ -132,7 +132,7 @@ def inspected(value: Value) -> Array | None:
 def at_full_size(
     build: Builder, mask: Value, wanted: Sequence[Dim], lengths: Sequence[Callable[[], Value]], sizes: Sizes
 ) -> Value:
-    """Stage the mask with an entry for each query and key, since onnxruntime does not broadcast those."""
+    """Stage the mask with an entry for each query and key, where the runtime needs that."""
     own = sizes.of(mask)
     if own is None:
         raise UnfitMaskError
@@ -142,4 +142,5 @@ def at_full_size(
     ]
     if len(own) == 3:  # Runtimes disagree on whether the first of three axes is the batch or the heads.
         mask = build.unsqueeze(mask, [0])
-    return mask if own[-2:] == tuple(wanted) else build.op("Expand", mask, build.concat(parts, 0))
+    fits = own[-2:] == tuple(wanted) or not build.target.has_quirk("attention-mask-broadcast")
+    return mask if fits else build.op("Expand", mask, build.concat(parts, 0))

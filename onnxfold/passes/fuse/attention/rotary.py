@@ -173,8 +173,7 @@ def fuse_partial_rotation(concat: Node, build: Builder) -> Outcome:
         if dict(origins(value, sizes)).get(x, ()) != whole(shape).narrowed(3, start, count):
             return None
     if restore is None:
-        # Older releases of onnxruntime want the number of heads here, though the shape shows it.
-        number = shape[1] if isinstance(shape[1], int) else None
+        number = shape[1] if isinstance(shape[1], int) and build.target.has_quirk("rotary-heads") else None
         return build.like(rotary, x, *rotary.inputs[1:], rotary_embedding_dim=width, num_heads=number)
     if (
         not isinstance(heads, int)

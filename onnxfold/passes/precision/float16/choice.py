@@ -9,7 +9,6 @@ from typing import NamedTuple
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.convert.kernels import overflows_float16
 from onnxfold.passes.precision.float16 import fragile
 from onnxfold.passes.precision.float16.fragile import FRAGILE, MOVES, SHAPE_READERS, is_layer, is_weight
 from onnxfold.passes.precision.float16.ranges import fits, magnitudes
@@ -64,6 +63,8 @@ def choose_precisions(
     for node in nodes:
         if node in exact or node.op in float32_ops or node.name in float32_nodes or not _has_half_form(node):
             continue
+        if context.target.overflows_float16(node.op, node.operator.opset):
+            continue
         inputs, outputs = half_slots(node)
         values = [node.inputs[i] for i in inputs] + [node.outputs[i] for i in outputs]
         misfits = [value for value in values if not fits(value, measured)]
@@ -94,8 +95,6 @@ def _has_half_form(node: Node) -> bool:
     ):
         return False
     if node.op in ("", "Constant", *SHAPE_READERS) or is_quantized(node):
-        return False
-    if overflows_float16(node.op, node.operator.opset):
         return False
     if node.op == "Cast":
         return node.output.dtype == dtypes.FLOAT
