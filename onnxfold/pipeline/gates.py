@@ -1,40 +1,44 @@
-"""Targets and budgets: what a result must meet before it is written."""
+"""Targets and limits: what a result must meet before it is written."""
 
 from __future__ import annotations
 
-from onnxfold.errors import GateError
+from onnxfold.errors import GateError, UnverifiedError
 from onnxfold.infer import Inference
-from onnxfold.ir import Model
+from onnxfold.pipeline.search import Candidate
 from onnxfold.report.schema import ModelReport, Remark
 from onnxfold.settings.options import Options
-from onnxfold.target import Target
 
 
-def enforce_graph_limits(model: Model, target: Target, options: Options, report: ModelReport) -> None:
-    if target.is_gate:
-        if not model.rewritten:
-            Inference(model).infer_all()
-        excuses = {remark["node"]: remark for remark in report["left_alone"]}
-        for node, operator, reason in target.violations(model):
-            if excuse := excuses.get(node):
-                reason += f"; {excuse['source']} left it alone: {excuse['reason']}"
-            report["violations"].append(
-                Remark(source=target.name, node=node, operator=operator, reason=reason)
-            )
-        if violations := report["violations"]:
-            first = violations[0]
-            where = f"{first['node']!r}: " if first["node"] else ""
-            more = f" (and {len(violations) - 1} more)" if len(violations) > 1 else ""
-            raise GateError(f"the target {target.name} is not met: {where}{first['reason']}{more}")
-    _enforce_budget("max-nodes", report["nodes_after"] or 0, options.max_nodes, "nodes", report)
+def enforce_target(candidate: Candidate, report: ModelReport) -> None:
+    """The first judge, as it runs nothing. It has no other plan to offer."""
+    model, target = candidate.model, candidate.plan.target
+    if not target.is_gate:
+        return
+    if not model.rewritten:
+        Inference(model).infer_all()
+    excuses = {remark["node"]: remark for remark in report["left_alone"]}
+    for node, operator, reason in target.violations(model):
+        if excuse := excuses.get(node):
+            reason += f"; {excuse['source']} left it alone: {excuse['reason']}"
+        report["violations"].append(Remark(source=target.name, node=node, operator=operator, reason=reason))
+    if violations := report["violations"]:
+        first = violations[0]
+        where = f"{first['node']!r}: " if first["node"] else ""
+        more = f" (and {len(violations) - 1} more)" if len(violations) > 1 else ""
+        raise GateError(f"the target {target.name} is not met: {where}{first['reason']}{more}")
 
 
-def enforce_bytes(size: int, options: Options, report: ModelReport) -> None:
-    _enforce_budget("max-bytes", size, options.max_bytes, "bytes", report)
+def enforce_limits(result: Candidate, options: Options, report: ModelReport) -> None:
+    """These hold for the search's last candidate alone."""
+    _enforce_budget("nodes", report["nodes_after"] or 0, options.max_nodes, report)
+    if options.max_bytes is not None or options.check:  # --check tells the size, too.
+        _enforce_budget("bytes", result.staged().nbytes, options.max_bytes, report)
+    if options.strict and options.verify and report["status"] == "unverified":
+        raise UnverifiedError(f"unverified, which --strict does not allow: {report['message']}")
 
 
-def _enforce_budget(name: str, amount: int, limit: int | None, unit: str, report: ModelReport) -> None:
+def _enforce_budget(unit: str, amount: int, limit: int | None, report: ModelReport) -> None:
     if limit is not None and amount > limit:
-        reason = f"the result has {amount:,} {unit}, and --{name} allows {limit:,}"
-        report["violations"].append(Remark(source=name, node="", operator="", reason=reason))
+        reason = f"the result has {amount:,} {unit}, and --max-{unit} allows {limit:,}"
+        report["violations"].append(Remark(source=f"max-{unit}", node="", operator="", reason=reason))
         raise GateError(reason)

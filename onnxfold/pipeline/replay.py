@@ -1,93 +1,61 @@
-"""Rewrite a source from the start, as often as blame needs it."""
+"""Rewrite a source from the start, as often as a search needs it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from onnxfold.errors import OptionError
 from onnxfold.io import ModelSource, load_model
 from onnxfold.io.stamps import Stamp, confirm_unchanged
 from onnxfold.ir import Model
 from onnxfold.pipeline.checking import temporary_file
-from onnxfold.rewrite import Phase, Plan, Selected, rewrite
+from onnxfold.pipeline.search import Candidate
+from onnxfold.rewrite import Phase, Plan, rewrite
 from onnxfold.rewrite.log import Log
-from onnxfold.rewrite.plan import Ban
-from onnxfold.settings.options import Options
-from onnxfold.verification import Check, CheckOptions
+from onnxfold.rewrite.registry import PASSES
+
+Fault = TypeVar("Fault")
 
 
 class Replay:
     """The same plan gives the same model and the same log each time."""
 
-    def __init__(self, source: ModelSource, options: Options) -> None:
+    def __init__(self, source: ModelSource, allow_outside_weights: bool) -> None:
         self._source = source
-        self._options = options
+        self._allow_outside_weights = allow_outside_weights
+        self._loaded: Model | None = None
         self.stamps: dict[Path, Stamp] = {}  # Of the source's files, as they were first loaded.
-        self._ranges: dict[frozenset[Ban], Mapping[str, float]] = {}
 
-    def load(self) -> Model:
-        confirm_unchanged(self.stamps)
-        model = load_model(self._source, allow_outside_weights=self._options.allow_outside_weights)
-        model.stamps = self.stamps = model.stamps | self.stamps
-        return model
+    def source(self) -> Model:
+        """Return the source, only to look at: the next rewrite uses up this copy."""
+        if self._loaded is None:
+            confirm_unchanged(self.stamps)
+            self._loaded = load_model(self._source, allow_outside_weights=self._allow_outside_weights)
+            self._loaded.stamps = self.stamps = self._loaded.stamps | self.stamps
+        return self._loaded
 
-    def rewrite(self, plan: Plan, model: Model | None = None) -> tuple[Model, Log]:
-        """Run the plan on the source, or on a copy of it that is already loaded."""
-        passes = [
-            selected._replace(options=replace(selected.options, ranges=self._ranges_for(plan)))
-            if _is_half(selected)
-            else selected
-            for selected in plan.passes
-        ]
-        model = model or self.load()
-        return model, rewrite(model, plan._replace(passes=passes))
+    def rewrite(self, plan: Plan) -> tuple[Model, Log]:
+        model, self._loaded = self.source(), None
+        return model, rewrite(model, plan)
 
-    def _ranges_for(self, plan: Plan) -> Mapping[str, float]:
-        """Measure the tensors of the optimized float32 model, to tell which overflow float16."""
-        from onnxfold.passes.precision.loop_ranges import expose_loop_ranges
+    def bisect(
+        self, candidate: Candidate, fault: Fault, fault_of: Callable[[Path], Fault | None]
+    ) -> tuple[int, Fault]:
+        """Return the place in the log of the rewrite that brings in a fault, and the fault just after it.
 
-        if plan.bans not in self._ranges:
-            passes = [selected for selected in plan.passes if not _is_half(selected)]
-            model, _ = self.rewrite(plan._replace(passes=passes, stop_after=None))
-            expose_loop_ranges(model)
-            with temporary_file(model) as path:
-                try:
-                    self._ranges[plan.bans] = _measure(path, self._runs_for(model))
-                except OptionError:  # A cut made inputs for which the user has no data.
-                    generated = replace(self._options.part(CheckOptions), data=None, test_shape={})
-                    self._ranges[plan.bans] = _measure(path, [generated])
-        return self._ranges[plan.bans]
-
-    def _runs_for(self, edited: Model) -> list[CheckOptions]:
-        """The user's inputs fit the source: leave out those that the edits took away."""
-        options = self._options.part(CheckOptions)
-        names = {value.name for value in edited.graph.inputs}
-        shapes = {name: shape for name, shape in options.test_shape.items() if name in names}
-        options = replace(options, test_shape=shapes)
-        if options.data is None:
-            return [options]
-        source = self.load().graph.inputs
-        if all(value.name in names for value in source):
-            return [options]
-        from onnxfold.verification.inputs.user_data import read_feeds
-
-        types = {value.name: value.declared.type for value in source if value.declared is not None}
-        required = [v.name for v in source if v.stored is None and v.name not in self._options.pin]
-        return [
-            replace(options, data=({name: value for name, value in feed.items() if name in names},))
-            for feed in read_feeds(options.data, types, required).values()
-        ]
-
-
-def _is_half(selected: Selected) -> bool:
-    return selected.definition.phase is Phase.PRECISION
-
-
-def _measure(path: Path, runs: Sequence[CheckOptions]) -> dict[str, float]:
-    ranges: dict[str, float] = {}
-    for options in runs:
-        with Check(path, options) as check:
-            ranges |= {name: max(peak, ranges.get(name, 0)) for name, peak in check.source_ranges().items()}
-    return ranges
+        The place is -1 if the fault is there before any rewrite.
+        """
+        rewrites = candidate.log.rewrites
+        # A replay always makes the edits, which come first.
+        edits = sum(PASSES[each.pass_name].phase is Phase.EDIT for each in rewrites)
+        good, bad = edits - 1, len(rewrites)
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            with temporary_file(self.rewrite(candidate.plan._replace(stop_after=middle))[0]) as path:
+                found = fault_of(path)
+            if found is None:
+                good = middle
+            else:
+                bad, fault = middle, found
+        return bad - 1, fault

@@ -10,19 +10,19 @@ from onnxfold.ir import Model, Node, Value
 from onnxfold.passes.edit.cut import cut_graph
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.replay import Replay
-from onnxfold.pipeline.rollback import Blame
+from onnxfold.pipeline.search import Candidate
 from onnxfold.rewrite import Plan, rewrite
 from onnxfold.rewrite.log import Rewrite
 from onnxfold.rewrite.removal import sweep
 
 
-def save_repro(replay: Replay, plan: Plan, blame: Blame, folder: Path, stem: str) -> Path:
+def save_repro(replay: Replay, candidate: Candidate, position: int, folder: Path, stem: str) -> Path:
     """Save the region around the rewrite as it was just before, widened until the rule fires on it."""
-    guilty = blame.rewrite
+    plan, guilty = candidate.plan, candidate.log.rewrites[position]
     passes = [selected for selected in plan.passes if selected.definition.name == guilty.pass_name]
     size = len(guilty.nodes)
     while True:
-        model, _ = replay.rewrite(plan._replace(stop_after=blame.position))
+        model, _ = replay.rewrite(plan._replace(stop_after=position))
         is_whole = guilty.origin < 0 or size >= model.graph.node_count
         if is_whole:
             break

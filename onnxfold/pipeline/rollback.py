@@ -1,43 +1,88 @@
-"""Find the rewrite that made the outputs differ."""
+"""The judge of equal outputs. It finds the rewrite that made them differ, and leaves it out."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from pathlib import Path
 
-from onnxfold.pipeline.checking import temporary_file
+from onnxfold.errors import MismatchError
 from onnxfold.pipeline.replay import Replay
-from onnxfold.rewrite import Phase, Plan
-from onnxfold.rewrite.log import Log, Rewrite
-from onnxfold.rewrite.registry import PASSES
+from onnxfold.pipeline.search import Candidate
+from onnxfold.report.figures import record_verdict
+from onnxfold.report.schema import ModelReport, RolledBack
+from onnxfold.rewrite import Plan
+from onnxfold.rewrite.log import Rewrite
+from onnxfold.rewrite.plan import EVERYWHERE
+from onnxfold.settings.options import Options
 from onnxfold.verification import Check, Verdict
 
-
-class Blame(NamedTuple):
-    position: int  # How many rewrites came before it.
-    rewrite: Rewrite
-    verdict: Verdict  # On the model just after it.
+# Each rollback costs a bisection, so a rule that is wrong this often is left out at every node.
+MAX_ROLLBACKS_PER_RULE = 3
+MAX_ROLLBACKS = 24
 
 
-def find_guilty(replay: Replay, plan: Plan, log: Log, check: Check, verdict: Verdict) -> Blame | None:
-    """Bisect the log of a mismatching run. None means that it differs before any pass has run."""
+class Rollback:
+    def __init__(
+        self,
+        check: Check,
+        replay: Replay,
+        options: Options,
+        report: ModelReport,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._check, self._replay, self._options = check, replay, options
+        self._report, self._progress = report, progress
 
-    def verdict_after(count: int) -> Verdict:
-        with temporary_file(replay.rewrite(plan._replace(stop_after=count))[0]) as path:
-            return check.compare(path)
+    def __call__(self, candidate: Candidate) -> Plan | None:
+        path = candidate.staged().path
+        self._progress("checking")
+        verdict = self._check.compare(path)
+        record_verdict(self._report, verdict)
+        if verdict.status != "mismatch":
+            return None
+        self._progress("finding the wrong rewrite")
+        position, verdict = self._replay.bisect(candidate, verdict, self._mismatch)
+        if position < 0:
+            raise MismatchError(f"the outputs differ even with no rewrite: {verdict.reason}")
+        return self._without(candidate, position, verdict.reason)
 
-    # A replay always makes the edits, which come first.
-    edits = sum(PASSES[rewrite.pass_name].phase is Phase.EDIT for rewrite in log.rewrites)
-    good, bad = edits - 1, len(log.rewrites)
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        found = verdict_after(middle)
-        if found.status == "mismatch":
-            bad, verdict = middle, found
-        else:
-            good = middle
-    return Blame(bad - 1, log.rewrites[bad - 1], verdict) if bad else None
+    def _mismatch(self, path: Path) -> Verdict | None:
+        verdict = self._check.compare(path)
+        return verdict if verdict.status == "mismatch" else None
+
+    def _without(self, candidate: Candidate, position: int, reason: str) -> Plan:
+        """Return the plan without the guilty rewrite, or raise where that is no way out."""
+        guilty, repro = candidate.log.rewrites[position], self._save_repro(candidate, position)
+        rolled_back = self._report["rolled_back"]
+        found = f"the outputs differ after {_describe(guilty)}: {reason}"
+        if guilty.requested:
+            raise MismatchError(f"{found}. You asked for that pass, so it is not rolled back.")
+        if len(rolled_back) >= MAX_ROLLBACKS:
+            raise MismatchError(f"{found}, even after {MAX_ROLLBACKS} rollbacks.")
+        everywhere = sum(item["rule"] == guilty.rule for item in rolled_back) + 1 >= MAX_ROLLBACKS_PER_RULE
+        rolled_back.append(
+            RolledBack(
+                pass_name=guilty.pass_name,
+                rule=guilty.rule,
+                nodes=list(guilty.nodes),
+                everywhere=everywhere,
+                reason=reason,
+                repro=repro,
+            )
+        )
+        if self._options.strict:
+            raise MismatchError(f"{found}. --strict allows no rollback; try --disable {guilty.pass_name}.")
+        return candidate.plan.banning(guilty.rule, EVERYWHERE if everywhere else guilty.origin)
+
+    def _save_repro(self, candidate: Candidate, position: int) -> str | None:
+        if self._options.save_repro is None:
+            return None
+        from onnxfold.pipeline.repro import save_repro
+
+        stem = Path(self._report["source"]).stem
+        return str(save_repro(self._replay, candidate, position, self._options.save_repro, stem))
 
 
-def describe(rewrite: Rewrite) -> str:
+def _describe(rewrite: Rewrite) -> str:
     nodes = ", ".join(map(repr, rewrite.nodes[:4])) + (", ..." if len(rewrite.nodes) > 4 else "")
     return f"the rule {rewrite.rule} of {rewrite.pass_name}" + (f" at {nodes}" if nodes else "")

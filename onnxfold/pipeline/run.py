@@ -52,9 +52,9 @@ def optimize_model(
         check = resources.enter_context(LazyCheck(source, options))
         from onnxfold.pipeline.optimization import Optimization
 
-        run = Optimization(source, options, done.report, check, progress)
-        with _unless_changed(done.report, lambda: {} if run.written else run.read):
-            done.model = run.run(output)
+        run = Optimization(source, output, options, done.report, progress)
+        with _unless_changed(done.report, lambda: {} if run.written else run.replay.stamps):
+            done.model = run.run(check)
         done.written = run.written
         if options.verify and (mix := broken_mix()):
             done.report["warnings"].append(mix)

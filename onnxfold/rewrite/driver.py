@@ -74,7 +74,7 @@ class _Driver:
         self._mark_all_stale()
         for phase, group in groupby(self._plan.passes, key=lambda selected: selected.definition.phase):
             starting = list(group)
-            active = [selected for selected in active if selected.definition.lasting] + starting
+            active += starting
             self._rules = _RuleTable(active)
             changed = [self._run_steps(selected) for selected in starting]
             self._context.sensitivity = None  # Steps edit in place, and the last phase may have freed values.
@@ -102,9 +102,7 @@ class _Driver:
         for step in definition.steps:
             name = name_of(step)
             # Edits define the interface, so a replay that stops early still needs them.
-            if definition.phase is not Phase.EDIT and (
-                self._is_stopped() or (name, EVERYWHERE) in self._plan.bans
-            ):
+            if definition.phase is not Phase.EDIT and (self._is_stopped() or self._plan.forbids(name)):
                 continue
             if step(self._context):
                 self._log.rewrites.append(Rewrite(definition.name, name, EVERYWHERE, selected.requested))
@@ -183,7 +181,7 @@ class _Driver:
     def _may_try(self, node: Node, selected: Selected, rule: Rule) -> bool:
         if node.frozen and not rule.keeps_bits:
             return False
-        if not self._plan.bans.isdisjoint([(rule.name, node.origin), (rule.name, EVERYWHERE)]):
+        if self._plan.forbids(rule.name, node.origin):
             return False
         is_lowering = selected.by_target and node.op in selected.definition.removes
         return not is_lowering or self._context.is_unwanted(node)

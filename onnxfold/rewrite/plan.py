@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxfold.rewrite.registry import Pass, Phase
 from onnxfold.target import DEFAULT_TARGET, Target
 
-Ban = tuple[str, int]  # A rule's name, and the origin of the node that it must leave alone.
+Ban = tuple[str, int]  # A rule's or a step's name, and the origin of the node that it must leave alone.
 EVERYWHERE = -1
 
 
@@ -37,3 +37,10 @@ class Plan(NamedTuple):
     bans: frozenset[Ban] = frozenset()
     debug: bool = False  # Raise a rule's own failure, where a normal run warns and goes on.
     strict: bool = False  # Fail the run on it.
+    ranges: Mapping[str, float] = {}  # From calibration: the largest magnitude of each tensor, by name.
+
+    def banning(self, rule: str, origin: int) -> Plan:
+        return self._replace(bans=self.bans | {(rule, origin)})
+
+    def forbids(self, rule: str, origin: int = EVERYWHERE) -> bool:
+        return (rule, origin) in self.bans or (rule, EVERYWHERE) in self.bans

@@ -25,7 +25,7 @@ Finisher: TypeAlias = "Callable[[Context], None]"
 
 
 class Phase(IntEnum):
-    """When a pass starts. Its rules then stay active, unless the pass is not `lasting`."""
+    """When a pass starts. Its rules then stay active."""
 
     EDIT = 0  # Changes to the interface.
     SIMPLIFY = 1  # Removes and normalizes, and hides no pattern from the later phases.
@@ -60,7 +60,7 @@ class Pass:
     options: type[Any] | None = None
     # The operators that a lowering takes away. While it is on, no rule may bring them back.
     removes: tuple[str, ...] = ()
-    lasting: bool = True
+    calibrated: bool = False  # It reads `Plan.ranges`, which the pipeline must first measure.
     rules: list[Rule] = field(default_factory=list)
     steps: list[StepFunction] = field(default_factory=list)
     finishers: list[Finisher] = field(default_factory=list)

@@ -10,23 +10,23 @@ import onnxfold
 from onnxfold.infer import Inference
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.ir.to_proto import model_to_proto
-from onnxfold.passes.precision.loop_ranges import expose_loop_ranges
+from onnxfold.passes.precision.ranges import expose_loop_ranges
 from tests.support import all_nodes, assert_same, normal, operators, parse, rewritten, run
 
 MODELS = Path(__file__).parents[3] / "models"
 WEIGHTS = {"w": normal(40, 40) / 6, "v": normal(40, 40, seed=1) / 6}
 
 
-def halved(source, **options):
+def converted(source, **options):
     result = onnxfold.optimize(source, fp16=True, strict=True, debug=True, **options)
     onnx.checker.check_model(result.model, full_check=True)
     return result
 
 
-def half_operators(model):
+def float16_operators(model):
     graph = onnx.shape_inference.infer_shapes(model).graph
-    half = {i.name for i in graph.value_info if i.type.tensor_type.elem_type == TensorProto.FLOAT16}
-    return [node.op_type for node in graph.node if node.output[0] in half and node.op_type != "Cast"]
+    narrow = {i.name for i in graph.value_info if i.type.tensor_type.elem_type == TensorProto.FLOAT16}
+    return [node.op_type for node in graph.node if node.output[0] in narrow and node.op_type != "Cast"]
 
 
 def between_layers(nodes, weights=None):
@@ -37,7 +37,7 @@ def between_layers(nodes, weights=None):
 @pytest.mark.parametrize("name", ["cnn_batchnorm", "gru", "transformer_block"])
 def test_weights_halve_behind_the_same_interface_with_casts_only_at_its_ends(name):
     source = onnx.load(MODELS / f"{name}.onnx")
-    model = halved(source).model
+    model = converted(source).model
     assert (model.graph.input, model.graph.output) == (source.graph.input, source.graph.output)
     assert TensorProto.FLOAT not in {tensor.data_type for tensor in model.graph.initializer}
     assert operators(model).count("Cast") == 2
@@ -45,15 +45,15 @@ def test_weights_halve_behind_the_same_interface_with_casts_only_at_its_ends(nam
 
 def test_values_that_overflow_stay_in_float32():
     model = between_layers("s = Sinh(a) t = Mul(s, k) u = Mul(t, s) r = Mul(u, u) b = Atan(r)", {"k": 900})
-    result = halved(model)
-    assert not {"Atan"} & set(half_operators(result.model))
-    assert half_operators(result.model).count("MatMul") == 2
+    result = converted(model)
+    assert not {"Atan"} & set(float16_operators(result.model))
+    assert float16_operators(result.model).count("MatMul") == 2
     assert "may not fit float16" in " ".join(result.report["models"][0]["notes"])
 
 
 @pytest.mark.parametrize("constant", [1e-12, -3e38])
 def test_constants_outside_float16s_range_are_not_converted(constant):
-    model = halved(between_layers("p = Max(a, k) b = Sin(p)", {"k": constant})).model
+    model = converted(between_layers("p = Max(a, k) b = Sin(p)", {"k": constant})).model
     kept = [
         onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type == TensorProto.FLOAT
     ]
@@ -68,13 +68,15 @@ def test_positions_are_counted_in_float32():
         onnx.numpy_helper.from_array(np.array(value), name)
         for name, value in {"zero": 0, "one": 1, "last": [1]}.items()
     )
-    assert not {"Mul", "Sin"} & set(half_operators(halved(model).model))
+    assert not {"Mul", "Sin"} & set(float16_operators(converted(model).model))
 
 
 def test_the_user_can_keep_an_operator_in_float32():
     model = between_layers("b = Tanh(a)")
-    assert "Tanh" in half_operators(halved(model).model)
-    assert "Tanh" not in half_operators(halved(model, passes={"convert-fp16": {"float32-ops": "Tanh"}}).model)
+    assert "Tanh" in float16_operators(converted(model).model)
+    assert "Tanh" not in float16_operators(
+        converted(model, passes={"convert-fp16": {"float32-ops": "Tanh"}}).model
+    )
 
 
 def test_layers_inside_a_branch_are_converted():
@@ -82,15 +84,14 @@ def test_layers_inside_a_branch_are_converted():
         else_branch = e () => (float[N,40] q) { q = Neg(a) }>"""
     model = between_layers(nodes, {"limit": 0})
     model.graph.input.append(onnx.helper.make_tensor_value_info("k", TensorProto.FLOAT, []))
-    result = halved(model).model
+    result = converted(model).model
     graphs = [result.graph, *[a.g for node in all_nodes(result.graph) for a in node.attribute]]
     assert {t.data_type for graph in graphs for t in graph.initializer if t.dims} == {TensorProto.FLOAT16}
 
 
-def unmeasured(model, ranges=None):
+def unmeasured(model, ranges=None, **plan):
     """Convert in this process, as if a run had measured these ranges or none."""
-    options = {"convert-fp16": {"ranges": ranges or {}}}
-    result = rewritten(model, enable=["convert-fp16"], options=options).model
+    result = rewritten(model, enable=["convert-fp16"], ranges=ranges or {}, **plan).model
     onnx.checker.check_model(result, full_check=True)
     return result
 
@@ -109,22 +110,22 @@ def unmeasured(model, ranges=None):
 def test_squares_epsilons_and_masks_hold_on_inputs_that_no_test_had(nodes, scale):
     source = between_layers(nodes, {"tiny": 1e-12, "zero": 0, "lowest": np.finfo(np.float32).min})
     result, feed = unmeasured(source), {"x": normal(3, 40) * np.float32(scale)}
-    assert half_operators(result)[0] == "MatMul"
-    assert not {"Mul", "Sqrt", "Div", "Softmax"} & set(half_operators(result))
+    assert float16_operators(result)[0] == "MatMul"
+    assert not {"Mul", "Sqrt", "Div", "Softmax"} & set(float16_operators(result))
     assert_same(run(source, feed), run(result, feed), 1e-2)
 
 
-@pytest.mark.parametrize(("epsilon", "is_half"), [(1e-5, True), (1e-12, False)])
-def test_an_epsilon_in_an_attribute_must_fit(epsilon, is_half):
+@pytest.mark.parametrize(("epsilon", "is_float16"), [(1e-5, True), (1e-12, False)])
+def test_an_epsilon_in_an_attribute_must_fit(epsilon, is_float16):
     text = f"""(float[N,2,40] x) => (float[N,2,40] y) {{
         a = MatMul(x, w) b = InstanceNormalization<epsilon={epsilon:.1e}>(a, g, g) y = MatMul(b, v) }}"""
     result = unmeasured(parse(text, WEIGHTS | {"g": normal(2)}))
-    assert ("InstanceNormalization" in half_operators(result)) == is_half
+    assert ("InstanceNormalization" in float16_operators(result)) == is_float16
 
 
 def test_arithmetic_on_the_inputs_is_done_before_the_cast():
     text = "(float[N,1] t) => (float[N,40] y) { angle = Mul(t, f) wave = Sin(angle) y = MatMul(wave, w) }"
-    assert half_operators(unmeasured(parse(text, WEIGHTS | {"f": normal(40)}))) == ["MatMul"]
+    assert float16_operators(unmeasured(parse(text, WEIGHTS | {"f": normal(40)}))) == ["MatMul"]
 
 
 def test_no_cast_parts_an_operator_from_its_dequantizers():
@@ -143,7 +144,7 @@ def looped(size):
     return parse(text, {"w": normal(size, size), "n": np.int64(20), "yes": np.array(True)})
 
 
-def test_a_body_that_no_run_reached_computes_in_float32_on_halved_weights():
+def test_a_body_that_no_run_reached_computes_in_float32_on_float16_weights():
     source = looped(128)
     result = unmeasured(source, {"x": 1.0, "y": 1.0})
     body = next(node for node in result.graph.node if node.op_type == "Loop").attribute[0].g
@@ -166,7 +167,7 @@ def test_the_magnitudes_of_each_step_of_a_loop_can_be_fetched():
 
 def test_it_converts_without_any_other_pass():
     result = rewritten(between_layers("b = Relu(a)"), only=["convert-fp16"]).model
-    assert half_operators(result) == ["MatMul", "Relu", "MatMul"]
+    assert float16_operators(result) == ["MatMul", "Relu", "MatMul"]
 
 
 @pytest.mark.parametrize(("gain", "casts"), [(1, 2), (1e5, 0)])
@@ -175,7 +176,7 @@ def test_a_body_is_converted_if_its_measured_values_fit(gain, casts):
     source.graph.initializer[0].CopyFrom(
         onnx.numpy_helper.from_array(WEIGHTS["w"] * np.float32(gain) / 8, "w")
     )
-    assert operators(halved(source).model).count("Cast") == casts
+    assert operators(converted(source).model).count("Cast") == casts
 
 
 @pytest.mark.parametrize(
@@ -190,8 +191,8 @@ def test_a_body_is_converted_if_its_measured_values_fit(gain, casts):
     ],
 )
 def test_guards_against_infinities_keep_their_margin(nodes, weights):
-    model = halved(between_layers(nodes, weights)).model
-    assert "MatMul" in half_operators(model) and not {"Clip", "Add"} & set(half_operators(model))
+    model = converted(between_layers(nodes, weights)).model
+    assert "MatMul" in float16_operators(model) and not {"Clip", "Add"} & set(float16_operators(model))
     assert np.isfinite(run(model, {"x": normal(8, 40) * 100})[0]).all()
 
 

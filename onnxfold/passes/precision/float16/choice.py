@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -11,13 +11,14 @@ from onnxfold.ir.operators import Operator
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.precision.float16 import fragile
 from onnxfold.passes.precision.float16.fragile import FRAGILE, MOVES, SHAPE_READERS, is_layer, is_weight
-from onnxfold.passes.precision.float16.ranges import fits, magnitudes
+from onnxfold.passes.precision.float16.limits import fits
+from onnxfold.passes.precision.ranges import magnitudes
 from onnxfold.rewrite import Context
 
 
 class Choice(NamedTuple):
-    half: set[Node]
-    half_weights: set[Node]  # They compute in float32, for the range of their data and not for precision.
+    computing: set[Node]
+    storing: set[Node]  # They compute in float32, for the range of their data and not for precision.
 
 
 @cache
@@ -39,7 +40,7 @@ def _slot_types(op: Operator) -> tuple[list[str | None], list[str | None]]:
     return inputs, outputs
 
 
-def half_slots(node: Node) -> tuple[list[int], list[int]]:
+def float16_slots(node: Node) -> tuple[list[int], list[int]]:
     """Return the positions of the float32 inputs and outputs that become float16 with the node."""
     inputs, outputs = (
         [i for i, value in enumerate(values) if value.dtype == dtypes.FLOAT and kinds[min(i, len(kinds) - 1)]]
@@ -48,45 +49,40 @@ def half_slots(node: Node) -> tuple[list[int], list[int]]:
     return inputs, outputs
 
 
-def choose_precisions(
-    context: Context,
-    ranges: Mapping[str, float],
-    float32_ops: Collection[str],
-    float32_nodes: Collection[str],
-) -> Choice:
+def choose_precisions(context: Context, is_exempt: Callable[[Node], bool]) -> Choice:
     main = context.model.graph
     nodes = [inner for node in (*main, main.sink) for inner in node.walk()]
-    measured = magnitudes(context.model, ranges)
+    measured = magnitudes(context.model, context.plan.ranges)
     exact = fragile.exact_arithmetic(nodes) | fragile.input_arithmetic(nodes)
     wide = fragile.wide_arithmetic(nodes, fragile.mask_inputs(main, nodes))
     choice, kept, unreached = Choice(set(), set()), 0, 0
     for node in nodes:
-        if node in exact or node.op in float32_ops or node.name in float32_nodes or not _has_half_form(node):
+        if node in exact or is_exempt(node) or not _has_float16_form(node):
             continue
         if context.target.overflows_float16(node.op, node.operator.opset):
             continue
-        inputs, outputs = half_slots(node)
+        inputs, outputs = float16_slots(node)
         values = [node.inputs[i] for i in inputs] + [node.outputs[i] for i in outputs]
         misfits = [value for value in values if not fits(value, measured)]
         if not misfits and node not in wide:
-            choice.half.add(node)
+            choice.computing.add(node)
             continue
         kept += 1
         unreached += any(value.producer is node and value not in measured for value in misfits)
         if not any(map(is_weight, misfits)):
-            choice.half_weights.add(node)
+            choice.storing.add(node)
     if kept > unreached:
         context.note(f"--fp16 kept {kept - unreached} nodes in float32, as their values may not fit float16.")
     if unreached:
         context.note(
             f"--fp16 kept {unreached} nodes in float32, as no test input reached them; --data could."
         )
-    _drop_islands(nodes, choice.half)
-    _shorten_border(nodes, choice.half)
+    _drop_islands(nodes, choice.computing)
+    _shorten_border(nodes, choice.computing)
     return choice
 
 
-def _has_half_form(node: Node) -> bool:
+def _has_float16_form(node: Node) -> bool:
     if node.operator.schema is None or node.subgraphs or node.frozen or node.op in FRAGILE:
         return False
     if any(
@@ -98,15 +94,15 @@ def _has_half_form(node: Node) -> bool:
         return False
     if node.op == "Cast":
         return node.output.dtype == dtypes.FLOAT
-    return any(half_slots(node))
+    return any(float16_slots(node))
 
 
-def _drop_islands(nodes: list[Node], half: set[Node]) -> None:
+def _drop_islands(nodes: list[Node], computing: set[Node]) -> None:
     """Leave in float32 each connected group with no layer, whose Casts would gain nothing."""
     has_layers = any(map(is_layer, nodes))
     seen: set[Node] = set()
     for start in nodes:
-        if start not in half or start in seen:
+        if start not in computing or start in seen:
             continue
         group = [start]
         seen.add(start)
@@ -114,33 +110,35 @@ def _drop_islands(nodes: list[Node], half: set[Node]) -> None:
             sources = [value.producer for value in node.inputs if value.dtype == dtypes.FLOAT]
             readers = [use[0] for v in node.outputs if v.dtype == dtypes.FLOAT for use in v.uses]
             for other in (*sources, *readers):
-                if other in half and other not in seen:
+                if other in computing and other not in seen:
                     seen.add(other)
                     group.append(other)
-        is_all = not has_layers and len(group) == len(half)
+        is_all = not has_layers and len(group) == len(computing)
         if not any(map(is_layer, group)) and (not is_all or all(node.op in MOVES for node in group)):
-            half.difference_update(group)
+            computing.difference_update(group)
 
 
-def _shorten_border(nodes: list[Node], half: set[Node]) -> None:
+def _shorten_border(nodes: list[Node], computing: set[Node]) -> None:
     """Give back to float32 each node without weights that costs more Casts than it saves."""
     readers: dict[Value, list[int]] = {}  # How many reads of a value are in float32, and how many in float16.
     for node in nodes:
-        for value, is_half in _reads(node, half):
-            readers.setdefault(value, [0, 0])[is_half] += 1
+        for value, is_float16 in _reads(node, computing):
+            readers.setdefault(value, [0, 0])[is_float16] += 1
 
     def count_casts(values: Collection[Value]) -> int:
-        return sum(readers[value][value.producer not in half] > 0 for value in values if value in readers)
+        return sum(
+            readers[value][value.producer not in computing] > 0 for value in values if value in readers
+        )
 
     def switch(node: Node) -> None:
-        for value, is_half in _reads(node, half):
-            readers[value][is_half] -= 1
-        half.symmetric_difference_update([node])
-        for value, is_half in _reads(node, half):
-            readers[value][is_half] += 1
+        for value, is_float16 in _reads(node, computing):
+            readers[value][is_float16] -= 1
+        computing.symmetric_difference_update([node])
+        for value, is_float16 in _reads(node, computing):
+            readers[value][is_float16] += 1
 
     for node in (*nodes, *reversed(nodes)):
-        if node in half and not is_layer(node):
+        if node in computing and not is_layer(node):
             values = {value for value in node.inputs + node.outputs if value.dtype == dtypes.FLOAT}
             before = count_casts(values)
             switch(node)
@@ -148,11 +146,11 @@ def _shorten_border(nodes: list[Node], half: set[Node]) -> None:
                 switch(node)
 
 
-def _reads(node: Node, half: set[Node]) -> list[tuple[Value, bool]]:
+def _reads(node: Node, computing: set[Node]) -> list[tuple[Value, bool]]:
     """Return the computed floats whose precision matters to the node, and whether it wants float16."""
     if node.op in ("Cast", *SHAPE_READERS):
         return []
-    slots = set(half_slots(node)[0] if node in half else ())
+    slots = set(float16_slots(node)[0] if node in computing else ())
     return [
         (value, index in slots)
         for index, value in enumerate(node.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.ops.traits import RANDOM, RESHAPES
-from onnxfold.passes.precision.float16.ranges import has_extreme_number
+from onnxfold.passes.precision.float16.limits import has_extreme_number
 
 # They sum many terms, square, index by a float, turn a last bit into a whole step, or name their type.
 FRAGILE = RANDOM | {

@@ -6,35 +6,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnxfold.ir import Model, Node, Tensor, Value, dtypes
+from onnxfold.ir import Node, Tensor, Value, dtypes
 
-HALF_MAX = 65504.0
-HALF_SMALLEST_NORMAL = 2.0**-14
+FLOAT16_MAX = 65504.0
+FLOAT16_SMALLEST_NORMAL = 2.0**-14
 # Float16 still holds this to 0.4 %, and it lies just below the usual epsilon of 1e-5.
 SMALLEST_EPSILON = 2.0**-17
 # Real inputs go further than test inputs.
 HEADROOM = 4
 _NEAR_ONE = 2.0**-7  # Float16 holds a smaller distance from 1 to no better than 3 %.
 _BOUNDING = frozenset({"Clip", "Dropout", "Max", "Min"})
-_RANGE_SUFFIX = " (range)"
-
-
-def range_name(value: Value) -> str:
-    """Name the main graph's tensor that holds the magnitudes of a value inside a Loop or Scan."""
-    return value.name + _RANGE_SUFFIX
-
-
-def magnitudes(model: Model, ranges: Mapping[str, float]) -> dict[Value, float]:
-    """Return the largest magnitude of each value that a run reached."""
-    main = model.graph
-    names = {value: info.name for value, info in zip(main.outputs, main.output_infos, strict=True)}
-    return {
-        value: ranges[name]
-        for graph in main.graphs()
-        for value in graph.values()
-        for name in (value.name, range_name(value), names.get(value, ""))
-        if name in ranges
-    }
 
 
 def fits(value: Value, measured: Mapping[Value, float]) -> bool:
@@ -56,7 +37,7 @@ def has_extreme_number(node: Node) -> bool:
     if node.op in ("Add", "Max") and any(0 < t.summary.min < SMALLEST_EPSILON for t in floats if t.size > 1):
         return True
     if node.op == "Div" and (divisor := node.inputs[1].array) is not None:
-        return bool(((divisor != 0) & (np.abs(divisor) < HALF_SMALLEST_NORMAL)).any())
+        return bool(((divisor != 0) & (np.abs(divisor) < FLOAT16_SMALLEST_NORMAL)).any())
     if node.op == "BatchNormalization" and (variance := node.inputs[4].const) is not None:
         return bool(variance.size and variance.summary.min + node.attr("epsilon") < SMALLEST_EPSILON)
     if node.attr("stash_type") == dtypes.FLOAT:  # The statistics and the epsilon stay float32.
@@ -64,7 +45,7 @@ def has_extreme_number(node: Node) -> bool:
     if node.op == "GroupNormalization":  # Without a stash type, it squares in the input's type.
         return True
     numbers = [abs(number) for number in node.attributes.values() if isinstance(number, float)]
-    return any(0 < number < SMALLEST_EPSILON or HALF_MAX < number < np.inf for number in numbers)
+    return any(0 < number < SMALLEST_EPSILON or FLOAT16_MAX < number < np.inf for number in numbers)
 
 
 def _scalars(node: Node) -> list[float]:
@@ -78,7 +59,7 @@ def _is_nearly_one(bound: float) -> bool:
 
 
 def _is_in_range(largest: float) -> bool:
-    return largest * HEADROOM <= HALF_MAX and not 0 < largest < HALF_SMALLEST_NORMAL
+    return largest * HEADROOM <= FLOAT16_MAX and not 0 < largest < FLOAT16_SMALLEST_NORMAL
 
 
 def _largest_finite(tensor: Tensor) -> float:

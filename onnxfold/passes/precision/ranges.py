@@ -1,20 +1,38 @@
-"""Make the magnitudes inside Loop and Scan bodies visible, in the copy of a model that is measured."""
+"""What calibration measures: the largest magnitude of each tensor, inside Loop and Scan bodies too."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
 from onnxfold.ir import ArrayTensor, Graph, Model, Node, Value, dtypes
-from onnxfold.passes.precision.float16.ranges import range_name
+
+
+def _range_name(value: Value) -> str:
+    """Name the main graph's tensor that holds the magnitudes of a value inside a Loop or Scan."""
+    return value.name + " (range)"
+
+
+def magnitudes(model: Model, ranges: Mapping[str, float]) -> dict[Value, float]:
+    """Return the largest magnitude of each value that a run reached."""
+    main = model.graph
+    names = {value: info.name for value, info in zip(main.outputs, main.output_infos, strict=True)}
+    return {
+        value: ranges[name]
+        for graph in main.graphs()
+        for value in graph.values()
+        for name in (value.name, _range_name(value), names.get(value, ""))
+        if name in ranges
+    }
 
 
 def expose_loop_ranges(model: Model) -> None:
     """Give each body one more scan output for each of its floats, with the largest magnitude of a step.
 
-    The model must have been rewritten, so that its types are known. A branch inside a loop stays unseen.
+    It is for a rewritten copy, whose types are known. A branch inside a loop stays unseen.
     """
     if model.opset >= 9:  # For Where.
         for graph in model.graph.graphs():
@@ -45,7 +63,7 @@ def _expose(model: Model, loop: Node) -> list[tuple[Value, Value]]:
     # An inner loop's output needs another name than the outer loop's for the same value.
     is_inner = not _is_outside_loops(loop.graph)
     return [
-        (value, loop.add_output(f"{carrier.name} steps" if is_inner else range_name(value)))
+        (value, loop.add_output(f"{carrier.name} steps" if is_inner else _range_name(value)))
         for value, carrier in pairs
     ]
 
