@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from onnxfold.errors import OptionError
 from onnxfold.ir import Model
@@ -42,36 +41,25 @@ class Calibration:
 
         model, _ = self._replay.rewrite(plan)
         expose_loop_ranges(model)
+        options = self._options.part(CheckOptions)
         with temporary_file(model) as path:
             try:
-                return _measure(path, self._runs_for(model))
+                with Check(path, self._fitted(options, model)) as check:
+                    return check.source_ranges()
             except OptionError:  # A cut made inputs for which the user has no data.
-                return _measure(path, [replace(self._options.part(CheckOptions), data=None, test_shape={})])
+                with Check(path, replace(options, data=None, test_shape={})) as check:
+                    return check.source_ranges()
 
-    def _runs_for(self, edited: Model) -> list[CheckOptions]:
+    def _fitted(self, options: CheckOptions, edited: Model) -> CheckOptions:
         """The user's inputs fit the source: leave out those that the edits took away."""
-        options = self._options.part(CheckOptions)
         names = {value.name for value in edited.graph.inputs}
-        shapes = {name: shape for name, shape in options.test_shape.items() if name in names}
-        options = replace(options, test_shape=shapes)
-        if options.data is None:
-            return [options]
+        options = replace(options, test_shape={n: v for n, v in options.test_shape.items() if n in names})
         source = self._replay.source().graph.inputs
-        if all(value.name in names for value in source):
-            return [options]
+        if options.data is None or all(value.name in names for value in source):
+            return options
         from onnxfold.verification.inputs.user_data import read_feeds
 
         types = {value.name: value.declared.type for value in source if value.declared is not None}
         required = [v.name for v in source if v.stored is None and v.name not in self._options.pin]
-        return [
-            replace(options, data=({name: value for name, value in feed.items() if name in names},))
-            for feed in read_feeds(options.data, types, required).values()
-        ]
-
-
-def _measure(path: Path, runs: Sequence[CheckOptions]) -> dict[str, float]:
-    ranges: dict[str, float] = {}
-    for options in runs:
-        with Check(path, options) as check:
-            ranges |= {name: max(peak, ranges.get(name, 0)) for name, peak in check.source_ranges().items()}
-    return ranges
+        feeds = read_feeds(options.data, types, required).values()
+        return replace(options, data=tuple({n: v for n, v in feed.items() if n in names} for feed in feeds))
