@@ -16,12 +16,13 @@ ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 RECIPES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "ci.md").read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_actionlint_accepts_the_action_and_the_documented_workflow(tmp_path):
+def test_actionlint_accepts_the_action_and_the_workflows(tmp_path):
     workflows = tmp_path / ".github" / "workflows"
     workflows.mkdir(parents=True)
     (tmp_path / ".git").mkdir()
     (tmp_path / "tools" / "onnxfold").mkdir(parents=True)
     shutil.copy(ROOT / "action.yml", tmp_path / "tools" / "onnxfold")
+    shutil.copy(ROOT / ".github" / "workflows" / "ci.yml", workflows)
     (workflows / "documented.yml").write_text(RECIPES[0])
     # actionlint does not look into a composite action's steps, so they also become a workflow's.
     inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
@@ -34,7 +35,7 @@ def test_actionlint_accepts_the_action_and_the_documented_workflow(tmp_path):
         [required_program("actionlint"), "-verbose"], cwd=tmp_path, capture_output=True, text=True
     )
     assert ran.returncode == 0, ran.stdout
-    assert "Found 0 errors in 2 files" in ran.stderr
+    assert "Found 0 errors in 3 files" in ran.stderr
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash")

@@ -3,7 +3,8 @@ import pytest
 
 from scripts.random_graphs.feeds import LONG_ELEMENTS, implied_bounds
 from scripts.random_graphs.oracle import Oracle, session
-from scripts.random_graphs.trial import IS_OLD_RUNTIME, random_model, try_seed
+from scripts.random_graphs.trial import random_model, try_seed
+from scripts.runtime_version import IS_OLD_RUNTIME
 from tests.support import normal, parse
 
 NUMBERS = {"tenth": 0.1, "ten": 10, "zero": 0, "one": 1, "nearly": 0.99999, "above": 1.0000002, "far": 1e4}

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 from onnx import ModelProto, TensorProto, helper
 
 import onnxfold
@@ -17,6 +16,7 @@ from scripts.random_graphs.feeds import Feed, make_feeds
 from scripts.random_graphs.maker import Dim, Maker
 from scripts.random_graphs.motifs_steps import rounding_before_a_step
 from scripts.random_graphs.oracle import Oracle, describe
+from scripts.runtime_version import IS_OLD_RUNTIME
 
 SHAPES: list[tuple[Dim, ...]] = [
     ("N", 4), ("N", "T", 6), ("N", "T", 8), (2, 4, 6), ("N", 4, "T"), ("N", 4, 6, 6), ("N", 2, "T", "S"),
@@ -24,8 +24,6 @@ SHAPES: list[tuple[Dim, ...]] = [
 ]  # fmt: skip
 STARTS_WITH_STEP = 0.3  # Inputs are exact, so most hazards of rounding lie near them.
 SECOND_RUN_EVERY = 4  # A second run costs nearly as much as the first.
-# onnxruntime 1.23 ends the process on some empty tensors, and lacks some kernels of opset 23.
-IS_OLD_RUNTIME = onnxruntime.__version__.startswith("1.23.")
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
     if _module.name.startswith("motifs_"):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from onnxfold.ir.dim import Poly
+from scripts.runtime_version import IS_OLD_RUNTIME
 from tests.infer.random_shapes import feeds, random_model
-from tests.infer.witness import SURVIVES_EMPTY, Witness, makes_empty_tensors
+from tests.infer.witness import Witness, makes_empty_tensors
 from tests.support import make_feed, normal, parse
 
 END = 2**63 - 1
@@ -87,7 +88,7 @@ def test_operator(body):
     witness = Witness(model)
     assert spelt(witness.values["y"].shape) == CASES[body]
     # onnxruntime's recurrent and attention kernels end the process on an empty input.
-    takes_empty = SURVIVES_EMPTY and not ("LSTM" in body or "Attention" in body)
+    takes_empty = not (IS_OLD_RUNTIME or "LSTM" in body or "Attention" in body)
     sizes = [size for size in SIZES if all(size) or takes_empty]
     accepted = [witness.check(make_feed(model, N=n, T=t, M=m)) for n, t, m in sizes]
     assert sum(accepted) >= 3

@@ -4,18 +4,16 @@ import math
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from onnxfold.infer import Inference
 from onnxfold.ir import dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.from_proto import model_from_proto
+from scripts.runtime_version import IS_OLD_RUNTIME
 from tests.support import session
 
-# Several kernels of onnxruntime 1.23 end the process on an empty tensor.
-SURVIVES_EMPTY = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
-makes_empty_tensors = pytest.mark.skipif(not SURVIVES_EMPTY, reason="this onnxruntime may crash on them")
+makes_empty_tensors = pytest.mark.skipif(IS_OLD_RUNTIME, reason="this onnxruntime may crash on them")
 
 FUNCTIONS = {
     "div": lambda a, b: a // b,

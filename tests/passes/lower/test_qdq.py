@@ -4,7 +4,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxfold.target import Target
-from tests.passes.lower.runtime_version import IS_OLD_RUNTIME
+from scripts.runtime_version import IS_OLD_RUNTIME
 from tests.support import check, normal, parse, rewritten, run
 
 ON = {"enable": ["lower-qdq"]}

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from onnxfold.target import Target
+from scripts.runtime_version import IS_OLD_RUNTIME
 from tests.passes.lower.rnn_spec import by_the_spec, random_case
-from tests.passes.lower.runtime_version import IS_OLD_RUNTIME
 from tests.support import assert_same, check, make_feed, normal, parse, rewritten, run
 
 RECURRENT = {"GRU", "LSTM", "RNN"}

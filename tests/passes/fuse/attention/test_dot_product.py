@@ -1,8 +1,8 @@
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import helper
 
+from scripts.runtime_version import IS_OLD_RUNTIME
 from tests.passes.fuse.broadcasting import converted
 from tests.support import check, make_feed, normal, parse, run
 
@@ -34,9 +34,7 @@ PASSES = ["remove-no-ops", "fuse-attention"]
 INPUTS = "float[B,S,8] q, float[B,T,8] k, float[B,T,8] v"
 FIXED = INPUTS.replace("B", "2").replace("S", "5").replace("T", "5")
 SCALED = "s = Mul(p, scale)"
-zeroes_hidden_rows = pytest.mark.skipif(
-    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32), reason="older releases give other rows"
-)
+zeroes_hidden_rows = pytest.mark.skipif(IS_OLD_RUNTIME, reason="older releases give other rows")
 
 
 def split(name, target="heads"):
