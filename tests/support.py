@@ -11,9 +11,10 @@ from onnx import helper, numpy_helper, parser
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.ir.to_proto import model_to_proto
 from onnxfold.passes import load_topics
-from onnxfold.rewrite import Plan, Selected, rewrite
+from onnxfold.pipeline.selection import FLAGS, make_plan
+from onnxfold.rewrite import rewrite
 from onnxfold.rewrite.log import Log
-from onnxfold.rewrite.registry import PASSES
+from onnxfold.settings.layers import options_from
 
 load_topics()
 
@@ -113,18 +114,20 @@ class Rewritten:
         return next(numpy_helper.to_array(t) for t in self.model.graph.initializer if t.name == name)
 
 
-def rewritten(model, *, only=None, enable=(), disable=(), options=None, **plan):
-    """Run the default passes, or `only` some, unchecked. `options` maps a pass's name to a dict."""
-    chosen = set(only) if only is not None else {name for name, p in PASSES.items() if p.default}
-    chosen = (chosen | set(enable)) - set(disable)
-    assert chosen <= PASSES.keys(), chosen - PASSES.keys()
-    passes = [
-        Selected(p, p.options(**(options or {}).get(p.name, {})) if p.options else None)
-        for p in sorted(PASSES.values(), key=lambda p: p.phase)
-        if p.name in chosen
-    ]
+def rewritten(model, *, only=None, enable=(), options=None, **settings):
+    """Plan as the product does, and rewrite without the check.
+
+    The keywords are those of `onnxfold.optimize`, but that `options` holds each pass's own, and that a pass
+    which a flag turns on may be named. `ranges`, `bans` and a `target` object go straight into the plan.
+    """
+    direct = {name: settings.pop(name) for name in ("ranges", "bans", "target") if name in settings}
+    settings |= {"passes": options, "debug": True, "enable": [name for name in enable if name not in FLAGS]}
+    if only is not None:
+        settings["only"] = [name for name in only if name not in FLAGS] or "none"
+    if "convert-fp16" in (*(only or ()), *enable):
+        settings["fp16"] = True
     ir = model_from_proto(model)
-    log = rewrite(ir, Plan(passes, debug=True, **plan))
+    log = rewrite(ir, make_plan(options_from(settings), ir.opset)._replace(**direct))
     return Rewritten(model_to_proto(ir), log)
 
 

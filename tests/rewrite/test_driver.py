@@ -106,7 +106,7 @@ def test_kept_nodes_are_neither_rewritten_nor_absorbed():
     )
     assert check(model).ops == ["Conv"]
     assert check(model, keep_nodes={"weights"}).ops == ["Neg", "Conv", "BatchNormalization"]
-    assert check(model, keep_operators={"Conv"}).ops == ["Conv", "BatchNormalization"]
+    assert check(model, keep_ops={"Conv"}).ops == ["Conv", "BatchNormalization"]
 
 
 def test_outputs_keep_their_names_and_order():

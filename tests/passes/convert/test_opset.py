@@ -94,7 +94,7 @@ def test_the_ir_version_is_that_of_the_opset(ir, target, wanted):
 
 
 def test_a_kept_node_is_converted_too():
-    result = check(model_of("y = Clip<min=0.0>(x)", 9), keep_operators=frozenset({"Clip"}), **to(13))
+    result = check(model_of("y = Clip<min=0.0>(x)", 9), keep_ops="Clip", **to(13))
     assert len(result.model.graph.node[0].input) == 2
 
 
