@@ -1,4 +1,4 @@
-"""The Python interface. It never prints or exits: failures are the exceptions of `onnxfold.errors`."""
+"""The Python interface. It never exits: failures are the exceptions of `onnxfold.errors`."""
 
 from __future__ import annotations
 

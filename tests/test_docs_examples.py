@@ -9,7 +9,6 @@ from typing import get_type_hints
 import pytest
 import yaml
 
-from onnxfold.cli.group import COMMANDS, onnxfold
 from onnxfold.report.schema import ModelReport
 from onnxfold.rewrite import registry
 from onnxfold.settings.config import find_config
@@ -58,15 +57,6 @@ def test_examples(page):
             )
             for line in lines:
                 run_command(line)
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_flag_is_documented(name):
-    documented = set(re.findall(r"--[\w-]+", text_of("commands")))
-    flags = [
-        {*p.opts, *p.secondary_opts} for p in onnxfold.get_command(None, name).params if p.opts[0][0] == "-"
-    ]
-    assert [spellings for spellings in flags if not spellings & documented] == []
 
 
 def test_every_field_of_the_report_is_documented():

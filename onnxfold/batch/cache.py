@@ -68,7 +68,7 @@ def _packages() -> list[str]:
 
 def look_up(task: Task) -> ModelReport | None:
     """Return the report of the same work, if its source is unchanged and its output intact."""
-    if task.entry is None:
+    if task.entry is None or task.options.trace or task.options.save_after:  # These show the work itself.
         return None
     try:
         entry = json.loads(task.entry.read_bytes())

@@ -42,5 +42,6 @@ def _leave_at_once(statuses: list[object]) -> None:
     if statuses and isinstance(statuses[0], int):
         with suppress(OSError):  # Then the interpreter meets the error again, and reports it.
             sys.stdout.flush()
-            sys.stderr.flush()
+            with suppress(OSError):  # The reader of a trace may have had enough.
+                sys.stderr.flush()
             os._exit(statuses[0])

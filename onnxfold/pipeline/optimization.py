@@ -18,6 +18,7 @@ from onnxfold.pipeline.replay import Replay
 from onnxfold.pipeline.rollback import Rollback
 from onnxfold.pipeline.search import Candidate, Judge, search
 from onnxfold.pipeline.selection import make_plan
+from onnxfold.pipeline.watch import Watch
 from onnxfold.report.figures import record_figures, record_log, warn_of_unknown_operators
 from onnxfold.report.schema import ModelReport
 from onnxfold.rewrite import Plan
@@ -39,6 +40,7 @@ class Optimization:
         self._options, self._report, self._progress = options, report, progress
         self.replay = Replay(source, options.allow_outside_weights)
         self._calibration = Calibration(self.replay, options)
+        self._watch = Watch(self.replay, options, report, output)
         self.written: Stamps = {}
 
     def run(self, check: LazyCheck) -> Model:
@@ -93,7 +95,7 @@ class Optimization:
         report = self._report
         self._progress("rewriting")
         plan = self._calibration.complete(plan)
-        model, log = self.replay.rewrite(plan)
+        model, log = self._watch.rewrite(plan)
         record_figures(report, "after", model)
         record_log(report, log, model)
         warn_of_unknown_operators(report, self._options.keep_ops)

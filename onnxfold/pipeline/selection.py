@@ -51,6 +51,9 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
     """Return the plan for a model, raising OptionError for whatever is wrong with the choice of passes."""
     for name in options.passes:
         _select(name, options.passes)
+    for name in options.save_after:
+        if not name.isdecimal():
+            _find(name)
     passes = [_select(name, options.passes) for name in _chosen_names(options)]
     target = DEFAULT_TARGET if options.target is None else load_target(options.target)
     for selected in _asked_by_flags(options, target, source_opset):

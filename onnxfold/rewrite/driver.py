@@ -10,7 +10,7 @@ from onnxfold.ir import Model, Node, Value
 from onnxfold.rewrite import normal_form
 from onnxfold.rewrite.builder import Builder
 from onnxfold.rewrite.context import Context
-from onnxfold.rewrite.log import Log, Rewrite, Skip, sample
+from onnxfold.rewrite.log import Log, Rewrite, Skip, sample, trace_line
 from onnxfold.rewrite.patch import Patch
 from onnxfold.rewrite.plan import EVERYWHERE, Plan, Selected
 from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, RuleFunction, name_of
@@ -105,7 +105,7 @@ class _Driver:
             if definition.phase is not Phase.EDIT and (self._is_stopped() or self._plan.forbids(name)):
                 continue
             if step(self._context):
-                self._log.rewrites.append(Rewrite(definition.name, name, EVERYWHERE, selected.requested))
+                self._record(Rewrite(definition.name, name, EVERYWHERE, selected.requested))
                 sweep(self._graph)
                 self._mark_all_stale()
         return len(self._log.rewrites) > before
@@ -218,7 +218,8 @@ class _Driver:
             inner.generation = generation
         nodes = (label, *[other.label for other in done.removed if other is not node])
         name = selected.definition.name
-        self._log.rewrites.append(Rewrite(name, rule.name, node.origin, selected.requested, nodes, values))
+        entry = Rewrite(name, rule.name, node.origin, selected.requested, nodes, values)
+        self._record(entry, done.removed, done.added)
         if rule.name not in self._log.samples:
             drawing = sample(done.removed, done.added, patch.replacements, values)
             self._log.samples[rule.name] = {"pass": name, "rule": rule.name, **drawing}
@@ -227,6 +228,11 @@ class _Driver:
         self._requeue(done.stale, stale=True)
         self._requeue([node, *done.redirected])
         self._requeue_released(done.released)
+
+    def _record(self, entry: Rewrite, removed: Iterable[Node] = (), added: Iterable[Node] = ()) -> None:
+        self._log.rewrites.append(entry)
+        if self._plan.trace is not None:
+            self._plan.trace(trace_line(len(self._log.rewrites), entry, removed, added))
 
     def _requeue(self, nodes: list[Node], stale: bool = False) -> None:
         if stale:

@@ -49,6 +49,18 @@ class Log:
         return dict(Counter(rewrite.rule for rewrite in self.rewrites))
 
 
+def trace_line(number: int, rewrite: Rewrite, removed: Iterable[Node], added: Iterable[Node]) -> str:
+    """Describe a rewrite by its operators. The names in it are the model's, and may hold anything."""
+    head = f"{number} {rewrite.pass_name}/{rewrite.rule}"
+    if not rewrite.nodes:
+        return f"{head} on the whole graph"
+    before, after = (
+        " ".join(node.operator.name for node in sorted(nodes, key=lambda node: node.order)) or "nothing"
+        for nodes in (removed, added)
+    )
+    return f"{head} at {rewrite.nodes[0]!r}: {before} => {after}"
+
+
 def sample(
     removed: Iterable[Node], added: Iterable[Node], replacements: Mapping[Value, Value], names: Sequence[str]
 ) -> dict[str, Any]:

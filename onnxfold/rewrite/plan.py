@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxfold.rewrite.registry import Pass, Phase
@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     debug: bool = False  # Raise a rule's own failure, where a normal run warns and goes on.
     strict: bool = False  # Fail the run on it.
     ranges: Mapping[str, float] = {}  # From calibration: the largest magnitude of each tensor, by name.
+    trace: Callable[[str], None] | None = None  # Gets a line for each rewrite, as it is committed.
 
     def banning(self, rule: str, origin: int) -> Plan:
         return self._replace(bans=self.bans | {(rule, origin)})

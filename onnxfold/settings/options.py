@@ -126,6 +126,10 @@ class Options(CheckOptions, Edits):
     strict: bool = switch("Fail on an unverified model or a rollback.")
     save_repro: Path | None = single(
         "DIR", parsing.path, "Save a small model that reproduces each rollback.", files="written")
+    trace: bool = switch("Print each rewrite as it happens, to standard error.", changes_result=False)
+    save_after: tuple[str, ...] = names(
+        "PASS-OR-N", "Also save the graph after this pass's last rewrite, or after N rewrites.",
+        completes="passes", changes_result=False)
     debug: bool = switch("Show tracebacks of errors.", commands=EVERY_COMMAND, changes_result=False)
 
     def part(self, kind: type[_Part], **changes: Any) -> _Part:

@@ -98,7 +98,8 @@ def paths_or_arrays(value: Any) -> tuple[Path | Mapping[str, Any], ...] | None:
 
 def names(value: Any) -> tuple[str, ...]:
     """Read a list of names, each of which may be several with commas between them."""
-    parts = (part.strip() for item in _items(value) if item != "" for part in text(item).split(","))
+    items = (str(item) if type(item) is int else text(item) for item in _items(value) if item != "")
+    parts = (part.strip() for item in items for part in item.split(","))
     return tuple(part for part in parts if part)
 
 
