@@ -15,7 +15,10 @@ _PASSING_QUANTIZATION = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", 
 
 
 def separate_misfused(context: Context, source: SourceView) -> None:
-    slices, pads = map(context.target.has_quirk, ("gather-of-range", "pad-before-max-pool"))
+    slices, pads = (
+        context.target.has_quirk("gather-of-range"),
+        context.target.has_quirk("pad-before-max-pool"),
+    )
     dequantized: set[Value] = set()
     for node in context.model.graph.all_nodes():
         if node.op in _DEQUANTIZERS and len(node.inputs) > 1 and node.inputs[1].scalar is not None:
@@ -74,10 +77,10 @@ def _separate(context: Context, reader: Node, index: int, target: list[int]) -> 
 
 
 def _separate_from_bodies(context: Context, maker: Node) -> None:
-    """onnxruntime quantizes this result anew, and ends the process if a body reads it. A Sum stops that."""
+    """A Sum keeps the runtime from quantizing anew a result that a body reads."""
     value, graph = maker.output, maker.graph
     captures = [(reader, index) for reader, index in value.uses if reader.graph is not graph]
-    if not captures:
+    if not (captures and context.target.has_quirk("dequantized-capture")):
         return
     node = Node(context.model.operator("Sum"), graph, [value])
     copy = _add_copy(node, value)

@@ -1,10 +1,12 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import onnxfold.target
 from onnxfold.errors import OptionError
+from onnxfold.ir import dtypes
 from onnxfold.passes.lower import lowerings_for
 from onnxfold.rewrite.registry import PASSES
 from onnxfold.target import builtin_targets, load_target
@@ -72,6 +74,14 @@ def test_other_spellings_mean_the_same(tmp_path, text):
         (CLEAN + "attributes.auto_pad = 0", "takes strings"),
         (CLEAN + "attributes.group = { most = 1 }", "no setting"),
         (CLEAN + "inputs.weights.constant = true", "no input of Conv"),
+        ('version = 1\nextends = "tract"', "needs `version = 2`"),
+        ('version = 2\nextends = "trakt"', "Did you mean 'tract'"),
+        ("version = 2\nquirks.serial-sum = false", "Did you mean 'serial-sums'"),
+        ('version = 2\nfusions.gelu = "false"', "true, false or a sentence"),
+        ("version = 2\nkernels.conv = true", "Did you mean 'Conv'"),
+        ("version = 2\nkernels.Conv.duoble = true", "Did you mean 'double'"),
+        ("version = 2\nkernels.Conv.until = false", "must be an opset"),
+        ('version = 2\nkernels.Conv = ["float"]', "must be a table"),
         ("version = 1\noperators = 3", "must be a table"),
     ],
 )
@@ -80,10 +90,28 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
         loaded(tmp_path, text)
 
 
-def test_the_example_in_the_docs(tmp_path):
+def test_the_examples_in_the_docs(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "targets.md").read_text(encoding="utf-8")
-    target = loaded(tmp_path, re.search(r"```toml\n(.*?)```", page, re.S)[1])
-    assert [target.has(op) for op in ("Conv", "Add", "MatMul")] == [True, True, False]
+    npu, extended, engine = (loaded(tmp_path, text) for text in re.findall(r"```toml\n(.*?)```", page, re.S))
+    assert [npu.has(op) for op in ("Conv", "Add", "MatMul")] == [True, True, False]
+    assert [extended.has(op) for op in ("Conv", "Erf", "GRU")] == [True, False, False]
+    assert (extended.name, extended.max_opset, extended.static_shapes) == ("device", 13, True)
+    assert [engine.fuses("gelu"), engine.fuses("layer-norm")] == [False, True]
+    assert engine.has_kernel("Swish", dtypes.FLOAT, 25)
+
+
+@pytest.mark.parametrize("name", builtin_targets())
+def test_extending_alone_changes_only_the_name(tmp_path, name):
+    target = loaded(tmp_path, f'version = 2\nextends = "{name}"')
+    assert target == replace(load_target(name), name="device", description="")
+
+
+@pytest.mark.parametrize(
+    ("parent", "setting"), [("no-rnn", "operators.GRU = {}"), ("conv-npu", 'allow = "GRU"')]
+)
+def test_an_extension_can_allow_more(tmp_path, parent, setting):
+    target = loaded(tmp_path, f'version = 2\nextends = "{parent}"\n{setting}')
+    assert [target.has("GRU"), target.has("LSTM")] == [True, False]
 
 
 def test_an_unknown_name_gets_a_suggestion():
