@@ -30,6 +30,10 @@ def separate_misfused(context: Context, source: SourceView) -> None:
             _separate(context, node, 1, [-1])
         elif pads and node.op == "MaxPool" and node.inputs and _loses_its_zeros(node, source):
             _separate(context, node, 0, [0] * (len(node.attr("kernel_shape", ())) + 2))
+        elif node.op in ("Add", "Mul") and _is_misread_as_parameter(node):
+            parameter, data = node.inputs
+            node.set_input(0, data)
+            node.set_input(1, parameter)
 
 
 def _is_misread_as_slice(gather: Node) -> bool:
@@ -52,6 +56,25 @@ def _loses_its_zeros(pool: Node, source: SourceView) -> bool:
     was_fused = _were_neighbours(pad, cast or pool) and (cast is None or _were_neighbours(cast, pool))
     operands = pad.proto.input[1:] if pad.proto else ()
     return not (was_fused and all(not name or name in source.constants for name in operands))
+
+
+def _is_misread_as_parameter(node: Node) -> bool:
+    """A normalization's scale or bias is taken to be the last operand with as many axes as were reduced."""
+    if node.frozen or len(node.inputs) != 2 or node.inputs[0].rank != node.inputs[1].rank:
+        return False
+    return _is_normalized_whole(node.inputs[1]) and not _is_normalized_whole(node.inputs[0])
+
+
+def _is_normalized_whole(value: Value) -> bool:
+    scaling = _fused_maker(value, "Mul")
+    for quotient in scaling.inputs if scaling else [value]:
+        div = _fused_maker(quotient, "Div")
+        root = div and _fused_maker(div.inputs[-1], "Sqrt")
+        total = root and _fused_maker(root.inputs[0], "Add")
+        means = [_fused_maker(term, "ReduceMean") for term in total.inputs] if total else []
+        if any(mean and len(mean.ints("axes", 1) or ()) == quotient.rank for mean in means):
+            return True
+    return False
 
 
 def _fused_maker(value: Value, op: str) -> Node | None:

@@ -61,3 +61,15 @@ def test_no_body_reads_a_dequantized_value_that_was_moved(move):
 def test_a_second_run_names_a_separator_alike():
     first = onnxfold.optimize(parse(GATHER.format(f"a = Range(back, n, one) {APART}")), verify=False).model
     assert onnxfold.optimize(first, verify=False).model == first
+
+
+@pytest.mark.parametrize("centring", ["c = Identity(r)", "m = ReduceMean(r, last) c = Sub(r, m)"])
+def test_a_normalized_vector_is_not_taken_for_its_scale_or_bias(centring):
+    """The source hides the rank, and the ArgMax keeps the normalization spelt out."""
+    text = f"""(float[3] x) => (float[?] y, int64[?] top)
+        <int64[1] last = {{-1}}, float two = {{2}}, float eps = {{0.05}}> {{
+        parts = SplitToSequence(x, three) r = SequenceAt(parts, first) {centring}
+        p = Pow(c, two) v = ReduceMean(p, last) e = Add(v, eps) s = Sqrt(e) d = Div(c, s)
+        g = Mul(scale, d) y = Add(bias, g) top = ArgMax(y) }}"""
+    weights = {"scale": normal(3), "bias": normal(3, seed=1), "three": np.array([3]), "first": np.array(0)}
+    check_plainly(parse(text, weights), [{"x": normal(3, seed=2)}])
