@@ -43,7 +43,7 @@ def jittered(model: ModelProto, spares_steps: bool) -> ModelProto:
     for opset in (model.opset_import[0], *[function.opset_import[0] for function in model.functions]):
         opset.version = min(opset.version, 21)  # onnxruntime lacks RandomUniformLike from 22 on.
     graphs = list(_graphs(model.graph))
-    nodes = [node for graph in graphs for node in graph.node]
+    nodes = all_nodes(model.graph)
     infos = [info for graph in graphs for info in (*graph.input, *graph.value_info, *graph.output)]
     floats = {info.name for info in infos if info.type.tensor_type.elem_type == TensorProto.FLOAT}
     floats -= {node.output[0] for node in nodes if node.op_type == "Constant"}
@@ -62,6 +62,10 @@ def jittered(model: ModelProto, spares_steps: bool) -> ModelProto:
         graph.node.extend(writer.nodes)
         writer.nodes.clear()
     return model
+
+
+def all_nodes(graph: GraphProto) -> list[NodeProto]:
+    return [node for inner in _graphs(graph) for node in inner.node]
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:

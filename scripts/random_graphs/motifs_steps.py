@@ -112,7 +112,9 @@ def _edge(make: Maker, x: Tensor) -> Tensor:
     x = make.op("Sub", make.const(1), x, shape=x.shape) if make.chance() else x
     op = make.pick(["Log", "Log", "Sqrt", "Pow", "Acos"])
     y = make.op(op, x, *[make.const(make.pick([1.5, 2.2]))] * (op == "Pow"), doc_string=UNGUARDED)
-    return make.op("Where", make.value("IsNaN", y), make.const(-7), make.clip(y, -30.0, 30.0))
+    clipped = make.clip(y, -30.0, 30.0)
+    del make.tensors[-2:]  # No later motif may read them.
+    return make.op("Where", make.value("IsNaN", y), make.const(-7), clipped)
 
 
 @motif(3)

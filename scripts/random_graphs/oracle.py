@@ -10,7 +10,7 @@ import onnxruntime
 from onnx import ModelProto, helper
 
 from scripts.random_graphs.feeds import Feed
-from scripts.random_graphs.jitter import jittered
+from scripts.random_graphs.jitter import all_nodes, jittered
 
 TOLERANCE = 1e-4
 JITTERED_RUNS = 24
@@ -22,8 +22,6 @@ def session(model: ModelProto, default_options: bool = False) -> Any:
     if not default_options:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_reuse = False
-    # By design it replaces two Q/DQ pairs with one of another scale, which moves values by whole levels.
-    options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
@@ -50,6 +48,7 @@ class Oracle:
 
     def __init__(self, model: ModelProto, feeds: dict[str, Feed], keeps_exact: bool = True) -> None:
         self._model, self._keeps_exact = model, keeps_exact
+        self._is_quantized = any(node.op_type == "QuantizeLinear" for node in all_nodes(model.graph))
         self._jittered: dict[bool, Any] = {}
         self.runs: dict[str, tuple[Feed, list[Any]]] = {}
         source = session(model)
@@ -75,11 +74,13 @@ class Oracle:
                 continue
             if isinstance(actual, str):
                 fault = actual
+            elif default_options and self._is_quantized and errors(expected, actual).max() < np.inf:
+                continue  # By design onnxruntime merges Q/DQ pairs and quantizes the weights between them.
             elif error := self._beyond_rounding(feed, expected, actual, spares_steps):
                 fault = f"off by {error:.2g}"
             else:
                 continue
-            if not self._is_undefined(feed):
+            if not _is_undefined(self._model, feed):
                 return f"on {name}{' with default options' * default_options}: {fault}"
         return None
 
@@ -106,13 +107,24 @@ class Oracle:
         outputs = _run(self._with_default_options, feed)
         return isinstance(outputs, str) or errors(expected, outputs).max() > TOLERANCE
 
-    def _is_undefined(self, feed: Feed) -> bool:
-        """Tell whether a Reshape with `allowzero` gets a 0 beside a -1, which onnxruntime lets pass."""
-        nodes = self._model.graph.node
-        targets = list({n.input[1] for n in nodes if any(a.name == "allowzero" for a in n.attribute)})
-        probed = ModelProto.FromString(self._model.SerializeToString())
-        probed.graph.output.extend(map(helper.make_empty_tensor_value_info, targets))
-        return bool(targets) and any({0, -1} <= set(sizes) for sizes in session(probed).run(targets, feed))
+
+def _is_undefined(model: ModelProto, feed: Feed) -> bool:
+    """Tell whether onnxruntime lets pass a run that the specification forbids."""
+    nodes = [node for node in model.graph.node if node.op_type in ("AveragePool", "Reshape")]
+    probed = ModelProto.FromString(model.SerializeToString())
+    names = list({name for node in nodes for name in (node.input[-1], node.output[0])} - feed.keys())
+    probed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    values = feed | dict(zip(names, session(probed).run(names, feed), strict=True)) if nodes else {}
+    for node in nodes:
+        given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        last = values[node.input[-1]]
+        if given.get("allowzero") and {0, -1} <= set(last):
+            return True
+        if node.op_type == "AveragePool" and values[node.output[0]].size:
+            padded = last.shape[2:] + np.reshape(given["pads"], (2, -1)).sum(0)
+            if (padded < given["kernel_shape"]).any():  # It makes a pixel of a window that does not fit.
+                return True
+    return False
 
 
 def _load(model: ModelProto, default_options: bool) -> Any:
