@@ -24,11 +24,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxfold.verification import Check, CheckOptions
+from onnxfold.runtimes import RunError, Values
+from onnxfold.runtimes.ort import OnnxRuntime
+from onnxfold.verification import Check
 from onnxfold.verification.probes.model import ModelUnderTest, read_proto
 from onnxfold.verification.probes.protos import copy_of
 from onnxfold.verification.probes.randomness import seed_like
-from onnxfold.verification.runtime import RunError, Runtime, Values
 from scripts.mutants import MUTATIONS, Mutator, NoSiteError
 
 Row = dict[str, Any]
@@ -71,9 +72,9 @@ class Peers:
 
 
 def open_model(path: Path) -> ModelUnderTest:
-    subject = ModelUnderTest(*read_proto(path, allow_outside_weights=False), Runtime(CheckOptions()))
-    seed_like(subject.random_nodes, subject.random_nodes, 0)
-    return subject
+    model = ModelUnderTest(*read_proto(path, allow_outside_weights=False), OnnxRuntime())
+    seed_like(model.random_nodes, model.random_nodes, 0)
+    return model
 
 
 def outputs_on(path: Path, feeds: Sequence[Values]) -> list[Values | None]:
@@ -82,7 +83,7 @@ def outputs_on(path: Path, feeds: Sequence[Values]) -> list[Values | None]:
     try:
         session = open_model(path).session()
         for index, feed in enumerate(feeds):
-            results[index] = session.run(feed, list(session.output_types), seconds=120)
+            results[index] = session.run(feed, list(session.outputs), seconds=120)
     except RunError:
         pass
     return results
@@ -132,11 +133,11 @@ def mutant_rows(home: Path, wanted: Sequence[tuple[str, int]], peers: Peers) -> 
         external: dict[str, Any] = {"save_as_external_data": True, "size_threshold": 1 << 16}
         onnx.save(onnx.load(home / "model.onnx"), source, location="weights", **external)
         proto = onnx.load(source, load_external_data=False)
-        subject = open_model(source)
+        model = open_model(source)
         runner = stack.enter_context(closing(Runner()))
         expected = runner.outputs_on(source, feeds)
         measured = [node.output[0] for node in proto.graph.node if node.op_type == "Shape"]
-        shapes = {name: tuple(v) for name, v in subject.fetch(feeds[0], measured).items()} if measured else {}
+        shapes = {name: tuple(v) for name, v in model.fetch(feeds[0], measured).items()} if measured else {}
         shapes |= {name: value.shape for name, value in feeds[0].items()}
         # A tool that cannot pass the model against itself catches nothing.
         able = [

@@ -59,7 +59,8 @@ def test_a_package_that_an_uninstall_emptied_is_named_with_its_repair(tmp_path):
 
 def test_folding_turns_telemetry_off_before_and_after_the_import(tmp_path):
     (tmp_path / "onnxruntime.py").write_text(
-        "import os\nprint(os.environ['ORT_DISABLE_TELEMETRY'])\ndef disable_telemetry_events(): print('off')"
+        "import os\nprint(os.environ['ORT_DISABLE_TELEMETRY'])\n__version__ = '1'\n"
+        "def disable_telemetry_events(): print('off')"
     )
     text = '<ir_version: 8, opset_import: ["": 17]> g () => (float y) <float[1,1] k = {2}> { y = Det(k) }'
     code = f"import onnx, onnxfold; onnxfold.optimize(onnx.parser.parse_model({text!r}), verify=False)"

@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from onnxfold.batch.local import model_bytes
-from onnxfold.batch.process import Worker
+from onnxfold.batch.runner import Runner
 from onnxfold.batch.task import Task
 from onnxfold.errors import OptionError
 from onnxfold.report.run import failed_report
@@ -70,5 +70,5 @@ def optimize_on_worker(task: Task, version: str) -> ModelReport:
     if version != __version__:
         cause = f"a worker has onnxfold {__version__}, and this machine {version}. Install the same on both."
         return failed_report(str(task.source), f"{task.source}: {cause}")
-    with closing(Worker()) as worker:
-        return worker.run(task)
+    with closing(Runner()) as runner:
+        return runner.run(task)

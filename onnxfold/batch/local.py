@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
-from onnxfold.batch.process import Worker
+from onnxfold.batch.runner import Runner
 from onnxfold.batch.task import Task
 from onnxfold.report.schema import ModelReport
-from onnxfold.verification.memory import machine_bytes
+from onnxfold.worker import machine_bytes
 
 # A job is the optimizer and its check, which may come to hold the weights of both models.
 _BASE_BYTES = 512 * 2**20
@@ -24,17 +24,17 @@ def run_locally(tasks: Sequence[Task], jobs: int | None) -> Generator[tuple[Task
     """Yield each task as it ends. The largest start first, so that none is left to run alone at the end."""
     sizes = {task.source: model_bytes(task.source) for task in tasks}
     count = min(jobs or default_jobs(list(sizes.values()), usable_cores(), machine_bytes()), len(tasks))
-    workers = [Worker() for _ in range(count)]
-    idle: SimpleQueue[Worker] = SimpleQueue()
-    for worker in workers:
-        idle.put(worker)
+    runners = [Runner() for _ in range(count)]
+    idle: SimpleQueue[Runner] = SimpleQueue()
+    for runner in runners:
+        idle.put(runner)
 
     def run(task: Task) -> tuple[Task, ModelReport]:
-        worker = idle.get()
+        runner = idle.get()
         try:
-            return task, worker.run(task)
+            return task, runner.run(task)
         finally:
-            idle.put(worker)
+            idle.put(runner)
 
     with ThreadPoolExecutor(count) as threads:
         try:
@@ -42,8 +42,8 @@ def run_locally(tasks: Sequence[Task], jobs: int | None) -> Generator[tuple[Task
             yield from (future.result() for future in as_completed(futures))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-            for worker in workers:
-                worker.close()
+            for runner in runners:
+                runner.close()
 
 
 def default_jobs(sizes: Sequence[int], cores: int, memory: int) -> int:

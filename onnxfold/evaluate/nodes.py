@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import ModelProto, helper
 
+from onnxfold.errors import UnverifiedError
 from onnxfold.evaluate.kernels import divides_safely
 from onnxfold.ir import Array, Model, Node, dtypes
 from onnxfold.ir.to_proto import GraphWriter
+
+if TYPE_CHECKING:
+    from onnxfold.runtimes import Session
 
 # What onnxruntime exchanges with numpy.
 _EXCHANGED = dtypes.INTEGERS | {dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16, dtypes.BOOL, dtypes.STRING}
@@ -21,7 +25,7 @@ class NodeEvaluator:
     """Keeps a session for each form of node, so that a thousand alike cost one load."""
 
     def __init__(self) -> None:
-        self._sessions: dict[bytes, Any] = {}
+        self._sessions: dict[bytes, Session] = {}
 
     def run(self, node: Node, model: Model) -> list[Array | None] | None:
         """Return the outputs, None for those not named; or None if onnxruntime cannot compute them."""
@@ -33,28 +37,27 @@ class NodeEvaluator:
         if any(inner.op in ("Div", "Mod") and not _is_defined(inner) for inner in node.walk()):
             return None
         proto, feeds = _single_node_model(node, model)
+        from onnxfold.runtimes import RunError
+
         try:
-            results = iter(self._session(proto.SerializeToString()).run(None, feeds))
-        except MemoryError:
-            raise
-        except Exception:  # onnxruntime's errors share no base class. The node stays, to fail when run.
+            results = iter(self._session(proto).run(feeds, None).values())
+        except (RunError, UnverifiedError) as error:  # The node stays, to fail when run.
+            if isinstance(error.__cause__, MemoryError):
+                raise MemoryError from error
             return None
         arrays = [next(results) if value.name else None for value in node.outputs]
         return arrays if all(a is None or isinstance(a, np.ndarray) for a in arrays) else None
 
-    def _session(self, model: bytes) -> Any:
-        if model not in self._sessions:
-            from onnxfold.runtimes.ort import onnxruntime
+    def _session(self, proto: ModelProto) -> Session:
+        if (key := proto.SerializeToString()) not in self._sessions:
+            from onnxfold.runtimes import LoadOptions
+            from onnxfold.runtimes.ort import OnnxRuntime
 
-            options = onnxruntime.SessionOptions()
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.intra_op_num_threads = 1  # Sums then round alike on every machine.
-            options.enable_cpu_mem_arena = False
-            options.log_severity_level = 4
             if len(self._sessions) >= _MAX_SESSIONS:
                 self._sessions.clear()
-            self._sessions[model] = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        return self._sessions[model]
+            # On one thread, sums round alike on every machine.
+            self._sessions[key] = OnnxRuntime().load(proto, LoadOptions("none", threads=1))
+        return self._sessions[key]
 
 
 def _is_defined(division: Node) -> bool:

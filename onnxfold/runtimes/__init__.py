@@ -1,1 +1,93 @@
-"""Runtimes."""
+"""What onnxfold asks of a runtime, and the errors that it gets back. Each runtime is one module here.
+
+onnxruntime is the reference: it runs the source and the probes. Another need only give a file's outputs.
+Runtimes crash and hang, so whole models are loaded only in a worker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Values = dict[str, Any]  # Arrays, lists of arrays, maps and None, by name.
+Level = Literal["none", "basic", "extended", "all"]  # Of a runtime's own optimizer.
+
+
+class Capabilities(NamedTuple):
+    protos: bool = False  # It loads protos whose weights stay in their files, so it can run probes.
+    levels: tuple[Level, ...] = ("all",)
+
+
+class LoadOptions(NamedTuple):
+    level: Level = "all"
+    threads: int = 0  # 0 leaves it to the runtime.
+    timed: bool = False  # Load as for deployment. Else spare memory, and leave idle cores to others.
+    weights: str | None = None  # The folder from which a proto's external data leads.
+    sizes_first: bool = False  # Size nodes run at once, and do not keep their inputs alive.
+    any_opset: bool = False  # A proto that is too new runs under the newest numbers that are known.
+
+
+class Session(Protocol):
+    inputs: Collection[str]  # Those with a default too.
+    outputs: Collection[str]  # Those that numpy can hold.
+    opset_ran_as: int | None  # See `any_opset`.
+
+    def run(
+        self, feed: Mapping[str, Any], names: Sequence[str] | None, seconds: float | None = None
+    ) -> Values:
+        """Return these outputs, or all. Give up after `seconds`, if the runtime can. Raises RunError."""
+
+
+class Runtime(Protocol):
+    name: str
+    version: str
+    provider: str
+    capabilities: Capabilities
+
+    def load(self, model: Path | ModelProto, options: LoadOptions) -> Session:
+        """Raises RunError."""
+
+
+class RunError(Exception):
+    """A model does not load or run. `node` and `operator` name the innermost node that failed, if known.
+
+    `sizes` are those that the runtime quoted, which may suggest a feed that fits.
+    """
+
+    exhausted = False
+
+    def __init__(
+        self, cause: str, node: str | None = None, operator: str | None = None, sizes: Sequence[int] = ()
+    ) -> None:
+        super().__init__(cause if node is None else f"{operator} node {node!r}: {cause}")
+        self.node, self.operator, self.sizes = node, operator, sizes
+
+
+class MissingOperatorError(RunError):
+    """The runtime has no kernel for `operator`."""
+
+
+class TooNewError(MissingOperatorError):
+    """The model failed to load under the newest opset that is known. `operator` may be None."""
+
+
+class BadValueError(RunError):
+    """An index, a length or a divisor is out of range."""
+
+
+class BufferReuseError(RunError):
+    """The runtime planned one buffer for tensors whose dims share a name, and their sizes differ."""
+
+
+class ExhaustedError(RunError):
+    """Time or memory ran out, which says nothing of the model."""
+
+    exhausted = True
+
+
+class RunTimeoutError(ExhaustedError):
+    """A run was given up."""

@@ -1,18 +1,200 @@
-"""The one import of onnxruntime, which turns its telemetry off."""
+"""onnxruntime. This is its one import, with telemetry off, and the one reader of its messages."""
 
 from __future__ import annotations
 
+import math
 import os
+import re
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from onnxfold.errors import UnverifiedError
-from onnxfold.installation import repair_advice
+from onnx import ModelProto
 
-__all__ = ["onnxruntime"]
+from onnxfold.errors import OptionError, UnverifiedError, did_you_mean
+from onnxfold.installation import broken_mix, repair_advice
+from onnxfold.runtimes import (
+    BadValueError,
+    BufferReuseError,
+    Capabilities,
+    ExhaustedError,
+    Level,
+    LoadOptions,
+    MissingOperatorError,
+    RunError,
+    RunTimeoutError,
+    TooNewError,
+    Values,
+)
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read as the library starts, before any call could reach it.
 try:
-    import onnxruntime
+    import onnxruntime as ort
 
-    onnxruntime.disable_telemetry_events()
+    ort.disable_telemetry_events()
 except (ImportError, AttributeError) as error:  # Uninstalling one build of two leaves an empty package.
     raise UnverifiedError(f"onnxruntime cannot be imported ({error}). {repair_advice()}") from error
+
+_LEVELS: dict[Level, str] = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_FATAL = 4  # The only severity that is logged.
+_FETCHABLE = r"(?!tensor\().*|tensor\((bool|string|double|float(16)?|u?int(8|16|32|64))\)"
+_FAILED_NODE = r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:"
+_NOISE = (
+    r"\[ONNXRuntimeError\] : \d+ : \w+ :"
+    r"|\S+\.(?:cc|h|cpp|cu):\d+ (?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\] )?)?"
+)
+_MISSING = (
+    r"No Op registered for (\S+) with|Fatal error: \S*?:?([^\s:]+)\(-?\d+\) is not a registered"
+    r"|(?:Could not find an implementation|Failed to find kernel) for (\S+?)\(\d+\)"
+)
+_BAD_VALUE = r"(?i)\bind(ex|ices)|bounds|out of range|seq(uence)?_?len|zero"
+
+
+class OnnxRuntime:
+    """Raises OptionError for a provider that is missing, or a library that does not load."""
+
+    name = "onnxruntime"
+    capabilities = Capabilities(protos=True, levels=tuple(_LEVELS))
+
+    def __init__(
+        self,
+        provider: str | None = None,
+        custom_ops: Sequence[Path] = (),
+        provider_options: Mapping[str, str] | None = None,
+    ) -> None:
+        self.version: str = ort.__version__
+        self.provider = _provider_named(provider) if provider else "CPUExecutionProvider"
+        self._provider_options = dict(provider_options or {})
+        self._libraries = [Path(library).absolute() for library in custom_ops]
+        if custom_ops:
+            self._settings(LoadOptions())
+
+    def load(self, model: Path | ModelProto, options: LoadOptions) -> _Session:
+        opset = None
+        while True:
+            try:
+                session = ort.InferenceSession(
+                    str(model) if isinstance(model, Path) else model.SerializeToString(),
+                    self._settings(options),
+                    [(self.provider, self._provider_options)],
+                    enable_fallback=0,
+                )
+                break
+            except Exception as error:  # onnxruntime's errors share no base class.
+                if isinstance(model, Path) or not options.any_opset:
+                    raise _typed(error) from error
+                if (older := _relabelled(model, str(error))) == model:
+                    raise _typed(error, is_too_new=opset is not None) from error
+                if older.opset_import != model.opset_import:
+                    opset = max(entry.version for entry in older.opset_import)
+                model = older
+        if self.provider not in session.get_providers():
+            raise OptionError(f"{self.provider} is installed but did not start; check its drivers")
+        session.disable_fallback()
+        return _Session(session, opset)
+
+    def _settings(self, options: LoadOptions) -> Any:
+        settings = ort.SessionOptions()
+        settings.log_severity_level = _FATAL
+        settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[options.level])
+        settings.intra_op_num_threads = options.threads
+        if options.sizes_first:
+            settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        add = settings.add_session_config_entry
+        if options.weights is not None:
+            add("session.model_external_initializers_file_folder_path", options.weights)
+        if options.timed:  # Else idle threads would spin on the cores that another session is timed on.
+            add("session.force_spinning_stop", "1")
+        else:
+            add("session.disable_prepacking", "1")  # Packing would copy every weight.
+            add("session.intra_op.allow_spinning", "0")
+        if options.level == "none" and not options.timed:
+            settings.use_deterministic_compute = True
+            # Each shape is run about once, and an arena would hold the peak of every session.
+            settings.enable_mem_pattern = settings.enable_cpu_mem_arena = False
+        for library in self._libraries:
+            try:
+                settings.register_custom_ops_library(str(library))
+            except Exception as error:
+                cause = _typed(error)
+                raise OptionError(f"{library}: not a custom operator library that loads: {cause}") from None
+        return settings
+
+
+class _Session:
+    def __init__(self, session: Any, opset_ran_as: int | None) -> None:
+        self._session, self.opset_ran_as = session, opset_ran_as
+        taken = (*session.get_inputs(), *session.get_overridable_initializers())
+        self.inputs: Collection[str] = {info.name for info in taken}
+        self._all = [info.name for info in session.get_outputs()]
+        self.outputs: Collection[str] = dict.fromkeys(
+            info.name for info in session.get_outputs() if re.fullmatch(_FETCHABLE, info.type)
+        )
+
+    def run(
+        self, feed: Mapping[str, Any], names: Sequence[str] | None, seconds: float | None = None
+    ) -> Values:
+        names = self._all if names is None else list(names)
+        options = alarm = None  # A timed run must not pay for these.
+        if seconds:
+            options = ort.RunOptions()
+            alarm = threading.Timer(seconds, setattr, (options, "terminate", True))
+            alarm.start()
+        try:
+            return dict(zip(names, self._session.run(names, feed, options) if names else (), strict=True))
+        except Exception as error:
+            if options and options.terminate:
+                words = f"one run did not finish in {seconds:.3g} s; --check-timeout allows more"
+                raise RunTimeoutError(words) from None
+            raise _typed(error) from error
+        finally:
+            if alarm:
+                alarm.cancel()
+
+
+def _typed(error: Exception, is_too_new: bool = False) -> RunError:
+    message = str(error)
+    if "bad_alloc" in message or "Failed to allocate" in message:
+        return ExhaustedError("onnxruntime ran out of memory")
+    operator, node = [(None, None), *re.findall(_FAILED_NODE, message)][-1]
+    cause = " ".join(re.sub(_NOISE, " ", re.sub(_FAILED_NODE, " ", message)).split())[:300]
+    if missing := re.search(_MISSING, message):
+        operator = next(filter(None, missing.groups()))
+    if missing or is_too_new:
+        return (TooNewError if is_too_new else MissingOperatorError)(cause, operator=operator)
+    sizes = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,9}(?!\w)", cause)]
+    shapes = re.findall(r"\{(\d{1,9}(?:,\d{1,9})+)\}", cause)
+    sizes += [math.prod(map(int, shape.split(","))) for shape in shapes[-1:]]
+    if "re-use buffer" in cause:
+        return BufferReuseError(cause, node, operator, sizes)
+    return (BadValueError if re.search(_BAD_VALUE, cause) else RunError)(cause, node, operator, sizes)
+
+
+def _relabelled(proto: ModelProto, message: str) -> ModelProto:
+    """onnx is often ahead of onnxruntime. Return a copy with the IR version or opset that a refusal names."""
+    older = ModelProto()
+    older.CopyFrom(proto)
+    if match := re.search(r"max supported IR version: (\d+)", message):
+        older.ir_version = int(match[1])
+    if match := re.search(r"support for domain (\S+) is till opset (\d+)", message):
+        for imports in (older.opset_import, *(function.opset_import for function in older.functions)):
+            for entry in imports:
+                if (entry.domain or "ai.onnx") == match[1]:
+                    entry.version = min(entry.version, int(match[2]))
+    return older
+
+
+def _provider_named(name: str) -> str:
+    available: list[str] = ort.get_available_providers()
+    for provider in available:
+        if provider.lower() in (name.lower(), f"{name}ExecutionProvider".lower()):
+            return provider
+    hint = did_you_mean(name.upper(), [known.removesuffix("ExecutionProvider") for known in available])
+    hint = f" {mix}" if (mix := broken_mix()) else hint
+    raise OptionError(f"this onnxruntime has no provider {name!r}, only {', '.join(available)}.{hint}")

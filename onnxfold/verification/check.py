@@ -10,10 +10,10 @@ from typing import Any, cast
 
 from onnxfold.errors import UnverifiedError
 from onnxfold.verification.acceptance import EQUAL, Acceptance
-from onnxfold.verification.messages import CheckSetup, Compare, FirstFeed, IfLost, MeasureRanges
+from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.options import CheckOptions, InterfaceEdits
-from onnxfold.verification.process import TimeLimitError, WorkerLostError, WorkerProcess
 from onnxfold.verification.verdict import Verdict
+from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
 
 
 class Check:
@@ -38,11 +38,12 @@ class Check:
         self._setup = CheckSetup(
             Path(source).absolute(), options, edits or InterfaceEdits(), acceptance, foreign
         )
-        self._worker: WorkerProcess | None = None
+        self._worker: Worker | None = None
+        self._note = IfLost()  # The worker's last word on what its loss would mean.
 
     def __enter__(self) -> Check:
         with suppress(WorkerLostError):  # The first question tries again, and reports it.
-            self._worker = WorkerProcess(self._setup)
+            self._worker = _worker_for(self._setup)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,24 +60,22 @@ class Check:
         Raises OptionError for bad data, test shapes or providers, and ModelError for an unreadable
         source or foreign candidate. A bug in the check is an InternalError.
         """
-        request = Compare(Path(candidate).absolute())
+        path = Path(candidate).absolute()
         try:
-            return cast(Verdict, self._ask(request))
+            return cast(Verdict, self._ask("compare", path))
         except WorkerLostError as lost:
-            if (verdict := lost.note.verdict) is not None:
+            if (verdict := self._note.verdict) is not None:
                 return verdict._replace(reason=f"{verdict.reason}, and before that was explained {lost}")
-            if lost.crashed and lost.note.blames_candidate:
+            if lost.crashed and self._note.blames_candidate:
                 return Verdict("mismatch", f"{lost} on the second model, where the first one ran")
             verdict = Verdict("unverified", str(lost), cut_short=not lost.crashed)
-        return self._failure_to_load(request) or verdict
+        return self._failure_to_load(path) or verdict
 
-    def _failure_to_load(self, request: Compare) -> Verdict | None:
-        options = replace(
-            self._setup.options, check_timeout=self._setup.options.check_timeout / 5
-        )  # A load may be what hung.
-        setup = self._setup._replace(options=options, load_only=True)
-        with suppress(WorkerLostError), closing(WorkerProcess(setup)) as worker:
-            verdict = cast(Verdict, worker.ask(request))
+    def _failure_to_load(self, path: Path) -> Verdict | None:
+        setup = self._setup._replace(load_only=True)
+        seconds = setup.options.check_timeout / 5  # A load may be what hung.
+        with suppress(WorkerLostError), closing(_worker_for(setup)) as worker:
+            verdict = cast(Verdict, worker.ask("compare", path, seconds=seconds))
             return verdict if verdict.status == "mismatch" else None
         return None
 
@@ -86,30 +85,27 @@ class Check:
         Empty if the source cannot be run. Constants and the insides of loops are left out.
         """
         try:
-            answer = self._ask(MeasureRanges())
+            return cast("dict[str, float]", self._ask("ranges"))
         except WorkerLostError:
             return {}
-        return answer if isinstance(answer, dict) else {}
 
     def source_feed(self) -> dict[str, Any]:
         """Return the inputs of the source's first run. Raises UnverifiedError if none runs."""
         try:
-            answer = self._ask(FirstFeed())
+            return cast("dict[str, Any]", self._ask("first_feed"))
         except WorkerLostError as lost:
             raise UnverifiedError(str(lost)) from None
-        if isinstance(answer, Verdict):
-            raise UnverifiedError(answer.reason)
-        return cast("dict[str, Any]", answer)
 
-    def _ask(self, request: object) -> object:
-        self._worker = self._worker or WorkerProcess(self._setup)
+    def _ask(self, *call: Any) -> object:
+        self._note = IfLost()
+        self._worker = self._worker or _worker_for(self._setup)
         try:
-            return self._worker.ask(request)
+            return self._worker.ask(*call, seconds=self._setup.options.check_timeout, on_note=self._hear)
         except (WorkerLostError, KeyboardInterrupt) as error:
             self.close()  # A late answer must not pass for the answer to the next question.
             if not isinstance(error, WorkerLostError) or isinstance(error, TimeLimitError):
                 raise
-            setup, note = self._setup, error.note
+            setup, note = self._setup, self._note
             if error.crashed and note == IfLost() and not setup.cautious:
                 self._setup = setup._replace(cautious=True)
             elif (
@@ -120,4 +116,11 @@ class Check:
                 self._setup = setup._replace(lost={**setup.lost, note.trying: error.crashed})
             else:
                 raise
-        return self._ask(request)
+        return self._ask(*call)
+
+    def _hear(self, note: IfLost) -> None:
+        self._note = note
+
+
+def _worker_for(setup: CheckSetup) -> Worker:
+    return Worker("onnxfold.verification.checker:Checker", setup, "the check", setup.options.check_memory)

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxfold.errors import ModelError
-from onnxfold.verification.baseline import Baseline
+from onnxfold.errors import ModelError, UnverifiedError
+from onnxfold.runtimes import RunError, Values
+from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification.compare.candidate import Comparison
 from onnxfold.verification.compare.loading import load_fault
-from onnxfold.verification.messages import CheckSetup, Compare, FirstFeed, IfLost, MeasureRanges
+from onnxfold.verification.inputs.search import MisfitError
+from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.probes.model import read_proto
 from onnxfold.verification.reference import Reference
-from onnxfold.verification.runtime import MisfitError, RunError, Runtime
 from onnxfold.verification.verdict import Verdict
 
 
@@ -24,33 +25,28 @@ class Checker:
 
     def __init__(self, setup: CheckSetup, announce: Callable[[IfLost], None]) -> None:
         np.seterr(all="ignore")
-        self._setup, self._announce = setup, announce
-        self._baseline: Baseline | None = None
+        self._setup = setup
+        self._reference: Reference | None = None
         self._failure = RunError("it was not tried")
-        self._runtime = runtime = Runtime(setup.options)
+        self._runtime = OnnxRuntime(setup.options.provider, setup.options.custom_ops)
         try:
             if not setup.load_only:
-                self._baseline = Baseline(setup, Reference(setup, runtime, announce), runtime)
+                self._reference = Reference(setup, self._runtime, announce)
         except RunError as error:
             self._failure = error
 
-    def look_ahead(self) -> None:
-        """Use the wait for the first candidate."""
-        if self._baseline is not None:
+    def idle(self) -> None:
+        if self._reference is not None:
             with suppress(RunError):  # A comparison meets it again, and reports it.
-                self._baseline.look_ahead()
+                self._reference.look_ahead()
 
-    def answer(self, request: Compare | FirstFeed | MeasureRanges) -> object:
-        """Return what was asked for, or a verdict that says why there is none."""
-        if isinstance(request, Compare):
-            return self.compare(request.candidate)
-        if self._baseline is None:
-            return self._why_not("the model")
-        return (
-            self._baseline.reference.cases[0].feed
-            if isinstance(request, FirstFeed)
-            else self._baseline.ranges
-        )
+    def ranges(self) -> dict[str, float]:
+        return self._reference.ranges if self._reference else {}
+
+    def first_feed(self) -> Values:
+        if self._reference is None:
+            raise UnverifiedError(self._why_not("the model").reason)
+        return self._reference.cases[0].feed
 
     def compare(self, path: Path) -> Verdict:
         setup = self._setup
@@ -58,15 +54,15 @@ class Checker:
             ("the first model", "the second model") if setup.foreign else ("the source", "the result")
         )
         try:
-            proto, config = read_proto(path, setup.options.allow_outside_weights)
+            proto, folder = read_proto(path, setup.options.allow_outside_weights)
         except ModelError as error:
             if setup.foreign:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
-        if self._baseline is None:
+        if self._reference is None:
             verdict = self._why_not(first)
         else:
-            verdict = Comparison(self._baseline, path, second).verdict(proto, config)
+            verdict = Comparison(self._reference, path, second).verdict(proto, folder)
         if verdict.status == "unverified" and (fault := load_fault(setup, self._runtime, path)):
             return Verdict("mismatch", f"{second} {fault}")
         return verdict

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,18 +15,21 @@ from onnx import ModelProto, numpy_helper
 from onnxfold.errors import OptionError
 from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
+from onnxfold.runtimes import MissingOperatorError, RunError, Runtime, Values
+from onnxfold.verification.diagnose.pairing import Trace
 from onnxfold.verification.inputs import user_data
 from onnxfold.verification.inputs.edge_cases import EdgeCase, EdgeSearch
 from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec
-from onnxfold.verification.inputs.search import Case, Search
+from onnxfold.verification.inputs.search import Case, MisfitError, Search
 from onnxfold.verification.inputs.signature import Signature
 from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.probes import taps
-from onnxfold.verification.probes.model import ModelUnderTest, branches_taken, read_proto
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession, branches_taken, read_proto
 from onnxfold.verification.probes.protos import all_graphs, copy_of
 from onnxfold.verification.probes.randomness import seed_like
-from onnxfold.verification.probes.stubs import Guess, Stubs, lacking_operator
-from onnxfold.verification.runtime import MisfitError, RunError, Runtime, Session, Values
+from onnxfold.verification.probes.ranges import ranges_on
+from onnxfold.verification.probes.stubs import Guess, Stubs
+from onnxfold.verification.tolerance import Tolerances
 
 _LIGHT_NODES = 2000
 _LIGHT_WEIGHTS = 4_000_000  # Elements.
@@ -39,10 +42,10 @@ class Reference:
     def __init__(
         self, setup: CheckSetup, runtime: Runtime, announce: Callable[[IfLost], None] = lambda _: None
     ) -> None:
-        self._setup, self._runtime, self.announce = setup, runtime, announce
+        self.setup, self.runtime, self.announce = setup, runtime, announce
         self._note = IfLost()
         self._run_limit: float | None = None
-        self.proto, self._config = read_proto(setup.source, setup.options.allow_outside_weights)
+        self.proto, self._folder = read_proto(setup.source, setup.options.allow_outside_weights)
         self.stored = {tensor.name for tensor in self.proto.graph.initializer}
         self._inputs = user_data.declared_inputs(self.proto.graph.input)
         user_data.check_test_shapes(setup.options.test_shape, self._inputs)
@@ -50,7 +53,8 @@ class Reference:
         self.stubs = Stubs()
         self.ignores_value_info = False
         self.search: Search | None = None
-        self._session: Session | None = None
+        self._session: ProbeSession | None = None
+        self._trace: tuple[Case, Trace] | None = None
         graphs = all_graphs(self.proto.graph)
         self.nodes = nodes = [node for graph in graphs for node in graph.node]
         tensors = [a.t for node in nodes if node.op_type == "Constant" for a in node.attribute]
@@ -65,12 +69,12 @@ class Reference:
     @cached_property
     def weights(self) -> Model:
         """The source with weights that can be read."""
-        return load_model(self._setup.source, allow_outside_weights=self._setup.options.allow_outside_weights)
+        return load_model(self.setup.source, allow_outside_weights=self.setup.options.allow_outside_weights)
 
     @property
     def run_seconds(self) -> float:
         """The longest that one run may take. A light model that takes long is in an endless loop."""
-        return self._setup.options.check_timeout / (15 if self._has_few_weights else 2)
+        return self.setup.options.check_timeout / (15 if self._has_few_weights else 2)
 
     @property
     def edge_seconds(self) -> float:
@@ -88,10 +92,45 @@ class Reference:
             self._note = outer
             self.announce(outer)
 
+    def look_ahead(self) -> None:
+        """Work out what every comparison will need."""
+        _ = self.edge_cases
+        if self.blind:
+            self.trace(self.blind[0])
+        if self.setup.acceptance.rounding:
+            _ = self.ranges
+
+    @cached_property
+    def blind(self) -> list[Case]:
+        """Runs whose insides must be compared: one for each path on which an output never shows much."""
+        flow, tolerances = self.source.flow, Tolerances(self.setup.options)
+        computed = [name for name in self.outputs if name in flow.parents]
+        if not self.branches:  # Else one node may hold much.
+            computed = [name for name in computed if not flow.parents.keys().isdisjoint(flow.parents[name])]
+        paths: dict[object, list[Case]] = {}
+        for case in self.cases:
+            paths.setdefault(case.taken, []).append(case)
+        return [
+            cases[min(1, len(cases) - 1)]  # The second has the larger batch.
+            for cases in paths.values()
+            if any(all(tolerances.of(flow, n).is_blind(c.outputs[n]) for c in cases[:2]) for n in computed)
+        ]
+
+    @cached_property
+    def ranges(self) -> dict[str, float]:
+        return ranges_on(self.source, [case.feed for case in self.cases])
+
+    def trace(self, case: Case) -> Trace:
+        """Only the latest is kept, as one can be large."""
+        if self._trace is None or self._trace[0] is not case:
+            self._trace = None
+            self._trace = case, Trace(self.source, case.feed, self.outputs, case.is_quick)
+        return self._trace[1]
+
     @cached_property
     def edge_cases(self) -> list[EdgeCase]:
         """Unusual inputs that the source takes. A candidate runs them in order, from its first draws."""
-        setup, search = self._setup, self.search
+        setup, search = self.setup, self.search
         edges: list[EdgeCase] = []
         if search is not None and not setup.cautious and not self.stubs.operators:
             self._run_limit = self.edge_seconds
@@ -115,7 +154,7 @@ class Reference:
         return edges
 
     def _attempt_edge(self, kind: str, spec: FeedSpec) -> Case | None:
-        if self.search is None or kind in self._setup.lost:
+        if self.search is None or kind in self.setup.lost:
             return None
         with self.risking(IfLost(trying=kind)):
             return self.search.attempt(spec)
@@ -129,18 +168,18 @@ class Reference:
     def run(self, feed: Values) -> Case:
         """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
         counts = self._counter.counts
-        names = list(dict.fromkeys([*self.outputs, *self._setup.edits.inputs, *filter(None, [counts])]))
+        names = list(dict.fromkeys([*self.outputs, *self.setup.edits.inputs, *filter(None, [counts])]))
         start = time.process_time()
         self._runs += 1
         self._session = self._session or self.source.counting_session()[0]
         values = self._session.run(feed, names, self._run_limit or self.run_seconds)
         self._check_fit(values)
         taken = branches_taken(self._counter, values[counts] if counts else ())
-        feed = feed | {name: values[name] for name in self._setup.edits.inputs}
+        feed = feed | {name: values[name] for name in self.setup.edits.inputs}
         return Case(feed, {name: values[name] for name in self.outputs}, taken, time.process_time() - start)
 
     def _check_fit(self, values: Values) -> None:
-        edits = self._setup.edits
+        edits = self.setup.edits
         dims = [
             (name, size, wanted)
             for name in edits.inputs
@@ -166,7 +205,7 @@ class Reference:
                 self._find_cases()
                 return
             except RunError as error:
-                lacking = lacking_operator(error)
+                lacking = error.operator if isinstance(error, MissingOperatorError) else None
                 first_error = first_error or error
                 if lacking and lacking not in self.stubs.operators:
                     self.stubs.operators.append(lacking)
@@ -178,7 +217,7 @@ class Reference:
                     raise first_error from None
 
     def _load(self) -> None:
-        edits, proto = self._setup.edits, copy_of(self.proto)
+        edits, proto = self.setup.edits, copy_of(self.proto)
         graph = proto.graph
         returned = {info.name for info in graph.output}
         for name in dict.fromkeys([*edits.outputs, *edits.inputs]):
@@ -190,32 +229,30 @@ class Reference:
         rare = {info.name for info in graph.output if taps.lacks_numpy_type(info.type)}
         self.outputs = [taps.as_float(name) if name in rare else name for name in self.interface_outputs]
         if self.stubs.operators:
-            ModelUnderTest(proto, self._config, self._runtime).name_nodes()
+            ModelUnderTest(proto, self._folder, self.runtime).name_nodes()
             self.stubs.plan(copy_of(proto).graph)
             self.outputs += self.stubs.apply(graph)
             dropped = returned - {info.name for info in graph.output}
             self.outputs = [name for name in self.outputs if name not in dropped]
         self.outputs = list(dict.fromkeys(self.outputs))
-        self.source = self.under_test(proto, self._config, is_source=True)
+        self.source = self.under_test(proto, self._folder, is_source=True)
         self.source.name_nodes()
         self._session, self._counter = self.source.counting_session()
-        self.branches = self._counter.branches
+        self.branches, self.opset_ran_as = self._counter.branches, self._session.opset_ran_as
 
-    def under_test(
-        self, proto: ModelProto, config: Mapping[str, str], is_source: bool = False
-    ) -> ModelUnderTest:
+    def under_test(self, proto: ModelProto, folder: str | None, is_source: bool = False) -> ModelUnderTest:
         """Make a model ready to run in the way that the source is."""
         taps.pass_rare_types_as_floats(proto.graph)
-        model = ModelUnderTest(proto, config, self._runtime)
+        model = ModelUnderTest(proto, folder, self.runtime)
         if self.ignores_value_info:
             model.forget_value_info()
         if is_source:
             self._random_nodes = model.random_nodes
-        seed_like(model.random_nodes, self._random_nodes, self._setup.options.seed)
+        seed_like(model.random_nodes, self._random_nodes, self.setup.options.seed)
         return model
 
     def _find_cases(self) -> None:
-        options, edits = self._setup.options, self._setup.edits
+        options, edits = self.setup.options, self.setup.edits
         self._runs = 0
         self.overriding: Case | None = None
         self.overridden: set[str] = set()
@@ -228,11 +265,11 @@ class Reference:
         model = self.source.ir
         maker = FeedMaker(Signature(model, shapes, edits.dim), options.seed, pins)
 
-        is_light = self._is_light and not self._setup.cautious
+        is_light = self._is_light and not self.setup.cautious
         self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
         search.find_basics()
-        search.find_branches([] if self._setup.cautious else self.branches)
-        search.find_extremes(wide_values=self._setup.acceptance.extremes)
+        search.find_branches([] if self.setup.cautious else self.branches)
+        search.find_extremes(wide_values=self.setup.acceptance.extremes)
         self.cases = list(search.cases)
         self._add_overriding_case()
         if self.source.random_nodes and self._runs != len(self.cases):
@@ -242,18 +279,18 @@ class Reference:
 
     def _pinned(self, feed: Values) -> Values:
         """Add the pins of inputs that have a default."""
-        pins = self._setup.edits.pin
+        pins = self.setup.edits.pin
         kinds = {name: self._inputs[name].tensor_type.elem_type for name in pins if name in self._inputs}
         return feed | {name: np.asarray(pins[name], dtypes.to_numpy(kind)) for name, kind in kinds.items()}
 
     def _read_given(self) -> dict[str, Values]:
-        data, pins = self._setup.options.data, self._setup.edits.pin
+        data, pins = self.setup.options.data, self.setup.edits.pin
         if data is None:
             return {}
         required = [name for name in self._inputs if name not in self.stored and name not in pins]
         feeds = user_data.read_feeds(data, self._inputs, required)
         for origin, feed in feeds.items():
-            user_data.check_fixed_dims(origin, feed, self._inputs, self._setup.edits)
+            user_data.check_fixed_dims(origin, feed, self._inputs, self.setup.edits)
             for name, value in feed.items():
                 if taps.lacks_numpy_type(self._inputs[name]):
                     feed[name] = value.astype(np.float32)
@@ -269,7 +306,7 @@ class Reference:
 
     @cached_property
     def overridable(self) -> list[str]:
-        edits = self._setup.edits
+        edits = self.setup.edits
         if edits.freeze_initializers or self.proto.ir_version < 4:
             return []
         return [name for name in self._inputs if name in self.stored and name not in edits.pin]
@@ -283,7 +320,7 @@ class Reference:
         stored = {}
         if any(tensor.external_data for tensor in tensors.values()):
             stored = {value.name: value.stored for value in self.weights.graph.initializers}
-        random = np.random.default_rng(self._setup.options.seed)
+        random = np.random.default_rng(self.setup.options.seed)
         floats, scalars, rolled = {}, {}, {}
         for name, tensor in tensors.items():
             lazy = stored.get(name)

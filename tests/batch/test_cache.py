@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxfold.batch import cache, fingerprints, worker
+from onnxfold.batch import cache, fingerprints, runner
 from onnxfold.batch.task import Task
 from onnxfold.pipeline import Options
 from onnxfold.settings.layers import options_from
@@ -25,7 +25,7 @@ def task_for(options=OPTIONS):
 def _finished(_in_empty_folder):
     model = parse("(float[900] x) => (float[900] y) { y = Add(x, w) }", {"w": normal(900)})
     save(model, "in/m.onnx", save_as_external_data=True, location="w.bin")
-    assert worker.perform(task_for())["exit_status"] == 0
+    assert runner.perform(task_for())["exit_status"] == 0
 
 
 def test_a_hit_reads_no_model(monkeypatch):
@@ -72,13 +72,13 @@ def test_the_key_covers_options_their_files_and_versions(monkeypatch):
 
 def test_a_model_whose_weights_are_missing_is_tried_again():
     os.rename("in/w.bin", "in/away.bin")
-    assert worker.perform(task_for())["exit_status"] == 3
+    assert runner.perform(task_for())["exit_status"] == 3
     assert cache.look_up(task_for()) is None
 
 
 def test_a_check_that_was_cut_short_is_tried_again():
     task = task_for(Options(check_timeout=1e-9))
-    assert worker.perform(task)["status"] == "unverified"
+    assert runner.perform(task)["status"] == "unverified"
     assert cache.look_up(task) is None
 
 
@@ -101,11 +101,11 @@ def test_the_key_covers_all_data_behind_links():
 
 
 def test_an_output_that_another_run_replaced_at_once_is_not_recorded(monkeypatch):
-    def optimize_model(*arguments, real=worker.optimize_model):
+    def optimize_model(*arguments, real=runner.optimize_model):
         job = real(*arguments)
         save(parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), "out/m.onnx")
         return job
 
-    monkeypatch.setattr(worker, "optimize_model", optimize_model)
-    assert worker.perform(task_for())["exit_status"] == 0
+    monkeypatch.setattr(runner, "optimize_model", optimize_model)
+    assert runner.perform(task_for())["exit_status"] == 0
     assert cache.look_up(task_for()) is None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxfold.batch import process
+from onnxfold.batch import runner
 from tests.commands import ENVIRONMENT, PROGRAM, ROOT, cli, files_under, reported, wait_until
 
 MISBEHAVING = ["optimize", "zoo", "-o", "out", "--no-verify", "--enable", "misbehave"]
@@ -22,7 +22,7 @@ def test_a_broken_file_stops_nothing_and_a_second_run_does_nothing(zoo, monkeypa
     assert [model["status"] for model in models] == ["verified", "verified", "error"]
     assert list(files_under("out")) == ["0/Relu.onnx", "1/Abs.onnx"]
 
-    monkeypatch.setattr(process.Worker, "run", lambda self, task: pytest.fail(f"ran {task.source}"))
+    monkeypatch.setattr(runner.Runner, "run", lambda self, task: pytest.fail(f"ran {task.source}"))
     second, again = reported("optimize", "zoo", "-o", "out")
     assert second.status == 3 and second.err == first.err.splitlines(keepends=True)[-1]
     assert again == [model | {"cached": True} for model in models]
@@ -59,9 +59,9 @@ def test_a_crash_costs_one_model(zoo, plugin):
 
 def test_a_hang_costs_one_model(zoo, plugin, monkeypatch):
     zoo("Sin", "Relu")
-    run = process.Worker.run  # Only the model that hangs gets a limit, as the machine may be slow.
+    run = runner.Runner.run  # Only the model that hangs gets a limit, as the machine may be slow.
     monkeypatch.setattr(
-        process.Worker,
+        runner.Runner,
         "run",
         lambda self, task: run(self, task._replace(timeout=600) if "Relu" in task.source.name else task),
     )

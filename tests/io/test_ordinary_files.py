@@ -16,11 +16,11 @@ from tests.io.models import contents, copy_model, normalized, save, save_externa
 FEED = {"x": np.linspace(-1, 1, 5000, dtype=np.float32), "flag": np.array(True)}
 
 
-def run(model, config=()):
+def run(model, folder=None):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    for key in config:
-        options.add_session_config_entry(key, config[key])
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, FEED)[0]
 
 
@@ -102,10 +102,10 @@ def test_each_way_of_saving_loads_and_runs(tmp_path, saver):
 
 def test_the_stand_in_points_into_the_model_file(tmp_path):
     proto = models.runnable()
-    stand_in, config = weightless_proto(save(proto, tmp_path / "m.onnx"))
+    stand_in, folder = weightless_proto(save(proto, tmp_path / "m.onnx"))
     external = {t.name for t in models.tensors_in(stand_in) if t.external_data}
     assert external == {"w", "typed", "c", "yes_c", "yes_w", "no_c", "no_w"}
-    assert list(config.values()) == [os.path.realpath(tmp_path)]
+    assert folder == os.path.realpath(tmp_path)
 
 
 def test_the_stand_in_keeps_inline_what_cannot_be_mapped(tmp_path):
@@ -113,7 +113,7 @@ def test_the_stand_in_keeps_inline_what_cannot_be_mapped(tmp_path):
     proto = models.model_of(
         [], [sizes, models.typed_tensor(onnx.TensorProto.INT8, 30_000), models.floats("w")]
     )
-    assert weightless_proto(save(proto, tmp_path / "m.onnx")) == (proto, {})
+    assert weightless_proto(save(proto, tmp_path / "m.onnx")) == (proto, None)
 
 
 def test_relative_paths_outlast_a_change_of_folder(tmp_path, monkeypatch):
@@ -168,8 +168,8 @@ def test_weights_outside_the_folder_need_the_flag(tmp_path, escape):
             read(source)
     output = copy_model(source, tmp_path / "out.onnx", allow_outside_weights=True)
     assert contents(output) == normalized(models.adder())
-    stand_in, config = weightless_proto(source, allow_outside_weights=True)
-    assert normalized(stand_in, tmp_path.joinpath(*config.values())) == normalized(models.adder())
+    stand_in, folder = weightless_proto(source, allow_outside_weights=True)
+    assert normalized(stand_in, tmp_path / (folder or "")) == normalized(models.adder())
 
 
 TEXT = """<ir_version: 8, opset_import: ["": 17]>

@@ -6,11 +6,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification import EQUAL, CheckOptions, InterfaceEdits
 from onnxfold.verification.checker import Checker
 from onnxfold.verification.messages import CheckSetup
 from onnxfold.verification.reference import Reference
-from onnxfold.verification.runtime import Runtime
+
+ENDLESS = """(float[2] x) => (float[2] y) <bool yes = {1}> {
+    y = Loop("", yes, x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
+        on = Identity(go)  w = Sin(v) }> }"""
 
 
 def saved(model, folder, name="a.onnx"):
@@ -37,4 +41,4 @@ def feeds(model, *, edits=None, **options):
         setup = CheckSetup(
             saved(model, folder), CheckOptions(**options), edits or InterfaceEdits(), EQUAL, True
         )
-        return [case.feed for case in Reference(setup, Runtime(setup.options)).cases]
+        return [case.feed for case in Reference(setup, OnnxRuntime()).cases]

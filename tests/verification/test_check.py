@@ -13,14 +13,11 @@ import pytest
 from onnxfold.errors import InternalError, ModelError, OptionError
 from onnxfold.verification import Check, CheckOptions, Verdict
 from onnxfold.verification.messages import IfLost
-from onnxfold.verification.process import WorkerLostError
+from onnxfold.worker import WorkerLostError
 from tests.support import parse
-from tests.verification.helpers import saved
+from tests.verification.helpers import ENDLESS, saved
 
 MODEL = "(float[N] x) => (float[N] y) <float k = {1000}> { big = Mul(x, k)  y = OP(big) }"
-ENDLESS = """(float[2] x) => (float[2] y) <bool yes = {1}> {
-    y = Loop("", yes, x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] w) {
-        on = Identity(go)  w = Sin(v) }> }"""
 
 
 @pytest.fixture
@@ -114,16 +111,17 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
     setups = []
 
     class CrashingWorker:
-        def __init__(self, setup):
+        def __init__(self, factory, setup, *_):
             setups.append(setup)
 
-        def ask(self, request):
-            raise WorkerLostError("onnxruntime crashed", note, crashed=True)
+        def ask(self, *call, seconds, on_note=id):
+            on_note(note)
+            raise WorkerLostError("the runtime crashed", "SIGSEGV")
 
         def close(self):
             pass
 
-    monkeypatch.setattr("onnxfold.verification.check.WorkerProcess", CrashingWorker)
+    monkeypatch.setattr("onnxfold.verification.check.Worker", CrashingWorker)
     with Check(source) as check:
         result = check.compare(source)
     assert result.status == status and "crashed" in result.reason
@@ -134,10 +132,10 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
 
 def planted(monkeypatch, code):
     """Run this code in each worker before it starts."""
-    from onnxfold.verification import process
+    from onnxfold import worker
 
-    start = "from onnxfold.verification.worker"
-    monkeypatch.setattr(process, "_BOOTSTRAP", process._BOOTSTRAP.replace(start, f"exec({code!r}); {start}"))
+    start = "from onnxfold.worker"
+    monkeypatch.setattr(worker, "_BOOTSTRAP", worker._BOOTSTRAP.replace(start, f"exec({code!r}); {start}"))
 
 
 def test_a_bug_in_the_check_is_an_internal_error_with_its_traceback(source, monkeypatch):
@@ -151,7 +149,7 @@ def test_a_bug_in_the_check_is_an_internal_error_with_its_traceback(source, monk
 
 
 CRASH_ON_EMPTY = """import os
-from onnxfold.verification.runtime import Session
+from onnxfold.verification.probes.model import ProbeSession as Session
 run = Session.run
 Session.run = lambda self, feed, *rest: run(self, feed, *rest) if feed["x"].size else os._exit(9)"""
 

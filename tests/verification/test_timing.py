@@ -1,6 +1,15 @@
+from types import SimpleNamespace
+
+import pytest
+
+from onnxfold.errors import OptionError
 from onnxfold.report.formats.terminal import render
 from onnxfold.report.timings import timing_blocks
-from onnxfold.verification.timing import _take_turns, spread
+from onnxfold.runtimes import Capabilities
+from onnxfold.verification import CheckOptions
+from onnxfold.verification.timing import Stopwatch, TimingOptions, _take_turns, spread
+from tests.support import parse
+from tests.verification.helpers import saved
 
 
 def test_models_take_turns_and_alternate_who_is_first():
@@ -8,6 +17,19 @@ def test_models_take_turns_and_alternate_who_is_first():
     times = _take_turns([lambda: order.append("a"), lambda: order.append("b")], lambda done, _: done == 3)
     assert "".join(order) == "abbaab"
     assert list(map(len, times)) == [3, 3]
+
+
+def test_a_runtime_that_only_runs_files_can_be_timed(tmp_path):
+    path, feeds = saved(parse("(float x) => (float y) { y = Neg(x) }"), tmp_path), []
+    session = SimpleNamespace(inputs=["x"], run=lambda feed, names: feeds.append(feed))
+    runtime = SimpleNamespace(
+        name="abacus", version="1", provider="beads", capabilities=Capabilities(), load=lambda *_: session
+    )
+    stopwatch = Stopwatch(runtime, CheckOptions(), lambda _: None)
+    result = stopwatch.time([path], {"x": 1, "label": 2}, TimingOptions(runs=3))
+    assert (result["abacus"], result["models"][0]["run"]["count"], feeds[-1]) == ("1", 3, {"x": 1})
+    with pytest.raises(OptionError, match="abacus has no optimization level 'none'"):
+        stopwatch.time([path], {"x": 1}, TimingOptions(level="none"))
 
 
 def test_spread():

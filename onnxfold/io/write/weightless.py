@@ -17,16 +17,15 @@ from onnxfold.io.read.utf8_names import is_utf8
 from onnxfold.io.read.weight_files import WeightFiles
 from onnxfold.ir.tensor import SMALL_BYTES
 
-_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 # Small tensors are not worth a mapping each, until together they weigh this much.
 _INLINE_BUDGET = 64 * 1024 * 1024
 
 
 class Weightless(NamedTuple):
-    """`proto` is the caller's to edit. A session loads it given the entries of `session_config`."""
+    """`proto` is the caller's to edit. Its external data, if any, leads from `folder`."""
 
     proto: ModelProto
-    session_config: dict[str, str]
+    folder: str | None
 
 
 def weightless_proto(path: str | os.PathLike[str], *, allow_outside_weights: bool = False) -> Weightless:
@@ -58,12 +57,12 @@ def _can_map(tensor: FileTensor, place: Place) -> bool:
     return place is Place.MAIN_GRAPH or not (file.is_hard_linked or ".." in file.path)
 
 
-def _point_into_files(tensors: list[FileTensor]) -> dict[str, str]:
+def _point_into_files(tensors: list[FileTensor]) -> str | None:
     """onnxruntime wants locations inside one folder and without links, so take the one above them all."""
     paths = list(dict.fromkeys(Path(tensor.payload.span.file.path) for tensor in tensors))
     paths = [path for path in paths if path.anchor == paths[0].anchor]
     if not paths:
-        return {}
+        return None
     folder = os.path.commonpath([path.parent for path in paths])
     locations = {str(path): path.relative_to(folder).as_posix() for path in paths}
     for tensor in tensors:
@@ -72,4 +71,4 @@ def _point_into_files(tensors: list[FileTensor]) -> dict[str, str]:
             set_location(tensor.header, locations[file.path], offset, length)
         else:  # On another drive.
             inline(tensor)
-    return {_FOLDER_KEY: folder}
+    return folder

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from onnx import ModelProto
 
 from onnxfold.io import load_model
+from onnxfold.runtimes import RunError, RunTimeoutError, TooNewError, Values
 from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, Acceptance
-from onnxfold.verification.baseline import Baseline
 from onnxfold.verification.compare import coverage, default_session, long_sums
 from onnxfold.verification.compare.edges import EdgeComparison, Fault
 from onnxfold.verification.compare.interface import interface_faults
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose
-from onnxfold.verification.diagnose.pairing import Pairing, Tolerances
+from onnxfold.verification.diagnose.pairing import Pairing
 from onnxfold.verification.inputs import tables
 from onnxfold.verification.inputs.edge_cases import EMPTY, LEAST, SPLIT, EdgeCase
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.messages import IfLost
-from onnxfold.verification.probes.model import ModelUnderTest
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
 from onnxfold.verification.probes.ranges import first_overflow
 from onnxfold.verification.probes.stubs import NotComparableError
-from onnxfold.verification.runtime import RunError, Session, Values
-from onnxfold.verification.tolerance import Gap, is_void
+from onnxfold.verification.reference import Reference
+from onnxfold.verification.tolerance import Gap, Tolerances, is_void
 from onnxfold.verification.verdict import OutputDifference, Status, Verdict
 
 _SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
@@ -32,10 +32,10 @@ _SLOWDOWN = 100  # A candidate that times out at this many times the source's ti
 class Comparison:
     """`label` is what lines call the candidate."""
 
-    def __init__(self, baseline: Baseline, path: Path, label: str) -> None:
-        self._baseline, self._path, self._label = baseline, path, label
-        self._announce = baseline.reference.announce
-        self._setup, self._reference = baseline.setup, baseline.reference
+    def __init__(self, reference: Reference, path: Path, label: str) -> None:
+        self._reference, self._path, self._label = reference, path, label
+        self._setup, self._announce = reference.setup, reference.announce
+        self._opset_ran_as = reference.opset_ran_as
         self._cases = list(self._reference.cases)
         self._tolerances = Tolerances(self._setup.options, self._setup.foreign)
         self._worst: dict[str, tuple[Gap, float]] = {}
@@ -44,7 +44,7 @@ class Comparison:
         self._extras: list[str] = []
         self._edges: list[EdgeCase] = []
 
-    def verdict(self, proto: ModelProto, config: Mapping[str, str]) -> Verdict:
+    def verdict(self, proto: ModelProto, folder: str | None) -> Verdict:
         reference = self._reference
         graphs = (reference.proto.graph, proto.graph)
         for words in interface_faults(
@@ -59,7 +59,7 @@ class Comparison:
                 reference.stubs.apply(proto.graph)
         except NotComparableError as error:
             return self._concluded("mismatch", f"{self._label} cannot be run: {error}")
-        candidate = reference.under_test(proto, config)
+        candidate = reference.under_test(proto, folder)
         returned = {info.name for info in proto.graph.output}
         self._outputs = [name for name in reference.outputs if name in returned]
         lost = [name for name in reference.outputs if name not in returned]
@@ -69,11 +69,12 @@ class Comparison:
         try:
             with reference.risking(IfLost(blames_candidate=True)):
                 session = candidate.session()
+            self._opset_ran_as = session.opset_ran_as or reference.opset_ran_as
             suspects = self._compare_outputs(session)
         except RunError as error:
             slowest = max(case.seconds for case in self._cases)
-            is_stuck = "finish" in error.cause and _SLOWDOWN * slowest < reference.run_seconds
-            is_too_new = self._baseline.runtime.opset_ran_as is not None and error.node is None
+            is_stuck = isinstance(error, RunTimeoutError) and _SLOWDOWN * slowest < reference.run_seconds
+            is_too_new = isinstance(error, TooNewError)
             status: Status = "mismatch" if is_stuck or not (error.exhausted or is_too_new) else "unverified"
             verdict = self._concluded(status, f"{self._label} does not run where the other does: {error}")
             return verdict._replace(cut_short=status == "unverified" and error.exhausted)
@@ -87,7 +88,7 @@ class Comparison:
             return self._concluded("mismatch", fault.reason, fault.tensor)
         return self._agreement(bool(suspects))
 
-    def _edge_fault(self, candidate: ModelUnderTest, session: Session, is_chaotic: bool) -> Fault | None:
+    def _edge_fault(self, candidate: ModelUnderTest, session: ProbeSession, is_chaotic: bool) -> Fault | None:
         reference, tolerances = self._reference, self._tolerances
         edges = EdgeComparison(reference, candidate, self._outputs, tolerances, self._label)
         fault = edges.first_fault(session, is_chaotic)
@@ -132,7 +133,7 @@ class Comparison:
         )
         return next((policy for policy in (FLOAT16, BFLOAT16) if ours < theirs == policy.rounding), EQUAL)
 
-    def _compare_outputs(self, session: Session) -> list[Case]:
+    def _compare_outputs(self, session: ProbeSession) -> list[Case]:
         """Run the candidate as it is, and return the cases in which outputs differ."""
         self._announce(IfLost(blames_candidate=True))
         seconds = self._reference.run_seconds
@@ -178,11 +179,11 @@ class Comparison:
         differing = {id(case) for case in suspects}
         if suspects:
             self._announce(IfLost(verdict=self._concluded("mismatch", self._output_difference())))
-        blind = [case for case in self._baseline.blind if id(case) not in differing]
+        blind = [case for case in self._reference.blind if id(case) not in differing]
         for case in [*suspects, *blind]:
             try:
                 diagnosis = diagnose(
-                    Pairing(self._baseline.trace(case), candidate, self._outputs, self._tolerances)
+                    Pairing(self._reference.trace(case), candidate, self._outputs, self._tolerances)
                 )
             except RunError as error:
                 if id(case) in differing:
@@ -219,7 +220,7 @@ class Comparison:
         return not self._reference.source.random_nodes and rounding < FLOAT16.rounding
 
     def _overflow(self, candidate: ModelUnderTest) -> tuple[str, str] | None:
-        found = (first_overflow(candidate, case.feed, self._baseline.ranges) for case in self._cases[:2])
+        found = (first_overflow(candidate, case.feed, self._reference.ranges) for case in self._cases[:2])
         return next(filter(None, found), None)
 
     def _mismatch(self, diagnosis: Diagnosis, outputs_differ: bool) -> Verdict:
@@ -237,7 +238,7 @@ class Comparison:
         return f"the output {name!r} has {self._worst[name][0]}"
 
     def _agreement(self, outputs_differ: bool) -> Verdict:
-        blind = bool(self._baseline.blind)
+        blind = bool(self._reference.blind)
         if operators := self._reference.stubs.operators:
             count = coverage.counted(len(self._outputs), "tensor")
             return self._concluded(
@@ -275,7 +276,7 @@ class Comparison:
                 "unverified",
                 f"onnxruntime cannot run {lacking} here, and the graph around it changed",
             )
-        covered = list(coverage.covered(reference, self._cases, self._baseline.runtime.provider))
+        covered = list(coverage.covered(reference, self._cases, self._reference.runtime.provider))
         covered += self._extras
         if inner := max((diagnosis.compared for diagnosis in self._diagnoses), default=0):
             covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
@@ -284,7 +285,7 @@ class Comparison:
         if self._tolerances.acceptance.rounding:
             covered.append("half precision: judged at its tolerance, with inner tensors checked for overflow")
         outputs = tuple(OutputDifference(name, gap.peak, limit) for name, (gap, limit) in self._worst.items())
-        if opset := self._baseline.runtime.opset_ran_as:
+        if opset := self._opset_ran_as:
             self._gaps_in_cover.append(
                 f"what is new after opset {opset}, the newest that this onnxruntime knows"
             )

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.compare.edges import Fault
-from onnxfold.verification.diagnose.pairing import Tolerances
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.messages import IfLost
-from onnxfold.verification.probes.model import ModelUnderTest
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
 from onnxfold.verification.reference import Reference
-from onnxfold.verification.runtime import RunError, Session, Values
+from onnxfold.verification.tolerance import Tolerances
 
 KIND = "default session options"
 _SOURCE = f"{KIND} on the source"
@@ -42,7 +42,7 @@ class DefaultSession:
             return Fault(f"with {KIND}, {self._label} crashes onnxruntime") if crashed else None
         with self._reference.risking(IfLost(trying=KIND)):
             try:
-                session = self._candidate.default_session()
+                session = self._candidate.session(level="all")
             except RunError as error:
                 if error.exhausted or self._source is None:
                     return None
@@ -52,7 +52,7 @@ class DefaultSession:
                     return fault._replace(reason=f"with {KIND}{words}, {fault.reason}")
         return None
 
-    def _fault_on(self, case: Case, session: Session, is_chaotic: bool) -> Fault | None:
+    def _fault_on(self, case: Case, session: ProbeSession, is_chaotic: bool) -> Fault | None:
         try:
             got = session.run(case.feed, self._outputs, self._reference.run_seconds)
         except RunError as error:
@@ -75,10 +75,10 @@ class DefaultSession:
         return None
 
     @cached_property
-    def _source(self) -> Session | None:
+    def _source(self) -> ProbeSession | None:
         try:
             with self._reference.risking(IfLost(trying=_SOURCE)):
-                return self._reference.source.default_session()
+                return self._reference.source.session(level="all")
         except RunError:
             return None
 

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxfold.runtimes import BufferReuseError, RunError, Values
 from onnxfold.verification.compare.heads import Heads
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose, diagnose_extremes
-from onnxfold.verification.diagnose.pairing import Pairing, Tolerances, Trace
+from onnxfold.verification.diagnose.pairing import Pairing, Trace
 from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, SPLIT, EdgeCase
 from onnxfold.verification.messages import IfLost
 from onnxfold.verification.probes.flow import HEAD_DEPTH
-from onnxfold.verification.probes.model import ModelUnderTest
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
 from onnxfold.verification.reference import Reference
-from onnxfold.verification.runtime import RunError, Session, Values
-from onnxfold.verification.tolerance import is_float
+from onnxfold.verification.tolerance import Tolerances, is_float
 
 
 class Fault(NamedTuple):
@@ -45,7 +45,7 @@ class EdgeComparison:
         self.covered: dict[str, None] = {}
         self.not_covered: dict[str, None] = {}
 
-    def first_fault(self, session: Session, is_chaotic: bool) -> Fault | None:
+    def first_fault(self, session: ProbeSession, is_chaotic: bool) -> Fault | None:
         """`is_chaotic`: the model is known to magnify rounding, so each run would need a diagnosis."""
         self._is_chaotic = is_chaotic
         edges = self._reference.edge_cases
@@ -68,7 +68,7 @@ class EdgeComparison:
             return None
         return Fault(f"{self._label} does not run where the other does: {error}")
 
-    def _on_whole(self, edge: EdgeCase, session: Session) -> Fault | None:
+    def _on_whole(self, edge: EdgeCase, session: ProbeSession) -> Fault | None:
         assert edge.case is not None
         reference = self._reference
         with reference.risking(IfLost(blames_candidate=True, trying=edge.kind)):
@@ -162,7 +162,7 @@ def is_known_limit(edge: EdgeCase, error: RunError, tolerances: Tolerances) -> b
     if edge.kind == EMPTY:
         return error.operator == "Attention"
     # It plans the buffers of its own float16 casts by the names of dims.
-    return edge.kind == SPLIT and bool(tolerances.acceptance.rounding) and "re-use buffer" in error.cause
+    return edge.kind == SPLIT and bool(tolerances.acceptance.rounding) and isinstance(error, BufferReuseError)
 
 
 def _lost_numbers(want: Values, got: Values) -> Fault | None:

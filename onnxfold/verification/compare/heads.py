@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from onnxfold.verification.diagnose.pairing import Tolerances
-from onnxfold.verification.probes.model import ModelUnderTest
-from onnxfold.verification.runtime import Session, Values
+from onnxfold.runtimes import Values
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
+from onnxfold.verification.tolerance import Tolerances
 
 
 class Heads:
@@ -40,5 +40,5 @@ class Heads:
         self.source, self.candidate = source.up_to(self.outputs), candidate.up_to(self.outputs)
 
     @cached_property
-    def sessions(self) -> tuple[Session, Session]:
+    def sessions(self) -> tuple[ProbeSession, ProbeSession]:
         return self.source.session(), self.candidate.session()

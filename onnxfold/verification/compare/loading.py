@@ -5,25 +5,27 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxfold.io import weightless_proto
+from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, TooNewError
 from onnxfold.verification.messages import CheckSetup
-from onnxfold.verification.runtime import DEFAULT_OPTIONS, RunError, Runtime
+
+_LEVELS: dict[Level, str] = {"none": "", "all": " with default session options"}
 
 
 def load_fault(setup: CheckSetup, runtime: Runtime, candidate: Path) -> str | None:
     """Return words that follow the candidate's name, if it fails to load where the source loads."""
 
-    def failure(path: Path, extra: dict[str, str]) -> RunError | None:
-        proto, config = weightless_proto(path, allow_outside_weights=setup.options.allow_outside_weights)
+    def failure(path: Path, level: Level) -> RunError | None:
+        proto, folder = weightless_proto(path, allow_outside_weights=setup.options.allow_outside_weights)
+        model = proto if runtime.capabilities.protos else path
         try:
-            runtime.load(proto, {**config, **extra})
+            runtime.load(model, LoadOptions(level, weights=folder, any_opset=True))
         except RunError as error:
             return error
         return None
 
-    for extra, words in (({}, ""), ({DEFAULT_OPTIONS: "1"}, " with default session options")):
-        if error := failure(candidate, extra):
-            # An opset that is newer than onnxruntime is the user's choice, and says nothing of the model.
-            if error.exhausted or runtime.opset_ran_as is not None or failure(setup.source, extra):
+    for level, words in _LEVELS.items():
+        if level in runtime.capabilities.levels and (error := failure(candidate, level)):
+            if error.exhausted or isinstance(error, TooNewError) or failure(setup.source, level):
                 return None
             return f"does not load{words}, though the other does: {error}"
     return None

@@ -5,15 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
+from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.compare.edges import Fault
 from onnxfold.verification.compare.heads import Heads
-from onnxfold.verification.diagnose.pairing import Tolerances
 from onnxfold.verification.inputs.feeds import FeedSpec
 from onnxfold.verification.inputs.search import Search
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.model import ModelUnderTest
-from onnxfold.verification.runtime import RunError, Values
-from onnxfold.verification.tolerance import is_float
+from onnxfold.verification.tolerance import Tolerances, is_float
 
 KIND = "a sum of millions of terms"
 _TERMS = 1 << 22

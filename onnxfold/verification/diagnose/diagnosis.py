@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from onnxfold.ir import Array, dtypes
+from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.diagnose.pairing import Pairing
 from onnxfold.verification.diagnose.perturbation import allowance, is_exact, perturb
 from onnxfold.verification.diagnose.regions import RegionComparison
 from onnxfold.verification.probes import taps
-from onnxfold.verification.runtime import RunError, Values
 from onnxfold.verification.tolerance import Gap, is_float, is_void, largest_finite
 from onnxfold.verification.verdict import Status
 

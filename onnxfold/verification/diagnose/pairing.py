@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from onnxfold.runtimes import Values
 from onnxfold.verification.probes.model import ModelUnderTest
-from onnxfold.verification.runtime import Values
 from onnxfold.verification.tolerance import Gap, Tolerance, Tolerances
 
 _MOST_GUESSES = 8

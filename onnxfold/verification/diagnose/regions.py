@@ -10,10 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from onnxfold.ir import Array, dtypes
+from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.diagnose.pairing import Pairing
 from onnxfold.verification.diagnose.perturbation import allowance, perturb
 from onnxfold.verification.probes import taps
-from onnxfold.verification.runtime import RunError, Values
 from onnxfold.verification.tolerance import Gap
 
 _DRAWS = 2

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from onnxfold.runtimes import Values
 from onnxfold.verification.inputs.feeds import FeedSpec, FloatStyle, takes_edge_values
 from onnxfold.verification.inputs.search import Case, Search
 from onnxfold.verification.probes.flow import HEAD_DEPTH, Flow
-from onnxfold.verification.runtime import Values
 
 EMPTY, SPLIT, LEAST, LONG = "an empty batch", "unequal dims of one name", "least sizes", "a long axis"
 _VALUES: dict[FloatStyle, str] = {

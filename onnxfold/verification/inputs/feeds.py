@@ -6,36 +6,24 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from onnx import TypeProto
 
 from onnxfold.ir import Array, dtypes
+from onnxfold.runtimes import Values
 from onnxfold.verification.inputs.signature import InputInfo, Signature, Sizes
-from onnxfold.verification.runtime import Values
 
-FloatStyle = Literal[
-    "normal",
-    "positive",
-    "negative",
-    "small",
-    "wide",
-    "zeros",
-    "above one",
-    "whole",
-    "bounds",
-    "signs",
-    "flat",
-    "offset",
-]
+EdgeStyle = Literal["whole", "bounds", "signs", "flat", "offset"]
+FloatStyle = Literal["normal", "positive", "negative", "small", "wide", "zeros", "above one"] | EdgeStyle
 IntStyle = Literal["by role", "small", "ones", "zeros"]
 Shape = tuple[int, ...]
 
 _WORDS = ("the", "quick", "Brown", "fox", "a", "of", "état", "12", "")
 _OPEN_SIZES = (3, 4, 5, 6, 2)  # For an input of unknown rank.
 _FEW = 4  # An input this small is a setting, such as a speed, rather than data.
-_EDGE_STYLES = ("whole", "bounds", "signs", "flat", "offset")
+_EDGE_STYLES = get_args(EdgeStyle)
 _FLAT = 1024.0  # A power of two, whose sums and squares are exact.
 _OFFSET = 1000.0
 
@@ -49,9 +37,7 @@ class FeedSpec:
     sums: bool = True  # Sizes that look like sums of others are.
     rank: int = 2  # Of inputs whose rank is unknown.
     length_axis: int = 0  # Which of the likely axes a length measures.
-    choices: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # Inputs filled with one value, or cycling a list.
+    choices: Mapping[str, Any] = field(default_factory=dict)  # Inputs filled with one value, or a cycle.
     dims: Mapping[tuple[str, int], int] = field(default_factory=dict)  # Single dims that leave their size.
 
 

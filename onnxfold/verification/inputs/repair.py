@@ -1,52 +1,30 @@
-"""Learn from a failed run: the numbers in its message suggest sizes that may work."""
+"""Learn from a failed run: the sizes that its error quotes suggest sizes that may work."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnxfold.ir import Node, dtypes
+from onnxfold.runtimes import BadValueError, RunError
 from onnxfold.verification.inputs.feeds import FeedSpec
 from onnxfold.verification.inputs.roles import small_constant, stated_shape
 from onnxfold.verification.inputs.signature import Signature
 
-_COMMON_SIZES = (
-    16,
-    32,
-    64,
-    128,
-    224,
-    256,
-    512,
-    28,
-    48,
-    96,
-    112,
-    160,
-    192,
-    299,
-    320,
-    384,
-    416,
-    448,
-    640,
-    1024,
-)
+_COMMON_SIZES = (16, 32, 64, 128, 224, 256, 512, 28, 48, 96, 112, 160, 192, 299, 320, 384, 416, 448, 640)
 _SIGNAL_SIZES = (2048, 4096, 16000, 48000)
 _LARGEST = {"batch": 512, "past": 4096, "plain": 4096, "spatial": 1 << 19}
 _MOST_NUMBERS = 10
 _MOST_CHANGES = 2000  # Far more than are ever tried. Each costs time for every dim of the model.
 
 
-def repairs(signature: Signature, spec: FeedSpec, cause: str, node: Node | None) -> Iterator[FeedSpec]:
+def repairs(signature: Signature, spec: FeedSpec, error: RunError, node: Node | None) -> Iterator[FeedSpec]:
     """Yield changes to a spec that failed at `node`, the likeliest first."""
     keys = [key for key in signature.free if not (spec.sums and signature.sizes[key].terms)]
-    numbers = _numbers(cause, node)
-    about_values = re.search(r"(?i)\bind(ex|ices)|bounds|out of range|seq(uence)?_?len|zero", cause)
+    numbers = _numbers(error.sizes, node)
     changes = [
         change
         for change in itertools.islice(_size_changes(signature, spec, keys, numbers), _MOST_CHANGES)
@@ -55,7 +33,7 @@ def repairs(signature: Signature, spec: FeedSpec, cause: str, node: Node | None)
     # Large batches and images are slow to try, and rarely what is wanted.
     changes.sort(key=lambda change: _is_costly(signature, spec, change))
     sized = (replace(spec, sizes=spec.sizes | change) for change in changes)
-    if not about_values:
+    if not isinstance(error, BadValueError):
         yield from itertools.islice(sized, 12)
     yield from _value_changes(signature, spec)
     yield from itertools.islice(_single_dim_changes(signature, spec, numbers), 30)
@@ -122,7 +100,7 @@ def _size_changes(
             yield from (dict.fromkeys(inner, int(area**0.5)) for area in areas if (area**0.5).is_integer())
     yield from (dict.fromkeys(group, size) for group, size in ((inner, 12), (keys, 4), (keys, 1)))
     yield from ({key: 1} for key in keys if now[key] != 1)
-    for size in _COMMON_SIZES + (_SIGNAL_SIZES if len(spatial) == 1 else ()):
+    for size in (*_COMMON_SIZES, 1024, *(_SIGNAL_SIZES if len(spatial) == 1 else ())):
         yield dict.fromkeys(inner, size)
     for size in (*numbers, 2, 3, 4, 8, *_COMMON_SIZES[:7]):
         yield from ({key: size} for key in keys)
@@ -139,13 +117,9 @@ def _aligned(signature: Signature, spec: FeedSpec) -> dict[str, int]:
     }
 
 
-def _numbers(cause: str, node: Node | None) -> list[int]:
-    """Return the sizes in a message, then those in the failed node's constants and attributes."""
-    found = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,9}(?!\w)", cause)]
-    found += [
-        math.prod(map(int, shape.split(",")))
-        for shape in re.findall(r"\{(\d{1,9}(?:,\d{1,9})+)\}", cause)[-1:]
-    ]
+def _numbers(quoted: Sequence[int], node: Node | None) -> list[int]:
+    """Return the sizes in an error, then those in the failed node's constants and attributes."""
+    found = list(quoted)
     if node is not None and node.op in ("Split", "SplitToSequence"):  # The pieces add up to the axis.
         pieces = small_constant(node.input(1))
         found.insert(0, int(sum(node.attr("split", ()) if pieces is None else pieces.flat)))

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxfold.ir import Model, Node, dtypes
+from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.inputs.conditions import variations_for
 from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec, settings_of
 from onnxfold.verification.inputs.repair import repairs
 from onnxfold.verification.probes.branches import Branch
-from onnxfold.verification.runtime import MisfitError, RunError, Values
 from onnxfold.verification.tolerance import is_float
 
 _FIRST_ATTEMPTS = 400  # Most failed runs end at an early node.
@@ -24,6 +24,15 @@ _MOST_FLAGS = 4
 _LIGHT_ELEMENTS = 100_000
 _LIGHT_SECONDS = 0.1  # Few weights and small inputs can still mean much work.
 _QUICK_SECONDS = 0.03
+
+
+class MisfitError(RunError):
+    """A run gave an inner value that does not fit the input made of it. `fitted` dims were right."""
+
+    def __init__(self, name: str, size: int, wanted: int, fitted: int) -> None:
+        cause = f"a dim of size {size} that must be {wanted}, in the new input {name!r}"
+        super().__init__(cause, sizes=(size, wanted))
+        self.fitted = fitted
 
 
 @dataclass
@@ -155,7 +164,7 @@ class Search:
                     raise
                 depth, node = self._nodes.get(error.node or "", (-1, None))
                 depth = len(self._nodes) + error.fitted if isinstance(error, MisfitError) else depth
-                leads.setdefault(depth, (error, repairs(self.signature, current, error.cause, node)))
+                leads.setdefault(depth, (error, repairs(self.signature, current, error, node)))
                 attempts //= 4 if error.exhausted else 1
             changes = (change for depth in sorted(leads, reverse=True) for change in leads[depth][1])
             fitting = (change for change in changes if self.maker.elements(change) <= most_elements)

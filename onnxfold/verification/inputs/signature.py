@@ -15,7 +15,7 @@ from onnxfold.ir import Model, Value, dtypes
 from onnxfold.verification.inputs.bounds import bounds_of
 from onnxfold.verification.inputs.columns import Column, columns_of
 from onnxfold.verification.inputs.roles import Role, role_of
-from onnxfold.verification.runtime import FED
+from onnxfold.verification.probes.taps import FED
 
 Sizes = dict[str, int]
 _NO_NAME = ("", "?", "None", "-1")

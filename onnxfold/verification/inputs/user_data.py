@@ -12,10 +12,10 @@ from onnx import TypeProto, ValueInfoProto
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Array, dtypes
+from onnxfold.runtimes import Values
 from onnxfold.verification.inputs.data_files import DataReader, Sample
 from onnxfold.verification.inputs.signature import declared_dims, tensor_type_in
 from onnxfold.verification.options import Data, InterfaceEdits
-from onnxfold.verification.runtime import Values
 
 Inputs = Mapping[str, TypeProto]
 

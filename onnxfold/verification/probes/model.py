@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from onnx import ModelProto, NodeProto
@@ -12,33 +12,51 @@ from onnx import ModelProto, NodeProto
 from onnxfold.io import weightless_proto
 from onnxfold.ir import Model
 from onnxfold.ir.from_proto import model_from_proto
+from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, Session, Values
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.branches import Branch, BranchCounter, with_branches_inlined
 from onnxfold.verification.probes.flow import Flow
 from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, prune, rename_inside
 from onnxfold.verification.probes.randomness import is_random
-from onnxfold.verification.runtime import DEFAULT_OPTIONS, SIZES_FIRST, RunError, Runtime, Session, Values
 
 
-def read_proto(path: Path, allow_outside_weights: bool) -> tuple[ModelProto, Mapping[str, str]]:
-    """Return a model that probes can work on, and what onnxruntime needs to find its weights."""
-    proto, config = weightless_proto(path, allow_outside_weights=allow_outside_weights)
+def read_proto(path: Path, allow_outside_weights: bool) -> tuple[ModelProto, str | None]:
+    """Return a model that probes can work on, and the folder from which its weights lead."""
+    proto, folder = weightless_proto(path, allow_outside_weights=allow_outside_weights)
     hidden = [node for function in proto.functions for node in function.node]
     if any(is_random(node) or node.op_type in ("If", "Loop", "Scan") for node in hidden):
         from onnx.inliner import inline_local_functions
 
         with suppress(RuntimeError):  # onnxruntime will say what is wrong with it.
             proto = inline_local_functions(proto)
-    return proto, config
+    return proto, folder
+
+
+class ProbeSession:
+    """Takes what it needs from a feed. Random operators go on from run to run until `rewind`."""
+
+    def __init__(self, load: Callable[[], Session], is_random: bool) -> None:
+        self._load, self._is_random, self._has_drawn = load, is_random, False
+        self._session = load()
+        self.outputs, self.opset_ran_as = self._session.outputs, self._session.opset_ran_as
+
+    def rewind(self) -> None:
+        if self._has_drawn:
+            self._session, self._has_drawn = self._load(), False
+
+    def run(self, feed: Values, names: Sequence[str], seconds: float | None = None) -> Values:
+        given = {name: feed.get(name.removesuffix(taps.FED)) for name in self._session.inputs}
+        self._has_drawn = self._is_random
+        results = self._session.run({n: v for n, v in given.items() if v is not None}, names, seconds)
+        return {n: v.values() if type(v).__name__ == "SparseTensor" else v for n, v in results.items()}
 
 
 class ModelUnderTest:
     """The proto is the model's own, but for seeds, stubs and names for nameless nodes."""
 
-    def __init__(self, proto: ModelProto, config: Mapping[str, str], runtime: Runtime) -> None:
-        self.proto, self._config, self._runtime = proto, config, runtime
+    def __init__(self, proto: ModelProto, folder: str | None, runtime: Runtime) -> None:
+        self.proto, self._folder, self._runtime = proto, folder, runtime
         nodes = all_nodes(proto.graph)
-
         self.random_nodes: Sequence[NodeProto] = [node for node in nodes if is_random(node)]
         self.has_branches = any(node.op_type == "If" for node in nodes)
         self._has_counted = self.has_branches or any(node.op_type == "Loop" for node in nodes)
@@ -65,19 +83,21 @@ class ModelUnderTest:
         for graph in all_graphs(self.proto.graph):
             del graph.value_info[:]
 
-    def session(self, probe: ModelProto | None = None) -> Session:
-        return Session(self._runtime, probe or self.proto, self._config, bool(self.random_nodes))
-
-    def default_session(self) -> Session:
-        return Session(self._runtime, self.proto, {**self._config, DEFAULT_OPTIONS: "1"}, random=False)
+    def session(
+        self, probe: ModelProto | None = None, level: Level = "none", sizes_first: bool = False
+    ) -> ProbeSession:
+        options = LoadOptions(level, weights=self._folder, sizes_first=sizes_first, any_opset=True)
+        return ProbeSession(
+            partial(self._runtime.load, probe or self.proto, options), bool(self.random_nodes)
+        )
 
     def up_to(self, names: Sequence[str]) -> ModelUnderTest:
         """Return the part of the model that computes these tensors."""
         proto = taps.exposing(self.proto, names)
         prune(proto.graph)
-        return ModelUnderTest(proto, self._config, self._runtime)
+        return ModelUnderTest(proto, self._folder, self._runtime)
 
-    def counting_session(self) -> tuple[Session, BranchCounter]:
+    def counting_session(self) -> tuple[ProbeSession, BranchCounter]:
         """Return a session that also says which branches it takes."""
         probe = copy_of(self.proto) if self._has_counted else ModelProto()
         counter = BranchCounter(probe.graph)
@@ -91,31 +111,30 @@ class ModelUnderTest:
         session, counter = self.counting_session()
         counts = session.run(feed, [counter.counts])[counter.counts] if counter.counts else ()
         flat = with_branches_inlined(self.proto, branches_taken(counter, counts))
-        return ModelUnderTest(flat, self._config, self._runtime)
+        return ModelUnderTest(flat, self._folder, self._runtime)
 
     def renamed(self, names: Mapping[str, str]) -> ModelUnderTest:
         """Return the model with tensors renamed. Any that bore one of the new names makes way."""
         proto = copy_of(self.proto)
         rename_inside(proto.graph, {new: f"{new} (other)" for new in names.values()} | dict(names))
-        return ModelUnderTest(proto, self._config, self._runtime)
+        return ModelUnderTest(proto, self._folder, self._runtime)
 
     def fetch(self, feed: Values, names: Sequence[str]) -> Values:
         """Return these tensors, but for those of a type that numpy lacks."""
         if not names:  # onnxruntime loads no model without outputs.
             return {}
         session = self.session(taps.exposing(self.proto, names))
-        return session.run(feed, [name for name in dict.fromkeys(names) if session.can_fetch(name)])
+        return session.run(feed, [name for name in dict.fromkeys(names) if name in session.outputs])
 
     def sizes(self, feed: Values, names: Sequence[str]) -> dict[str, int]:
         """Count the elements of these tensors, without holding them all at once."""
         if not names:
             return {}
-        config = {**self._config, SIZES_FIRST: "1"}
         try:
-            session = Session(self._runtime, taps.measuring(self.proto, names), config, random=False)
+            session = self.session(taps.measuring(self.proto, names), sizes_first=True)
         except RunError:  # Size has no kernel for the rarer types.
-            names = list(filter(self.session(taps.exposing(self.proto, names)).can_fetch, names))
-            session = Session(self._runtime, taps.measuring(self.proto, names), config, random=False)
+            names = list(self.session(taps.exposing(self.proto, names)).outputs)
+            session = self.session(taps.measuring(self.proto, names), sizes_first=True)
         counts = session.run(feed, [name + taps.SIZE for name in names])
         return {name: int(counts[name + taps.SIZE]) for name in names}
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 
 from onnxfold.ir import Array
+from onnxfold.runtimes import Values
 from onnxfold.verification.probes.model import ModelUnderTest
-from onnxfold.verification.runtime import Values
 from onnxfold.verification.tolerance import is_float, largest_finite
 
 _LARGEST_HALF = 65504.0
@@ -33,11 +34,13 @@ def float_tensors(model: ModelUnderTest, feed: Values) -> Iterator[tuple[str, Ar
         yield from ((name, value) for name, value in flat.fetch(feed, batch).items() if is_float(value))
 
 
-def ranges_on(model: ModelUnderTest, feed: Values) -> dict[str, float]:
+def ranges_on(model: ModelUnderTest, feeds: Iterable[Values]) -> dict[str, float]:
     """Return the largest finite magnitude of each float tensor."""
-    tensors = [(name, value) for name, value in feed.items() if is_float(value)]
-    ranges = {name: largest_finite(value) for name, value in tensors}
-    ranges.update((name, largest_finite(value)) for name, value in float_tensors(model, feed))
+    ranges: dict[str, float] = {}
+    for feed in feeds:
+        for name, value in chain(feed.items(), float_tensors(model, feed)):
+            if is_float(value):
+                ranges[name] = max(largest_finite(value), ranges.get(name, 0.0))
     return ranges
 
 

@@ -5,7 +5,6 @@ The inputs of such a node become outputs. Its outputs get generated values, or i
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -21,18 +20,6 @@ from onnxfold.verification.probes.protos import (
     prune,
     set_outputs,
 )
-from onnxfold.verification.runtime import RunError
-
-_LACKING = re.compile(
-    r"(?:No Op registered for (\S+) with|Fatal error: \S*?:?([^\s:]+)\(-?\d+\) is not a registered"
-    r"|(?:Could not find an implementation|Failed to find kernel) for (\S+?)\(\d+\))"
-)
-
-
-def lacking_operator(error: RunError) -> str | None:
-    """Return the operator that a failure to load blames."""
-    match = _LACKING.search(error.raw)
-    return next(filter(None, match.groups())) if match else None
 
 
 class NotComparableError(Exception):

@@ -8,12 +8,12 @@ from onnx import GraphProto, ModelProto, TensorProto, TypeProto, helper
 
 from onnxfold.ir import dtypes
 from onnxfold.verification.probes.protos import add_node, copy_of, prune, rename_results, set_outputs
-from onnxfold.verification.runtime import FED
 
 # What a node computes, where its readers get something else under the plain name.
 OWN = " (own)"
 SIZE = " (size)"
 STEP = " (step)"
+FED = " (fed)"  # An input named `x` plus this suffix is fed with the value of `x`.
 _NUMPY_TYPES = (dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL, dtypes.STRING}) - {dtypes.BFLOAT16}
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxfold.verification import FLOAT16, runtime
-from onnxfold.verification.runtime import DEFAULT_OPTIONS, RunError
+from onnxfold.runtimes import RunError
+from onnxfold.runtimes.ort import OnnxRuntime
+from onnxfold.verification import FLOAT16
 from tests.support import normal, parse
 from tests.verification.helpers import status, verdict
 
@@ -28,14 +29,14 @@ def optimizer_fault(monkeypatch):
     """Stand in for faults of onnxruntime's optimizer, which come and go with its versions."""
 
     def plant(on_sign):
-        load = runtime.Runtime.load
+        load = OnnxRuntime.load
 
-        def faulty(self, proto, config):
-            if DEFAULT_OPTIONS in config and any(node.op_type == "Sign" for node in proto.graph.node):
+        def faulty(self, proto, options):
+            if options.level == "all" and any(node.op_type == "Sign" for node in proto.graph.node):
                 proto = on_sign(proto)
-            return load(self, proto, config)
+            return load(self, proto, options)
 
-        monkeypatch.setattr(runtime.Runtime, "load", faulty)
+        monkeypatch.setattr(OnnxRuntime, "load", faulty)
 
     return plant
 
