@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from google.protobuf.message import EncodeError
-from onnx import GraphProto, ModelProto, checker, shape_inference
+from onnx import GraphProto, ModelProto, TensorProto, checker, shape_inference
 
 from onnxfold.ir.model import walk_protos
 from onnxfold.ir.value_types import Sizes, sizes_in
@@ -28,14 +28,22 @@ class SourceView:
         return True
 
     @cached_property
+    def _inferred(self) -> list[GraphProto]:
+        try:
+            return list(_graphs(shape_inference.infer_shapes(self._source).graph))
+        except _REFUSALS:
+            return []
+
+    @cached_property
+    def float16(self) -> set[str]:
+        infos = [info for graph in self._inferred for info in (*graph.value_info, *graph.output)]
+        return {info.name for info in infos if info.type.tensor_type.elem_type == TensorProto.FLOAT16}
+
+    @cached_property
     def sizes(self) -> dict[str, Sizes]:
         """The sizes by value name. A name that several bodies use for different shapes has none."""
-        try:
-            inferred = shape_inference.infer_shapes(self._source)
-        except _REFUSALS:
-            return {}
         found: dict[str, Sizes] = {}
-        for graph in _graphs(inferred.graph):
+        for graph in self._inferred:
             own = {info.name: sizes_in(info.type) for info in (*graph.input, *graph.output)}
             for info in graph.value_info:
                 own[info.name] = sizes_in(info.type) or own.get(info.name, sizes_in(info.type))

@@ -36,15 +36,15 @@ class DimNames:
         # onnx marks unknown sizes so, and runtimes that solve for names, such as tract, pass over them.
         self._unused: Iterator[str] = (name for n in count() if (name := f"unk__{n}") not in meanings)
         self._names: dict[Dim, str] = {}
-        misleading = {
+        self.misleading = {
             value for name, values in bearers.items() if len(meanings[name]) > 1 for value in values
         }
         # In opset 10, onnx leaves an axis its name however a Slice cuts it.
         cuts = {
             node.output for graph in graphs for node in graph if node.op == "Slice" and node.version == 10
         }
-        misleading.update(value for value in cuts if value.shape is None or value.is_output)
-        self.needed = cuts | _first_described(graphs, misleading) if misleading else cuts
+        self.misleading.update(value for value in cuts if value.shape is None or value.is_output)
+        self.needed = cuts | _first_described(graphs, self.misleading) if self.misleading else cuts
 
     def name(self, dim: Dim) -> str:
         if dim not in self._names:
@@ -53,7 +53,7 @@ class DimNames:
 
 
 def _first_described(graphs: Sequence[Graph], misleading: set[Value]) -> set[Value]:
-    """Return the values that a misleading name reaches. It passes those whose shape is not written."""
+    """Return the values that a misleading name reaches. Those that pass it on join `misleading`."""
     reached: set[Value] = set()
     for graph in graphs:
         if graph.owner is not None:

@@ -1,4 +1,4 @@
-"""Keep apart the neighbours that the runtime fuses wrongly on loading, if the source kept them apart."""
+"""Keep apart the neighbours that the runtime mishandles on loading, if the source kept them apart."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from onnxfold.infer import known_elements
 from onnxfold.infer.source_view import SourceView
-from onnxfold.ir import ArrayTensor, Node, Value
+from onnxfold.ir import ArrayTensor, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least
+from onnxfold.ir.dim_names import DimNames
+from onnxfold.ir.value_types import declarations
 from onnxfold.rewrite.context import Context
 
 _DEQUANTIZERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
@@ -20,20 +22,49 @@ def separate_misfused(context: Context, source: SourceView) -> None:
         context.target.has_quirk("pad-before-max-pool"),
     )
     dequantized: set[Value] = set()
-    for node in context.model.graph.all_nodes():
+    nodes = context.model.graph.all_nodes()
+    for node in nodes:
         if node.op in _DEQUANTIZERS and len(node.inputs) > 1 and node.inputs[1].scalar is not None:
             dequantized.add(node.output)
         elif node.op in _PASSING_QUANTIZATION and not dequantized.isdisjoint(node.inputs[:1]):
             dequantized.add(node.output)
             _separate_from_bodies(context, node)
         if slices and node.op == "Gather" and len(node.inputs) == 2 and _is_misread_as_slice(node):
-            _separate(context, node, 1, [-1])
+            _separate(context, [(node, 1)], [-1])
         elif pads and node.op == "MaxPool" and node.inputs and _loses_its_zeros(node, source):
-            _separate(context, node, 0, [0] * (len(node.attr("kernel_shape", ())) + 2))
+            _separate(context, [(node, 0)], [0] * (len(node.attr("kernel_shape", ())) + 2))
         elif node.op in ("Add", "Mul") and _is_misread_as_parameter(node):
             parameter, data = node.inputs
             node.set_input(0, data)
             node.set_input(1, parameter)
+    float16 = {node for node in nodes if node.outputs and _passes_dim_names(node)}
+    if float16 and context.target.has_quirk("float16-dim-names"):
+        _stop_dim_names(context, source, float16)
+
+
+def _passes_dim_names(node: Node) -> bool:
+    """A Cast that rounds always runs in float16, and so does a Gather with no node before it."""
+    if node.output.dtype != dtypes.FLOAT16 or node.output.static_shape is not None:
+        return False
+    if node.op == "Gather":
+        return any(value.producer for value in node.inputs)
+    return node.op != "Cast" or all(value.dtype != dtypes.FLOAT for value in node.inputs)
+
+
+def _stop_dim_names(context: Context, source: SourceView, float16: set[Node]) -> None:
+    """A name that stands for several sizes must stop at a Reshape, where a float16 node would pass it on."""
+    graphs = context.model.graph.graphs()
+    misleading = DimNames(graphs, [pair for graph in graphs for pair in declarations(graph)]).misleading
+    dynamic = [value for graph in graphs for value in graph.values() if value.static_shape is None]
+    for value in filter(misleading.__contains__, dynamic):
+        uses = [use for use in value.uses if use[0] in float16]
+        if value.shape and not all(_read_before(reader, value, source) for reader, _ in uses):
+            _separate(context, uses, [0] * len(value.shape))
+
+
+def _read_before(reader: Node, value: Value, source: SourceView) -> bool:
+    proto = reader.proto
+    return proto is not None and value.name in proto.input and proto.output[0] in source.float16
 
 
 def _is_misread_as_slice(gather: Node) -> bool:
@@ -86,17 +117,19 @@ def _were_neighbours(maker: Node, reader: Node) -> bool:
     return bool(maker.proto and reader.proto and not set(maker.proto.output).isdisjoint(reader.proto.input))
 
 
-def _separate(context: Context, reader: Node, index: int, target: list[int]) -> None:
+def _separate(context: Context, uses: list[tuple[Node, int]], target: list[int]) -> None:
     """Put in a Reshape that changes nothing. It copies no data."""
-    value, model = reader.inputs[index], context.model
+    value, model = uses[0][0].inputs[uses[0][1]], context.model
+    first = min((reader.within(value.graph) or reader for reader, _ in uses), key=lambda node: node.order)
     sizes = Value(f"{value.name}_same_shape", model.graph)
     sizes.set_const(ArrayTensor(np.array(target, np.int64)))
-    node = Node(model.operator("Reshape"), reader.graph, [value, sizes])
+    node = Node(model.operator("Reshape"), first.graph, [value, sizes])
     copy = _add_copy(node, value)
     if not context.is_unwanted(node):
         model.graph.add_initializer(sizes)
-        reader.graph.insert_before(reader, node)
-        reader.set_input(index, copy)
+        first.graph.insert_before(first, node)
+        for reader, index in uses:
+            reader.set_input(index, copy)
 
 
 def _separate_from_bodies(context: Context, maker: Node) -> None:
