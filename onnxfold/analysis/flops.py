@@ -47,12 +47,7 @@ def count_flops(graph: Graph) -> Flops:
         elif node.op not in _FREE and (not node.outputs or node.output.symbolic is None):
             try:
                 flops.by_operator[name] += _FORMULAS.get(node.op, _per_element)(node)
-            except (
-                _UnknownError,
-                AttributeError,
-                IndexError,
-                TypeError,
-            ):  # Or it breaks its schema.
+            except (_UnknownError, AttributeError, IndexError, TypeError):  # Or it breaks its schema.
                 flops.uncounted[name] += 1
     return flops
 

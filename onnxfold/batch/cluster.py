@@ -11,8 +11,7 @@ from onnxfold.batch.local import model_bytes
 from onnxfold.batch.runner import Runner
 from onnxfold.batch.task import Task
 from onnxfold.errors import OptionError
-from onnxfold.report.run import failed_report
-from onnxfold.report.schema import ModelReport
+from onnxfold.report.schema import ModelReport, new_report
 from onnxfold.version import __version__
 
 CONNECT_SECONDS = 10
@@ -44,9 +43,7 @@ def run_on_cluster(
                 report = future.result()
             except (Exception, distributed.CancelledError) as error:
                 cause = _cause(error)
-                report = failed_report(
-                    str(task.source), f"{task.source}: the cluster failed to run it: {cause}"
-                )
+                report = new_report(str(task.source), f"{task.source}: the cluster failed to run it: {cause}")
             yield task, report
 
 
@@ -69,6 +66,6 @@ def optimize_on_worker(task: Task, version: str) -> ModelReport:
     """The model gets a process of its own, so that its crash or hang cannot take a Dask worker along."""
     if version != __version__:
         cause = f"a worker has onnxfold {__version__}, and this machine {version}. Install the same on both."
-        return failed_report(str(task.source), f"{task.source}: {cause}")
+        return new_report(str(task.source), f"{task.source}: {cause}")
     with closing(Runner()) as runner:
         return runner.run(task)

@@ -13,8 +13,7 @@ from onnxfold.batch import cache
 from onnxfold.batch.discovery import Placed, discover
 from onnxfold.batch.task import Task
 from onnxfold.pipeline import Options
-from onnxfold.report.run import failed_report
-from onnxfold.report.schema import ModelReport
+from onnxfold.report.schema import ModelReport, new_report
 from onnxfold.settings.options import RunOptions
 
 DEFAULT_TIMEOUT = 1800.0
@@ -45,7 +44,7 @@ def run_batch(
             for task, report in finished:
                 reports[task.source] = report
                 say(f"{task.source}: {report['status']}")
-    problems = [failed_report(source, message) for source, message in found.problems.items()]
+    problems = [new_report(source, message) for source, message in found.problems.items()]
     return [*(reports[task.source] for task in tasks), *problems]
 
 

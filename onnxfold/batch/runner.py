@@ -14,8 +14,7 @@ from onnxfold.batch import cache
 from onnxfold.batch.task import Task
 from onnxfold.errors import ModelError, OnnxfoldError
 from onnxfold.pipeline import Options, optimize_model
-from onnxfold.report.run import failed_report
-from onnxfold.report.schema import ModelReport
+from onnxfold.report.schema import ModelReport, new_report
 from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
 
 _IN_THIS_PROCESS = threading.Lock()
@@ -49,7 +48,7 @@ class Runner:
         except Exception as error:  # The pipeline lets its own faults through only under --debug.
             sys.excepthook(type(error), error, error.__traceback__)
             cause = str(error)
-        report = failed_report(str(task.source), f"{task.source}: {cause}")
+        report = new_report(str(task.source), f"{task.source}: {cause}")
         report["seconds"] = round(time.monotonic() - started, 3)
         return report
 
@@ -80,7 +79,7 @@ def perform(task: Task) -> ModelReport:
     try:
         os.chdir(task.folder)
     except OSError as error:
-        return failed_report(
+        return new_report(
             str(task.source),
             f"{task.source}: a worker cannot enter {task.folder}: {error.strerror}. "
             "Workers need the same files under the same paths.",

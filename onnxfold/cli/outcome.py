@@ -14,8 +14,8 @@ from onnxfold.errors import OutputError
 from onnxfold.pipeline import CompletedRun, Options
 from onnxfold.report.blocks import Line
 from onnxfold.report.files import check_report_path, write_report
-from onnxfold.report.run import Command, Run, failed_report, warnings_of
-from onnxfold.report.schema import ModelReport
+from onnxfold.report.run import Command, Run, warnings_of
+from onnxfold.report.schema import ModelReport, new_report
 from onnxfold.report.text import capped
 
 _WARNINGS_SHOWN = 12  # For each model. A rule that fails may do so on every node.
@@ -49,7 +49,7 @@ class Outcome:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             message, status = explain(error)
-            self._write(Run([failed_report(name, message, status) for name in self._sources], self._command))
+            self._write(Run([new_report(name, message, status) for name in self._sources], self._command))
 
     def finish(
         self, models: Sequence[ModelReport], quiet: bool, is_batch: bool = False, config: Path | None = None

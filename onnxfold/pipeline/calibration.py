@@ -2,64 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 from onnxfold.errors import OptionError
 from onnxfold.ir import Model
 from onnxfold.pipeline.checking import temporary_file
-from onnxfold.pipeline.replay import Replay
+from onnxfold.pipeline.search import Replay
 from onnxfold.rewrite import Plan
-from onnxfold.rewrite.registry import name_of
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check
 
 
-class Calibration:
-    def __init__(self, replay: Replay, options: Options) -> None:
-        self._replay, self._options = replay, options
-        self._measured: Plan | None = None
-        self._ranges: Mapping[str, float] = {}
+def calibrate(plan: Plan, replay: Replay, options: Options) -> Plan:
+    """Return the plan with the ranges that its passes need, measured on what the other passes make."""
+    others = [selected for selected in plan.passes if not selected.definition.calibrated]
+    if len(others) == len(plan.passes):
+        return plan
+    from onnxfold.passes.precision.ranges import expose_loop_ranges
 
-    def complete(self, plan: Plan) -> Plan:
-        """Give a plan the ranges that its passes need. Other bans on those passes cost no new runs."""
-        needy = [selected.definition for selected in plan.passes if selected.definition.calibrated]
-        if not needy:
-            return plan
-        steps = {name_of(step) for definition in needy for step in definition.steps}
-        earlier = plan._replace(
-            passes=[selected for selected in plan.passes if selected.definition not in needy],
-            bans=frozenset(ban for ban in plan.bans if ban[0] not in steps),
-            ranges={},
-        )
-        if earlier != self._measured:
-            self._measured, self._ranges = earlier, self._ranges_after(earlier)
-        return plan._replace(ranges=self._ranges)
+    model, _ = replay.rewrite(plan._replace(passes=others))
+    expose_loop_ranges(model)
+    given = options.part(CheckOptions)
+    with temporary_file(model) as path:
+        try:
+            with Check(path, _fitted(given, options.pin, replay.source(), model)) as check:
+                return plan._replace(ranges=check.source_ranges())
+        except OptionError:  # A cut made inputs for which the user has no data.
+            with Check(path, replace(given, data=None, test_shape={})) as check:
+                return plan._replace(ranges=check.source_ranges())
 
-    def _ranges_after(self, plan: Plan) -> Mapping[str, float]:
-        from onnxfold.passes.precision.ranges import expose_loop_ranges
 
-        model, _ = self._replay.rewrite(plan)
-        expose_loop_ranges(model)
-        options = self._options.part(CheckOptions)
-        with temporary_file(model) as path:
-            try:
-                with Check(path, self._fitted(options, model)) as check:
-                    return check.source_ranges()
-            except OptionError:  # A cut made inputs for which the user has no data.
-                with Check(path, replace(options, data=None, test_shape={})) as check:
-                    return check.source_ranges()
+def _fitted(options: CheckOptions, pins: Collection[str], original: Model, edited: Model) -> CheckOptions:
+    """The user's inputs fit the source: leave out those that the edits took away."""
+    names = {value.name for value in edited.graph.inputs}
+    options = replace(options, test_shape={n: v for n, v in options.test_shape.items() if n in names})
+    source = original.graph.inputs
+    if options.data is None or all(value.name in names for value in source):
+        return options
+    from onnxfold.verification.inputs.user_data import read_feeds
 
-    def _fitted(self, options: CheckOptions, edited: Model) -> CheckOptions:
-        """The user's inputs fit the source: leave out those that the edits took away."""
-        names = {value.name for value in edited.graph.inputs}
-        options = replace(options, test_shape={n: v for n, v in options.test_shape.items() if n in names})
-        source = self._replay.source().graph.inputs
-        if options.data is None or all(value.name in names for value in source):
-            return options
-        from onnxfold.verification.inputs.user_data import read_feeds
-
-        types = {value.name: value.declared.type for value in source if value.declared is not None}
-        required = [v.name for v in source if v.stored is None and v.name not in self._options.pin]
-        feeds = read_feeds(options.data, types, required).values()
-        return replace(options, data=tuple({n: v for n, v in feed.items() if n in names} for feed in feeds))
+    types = {value.name: value.declared.type for value in source if value.declared is not None}
+    required = [v.name for v in source if v.stored is None and v.name not in pins]
+    feeds = read_feeds(options.data, types, required).values()
+    return replace(options, data=tuple({n: v for n, v in feed.items() if n in names} for feed in feeds))

@@ -11,12 +11,11 @@ from onnxfold.errors import GateError, InternalError, MismatchError, OptionError
 from onnxfold.io import ModelSource, StagedOutput, scratch_folder
 from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Array, Model
-from onnxfold.pipeline.calibration import Calibration
+from onnxfold.pipeline.calibration import calibrate
 from onnxfold.pipeline.checking import LazyCheck
 from onnxfold.pipeline.gates import enforce_limits, enforce_target
-from onnxfold.pipeline.replay import Replay
 from onnxfold.pipeline.rollback import Rollback
-from onnxfold.pipeline.search import Candidate, Judge, search
+from onnxfold.pipeline.search import Candidate, Judge, Replay, search
 from onnxfold.pipeline.selection import make_plan
 from onnxfold.pipeline.watch import Watch
 from onnxfold.report.figures import record_figures, record_log, warn_of_unknown_operators
@@ -39,7 +38,6 @@ class Optimization:
         self._output = None if options.check else output
         self._options, self._report, self._progress = options, report, progress
         self.replay = Replay(source, options.allow_outside_weights)
-        self._calibration = Calibration(self.replay, options)
         self._watch = Watch(self.replay, options, report, output)
         self.written: Stamps = {}
 
@@ -91,10 +89,10 @@ class Optimization:
 
     @contextmanager
     def _make(self, plan: Plan) -> Iterator[Candidate]:
-        """The driver's phases run from the edits to the precision."""
+        """Editing comes first in the rewrite, and reducing the precision last."""
         report = self._report
         self._progress("rewriting")
-        plan = self._calibration.complete(plan)
+        plan = calibrate(plan, self.replay, self._options)
         model, log = self._watch.rewrite(plan)
         record_figures(report, "after", model)
         record_log(report, log, model)

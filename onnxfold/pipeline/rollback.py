@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from onnxfold.errors import MismatchError
-from onnxfold.pipeline.replay import Replay
-from onnxfold.pipeline.search import Candidate
+from onnxfold.io import StagedOutput, load_model
+from onnxfold.ir import Model, Node, Value
+from onnxfold.pipeline.checking import temporary_file
+from onnxfold.pipeline.search import Candidate, Replay
 from onnxfold.report.figures import record_verdict
 from onnxfold.report.schema import ModelReport, RolledBack
-from onnxfold.rewrite import Plan
+from onnxfold.rewrite import Plan, rewrite
 from onnxfold.rewrite.log import Rewrite
 from onnxfold.rewrite.plan import EVERYWHERE
+from onnxfold.rewrite.removal import sweep
 from onnxfold.settings.options import Options
 from onnxfold.verification import Check, Verdict
 
@@ -52,7 +56,9 @@ class Rollback:
 
     def _without(self, candidate: Candidate, position: int, reason: str) -> Plan:
         """Return the plan without the guilty rewrite, or raise where that is no way out."""
-        guilty, repro = candidate.log.rewrites[position], self._save_repro(candidate, position)
+        guilty, folder = candidate.log.rewrites[position], self._options.save_repro
+        stem = Path(self._report["source"]).stem
+        repro = None if folder is None else _save_repro(self._replay, candidate, position, folder, stem)
         rolled_back = self._report["rolled_back"]
         found = f"the outputs differ after {_describe(guilty)}: {reason}"
         if guilty.requested:
@@ -74,15 +80,62 @@ class Rollback:
             raise MismatchError(f"{found}. --strict allows no rollback; try --disable {guilty.pass_name}.")
         return candidate.plan.banning(guilty.rule, EVERYWHERE if everywhere else guilty.origin)
 
-    def _save_repro(self, candidate: Candidate, position: int) -> str | None:
-        if self._options.save_repro is None:
-            return None
-        from onnxfold.pipeline.repro import save_repro
-
-        stem = Path(self._report["source"]).stem
-        return str(save_repro(self._replay, candidate, position, self._options.save_repro, stem))
-
 
 def _describe(rewrite: Rewrite) -> str:
     nodes = ", ".join(map(repr, rewrite.nodes[:4])) + (", ..." if len(rewrite.nodes) > 4 else "")
     return f"the rule {rewrite.rule} of {rewrite.pass_name}" + (f" at {nodes}" if nodes else "")
+
+
+def _save_repro(replay: Replay, candidate: Candidate, position: int, folder: Path, stem: str) -> str:
+    """Save the region around the rewrite as it was just before, widened until the rule fires on it."""
+    plan, guilty = candidate.plan, candidate.log.rewrites[position]
+    passes = [selected for selected in plan.passes if selected.definition.name == guilty.pass_name]
+    size = len(guilty.nodes)
+    while True:
+        model, _ = replay.rewrite(plan._replace(stop_after=position))
+        is_whole = guilty.origin < 0 or size >= model.graph.node_count
+        if is_whole:
+            break
+        _keep_region(model, guilty, size)
+        with temporary_file(model) as path:
+            if guilty.rule in rewrite(load_model(path), Plan(passes, plan.target)).counts_by_rule():
+                break
+        size *= 4
+    path = folder / re.sub(r"[^\w.-]", "_", f"{stem}.{guilty.rule}.{max(guilty.origin, 0)}.onnx")
+    with StagedOutput(model, path) as staged:
+        staged.commit()
+    return str(path)
+
+
+def _keep_region(model: Model, guilty: Rewrite, size: int) -> None:
+    """Keep the nodes that the rewrite replaced, and about `size` nodes before them."""
+    from onnxfold.passes.edit.cut import cut_graph
+
+    main = model.graph
+    touched = [
+        node.within(main)
+        for node in main.all_nodes()
+        if node.origin == guilty.origin or any(value.name in guilty.values for value in node.outputs)
+    ]
+    region: list[Node] = [node for node in dict.fromkeys(touched) if node is not None]
+    outputs = [value for node in region for value in node.outputs if value.uses and _has_type(value)]
+    members = set(region)
+    frontier: dict[Value, None] = {}
+    for node in region:
+        for value in node.inputs + node.captures():
+            if value.producer is None or value.producer in members:
+                continue
+            if len(region) < size or not _has_type(value):
+                region.append(value.producer)
+                members.add(value.producer)
+            else:
+                frontier[value] = None
+    read_inside = {value for node in region for value in node.inputs}
+    ends = [value for value in outputs if value not in read_inside or value.name in guilty.values]
+    if ends:
+        cut_graph(model, [value for value in frontier if value.producer not in members], ends)
+        sweep(main)
+
+
+def _has_type(value: Value) -> bool:
+    return bool(value.dtype) and value.shape is not None

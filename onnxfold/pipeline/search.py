@@ -1,16 +1,22 @@
-"""Try plans until every judge accepts the result."""
+"""Try plans until every judge accepts the result. Each plan is replayed from the source."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from onnxfold.io import StagedOutput
+from onnxfold.io import ModelSource, StagedOutput, load_model
+from onnxfold.io.stamps import Stamp, confirm_unchanged
 from onnxfold.ir import Model
-from onnxfold.rewrite import Plan
+from onnxfold.pipeline.checking import temporary_file
+from onnxfold.rewrite import Phase, Plan, rewrite
 from onnxfold.rewrite.log import Log
+from onnxfold.rewrite.registry import PASSES
+
+Fault = TypeVar("Fault")
 
 
 class Candidate(NamedTuple):
@@ -41,3 +47,46 @@ def search(
         plan = other
         del candidate
         gc.collect()  # The collector is paused, and a graph is full of cycles.
+
+
+class Replay:
+    """The same plan gives the same model and the same log each time."""
+
+    def __init__(self, source: ModelSource, allow_outside_weights: bool) -> None:
+        self._source = source
+        self._allow_outside_weights = allow_outside_weights
+        self._loaded: Model | None = None
+        self.stamps: dict[Path, Stamp] = {}  # Of the source's files, as they were first loaded.
+
+    def source(self) -> Model:
+        """Return the source, only to look at: the next rewrite uses up this copy."""
+        if self._loaded is None:
+            confirm_unchanged(self.stamps)
+            self._loaded = load_model(self._source, allow_outside_weights=self._allow_outside_weights)
+            self._loaded.stamps = self.stamps = self._loaded.stamps | self.stamps
+        return self._loaded
+
+    def rewrite(self, plan: Plan) -> tuple[Model, Log]:
+        model, self._loaded = self.source(), None
+        return model, rewrite(model, plan)
+
+    def bisect(
+        self, candidate: Candidate, fault: Fault, fault_of: Callable[[Path], Fault | None]
+    ) -> tuple[int, Fault]:
+        """Return the place in the log of the rewrite that brings in a fault, and the fault just after it.
+
+        The place is -1 if the fault is there before any rewrite.
+        """
+        rewrites = candidate.log.rewrites
+        # A replay always makes the edits, which come first.
+        edits = sum(PASSES[each.pass_name].phase is Phase.EDIT for each in rewrites)
+        good, bad = edits - 1, len(rewrites)
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            with temporary_file(self.rewrite(candidate.plan._replace(stop_after=middle))[0]) as path:
+                found = fault_of(path)
+            if found is None:
+                good = middle
+            else:
+                bad, fault = middle, found
+        return bad - 1, fault

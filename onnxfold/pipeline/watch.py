@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnxfold.io import StagedOutput
 from onnxfold.ir import Model
-from onnxfold.pipeline.replay import Replay
+from onnxfold.pipeline.search import Replay
 from onnxfold.report.schema import ModelReport
 from onnxfold.report.text import counted, plain
 from onnxfold.rewrite import Plan

@@ -33,6 +33,11 @@ def terminal_blocks(run: Run) -> list[Block]:
     ]
 
 
+def headline(model: ModelReport, command: Command) -> list[Line]:
+    cause = message_of(model) if model["exit_status"] else ""
+    return [verdict(model), *map(Line, (cause, first_difference(model), delivery(model, command)))]
+
+
 def verdict(model: ModelReport) -> Line:
     """A failure's cause is not in it, as each view has its own place for that."""
     if model["exit_status"]:
@@ -77,20 +82,15 @@ def operator_table(model: ModelReport, command: Command, limit: int) -> Table:
     rows.append(("Bytes", text.count(sizes[0]), text.count(sizes[1]), text.change(*sizes)))
     if model["opset_before"] != model["opset_after"]:
         rows.append(("Opset", text.count(model["opset_before"]), text.count(model["opset_after"]), ""))
-    while len(tones) < len(rows):
-        tones.append("title")
+    tones += ["title" for _ in rows[len(tones) :]]
     sides = ("A", "B") if command == "verify" else ("Before", "After")
     header = ("Operator", *sides, "Change")
     return Table("Operators", header, rows if nodes[1] is not None else [], (1, 2, 3), tones)
 
 
 def pass_table(model: ModelReport) -> Table:
-    return _count_table("Rewrites by pass", "Pass", model["rewrites"])
-
-
-def _count_table(title: str, kind: str, counts: Mapping[str, int]) -> Table:
-    rows = [(name, f"{count:,}") for name, count in Counter(counts).most_common()]
-    return Table(title, (kind, "Rewrites"), rows, (1,))
+    rows = [(name, f"{count:,}") for name, count in Counter(model["rewrites"]).most_common()]
+    return Table("Rewrites by pass", ("Pass", "Rewrites"), rows, (1,))
 
 
 def output_table(model: ModelReport, limit: int) -> Table:
@@ -178,10 +178,7 @@ def batch_verdict(run: Run) -> Line:
 def document_blocks(model: ModelReport, command: Command, limit: int) -> list[Block]:
     """All about one model, for a report that is read from the top."""
     return [
-        verdict(model),
-        Line(message_of(model) if model["exit_status"] else ""),
-        Line(first_difference(model)),
-        Line(delivery(model, command)),
+        *headline(model, command),
         Items("Warnings", text.capped(model["warnings"], limit)),
         operator_table(model, command, limit),
         pass_table(model),

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from onnxfold.errors import OptionError, OutputError
 from onnxfold.report.run import Run
+from onnxfold.report.schema import document
 
-_FORMATS = {".json": "data", ".md": "markdown", ".xml": "junit", ".html": "page", ".htm": "page"}
+_FORMATS = {".md": "markdown", ".xml": "junit", ".html": "page", ".htm": "page"}
 
 
 def check_report_path(path: Path, used: Iterable[object]) -> None:
     """`used` are the run's models and data, of which some may be paths."""
-    if path.suffix.lower() not in _FORMATS:
+    if path.suffix.lower() not in (".json", *_FORMATS):
         raise OptionError(
             f"--report {path}: name it .json, .md, .xml (JUnit) or .html, to choose its format."
         )
@@ -33,7 +34,12 @@ def check_report_path(path: Path, used: Iterable[object]) -> None:
 
 
 def write_report(path: Path, run: Run) -> None:
-    text = import_module(f"onnxfold.report.formats.{_FORMATS[path.suffix.lower()]}").render(run)
+    if name := _FORMATS.get(path.suffix.lower()):
+        text = import_module(f"onnxfold.report.formats.{name}").render(run)
+    else:
+        import json
+
+        text = json.dumps(document(run.models), indent=2) + "\n"
     try:
         replace_text(Path(os.path.realpath(path)), text)
     except OSError as error:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from onnxfold.report.blocks import Tone
-from onnxfold.report.schema import ModelReport, RolledBack, new_report
+from onnxfold.report.schema import ModelReport, RolledBack
 
 Command = Literal["optimize", "verify"]
 
@@ -20,13 +20,6 @@ class Run(NamedTuple):
     def exit_status(self) -> int:
         """The lowest status that is not 0, if there is one."""
         return min((model["exit_status"] for model in self.models if model["exit_status"]), default=0)
-
-
-def failed_report(source: str, message: str, exit_status: int = 3) -> ModelReport:
-    """Return the report of a model that the pipeline never finished."""
-    report = new_report(source)
-    report["message"], report["exit_status"] = message, exit_status
-    return report
 
 
 def tone_of(model: ModelReport) -> Tone:

@@ -62,13 +62,13 @@ class ModelReport(TypedDict):
     warnings: list[str]
 
 
-def new_report(source: str) -> ModelReport:
-    """Return the report of a model on which nothing has been done."""
+def new_report(source: str, message: str = "", exit_status: int = 3) -> ModelReport:
+    """Return the report of a model that has not been started, or that failed before it could be."""
     return ModelReport(
-        source=source, output=None, status="error", exit_status=3, message="", seconds=0.0, cached=False,
-        nodes_before=None, nodes_after=None, bytes_before=None, bytes_after=None, opset_before=None,
-        opset_after=None, operators_before={}, operators_after={}, rewrites={}, rules={}, samples=[],
-        rolled_back=[], left_alone=[], violations=[], check=None, notes=[], warnings=[],
+        source=source, output=None, status="error", exit_status=exit_status, message=message, seconds=0.0,
+        cached=False, nodes_before=None, nodes_after=None, bytes_before=None, bytes_after=None,
+        opset_before=None, opset_after=None, operators_before={}, operators_after={}, rewrites={}, rules={},
+        samples=[], rolled_back=[], left_alone=[], violations=[], check=None, notes=[], warnings=[],
     )  # fmt: skip
 
 

@@ -79,10 +79,6 @@ class BadValueError(RunError):
     """An index, a length or a divisor is out of range."""
 
 
-class BufferReuseError(RunError):
-    """The runtime planned one buffer for tensors whose dims share a name, and their sizes differ."""
-
-
 class ExhaustedError(RunError):
     """Time or memory ran out, which says nothing of the model."""
 

@@ -16,7 +16,6 @@ from onnxfold.errors import OptionError, UnverifiedError, did_you_mean
 from onnxfold.installation import broken_mix, repair_advice
 from onnxfold.runtimes import (
     BadValueError,
-    BufferReuseError,
     Capabilities,
     ExhaustedError,
     Level,
@@ -171,8 +170,6 @@ def _typed(error: Exception, is_too_new: bool = False) -> RunError:
     sizes = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,9}(?!\w)", cause)]
     shapes = re.findall(r"\{(\d{1,9}(?:,\d{1,9})+)\}", cause)
     sizes += [math.prod(map(int, shape.split(","))) for shape in shapes[-1:]]
-    if "re-use buffer" in cause:
-        return BufferReuseError(cause, node, operator, sizes)
     return (BadValueError if re.search(_BAD_VALUE, cause) else RunError)(cause, node, operator, sizes)
 
 

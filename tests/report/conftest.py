@@ -1,8 +1,7 @@
 import pytest
 
 import onnxfold
-from onnxfold.report.run import failed_report
-from onnxfold.report.schema import Remark, RolledBack
+from onnxfold.report.schema import Remark, RolledBack, new_report
 from tests.support import parse
 
 HOSTILE = [
@@ -37,7 +36,7 @@ def hostile_report():
 @pytest.fixture
 def batch_reports():
     def report(source, status, exit_status, nodes):
-        return failed_report(source, f"{source}: because", exit_status) | {
+        return new_report(source, f"{source}: because", exit_status) | {
             "status": status, "nodes_before": nodes, "nodes_after": nodes,
         }  # fmt: skip
 

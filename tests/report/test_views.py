@@ -6,9 +6,9 @@ import pytest
 from click import unstyle
 from markdown_it import MarkdownIt  # Comes with rich.
 
-from onnxfold.report import content, text
+from onnxfold.report import content, files, text
 from onnxfold.report.blocks import Table
-from onnxfold.report.formats import data, junit, markdown, terminal
+from onnxfold.report.formats import junit, markdown, terminal
 from onnxfold.report.run import Run, warnings_of
 from onnxfold.report.schema import Remark, new_report
 
@@ -42,10 +42,11 @@ def test_markdown_links_nothing(name):
     assert re.sub("</?code>", "", re.search("<th>(<code>.*)</th>", page)[1]) == name
 
 
-def test_junit_and_json_stay_well_formed(hostile_report):
+def test_junit_and_json_stay_well_formed(hostile_report, tmp_path):
     case = ElementTree.fromstring(junit.render(Run([hostile_report])).encode()).find("testsuite/testcase")
     assert "<script>" in case.get("name") and "Identity" in case.findtext("system-out")
-    assert json.loads(data.render(Run([hostile_report])).encode())["models"] == [hostile_report]
+    files.write_report(tmp_path / "report.json", Run([hostile_report]))
+    assert json.loads((tmp_path / "report.json").read_bytes())["models"] == [hostile_report]
 
 
 def test_junit_tells_failures_from_errors_and_skips(batch_reports):

@@ -1,5 +1,5 @@
 """Computing and storing in fewer bits."""
 
-from onnxfold.passes.precision import float16
+from onnxfold.passes.precision.float16 import convert
 
-__all__ = ["float16"]
+__all__ = ["convert"]

@@ -12,7 +12,7 @@ from typing import Any
 from onnxfold.report import content, text
 from onnxfold.report.blocks import Block, Items, Line, Table, is_empty
 from onnxfold.report.formats.drawing import draw_rewrite
-from onnxfold.report.run import Command, Run, message_of, tone_of
+from onnxfold.report.run import Command, Run, tone_of
 from onnxfold.report.schema import ModelReport
 from onnxfold.version import __version__
 
@@ -97,18 +97,17 @@ def _sort_keys(model: ModelReport) -> list[float | str | None]:
 
 
 def _model(model: ModelReport, command: Command, drawn: bool) -> str:
-    verdict = [
-        content.verdict(model),
-        Line(message_of(model) if model["exit_status"] else ""),
-        Line(content.first_difference(model)),
-        Line(content.delivery(model, command)),
-    ]
     remarks = [Items("Warnings", text.capped(model["warnings"], ROWS)), *content.lists_of(model, ROWS)]
     operators = content.operator_table(model, command, ROWS)
     left = _section(operators, _operator_bars(model, operators))
     right = _sections([content.output_table(model, ROWS // 8), *remarks, content.pass_table(model)])
     columns = f'<div class="columns"><div>{left}</div><div>{right}</div></div>' if left else right
-    return _banner(verdict) + _figures(model) + columns + (_rewrites(model) if drawn else "")
+    return (
+        _banner(content.headline(model, command))
+        + _figures(model)
+        + columns
+        + (_rewrites(model) if drawn else "")
+    )
 
 
 def _banner(lines: Sequence[Line]) -> str:
@@ -119,10 +118,8 @@ def _banner(lines: Sequence[Line]) -> str:
 def _figures(model: ModelReport) -> str:
     if model["nodes_after"] is None:
         return ""
-    nodes, sizes = (
-        (model["nodes_before"], model["nodes_after"]),
-        (model["bytes_before"], model["bytes_after"]),
-    )
+    nodes = model["nodes_before"], model["nodes_after"]
+    sizes = model["bytes_before"], model["bytes_after"]
     figures = [
         ("Nodes", f"{text.count(nodes[0])} &rarr; {text.count(nodes[1])}", text.change(*nodes)),
         ("Size", f"{text.size(sizes[0])} &rarr; {text.size(sizes[1])}", text.change(*sizes)),

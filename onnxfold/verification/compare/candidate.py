@@ -113,8 +113,6 @@ class Comparison:
             cases.sort(key=lambda item: -item[1].seconds)
             cases = list({case.taken: (words, case) for words, case in cases}.values())
             sized = [(kind, case) for kind, case in sized if kind in (EMPTY, SPLIT)]
-        if self._tolerances.acceptance.rounding:  # See `is_known_limit`.
-            sized = [(kind, case) for kind, case in sized if kind != SPLIT]
         cases += [(f" and {kind}", case) for kind, case in sized]
         run = default_session.DefaultSession(
             reference, candidate, self._outputs, self._tolerances, self._label

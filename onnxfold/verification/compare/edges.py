@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxfold.runtimes import BufferReuseError, RunError, Values
+from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.compare.heads import Heads
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose, diagnose_extremes
 from onnxfold.verification.diagnose.pairing import Pairing, Trace
-from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, SPLIT, EdgeCase
+from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, EdgeCase
 from onnxfold.verification.messages import IfLost
 from onnxfold.verification.probes.flow import HEAD_DEPTH
 from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
@@ -63,7 +63,8 @@ class EdgeComparison:
         return None
 
     def _failure(self, edge: EdgeCase, error: RunError) -> Fault | None:
-        if error.exhausted or is_known_limit(edge, error, self._tolerances):
+        # onnxruntime refuses an empty batch, loudly, in any model with Attention.
+        if error.exhausted or (edge.kind == EMPTY and error.operator == "Attention"):
             self.not_covered[f"{edge.kind}, on which {self._label} stops at {error}"] = None
             return None
         return Fault(f"{self._label} does not run where the other does: {error}")
@@ -155,14 +156,6 @@ class EdgeComparison:
         else:
             self.covered[edge.kind] = None
         return None
-
-
-def is_known_limit(edge: EdgeCase, error: RunError, tolerances: Tolerances) -> bool:
-    """Tell whether onnxruntime refuses this input, loudly, in any model of the form that was asked for."""
-    if edge.kind == EMPTY:
-        return error.operator == "Attention"
-    # It plans the buffers of its own float16 casts by the names of dims.
-    return edge.kind == SPLIT and bool(tolerances.acceptance.rounding) and isinstance(error, BufferReuseError)
 
 
 def _lost_numbers(want: Values, got: Values) -> Fault | None:

@@ -11,7 +11,7 @@ from onnxfold.infer import Inference
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.ir.to_proto import model_to_proto
 from onnxfold.passes.precision.ranges import expose_loop_ranges
-from tests.support import all_nodes, assert_same, normal, operators, parse, rewritten, run
+from tests.support import all_nodes, assert_same, normal, operators, parse, plain_session, rewritten, run
 
 MODELS = Path(__file__).parents[3] / "models"
 WEIGHTS = {"w": normal(40, 40) / 6, "v": normal(40, 40, seed=1) / 6}
@@ -215,3 +215,36 @@ def test_a_mask_input_may_hold_the_lowest_float(masking):
         (got,) = ReferenceEvaluator(result).run(None, feed)
     assert_same(run(model, feed)[0], got, rtol=0.01)
     assert TensorProto.FLOAT16 in {tensor.data_type for tensor in result.graph.initializer}
+
+
+def test_a_ban_keeps_one_node_in_float32():
+    model = between_layers("t = Tanh(a) m = MatMul(t, w) b = Tanh(m)")
+    assert float16_operators(unmeasured(model)).count("MatMul") == 3
+    result = unmeasured(model, bans=frozenset({("convert-to-float16", 4)}))
+    assert float16_operators(result) == ["MatMul", "Tanh", "MatMul", "Tanh"]
+    assert operators(result)[-2:] == ["Cast", "MatMul"]
+
+
+TOWERS = """({0}[N,T,40] a, {0}[N,T,40] b) => (float[N,?,?] y) {{
+    fa = Cast<to=1>(a) pa = MatMul(fa, w) ha = Tanh(pa) ja = MatMul(ha, v) q = Sigmoid(ja)
+    fb = Cast<to=1>(b) pb = MatMul(fb, v) hb = Tanh(pb) jb = MatMul(hb, w) k = Sigmoid(jb)
+    t = Transpose<perm=[0,2,1]>(k) y = MatMul(q, t) }}"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "reshapes"), [("float16", np.float16, 2), ("float", np.float32, 0)]
+)
+def test_inputs_that_share_a_dim_name_may_differ_in_size(kind, dtype, reshapes):
+    source = parse(TOWERS.format(kind), WEIGHTS)
+    feed = {"a": normal(2, 5, 40, dtype=dtype), "b": normal(2, 7, 40, dtype=dtype)}
+    result = unmeasured(source)
+    for got in (run(result, feed), plain_session(result).run(None, feed)):
+        assert_same(run(source, feed), got, 1e-2)
+    assert operators(result).count("Reshape") == reshapes
+    assert operators(rewritten(result).model) == operators(result)
+
+
+def test_the_check_covers_unequal_dims_of_one_name():
+    check = converted(parse(TOWERS.format("float16"), WEIGHTS)).report["models"][0]["check"]
+    assert "unequal dims" in " ".join(check["covered"])
+    assert "unequal dims" not in " ".join(check["not_covered"])

@@ -1,5 +1,1 @@
 """Conversion to float16."""
-
-from onnxfold.passes.precision.float16 import convert
-
-__all__ = ["convert"]

@@ -11,7 +11,6 @@ from onnxfold.ir.operators import Operator
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.precision.float16 import fragile
 from onnxfold.passes.precision.float16.fragile import FRAGILE, MOVES, SHAPE_READERS, is_layer, is_weight
-from onnxfold.passes.precision.float16.limits import fits
 from onnxfold.passes.precision.ranges import magnitudes
 from onnxfold.rewrite import Context
 
@@ -63,7 +62,7 @@ def choose_precisions(context: Context, is_exempt: Callable[[Node], bool]) -> Ch
             continue
         inputs, outputs = float16_slots(node)
         values = [node.inputs[i] for i in inputs] + [node.outputs[i] for i in outputs]
-        misfits = [value for value in values if not fits(value, measured)]
+        misfits = [value for value in values if not fragile.fits(value, measured)]
         if not misfits and node not in wide:
             choice.computing.add(node)
             continue
