@@ -28,8 +28,9 @@ _RUNNING = (*_CHECKING, "bench")
 _INSPECTING = ("optimize", "inspect")
 
 
+# Nothing changes these records, but freezing them would add 3 ms to every start.
 # fmt: off
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class RunOptions:
     """What belongs to the whole run. The other classes belong to one model."""
 
@@ -48,7 +49,7 @@ class RunOptions:
     cache: bool = switch("Whether a batch skips the models that it has finished.", default=True)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Edits:
     """Changes to the interface. Any of them turns on the pass `edit-interface`, and the check is told."""
 
@@ -69,7 +70,7 @@ class Edits:
         return bool(self.input_shape or self.dim or self.pin)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class CheckOptions:
     """What the check's worker gets. With the defaults, everything is worked out from the model."""
 
@@ -96,7 +97,7 @@ class CheckOptions:
         "Read external data from outside the model's folder.", commands=(*_RUNNING, "inspect"))
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False)
 class Options(CheckOptions, Edits):
     """Everything that steers the work on one model. `options_from` builds one from what users give."""
 

@@ -11,7 +11,7 @@ __all__ = ["CheckOptions", "Data", "InterfaceEdits"]
 Data = DataSource | tuple[DataSource, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class InterfaceEdits(Edits):
     """How an edited result maps to its source. Each pin is an array of its input's type by now."""
 
