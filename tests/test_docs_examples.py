@@ -59,5 +59,11 @@ def test_examples(page):
                 run_command(line)
 
 
+def test_the_contributors_commands_for_debugging():
+    for line in re.findall(r"^onnxfold .*", text_of("../CONTRIBUTING"), re.MULTILINE):
+        run_command(line)
+    assert len(list(Path("models").glob("*.after-*"))) == 2
+
+
 def test_every_field_of_the_report_is_documented():
     assert get_type_hints(ModelReport).keys() <= set(re.findall(r"`(\w+)`", text_of("ci")))
