@@ -8,18 +8,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from onnxfold.ir import Graph, Node, Value
+from onnxfold.ops.traits import (
+    COMPARISONS,
+    LOGICAL,
+    MOVING,
+    POOLS,
+    RECURRENT,
+    SEQUENCE_MOVES,
+    SHAPE_READERS,
+    named,
+)
 from onnxfold.target.target import qualified_name
 
 # They move, compare or convert data.
-_FREE = frozenset({
-    "And", "Cast", "CastLike", "Compress", "Concat", "ConcatFromSequence", "Constant", "ConstantOfShape",
-    "DepthToSpace", "Dropout", "Equal", "Expand", "EyeLike", "Flatten", "Gather", "GatherElements",
-    "GatherND", "Greater", "GreaterOrEqual", "Identity", "IsInf", "IsNaN", "Less", "LessOrEqual", "NonZero",
-    "Not", "OneHot", "Or", "Pad", "Range", "Reshape", "ScatterElements", "ScatterND", "SequenceAt",
-    "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceLength", "Shape", "Size", "Slice",
-    "SpaceToDepth", "Split", "SplitToSequence", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
-    "Xor",
-})  # fmt: skip
+_FREE = MOVING | COMPARISONS | LOGICAL | SHAPE_READERS | SEQUENCE_MOVES | named(
+    """Cast CastLike Constant ConstantOfShape Dropout EyeLike IsInf IsNaN NonZero Not OneHot Range
+    ScatterElements ScatterND SequenceEmpty SequenceLength Where"""
+)  # fmt: skip
 
 
 class _UnknownError(Exception):
@@ -125,8 +130,8 @@ _FORMULAS: dict[str, Callable[[Node], int]] = {
         ("MatMul", "MatMulInteger", "QLinearMatMul", "com.microsoft::MatMulNBits"), _MATRIX_PRODUCT
     ),
     **dict.fromkeys(("Conv", "ConvInteger", "DeformConv", "com.microsoft::FusedConv"), _convolution(1)),
-    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrence),
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+    **dict.fromkeys(RECURRENT, _recurrence),
+    **dict.fromkeys(POOLS, _pool),
     "Attention": _attention,
     "ConvTranspose": lambda node: 2 * _size(node.inputs[0]) * math.prod(_shape(node.inputs[1])[1:]),
     "Einsum": _einsum,

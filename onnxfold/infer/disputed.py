@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfold.infer.shapes_nn import windows
 from onnxfold.ir import Node
 from onnxfold.ir.value_types import Sizes
-from onnxfold.ops.accessors import resize_scales
+from onnxfold.ops.accessors import resize_scales, windows
 
 
 def sizes_at_runtime(node: Node, given: Sizes) -> Sizes:

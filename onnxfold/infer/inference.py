@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxfold.infer import shapes_layout, shapes_vendor  # noqa: F401  (They register their functions.)
+from onnxfold.infer import shapes_layout, shapes_nn, shapes_vendor  # noqa: F401  (They register functions.)
 from onnxfold.infer.constraints import Lessons
 from onnxfold.infer.control import infer_control, taken_branch
 from onnxfold.infer.elements import RANGES, element_count, fits, known_elements
@@ -27,7 +27,7 @@ from onnxfold.ir.dim import Poly, symbol
 # A node whose inputs or attributes do not suit its operator fails in one of these ways. That is no
 # error in the model where the node sits in a branch that is never taken.
 UNSUITABLE = (UnknownError, IndexError, ValueError, TypeError, ArithmeticError, AttributeError)
-_NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
+NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
 _MAX_LESSONS = 8
 _MAX_SUPPOSITIONS = 1000
 _ARITHMETIC = frozenset({
@@ -188,6 +188,6 @@ def _type_input(value: Value, named: dict[str, Dim] | None) -> None:
     for axis, dim in enumerate(value.declared.type.tensor_type.shape.dim):
         if sizes[axis] is None:
             size = known[axis] if known else symbol(dim.dim_param)
-            trusted = named is not None and dim.dim_param not in _NO_NAME
+            trusted = named is not None and dim.dim_param not in NO_NAME
             sizes[axis] = named.setdefault(dim.dim_param, size) if named is not None and trusted else size
     refine_shape(value, sizes)

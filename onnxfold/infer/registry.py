@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Poly, simpler
 from onnxfold.ir.dim_bounds import lower_bound
 from onnxfold.ir.dim_math import broadcast_shapes, exact_div, floor_div
+from onnxfold.ops.traits import named
 
 _MAX_DEMANDS = 16
 
@@ -85,25 +86,27 @@ ELEMENTS: dict[str, ElementsFunction] = {}
 _Function = TypeVar("_Function")
 
 
-def _register(table: dict[str, _Function], ops: str, domain: str) -> Callable[[_Function], _Function]:
+def _register(
+    table: dict[str, _Function], ops: Iterable[str], domain: str
+) -> Callable[[_Function], _Function]:
     def add(function: _Function) -> _Function:
-        table.update({f"{domain}::{op}" if domain else op: function for op in ops.split()})
+        table.update(dict.fromkeys(sorted(named(ops, domain) if isinstance(ops, str) else ops), function))
         return function
 
     return add
 
 
-def shape_rule(ops: str, domain: str = "") -> Callable[[ShapeFunction], ShapeFunction]:
-    """Register the function that gives the first output's shape, for operators named in one string."""
+def shape_rule(ops: Iterable[str], domain: str = "") -> Callable[[ShapeFunction], ShapeFunction]:
+    """Register the function that gives the first output's shape, for a trait or names in one string."""
     return _register(FIRST_SHAPE, ops, domain)
 
 
-def shapes_rule(ops: str, domain: str = "") -> Callable[[ShapesFunction], ShapesFunction]:
+def shapes_rule(ops: Iterable[str], domain: str = "") -> Callable[[ShapesFunction], ShapesFunction]:
     """Register the function that gives the shapes of several outputs."""
     return _register(ALL_SHAPES, ops, domain)
 
 
-def elements_rule(ops: str) -> Callable[[ElementsFunction], ElementsFunction]:
+def elements_rule(ops: Iterable[str]) -> Callable[[ElementsFunction], ElementsFunction]:
     """Register the function that gives the elements of a small integer or boolean output."""
     return _register(ELEMENTS, ops, "")
 

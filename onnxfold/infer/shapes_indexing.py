@@ -46,6 +46,14 @@ def slice_cuts(node: Node) -> list[Cut]:
     return [_opened(Cut(*cut), node.inputs[0]) for cut in zip(axes, starts, ends, steps, strict=True)]
 
 
+def listed_cuts(node: Node) -> list[Cut] | None:
+    """Like `slice_cuts`, for rules: None where the bounds are not known or not valid."""
+    try:
+        return slice_cuts(node)
+    except (UnknownError, ValueError):
+        return None
+
+
 def _opened(cut: Cut, x: Value) -> Cut:
     """tf2onnx writes 10^9 for "the end". It is that where a longer axis would not fit into any memory."""
     if isinstance(cut.end, Poly) or isinstance(cut.step, Poly) or cut.step < 0 or cut.end < 10**9:

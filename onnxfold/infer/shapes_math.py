@@ -20,22 +20,16 @@ from onnxfold.infer.registry import (
 from onnxfold.ir import Dim, Node, Shape
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ir.dim_math import broadcast, broadcast_shapes
+from onnxfold.ops.accessors import second_operand
+from onnxfold.ops.traits import ARG_REDUCTIONS, BROADCASTING, MICROSOFT, REDUCTIONS, SAME_SHAPE, SOFTMAXES
 
 
-@shape_rule(
-    """Abs Acos Acosh Asin Asinh Atan Atanh BitCast BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh CumProd
-    CumSum DequantizeLinear Elu Erf Exp EyeLike Floor Gelu GroupNormalization HardSigmoid HardSwish
-    Identity InstanceNormalization IsInf IsNaN LRN LeakyRelu Log LpNormalization
-    MeanVarianceNormalization Mish Neg Not QuantizeLinear RMSNormalization RandomNormalLike RandomUniformLike
-    Bernoulli Reciprocal RegexFullMatch Relu ReverseSequence RotaryEmbedding Round Scatter ScatterElements
-    ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh TensorScatter
-    ThresholdedRelu Trilu Expm1 Log1p LogCumSumExp"""
-)
+@shape_rule(SAME_SHAPE)
 def same_shape(node: Node, demands: Demands) -> Partial:
     return node.inputs[0].shape
 
 
-@shape_rule("Hardmax LogSoftmax Softmax")
+@shape_rule(SOFTMAXES)
 def softmax(node: Node, demands: Demands) -> Partial:
     shape = node.inputs[0].shape
     if shape and node.version >= 11:  # Earlier opsets state no range for the axis.
@@ -44,18 +38,11 @@ def softmax(node: Node, demands: Demands) -> Partial:
 
 
 # PRelu's slope may not enlarge the data by the specification, but does so in onnxruntime.
-@shape_rule(
-    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual Less LessOrEqual Max
-    Mean Min Mul Or PRelu Pow StringConcat Sub Sum Where Xor"""
-)
+@shape_rule(BROADCASTING | {"PRelu", "StringConcat"})
 def broadcast_inputs(node: Node, demands: Demands) -> Partial:
-    return demands.broadcast([value.shape for value in node.inputs])
-
-
-@shape_rule("Div Mod")
-def divide(node: Node, demands: Demands) -> Partial:
     shape = demands.broadcast([value.shape for value in node.inputs])
-    if 0 in (known_elements(node.inputs[1]) or ()) and shape is not None and all(map(is_nonzero, shape)):
+    divisors = known_elements(node.inputs[1]) if node.op in ("Div", "Mod") else None
+    if 0 in (divisors or ()) and shape is not None and all(map(is_nonzero, shape)):
         raise CannotRunError  # An integer division by zero.
     return shape
 
@@ -88,10 +75,7 @@ def _reduced(shape: Shape, axes: Sequence[int], keep: bool) -> Partial:
     return [1 if axis in gone else dim for axis, dim in enumerate(shape) if keep or axis not in gone]
 
 
-@shape_rule(
-    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-    ReduceSumSquare"""
-)
+@shape_rule(REDUCTIONS)
 def reduce(node: Node, demands: Demands) -> Partial:
     data, keep = node.inputs[0], node.attr("keepdims")
     if (given := node.input(1)) is not None and known_elements(given) is None and given.shape != (0,):
@@ -104,7 +88,7 @@ def reduce(node: Node, demands: Demands) -> Partial:
     return [1] * len(shape_of(data)) if keep else ()
 
 
-@shape_rule("ArgMax ArgMin")
+@shape_rule(ARG_REDUCTIONS)
 def arg_extreme(node: Node, demands: Demands) -> Partial:
     return _reduced(shape_of(node.inputs[0]), [node.attr("axis")], node.attr("keepdims"))
 
@@ -127,14 +111,10 @@ def matmul_shape(left: Shape, right: Shape, demands: Demands) -> Partial:
     return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
-@shape_rule("MatMul MatMulInteger")
+@shape_rule("MatMul MatMulInteger QLinearMatMul")
+@shape_rule("DynamicQuantizeMatMul MatMulIntegerToFloat", MICROSOFT)
 def matmul(node: Node, demands: Demands) -> Partial:
-    return matmul_shape(shape_of(node.inputs[0]), shape_of(node.inputs[1]), demands)
-
-
-@shape_rule("QLinearMatMul")
-def quantized_matmul(node: Node, demands: Demands) -> Partial:
-    return matmul_shape(shape_of(node.inputs[0]), shape_of(node.inputs[3]), demands)
+    return matmul_shape(shape_of(node.inputs[0]), shape_of(second_operand(node)), demands)
 
 
 @shape_rule("Gemm")

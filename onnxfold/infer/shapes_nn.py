@@ -18,32 +18,24 @@ from onnxfold.infer.registry import (
     shape_rule,
     shapes_rule,
 )
-from onnxfold.ir import Dim, Node, Shape, Value
+from onnxfold.ir import Dim, Node, Shape
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, floor_div
-from onnxfold.ops.accessors import resize_scales
+from onnxfold.ops.accessors import resize_scales, second_operand, windows
+from onnxfold.ops.traits import GLOBAL_POOLS, POOLS, RECURRENT
 
 # onnxruntime computes some sizes in float32, which rounds larger numbers.
 _EXACT_IN_FLOAT = 2**24
-
-
-def windows(node: Node, kernel: Sequence[Dim]) -> list[tuple[Dim, int, int, int]]:
-    """Return the reach, the stride and the two pads of the window on each spatial axis."""
-    count = len(kernel)
-    pads = node.attr("pads") if node.attr("auto_pad", "NOTSET") in ("NOTSET", "") else None
-    pads = pads or (0,) * (2 * count)
-    dilations, strides = node.attr("dilations") or (1,) * count, node.attr("strides") or (1,) * count
-    reaches = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    return list(zip(reaches, strides, pads[:count], pads[count:], strict=True))
 
 
 def _pads_itself(node: Node) -> bool:
     return node.attr("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
-def conv_shape(node: Node, data: Value, weight: Value, demands: Demands) -> Partial:
-    filters = shape_of(weight)
+@shape_rule("Conv ConvInteger QLinearConv com.microsoft::FusedConv")
+def conv(node: Node, demands: Demands) -> Partial:
+    data, filters = node.inputs[0], shape_of(second_operand(node))
     if data.shape is None:
         return [None, filters[0], *[None] * (len(filters) - 2)]
     demand_rank(data.shape, len(filters))
@@ -53,16 +45,6 @@ def conv_shape(node: Node, data: Value, weight: Value, demands: Demands) -> Part
         span = size + (stride - 1) if _pads_itself(node) else size + (before + after + stride - reach)
         sizes.append(span if stride == 1 else floor_div(span, stride))
     return sizes
-
-
-@shape_rule("Conv ConvInteger")
-def conv(node: Node, demands: Demands) -> Partial:
-    return conv_shape(node, node.inputs[0], node.inputs[1], demands)
-
-
-@shape_rule("QLinearConv")
-def quantized_conv(node: Node, demands: Demands) -> Partial:
-    return conv_shape(node, node.inputs[0], node.inputs[3], demands)
 
 
 @shape_rule("ConvTranspose")
@@ -82,7 +64,7 @@ def conv_transpose(node: Node, demands: Demands) -> Partial:
     return sizes
 
 
-@shapes_rule("AveragePool LpPool MaxPool")
+@shapes_rule(POOLS)
 def pool(node: Node, demands: Demands) -> Sequence[Partial]:
     data = shape_of(node.inputs[0])
     each = windows(node, node.attr("kernel_shape"))
@@ -110,7 +92,7 @@ def _pooled(node: Node, size: Dim, window: tuple[Dim, int, int, int]) -> Dim | N
     return steps + 1 if at_least(size + before - 1, steps * stride) else None
 
 
-@shape_rule("GlobalAveragePool GlobalLpPool GlobalMaxPool")
+@shape_rule(GLOBAL_POOLS)
 def global_pool(node: Node, demands: Demands) -> Partial:
     shape = shape_of(node.inputs[0])
     return (*shape[:2], *[1] * (len(shape) - 2))
@@ -161,7 +143,7 @@ def roi_align(node: Node, demands: Demands) -> Partial:
     return [regions, channels, node.attr("output_height"), node.attr("output_width")]
 
 
-@shapes_rule("GRU LSTM RNN")
+@shapes_rule(RECURRENT)
 def recurrent(node: Node, demands: Demands) -> Sequence[Partial]:
     for value in (node.inputs[0], *node.inputs[5:7]):
         demand_rank(value.shape, 3)

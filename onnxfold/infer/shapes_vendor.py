@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from onnxfold.infer.registry import Demands, Partial, axis_in, number, shape_of, shape_rule, shapes_rule
 from onnxfold.infer.shapes_math import gemm_shape, layer_normalization, matmul_shape, same_shape
-from onnxfold.infer.shapes_nn import conv
 from onnxfold.ir import Dim, Node, dtypes
 from onnxfold.ir.dim_math import broadcast_shapes, floor_div
+from onnxfold.ops.accessors import second_operand
+from onnxfold.ops.traits import MICROSOFT, ML
 
-MICROSOFT = "com.microsoft"
 _SAME_AS_INPUT = """BiasAdd BiasGelu BiasSoftmax FastGelu Gelu GroupNorm QLinearLeakyRelu QLinearSigmoid
     QLinearSoftmax QuickGelu RotaryEmbedding"""
 _TYPED_BY_FIRST = f"""{_SAME_AS_INPUT} BiasSplitGelu FusedConv FusedGemm FusedMatMul MatMulNBits QLinearAdd
@@ -34,8 +34,8 @@ TYPE_SOURCES: dict[str, tuple[int | None, ...]] = {
 # onnxruntime registers these two in the default domain, at any opset.
 TYPE_SOURCES |= {"::LayerNormalization": (1,), "::SimplifiedLayerNormalization": (1,)}
 
-shape_rule(f"{_SAME_AS_INPUT} DequantizeLinear QuantizeLinear", MICROSOFT)(same_shape)
-shape_rule("FusedConv", MICROSOFT)(conv)
+shape_rule(_SAME_AS_INPUT, MICROSOFT)(same_shape)
+shape_rule("Binarizer CategoryMapper Imputer LabelEncoder Normalizer Scaler", ML)(same_shape)
 shapes_rule("::LayerNormalization")(layer_normalization)
 shape_rule("::SimplifiedLayerNormalization")(same_shape)
 
@@ -60,17 +60,12 @@ def split_gelu(node: Node, demands: Demands) -> Partial:
 
 @shape_rule("QLinearAdd QLinearMul", MICROSOFT)
 def quantized_binary(node: Node, demands: Demands) -> Partial:
-    return broadcast_shapes(node.inputs[0].shape, node.inputs[3].shape)
+    return broadcast_shapes(node.inputs[0].shape, second_operand(node).shape)
 
 
 @shape_rule("MatMulNBits", MICROSOFT)
 def matmul_n_bits(node: Node, demands: Demands) -> Partial:
     return (*shape_of(node.inputs[0])[:-1], node.attr("N"))
-
-
-@shape_rule("DynamicQuantizeMatMul MatMulIntegerToFloat", MICROSOFT)
-def quantized_matmul(node: Node, demands: Demands) -> Partial:
-    return matmul_shape(shape_of(node.inputs[0]), shape_of(node.inputs[1]), demands)
 
 
 @shape_rule("FusedGemm", MICROSOFT)
@@ -122,11 +117,6 @@ def attention(node: Node, demands: Demands) -> Partial:
     return [*shape_of(node.inputs[0])[:2], width]
 
 
-@shape_rule("Binarizer Imputer LabelEncoder CategoryMapper Normalizer Scaler", "ai.onnx.ml")
-def per_feature(node: Node, demands: Demands) -> Partial:
-    return node.inputs[0].shape
-
-
-@shape_rule("OneHotEncoder", "ai.onnx.ml")
+@shape_rule("OneHotEncoder", ML)
 def one_hot_encoder(node: Node, demands: Demands) -> Partial:
     return (*shape_of(node.inputs[0]), len(node.attr("cats_int64s") or node.attr("cats_strings")))

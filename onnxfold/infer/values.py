@@ -18,6 +18,7 @@ from onnxfold.ir import Array, Dim, Node, Value, dtypes
 from onnxfold.ir.dim import Poly, product
 from onnxfold.ir.dim_bounds import at_least, differ, is_nonzero, probes_the_limit
 from onnxfold.ir.dim_math import exact_div, floor_div, maximum, minimum
+from onnxfold.ops.traits import RESHAPES
 
 
 def _static(value: Value) -> tuple[int, ...]:
@@ -51,7 +52,7 @@ def size(node: Node) -> Partial:
     return [product(shape_of(node.inputs[0]))]
 
 
-@elements_rule("Flatten Identity Reshape Squeeze Unsqueeze")
+@elements_rule(RESHAPES | {"Identity"})
 def same_elements(node: Node) -> Partial:
     return elements_of(node.inputs[0])
 
@@ -186,7 +187,7 @@ _ELEMENTWISE: dict[str, Callable[..., Dim | None]] = {
 _MAX_OPERANDS = 8
 
 
-@elements_rule(" ".join(_ELEMENTWISE))
+@elements_rule(_ELEMENTWISE)
 def elementwise(node: Node) -> Partial:
     if len(node.inputs) > _MAX_OPERANDS:
         raise UnknownError
@@ -227,7 +228,7 @@ _REDUCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 }
 
 
-@elements_rule(" ".join(_REDUCTIONS))
+@elements_rule(_REDUCTIONS)
 def reduce_all(node: Node) -> Partial:
     found = elements_of(node.inputs[0])
     if not 0 < len(found) <= _MAX_OPERANDS or product(_static(node.output)) != 1 or probes_the_limit(found):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnxfold.ir import Node
+from onnxfold.ir import Dim, Node, Value
 from onnxfold.ops.traits import ARG_REDUCTIONS, GLOBAL_POOLS, RANDOM, VARIADIC
 
 
@@ -130,3 +130,18 @@ def is_pure(node: Node) -> bool:
     if node.op == "Dropout":
         return is_inference_dropout(node)
     return node.operator.schema is not None and node.op not in RANDOM
+
+
+def second_operand(node: Node) -> Value:
+    """Return a product's weights or a sum's other term: a QLinear operator has a scale and zero between."""
+    return node.inputs[3 if node.operator.name.startswith("QLinear") else 1]
+
+
+def windows(node: Node, kernel: Sequence[Dim]) -> list[tuple[Dim, int, int, int]]:
+    """Return the reach, the stride and the two pads of the window on each spatial axis."""
+    count = len(kernel)
+    pads = node.attr("pads") if node.attr("auto_pad", "NOTSET") in ("NOTSET", "") else None
+    pads = pads or (0,) * (2 * count)
+    dilations, strides = node.attr("dilations") or (1,) * count, node.attr("strides") or (1,) * count
+    reaches = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+    return list(zip(reaches, strides, pads[:count], pads[count:], strict=True))

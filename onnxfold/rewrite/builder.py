@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxfold.ir import Value
+from onnxfold.ir import Node, Value
+from onnxfold.ops.traits import AXES_INPUT_SINCE
 from onnxfold.rewrite.stage import Stage
 
 END = int(np.iinfo(np.int64).max)  # A Slice's end that means "all the rest".
@@ -26,16 +27,15 @@ class Builder(Stage):
         return self.op("Reshape", x, shape)
 
     def squeeze(self, x: Value, axes: Sequence[int]) -> Value:
-        return self._with_axes("Squeeze", x, self._axes(axes, x.rank), 13) if axes else x
+        return self._with_axes("Squeeze", x, self._axes(axes, x.rank)) if axes else x
 
     def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
         rank = None if x.rank is None else x.rank + len(axes)
-        return self._with_axes("Unsqueeze", x, self._axes(axes, rank), 13) if axes else x
+        return self._with_axes("Unsqueeze", x, self._axes(axes, rank)) if axes else x
 
     def reduce(self, op: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
         """Reduce over these axes; over all if there are none."""
-        moved_in = 13 if op == "ReduceSum" else 18
-        return self._with_axes(op, x, self._axes(axes, x.rank), moved_in, keepdims=int(keepdims))
+        return self._with_axes(op, x, self._axes(axes, x.rank), keepdims=int(keepdims))
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
@@ -74,8 +74,20 @@ class Builder(Stage):
             return self.op("Clip", x, **{name: float(v) for name, v in bounds.items() if v is not None})
         return self.op("Clip", x, *[None if v is None else self.const(v, x.dtype) for v in (low, high)])
 
-    def _with_axes(self, op: str, x: Value, axes: list[int], moved_in: int, **attributes: int) -> Value:
-        if self.opset < moved_in:
+    def pad(self, x: Value, amounts: Sequence[int], fill: float = 0, like: Node | None = None) -> Value:
+        """Add amounts before each axis and then after each: of `fill`, or in the way of the Pad `like`."""
+        if self.opset < 11:
+            return (
+                self.like(like, x, pads=amounts)
+                if like
+                else self.op("Pad", x, pads=amounts, value=float(fill))
+            )
+        if like:
+            return self.like(like, x, amounts, like.input(2))
+        return self.op("Pad", x, amounts, self.const(fill, x.dtype))
+
+    def _with_axes(self, op: str, x: Value, axes: list[int], **attributes: int) -> Value:
+        if self.opset < AXES_INPUT_SINCE[op]:
             return self.op(op, x, axes=axes or None, **attributes)
         return self.op(op, x, axes or None, **attributes)
 

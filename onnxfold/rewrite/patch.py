@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnxfold.ir import Graph, Node, Value, dtypes
+from onnxfold.ops.accessors import broadcasts
 from onnxfold.rewrite.removal import drop_if_unused, remove_dead
 from onnxfold.rewrite.rounding.sensitivity import Sensitivity
 from onnxfold.rewrite.stage import Stage
-
-_BROADCASTS_FROM_OPSET_8 = frozenset({"Max", "Mean", "Min", "Sum"})
 
 
 class BrokenRuleError(Exception):
@@ -240,7 +239,7 @@ def _check_same_type(old: Value, new: Value) -> None:
 
 
 def _suits_schema(node: Node) -> bool:
-    if node.op in _BROADCASTS_FROM_OPSET_8 and node.version < 8:
+    if not broadcasts(node):
         shapes = {value.shape for value in node.inputs}
         if len(shapes) > 1 or None in shapes:
             return False

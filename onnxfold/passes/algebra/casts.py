@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.traits import COMPARISONS, REORDERING
 from onnxfold.passes.algebra.definitions import CASTS
 from onnxfold.passes.common.ranges import NUMBERS, holds_exactly, range_of
 from onnxfold.passes.common.users import shows_sign_of_zero
@@ -30,9 +30,7 @@ def merge_casts(node: Node, build: Builder) -> Outcome:
     """A Cast reads past an earlier one that loses nothing, also through reshapes and Transposes."""
     value, target = node.inputs[0], node.attr("to")
     moves: list[Node] = []
-    while len(moves) < _MAX_MOVES and (move := value.sole_producer("Transpose", *RESHAPES)) is not None:
-        if move.graph is not node.graph:
-            return None
+    while len(moves) < _MAX_MOVES and (move := value.sole_producer(*REORDERING)) is not None:
         moves.append(move)
         value = move.inputs[0]
     first = value.sole_producer("Cast") if moves else value.made_by("Cast")
@@ -57,7 +55,7 @@ def _can_skip(x: Value, middle: int, target: int) -> bool:
     return not (changes_kind and target in dtypes.INTEGERS) or is_lossless(x, target)
 
 
-@CASTS.rule("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", exact=True)
+@CASTS.rule(*COMPARISONS, exact=True)
 def compare_without_cast(node: Node, build: Builder) -> Outcome:
     """Integers that are cast without loss only to be compared are compared as they are."""
     casts = [cast for value in node.inputs if (cast := value.sole_producer("Cast")) is not None]

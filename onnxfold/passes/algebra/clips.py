@@ -28,7 +28,7 @@ def merge_clips(node: Node, build: Builder) -> Outcome:
     """Two of Relu, Clip, Max and Min with constant bounds become one."""
     outer = as_clamp(node)
     first = None if outer is None else outer.x.sole_producer(*CLAMPS)
-    if outer is None or first is None or first.graph is not node.graph or is_quantized(first):
+    if outer is None or first is None or is_quantized(first):
         return None
     inner = as_clamp(first)
     if inner is None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import Cut, reaches_the_end, slice_cuts
+from onnxfold.infer.shapes_indexing import Cut, reaches_the_end
 from onnxfold.ir import Dim, Node, Value
 from onnxfold.ir.dim_bounds import at_least
-from onnxfold.ops.accessors import from_front, window_of
+from onnxfold.ops.accessors import from_front, pad_amounts, window_of
 from onnxfold.passes.algebra.definitions import PADS
 from onnxfold.passes.common.users import is_quantized
+from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import Builder, Outcome
 
 
@@ -16,7 +16,7 @@ from onnxfold.rewrite import Builder, Outcome
 def fold_crop_into_padding(node: Node, build: Builder) -> Outcome:
     """Slicing off a Conv's edges, as causal convolutions do, reduces its padding or the Pad before it."""
     conv = node.inputs[0].sole_producer("Conv")
-    if conv is None or conv.graph is not node.graph or is_quantized(conv):
+    if conv is None or is_quantized(conv):
         return None
     window, crops = window_of(conv), _crops(node)
     if window is None or crops is None or not window.sizes or len(crops) != 2 * len(window.sizes):
@@ -31,12 +31,9 @@ def fold_crop_into_padding(node: Node, build: Builder) -> Outcome:
 def _crops(node: Node) -> list[int] | None:
     """Return how many positions go at the start of each spatial axis, and then at the end."""
     before, after = node.inputs[0].shape, node.output.shape
-    try:
-        cuts = {cut.axis: cut for cut in slice_cuts(node)}
-    except UnknownError:
+    if before is None or after is None or (listed := listed_cuts(node)) is None:
         return None
-    if before is None or after is None:
-        return None
+    cuts = {cut.axis: cut for cut in listed}
     ends = [_ends(cuts[axis], size) if axis in cuts else (0, 0) for axis, size in enumerate(before)]
     known = [pair for pair in ends if pair is not None]
     if len(known) < len(ends) or known[:2] != [(0, 0)] * 2:
@@ -65,7 +62,7 @@ def _with_less_padding(value: Value, less: list[int], build: Builder) -> Value |
             return None
     padded = value if expand is None else expand.inputs[0]
     pad = padded.sole_producer("Pad")
-    amounts = None if pad is None or pad.input(3) or pad.graph is not build.graph else pad.ints("pads", 1)
+    amounts = None if pad is None or pad.input(3) else pad_amounts(pad)
     if pad is None or not amounts or min(amounts) < 0:
         return None
     spatial, leading = len(less) // 2, [0] * ((len(amounts) - len(less)) // 2)
@@ -74,8 +71,5 @@ def _with_less_padding(value: Value, less: list[int], build: Builder) -> Value |
     ]
     if min(amounts) < 0:
         return None
-    if pad.version < 11:
-        result = build.like(pad, pad.inputs[0], pads=amounts)
-    else:
-        result = build.like(pad, pad.inputs[0], amounts, pad.input(2))
+    result = build.pad(pad.inputs[0], amounts, like=pad)
     return result if expand is None else build.like(expand, result, *expand.inputs[1:])

@@ -6,10 +6,7 @@ from collections.abc import Mapping
 
 from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import Node, Value
-from onnxfold.ops.traits import BROADCASTING, UNARY
 from onnxfold.rewrite import Builder
-
-ELEMENTWISE = UNARY | BROADCASTING
 
 
 def precomputed(node: Node, stand_ins: Mapping[Value, Value], build: Builder) -> Value | None:

@@ -9,13 +9,13 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ops.traits import LOGICAL, NEUTRAL, ROUNDING
 from onnxfold.passes.algebra.definitions import ARITHMETIC
 from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.ranges import exact_integers, range_of
 from onnxfold.passes.common.users import shows_sign_of_zero
 from onnxfold.rewrite import Builder, Outcome
 
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "BitwiseOr": 0, "BitwiseXor": 0, "BitShift": 0}
 # Runtimes have Add and Sub for these at every opset.
 _COMMON_TYPES = dtypes.FLOATS | {dtypes.INT32, dtypes.INT64}
 
@@ -33,11 +33,11 @@ def is_filled_with(value: Value, number: float) -> bool:
     return bool((const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number)
 
 
-@ARITHMETIC.rule(*_NEUTRAL, exact=True)
+@ARITHMETIC.rule(*NEUTRAL.keys() - LOGICAL, exact=True)
 def remove_neutral_operand(node: Node, build: Builder) -> Outcome:
     """`x + 0`, `x - 0`, `x * 1`, `x / 1` and `x ** 1` are `x`, unless the constant enlarges the result."""
     for x, operand in operand_orders(node):
-        if is_filled_with(operand, _NEUTRAL[node.op]) and keeps_shape(operand, x):
+        if is_filled_with(operand, NEUTRAL[node.op]) and keeps_shape(operand, x):
             return None if node.op in ("Add", "Sub") and shows_sign_of_zero(node.output) else x
     return None
 
@@ -61,7 +61,7 @@ def cancel_negation(node: Node, build: Builder) -> Outcome:
     if (inner := node.inputs[0].made_by("Neg")) is not None:
         return inner.inputs[0]
     difference = node.inputs[0].sole_producer("Sub")
-    if difference is None or difference.graph is not node.graph or shows_sign_of_zero(node.output):
+    if difference is None or shows_sign_of_zero(node.output):
         return None
     return build.like(difference, *difference.inputs[::-1])
 
@@ -93,13 +93,13 @@ def remove_needless_abs(node: Node, build: Builder) -> Outcome:
     return x if range_of(x).low >= 0 and not shows_sign_of_zero(node.output) else None
 
 
-@ARITHMETIC.rule("Floor", "Ceil", "Round", exact=True)
+@ARITHMETIC.rule(*ROUNDING, exact=True)
 def remove_needless_rounding(node: Node, build: Builder) -> Outcome:
     """Rounding what is already a whole number goes."""
     x = node.inputs[0]
     cast = x.made_by("Cast")
     from_integer = cast is not None and cast.inputs[0].dtype in dtypes.INTEGERS
-    return x if from_integer or x.made_by("Floor", "Ceil", "Round", "Sign") or range_of(x).whole else None
+    return x if from_integer or x.made_by(*ROUNDING, "Sign") or range_of(x).whole else None
 
 
 @ARITHMETIC.rule("Add", "Sub", "Mul", "Div", exact=True)
@@ -110,7 +110,7 @@ def merge_integer_constants(node: Node, build: Builder) -> Outcome:
         return None
     is_offset = node.op in ("Add", "Sub")
     first = outer[0].sole_producer(*(("Add", "Sub") if is_offset else (node.op,)))
-    if first is None or first.graph is not node.graph or (inner := with_constant(first)) is None:
+    if first is None or (inner := with_constant(first)) is None:
         return None
     x, constants = inner[0], (inner[1], outer[1])
     a, b = (np.array(value.ints or (), object) for value in constants)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import LOGICAL
 from onnxfold.passes.algebra.definitions import LOGIC
 from onnxfold.passes.algebra.identities import is_filled_with, keeps_shape
 from onnxfold.passes.common.matching import operand_orders
@@ -28,7 +29,7 @@ def cancel_double_not(node: Node, build: Builder) -> Outcome:
 def invert_comparison(node: Node, build: Builder) -> Outcome:
     """Not of a comparison is the opposite comparison, where no NaN can occur; `x != 0` is a Cast."""
     test = node.inputs[0].sole_producer("Equal", "Xor", *_OPPOSITES)
-    if test is None or test.graph is not node.graph or test.inputs[0].dtype not in NUMBERS:
+    if test is None or test.inputs[0].dtype not in NUMBERS:
         return None
     if test.op in _OPPOSITES:
         opposite = _OPPOSITES[test.op]
@@ -42,7 +43,7 @@ def invert_comparison(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@LOGIC.rule("And", "Or", "Xor", "Equal", exact=True)
+@LOGIC.rule(*LOGICAL, "Equal", exact=True)
 def remove_constant_truth(node: Node, build: Builder) -> Outcome:
     """And, Or, Xor or Equal with all true or all false is the other operand, its Not or the constant."""
     if node.inputs[0].dtype != dtypes.BOOL:
@@ -61,11 +62,11 @@ def remove_constant_truth(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@LOGIC.rule("And", "Or", "Xor", exact=True)
+@LOGIC.rule(*LOGICAL, exact=True)
 def merge_negated_operands(node: Node, build: Builder) -> Outcome:
     """`not a and not b` is `not (a or b)`, and so for Or; Xor drops both Nots."""
     left, right = (value.sole_producer("Not") for value in node.inputs)
-    if left is None or right is None or not left.graph is right.graph is node.graph:
+    if left is None or right is None:
         return None
     operands = left.inputs[0], right.inputs[0]
     if node.op == "Xor":

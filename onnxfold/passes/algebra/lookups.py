@@ -6,8 +6,9 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ops.traits import ELEMENTWISE
 from onnxfold.passes.algebra.definitions import LOOKUPS
-from onnxfold.passes.algebra.elementwise import ELEMENTWISE, precomputed
+from onnxfold.passes.algebra.elementwise import precomputed
 from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.common.ranges import range_of
 from onnxfold.passes.common.weights import can_rewrite
@@ -24,7 +25,7 @@ _MAX_READERS = 8
 def one_hot_product_to_gather(node: Node, build: Builder) -> Outcome:
     """One-hot rows times constant weights are a Gather. An index out of range still selects nothing."""
     source = node.inputs[0].sole_producer("OneHot", "Cast")
-    dense = None if source is None or source.graph is not node.graph else read_dense(node)
+    dense = None if source is None else read_dense(node)
     if source is None or dense is None:
         return None
     indices = (
@@ -67,7 +68,7 @@ def _one_hot_indices(node: Node, dense: Dense) -> Value | None:
 def _compared_indices(cast: Node, dense: Dense, build: Builder) -> Value | None:
     """Read `x[..., None] == arange(n)`."""
     test = cast.inputs[0].sole_producer("Equal")
-    operands = None if test is None or test.graph is not cast.graph else with_constant(test)
+    operands = None if test is None else with_constant(test)
     if operands is None:
         return None
     x, classes = operands

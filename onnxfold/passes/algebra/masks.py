@@ -5,26 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import COMPARISONS
 from onnxfold.passes.algebra.definitions import FORMULAS
 from onnxfold.passes.algebra.elementwise import precomputed
 from onnxfold.passes.common.ranges import NUMBERS
 from onnxfold.rewrite import Builder, Outcome
 
 
-@FORMULAS.rule(
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Cast",
-    "Equal",
-    "Less",
-    "Greater",
-    "LessOrEqual",
-    "GreaterOrEqual",
-    exact=True,
-)
+@FORMULAS.rule("Add", "Sub", "Mul", "Div", "Neg", "Cast", *COMPARISONS, exact=True)
 def precompute_mask_values(node: Node, build: Builder) -> Outcome:
     """Scalar arithmetic on a cast mask, as in `(1 - mask) * -1e4`, becomes a Where, a Cast or the mask."""
     variables = [value for value in node.inputs if value.const is None]

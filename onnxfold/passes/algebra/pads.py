@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
-from onnxfold.ops.accessors import from_front, permutation
+from onnxfold.ops.accessors import pad_amounts, pad_fill, permutation
 from onnxfold.ops.traits import UNARY
 from onnxfold.passes.algebra.definitions import PADS
 from onnxfold.passes.common.ranges import NUMBERS, range_of
@@ -28,34 +28,22 @@ class Padding(NamedTuple):
 
 def read_padding(value: Value) -> Padding | None:
     pad = value.made_by("Pad")
-    if pad is None or pad.attr("mode") != "constant" or value.dtype not in NUMBERS:
+    if pad is None or value.dtype not in NUMBERS:
         return None
-    x, amounts, given = pad.inputs[0], pad.ints("pads", 1), pad.input(2)
-    fill = pad.attr("value", 0) if given is None else given.scalar
-    if not amounts or min(amounts) < 0 or fill is None:
-        return None
-    if pad.input(3) is not None:
-        axes = from_front(pad.inputs[3].ints, x.rank)
-        if axes is None or x.rank is None or len(amounts) != 2 * len(axes):
-            return None
-        places = dict(zip([*axes, *[axis + x.rank for axis in axes]], amounts, strict=True))
-        amounts = [places.get(place, 0) for place in range(2 * x.rank)]
-    return Padding(x, amounts, fill)
+    amounts, fill = pad_amounts(pad), pad_fill(pad)
+    return None if not amounts or min(amounts) < 0 or fill is None else Padding(pad.inputs[0], amounts, fill)
 
 
 @PADS.rule("Pad", exact=True)
 def merge_pads(node: Node, build: Builder) -> Outcome:
     """Two Pads with the same constant become one."""
-    first = node.inputs[0].sole_producer("Pad")
-    if first is None or first.graph is not node.graph:
+    if node.inputs[0].sole_producer("Pad") is None:
         return None
-    inner, outer = read_padding(first.output), read_padding(node.output)
+    inner, outer = read_padding(node.inputs[0]), read_padding(node.output)
     if inner is None or outer is None or inner.fill != outer.fill:
         return None
     amounts = [a + b for a, b in zip(inner.amounts, outer.amounts, strict=True)]
-    if node.version < 11:
-        return build.like(node, inner.x, pads=amounts)
-    return build.like(node, inner.x, amounts, node.input(2))
+    return build.pad(inner.x, amounts, like=node)
 
 
 @PADS.rule("Pad", exact=True)

@@ -41,7 +41,7 @@ class Columns(NamedTuple):
 def _prepared_columns(model: Node, op: str) -> Iterator[Columns]:
     features = model.inputs[0]
     concat = features.sole_producer("Concat")
-    is_joined = concat is not None and concat.attr("axis") in (1, -1) and concat.graph is model.graph
+    is_joined = concat is not None and concat.attr("axis") in (1, -1)
     start = 0
     for part in concat.inputs if concat is not None and is_joined else [features]:
         if part.shape is None or len(part.shape) != 2 or not isinstance(count := part.shape[1], int):

@@ -13,15 +13,15 @@ from onnxfold.rewrite import Builder, Outcome
 def absorb_reciprocal(node: Node, build: Builder) -> Outcome:
     """For floats, `a * (1 / b)` is `a / b`, and `a / (1 / b)` is `a * b`."""
     for a, inverse in operand_orders(node):
-        b = _inverted(inverse, node)
+        b = _inverted(inverse)
         if b is not None:
             return build.op("Div" if node.op == "Mul" else "Mul", a, b)
     return None
 
 
-def _inverted(value: Value, reader: Node) -> Value | None:
+def _inverted(value: Value) -> Value | None:
     node = value.sole_producer("Reciprocal", "Div")
-    if node is None or node.graph is not reader.graph or value.dtype not in dtypes.FLOATS:
+    if node is None or value.dtype not in dtypes.FLOATS:
         return None
     if node.op == "Reciprocal":
         return node.inputs[0]

@@ -23,7 +23,7 @@ _NESTING = ("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean")
 def merge_reductions(node: Node, build: Builder) -> Outcome:
     """Two maxima, minima, sums or means in a row become one over the axes of both."""
     first = node.inputs[0].sole_producer(node.op)
-    if first is None or first.graph is not node.graph or first.attr("keepdims") != node.attr("keepdims"):
+    if first is None or first.attr("keepdims") != node.attr("keepdims"):
         return None
     x, inner, outer = first.inputs[0], reduced_axes(first), reduced_axes(node)
     if not inner or not outer or x.shape is None:
@@ -46,7 +46,7 @@ def sum_over_count_to_mean(node: Node, build: Builder) -> Outcome:
     """A ReduceSum divided by the number of its terms is a ReduceMean."""
     operands = with_constant(node)
     total = None if operands is None else operands[0].sole_producer("ReduceSum")
-    if operands is None or total is None or total.graph is not node.graph:
+    if operands is None or total is None:
         return None
     x, axes, number = total.inputs[0], reduced_axes(total), operands[1].scalar
     if not axes or x.shape is None or x.dtype not in FULL_FLOATS or not keeps_shape(*operands[::-1]):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
+from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.definitions import FORMULAS
 from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.ranges import range_of
+from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.passes.scales.scaling import FULL_FLOATS, affine_of, is_tame
 from onnxfold.rewrite import Builder, Outcome
 
@@ -43,7 +43,7 @@ def cancel_root_and_square(node: Node, build: Builder) -> Outcome:
 def hypotenuse_of_halves(node: Node, build: Builder) -> Outcome:
     """`sqrt(a * a + b * b)` of a tensor's two halves, as in a spectrum's magnitude, becomes ReduceL2."""
     total = node.inputs[0].sole_producer("Add")
-    if total is None or total.graph is not node.graph or node.output.dtype != dtypes.FLOAT:
+    if total is None or node.output.dtype != dtypes.FLOAT:
         return None
     a, b = (base_of_square(value.sole_producer("Mul", "Pow")) for value in total.inputs)
     is_squared_first = a is None or b is None
@@ -89,13 +89,9 @@ def _joined_halves(a: Value, b: Value, is_squared_first: bool, build: Builder) -
 
 def _box(node: Node) -> Box | None:
     shape = node.inputs[0].shape
-    if node.op != "Slice" or shape is None:
+    if node.op != "Slice" or shape is None or (cuts := listed_cuts(node)) is None:
         return None
     box: Box = [None] * len(shape)
-    try:
-        cuts = slice_cuts(node)
-    except UnknownError:
-        return None
     for cut in cuts:
         start, size = cut_span(cut, shape[cut.axis]) or (None, None)
         if cut.step != 1 or not isinstance(start, int) or not isinstance(size, int):
@@ -108,7 +104,7 @@ def _box(node: Node) -> Box | None:
 def shorten_tanh_of_cubic(node: Node, build: Builder) -> Outcome:
     """`1 + tanh(a * (x + b * x * x * x))`, which runtimes do not fuse, becomes a Sigmoid in Horner's form."""
     gate, outer = node.output.sole_user("Add"), node.inputs[0].sole_producer("Mul")
-    if gate is None or outer is None or outer.graph is not node.graph or node.output.dtype != dtypes.FLOAT:
+    if gate is None or outer is None or node.output.dtype != dtypes.FLOAT:
         return None
     inner, linear = _with_number(outer)
     total = None if inner is None else inner.sole_producer("Add")

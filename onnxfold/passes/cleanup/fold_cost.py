@@ -10,15 +10,8 @@ from onnx.shape_inference import InferenceError
 from onnxfold.infer.onnx_inference import shapes_by_onnx
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ops.traits import DATA_SIZED, FLOAT_PRODUCTS, INTEGER_PRODUCTS
 
-# The size of their outputs depends on the data, but stays within a small multiple of the inputs.
-_SHRINKING = frozenset({
-    "Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique",
-})  # fmt: skip
-_PRODUCTS = frozenset({
-    "Attention", "Conv", "ConvInteger", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM",
-    "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul", "RNN",
-})  # fmt: skip
 _MAX_TRIPS = 1024
 _STRING_OVERHEAD = 2
 # An integer tensor this short is a table of indices or flags, not a layer's weights.
@@ -41,7 +34,7 @@ def is_bounded(node: Node) -> bool:
         return _is_small_loop(node)
     if all(_shape(value) is not None and value.dtype for value in node.outputs if value.name):
         return True
-    return node.op in _SHRINKING and sum(map(bytes_of, node.inputs)) <= 4 * SMALL_BYTES
+    return node.op in DATA_SIZED and sum(map(bytes_of, node.inputs)) <= 4 * SMALL_BYTES
 
 
 def output_bytes(node: Node) -> int:
@@ -59,7 +52,7 @@ def work_of(node: Node) -> int:
     result = sum(map(_elements, node.outputs))
     if node.subgraphs:
         return _trips(node) * sum(work_of(inner) for body in node.subgraphs for inner in body)
-    if node.op in _PRODUCTS:
+    if node.op in FLOAT_PRODUCTS or node.op in INTEGER_PRODUCTS:
         # Exact for a matrix product; a window multiplies it by the root of its size.
         return math.isqrt(math.prod(size for size in sizes[:2] if size) * result) + sum(sizes)
     return sum(sizes) + result * math.prod(node.attr("kernel_shape", ()))

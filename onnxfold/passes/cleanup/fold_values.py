@@ -7,9 +7,9 @@ import math
 from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import ArrayTensor, Model, Node, Tensor, Value, derive, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.ops.traits import ELEMENTWISE, REDUCTIONS
 
-_COMPUTED_WIDE = UNARY | BROADCASTING | REDUCTIONS | {"Gemm", "LogSoftmax", "MatMul", "Softmax"}
+_COMPUTED_WIDE = ELEMENTWISE | REDUCTIONS | {"Gemm", "LogSoftmax", "MatMul", "Softmax"}
 
 
 class Folder:

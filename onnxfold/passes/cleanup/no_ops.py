@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxfold.ir import Node, dtypes
 from onnxfold.ops.accessors import is_inference_dropout
+from onnxfold.ops.traits import PLAIN_REDUCTIONS, VARIADIC
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass("remove-no-ops", Phase.SIMPLIFY, "Remove Identity, inference Dropout and the like.")
@@ -45,7 +46,7 @@ def remove_identity_transpose(node: Node, build: Builder) -> Outcome:
     return x if (x.rank in (0, 1) if perm is None else perm == tuple(range(len(perm)))) else None
 
 
-@PASS.rule("Concat", "Sum", "Mean", "Max", "Min", keeps_bits=True)
+@PASS.rule("Concat", *VARIADIC, keeps_bits=True)
 def remove_single_operand(node: Node, build: Builder) -> Outcome:
     """Concat, Sum, Mean, Max or Min of one tensor is that tensor."""
     return node.inputs[0] if len(node.inputs) == 1 else None
@@ -65,7 +66,7 @@ def remove_unit_pool(node: Node, build: Builder) -> Outcome:
     return node.inputs[0] if trivial and node.used_output(1) is None else None
 
 
-@PASS.rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", keeps_bits=True)
+@PASS.rule(*PLAIN_REDUCTIONS, keeps_bits=True)
 def remove_empty_reduction(node: Node, build: Builder) -> Outcome:
     """A reduction that is told to do nothing without axes, and has none, goes."""
     return node.inputs[0] if node.attr("noop_with_empty_axes") and node.ints("axes", 1) == [] else None

@@ -6,9 +6,9 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.traits import REORDERING
 
-_FOLLOWED = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization", "Transpose", *RESHAPES)
+_FOLLOWED = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization", *REORDERING)
 _MAX_STEPS = 4
 
 

@@ -7,18 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxfold.infer.elements import RANGES
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero, upper_bound
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.accessors import clip_bounds
+from onnxfold.ops.traits import COPYING, NONNEGATIVE
 
 NUMBERS = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 
 _DEPTH = 6
-# Each element of the result is an element of the first input.
-_SELECTING = RESHAPES | {"Expand", "Gather", "GatherElements", "Slice", "Split", "Tile", "Transpose"}
-# Sigmoid and Tanh are missing on purpose: their fast kernels overshoot, and models clip them for that.
-_NONNEGATIVE = frozenset({"Abs", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Sqrt"})
 _SIGNIFICAND_BITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT: 24, dtypes.DOUBLE: 53}
 
 
@@ -40,11 +38,8 @@ class Clamp(NamedTuple):
 
 def exact_integers(dtype: int) -> Range:
     """Return the run of integers that a type holds without gaps."""
-    if dtype == dtypes.BOOL:
-        return Range(0, 1, True)
-    if dtype in dtypes.INTEGERS:
-        limits = np.iinfo(dtypes.to_numpy(dtype))
-        return Range(int(limits.min), int(limits.max), True)
+    if dtype in RANGES:
+        return Range(*RANGES[dtype], True)
     limit = 2 ** _SIGNIFICAND_BITS[dtype]
     return Range(-limit, limit, True)
 
@@ -76,11 +71,9 @@ def range_of(value: Value, depth: int = _DEPTH) -> Range:
 
 def _from_producer(node: Node, depth: int) -> Range | None:
     op = node.op
-    if op in _SELECTING or (op in ("ReduceMax", "ReduceMin") and _reduces_something(node)):
+    if op in COPYING or (op in ("ReduceMax", "ReduceMin") and _reduces_something(node)):
         return range_of(node.inputs[0], depth)
-    if op == "MaxPool" and all(
-        step == 1 for step in node.attr("dilations", ())
-    ):  # Else a window may be empty.
+    if op == "MaxPool" and set(node.attr("dilations", ())) <= {1}:  # Else a window may be empty.
         # Bounds that are not whole apply to floats alone, and so never to the indices.
         return range_of(node.inputs[0], depth)._replace(whole=False)
     if op == "Cast":
@@ -98,7 +91,7 @@ def _from_producer(node: Node, depth: int) -> Range | None:
         return Range(0, max(upper_bound(shape[node.attr("axis")]) - 1, 0), True)
     if op == "HardSigmoid":
         return Range(0, 1)
-    return Range(0, math.inf) if op in _NONNEGATIVE and not node.attr("noop_with_empty_axes") else None
+    return Range(0, math.inf) if op in NONNEGATIVE and not node.attr("noop_with_empty_axes") else None
 
 
 def _from_arithmetic(node: Node, depth: int) -> Range | None:
@@ -124,8 +117,9 @@ def as_clamp(node: Node) -> Clamp | None:
     """Read a Relu, a Clip, or a Max or Min with one number."""
     if node.op == "Relu":
         return Clamp(node.inputs[0], 0, math.inf)
-    if node.op == "Clip":
-        return _clip_bounds(node)
+    if node.op == "Clip" and (node.version >= 11 or node.inputs[0].dtype == dtypes.FLOAT):
+        ends = clip_bounds(node, clip_limit(node.inputs[0].dtype))
+        return Clamp(node.inputs[0], *ends) if ends and ends[0] <= ends[1] else None
     if node.op in ("Max", "Min") and len(node.inputs) == 2:
         for x, bound in (node.inputs, node.inputs[::-1]):
             number = bound.scalar
@@ -139,15 +133,3 @@ def clip_limit(dtype: int) -> float:
     if dtype in (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16):
         return float(np.finfo(dtypes.to_numpy(dtype)).max)
     return math.inf
-
-
-def _clip_bounds(clip: Node) -> Clamp | None:
-    x = clip.inputs[0]
-    if clip.version < 11:
-        if x.dtype != dtypes.FLOAT:
-            return None
-        low, high = clip.attr("min"), clip.attr("max")
-    else:
-        given, limit = (clip.input(1), clip.input(2)), clip_limit(x.dtype)
-        low, high = (end if v is None else v.scalar for v, end in zip(given, (-limit, limit), strict=True))
-    return Clamp(x, low, high) if low is not None and high is not None and low <= high else None

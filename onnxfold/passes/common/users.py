@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.traits import EXTREMES, MOVING
 
 _MAX_VISITS = 48
 # These pass a zero on with its sign, or with the opposite one.
-_SIGN_KEEPING = RESHAPES | {
-    "Cast", "Concat", "Div", "Expand", "Gather", "GatherElements", "GatherND", "Identity", "Mul", "Neg",
-    "Pad", "Slice", "Split", "Sqrt", "Tile", "Transpose", "Where",
-}  # fmt: skip
+_SIGN_KEEPING = MOVING | EXTREMES | {"Cast", "Div", "Mul", "Neg", "Sqrt", "Where"}
 
 
 def reads_dequantized(node: Node) -> bool:

@@ -9,8 +9,8 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Shape, dtypes
 from onnxfold.ir.dim import MAX_SIZE, product
 from onnxfold.ir.dim_bounds import at_least
-from onnxfold.ops.accessors import from_front, permutation
-from onnxfold.ops.traits import BROADCASTING, UNARY
+from onnxfold.ops.accessors import broadcasts, from_front, permutation
+from onnxfold.ops.traits import BROADCASTING, SHAPE_READERS, UNARY
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, is_single
 from onnxfold.passes.layout.pieces import cuts_of
 
@@ -20,7 +20,7 @@ def cannot_fail(node: Node) -> bool:
     given = [value for value in node.inputs if value.name]
     if not given or any(value.dtype not in MOVABLE for value in given):
         return False
-    if node.op in ("Shape", "Size") or (node.op in UNARY and len(given) == 1):
+    if node.op in SHAPE_READERS or (node.op in UNARY and len(given) == 1):
         return True
     shapes = [value.shape for value in given if value.shape is not None]
     if len(shapes) < len(given):
@@ -29,7 +29,7 @@ def cannot_fail(node: Node) -> bool:
         return all(shape == () for shape in shapes[1:])
     if node.op in BROADCASTING:
         divides = node.op in ("Div", "Mod", "Pow") and given[0].dtype not in dtypes.FLOATS
-        return _broadcast(shapes) and node.operator.opset >= 8 and (not divides or (given[1].scalar or 0) > 0)
+        return _broadcast(shapes) and broadcasts(node) and (not divides or (given[1].scalar or 0) > 0)
     if node.op == "MatMul":
         left, right = shapes
         return (

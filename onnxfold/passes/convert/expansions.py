@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import LAYER_NORMS
 from onnxfold.passes.convert.adapter import Converted, expands, rank_of, reshape_like, size_of
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import Builder
@@ -91,7 +92,7 @@ def _standardize(
     return build.cast(build.op("Div", deviation, spread), x.dtype), mean, spread
 
 
-@expands("LayerNormalization", "RMSNormalization")
+@expands(*LAYER_NORMS)
 def expand_layer_normalization(node: Node, build: Builder) -> Converted:
     x, scale, bias, axis = node.inputs[0], node.inputs[1], node.input(2), node.attr("axis")
     axes = range(axis, 0) if axis < 0 and build.opset >= 11 else range(axis % rank_of(x), rank_of(x))

@@ -6,7 +6,8 @@ import numpy as np
 
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import differ
-from onnxfold.ops.accessors import is_training
+from onnxfold.ops.accessors import is_training, windows
+from onnxfold.ops.traits import SOFTMAXES, VARIADIC
 from onnxfold.passes.convert.adapter import (
     Converted,
     adapts,
@@ -24,7 +25,7 @@ from onnxfold.rewrite import Builder
 _OLD_HAMMING = {"alpha": 25 / 46, "beta": 21 / 46}
 
 
-@adapts("Softmax", "LogSoftmax", "Hardmax")
+@adapts(*SOFTMAXES)
 def respan_softmax(node: Node, build: Builder) -> Converted:
     """Before opset 13 these span every axis from `axis` on; since then, only that one."""
     x, axis = node.inputs[0], node.attr("axis")
@@ -112,7 +113,7 @@ def keep_hamming_coefficients(node: Node, build: Builder) -> Converted:
     return rebuild(node, build, *node.inputs, alpha=None, beta=None)
 
 
-@adapts("Max", "Min", "Sum", "Mean")
+@adapts(*VARIADIC)
 def restate_variadic(node: Node, build: Builder) -> Converted:
     result, *others = node.inputs
     if node.op in ("Max", "Min") and 9 <= build.opset < 12 and result.dtype in (dtypes.INT32, dtypes.INT64):
@@ -154,12 +155,9 @@ def refuse_overhanging_window(node: Node, build: Builder) -> Converted:
     kernel, ceils = node.attr("kernel_shape"), node.attr("ceil_mode")
     if node.attr("auto_pad").startswith("SAME"):
         return None
-    rank = len(kernel)
-    strides, dilations = (node.attr(name, [1] * rank) for name in ("strides", "dilations"))
-    pads = node.attr("pads", [0] * 2 * rank)
-    for axis, size in enumerate((node.inputs[0].shape or (None,) * (rank + 2))[2:]):
-        stride, before, after = strides[axis], pads[axis], pads[axis + rank]
-        span = (kernel[axis] - 1) * dilations[axis] + 1
+    sizes = (node.inputs[0].shape or (None,) * (len(kernel) + 2))[2:]
+    for size, (span, stride, before, after) in zip(sizes, windows(node, kernel), strict=True):
+        assert isinstance(span, int)
         room = size + before + after - span if isinstance(size, int) else None
         # Only since opset 22 does `ceil_mode` leave out a last window that starts in the padding.
         overshoot = stride - 1 if room is None else -room % stride

@@ -8,7 +8,7 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ops.accessors import is_inference_dropout
-from onnxfold.ops.traits import REDUCTIONS
+from onnxfold.ops.traits import AXES_INPUT_SINCE, PLAIN_REDUCTIONS
 from onnxfold.passes.convert.adapter import (
     Converted,
     adapts,
@@ -23,19 +23,17 @@ from onnxfold.passes.convert.adapter import (
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import END, Builder
 
-_IDENTITY_WITHOUT_AXES = frozenset({"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"})
 
-
-@adapts("Squeeze", "Unsqueeze", *sorted(REDUCTIONS))
+@adapts(*AXES_INPUT_SINCE)
 def move_axes(node: Node, build: Builder) -> Converted:
-    moved_in = 18 if node.op in REDUCTIONS and node.op != "ReduceSum" else 13
+    moved_in = AXES_INPUT_SINCE[node.op]
     if not crosses(node, build, moved_in):
         return None
     x, axes = node.inputs[0], integers(node, "axes", 1)
     if build.opset >= moved_in:
         return rebuild(node, build, x, axes or None, axes=None)
     if not axes and node.attr("noop_with_empty_axes"):
-        if node.op in _IDENTITY_WITHOUT_AXES:
+        if node.op in PLAIN_REDUCTIONS:
             return x
         x, axes = build.unsqueeze(x, [0]), [0]
         return rebuild(node, build, x, axes=axes, keepdims=0, noop_with_empty_axes=None)

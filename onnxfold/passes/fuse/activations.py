@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from onnxfold.ir import Node, Value
+from onnxfold.ops.accessors import clip_bounds
 from onnxfold.passes.fuse.formula import (
     ARITHMETIC,
     GATE,
@@ -72,15 +73,6 @@ def fuse_gelu(gate: Node, build: Builder) -> Outcome:
     )
 
 
-def _clip_bounds(clip: Node) -> tuple[float, float] | None:
-    if clip.version < 11:
-        low, high = clip.attributes.get("min"), clip.attributes.get("max")
-    else:
-        low, high = (bound and bound.scalar for bound in (clip.input(1), clip.input(2)))
-    # Shifting a far-off bound to 0 would cost precision.
-    return (low, high) if low is not None and high is not None and -16 <= low < high <= 16 else None
-
-
 def _times_hard_sigmoid(build: Builder, x: Value, alpha: float, beta: float) -> Value:
     if _is_hard_swish(build, x, alpha, beta):
         return build.op("HardSwish", x)
@@ -98,9 +90,9 @@ def fuse_hard_sigmoid(clip: Node, build: Builder) -> Outcome:
     argument = clip.inputs[0]
     if clip.output.dtype not in FUSED_TYPES or not (argument.made_by(*ARITHMETIC) or feeds_arithmetic(clip)):
         return None
-    if (bounds := _clip_bounds(clip)) is None:
+    low, high = clip_bounds(clip, math.inf) or (0, 0)
+    if not -16 <= low < high <= 16:  # Shifting a far-off bound to 0 would cost precision.
         return None
-    low, high = bounds
     unit = (GATE - low) * (1 / (high - low))
     ramps = []
     for x in sources(argument, limit=4):

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import reaches_the_end, slice_cuts
+from onnxfold.infer.shapes_indexing import reaches_the_end
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.fuse.savings import if_smaller
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import View, origins, whole
+from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass("fuse-pixel-shuffle", Phase.FUSE, "Fuse SpaceToDepth and DepthToSpace.")
@@ -74,11 +74,7 @@ def _phase(value: Value, block: int) -> tuple[Value, tuple[int, int]] | None:
     while len(starts) < 2:
         node = value.made_by("Slice")
         shape = node.inputs[0].shape if node else None
-        if node is None or shape is None or len(shape) != 4:
-            return None
-        try:
-            cuts = slice_cuts(node)
-        except (UnknownError, ValueError):
+        if node is None or shape is None or len(shape) != 4 or (cuts := listed_cuts(node)) is None:
             return None
         for axis, start, end, step in cuts:
             size = shape[axis]

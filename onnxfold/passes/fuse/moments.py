@@ -9,6 +9,7 @@ from onnxfold.ir import Node, Value
 from onnxfold.ir.dim import product
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.ops.traits import RESHAPES
+from onnxfold.passes.common.ranges import as_clamp
 from onnxfold.passes.fuse.formula import (
     ARITHMETIC,
     GATE,
@@ -60,12 +61,8 @@ class _MomentReader(Reader):
         if node.op in RESHAPES:
             formula = self.read(node.inputs[0]) if has_kept_shape(node.output, self.x, self._axes) else None
             return formula if formula is not None and _is_statistic(formula) else None
-        if node.op == "Relu":
-            return self._variance(node.inputs[0])
-        if node.op == "Max" and len(node.inputs) == 2:
-            operands = (a for a, b in (node.inputs, node.inputs[::-1]) if scalar_beside(b, a) == 0)
-            return next(map(self._variance, operands), None)
-        return None
+        clamp = as_clamp(node)
+        return self._variance(clamp.x) if clamp and clamp[1:] == (0, math.inf) else None
 
     def _variance(self, value: Value) -> Formula | None:
         """Clamping a variance at 0 only hides rounding."""

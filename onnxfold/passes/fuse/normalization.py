@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
+from onnxfold.ops.traits import LAYER_NORMS
 from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.weights import fits
@@ -22,7 +23,6 @@ PASS = define_pass(
     "fuse-normalization", Phase.FUSE, "Fuse LayerNormalization, RMSNormalization and InstanceNormalization."
 )
 
-_NORMS = ("LayerNormalization", "RMSNormalization")
 _MAX_PARAMETERS = 1 << 16
 _LEAST_INSTANCE_EPSILON = 9e-7  # For the quirk instance-norm-offset.
 
@@ -100,7 +100,7 @@ def _is_fused_at_load(build: Builder, found: Normalization) -> bool:
 
 
 def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
-    op = _NORMS[not found.is_centered]
+    op = "LayerNormalization" if found.is_centered else "RMSNormalization"
     if not build.has(op) or not (_suits_layer_norm(build, found) or _is_fused_at_load(build, found)):
         return None
     parameters = _parameters(build, found.x, affine, found.axes, found.is_centered)
@@ -166,7 +166,7 @@ def _normalized_shape(norm: Node) -> tuple[int, ...] | None:
     return numbers if sizes and len(numbers) == len(sizes) else None
 
 
-@PASS.rule(*_NORMS)
+@PASS.rule(*LAYER_NORMS)
 def absorb_norm_parameter(norm: Node, build: Builder) -> Outcome:
     """A Mul or Add after a normalization without scale or bias becomes that input."""
     user = norm.output.sole_user("Mul", "Add")
@@ -177,11 +177,11 @@ def absorb_norm_parameter(norm: Node, build: Builder) -> Outcome:
     if other.shape is None or other.shape != _normalized_shape(norm) or other.dtype != x.dtype:
         return None
     if user.op == "Add":
-        return {user.output: build.like(norm, x, scale, other)} if norm.op == _NORMS[0] else None
+        return {user.output: build.like(norm, x, scale, other)} if norm.op == "LayerNormalization" else None
     return {user.output: build.like(norm, x, other)} if scale.const and scale.const.uniform == 1 else None
 
 
-@PASS.rule(*_NORMS)
+@PASS.rule(*LAYER_NORMS)
 def absorb_norm_casts(norm: Node, build: Builder) -> Outcome:
     """Casts from and to float16 around a normalization go, since it computes in float32 anyway."""
     before, after, scale = norm.inputs[0].made_by("Cast"), norm.output.sole_user("Cast"), norm.inputs[1].const

@@ -8,15 +8,15 @@ import numpy as np
 
 from onnxfold.ir import Node, Tensor, Value, dtypes
 from onnxfold.ops.accessors import output_channels
+from onnxfold.ops.traits import MEANS, NORMS, RECTIFIERS, SQUASHING
 from onnxfold.rewrite.rounding.learned import LAYERS, is_learned_layer, is_learned_table
-from onnxfold.rewrite.rounding.upstream import AVERAGING, NORMS, RECTIFIERS, SELECTING, Upstream, is_deviation
+from onnxfold.rewrite.rounding.upstream import SELECTING, Upstream, is_deviation
 
 RAW = 0
 BOUNDED = 1  # Its size does not grow with any input's. A higher number is the width of a layer.
 CENTRED = -1  # Bounded, and spread around zero by learned weights or a normalization.
 
-_SQUASHING = frozenset({"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Tanh"})
-_KEEPING = SELECTING | RECTIFIERS | (AVERAGING - {"CumSum", "ReduceSum"}) | {"Cast", "Neg", "Pad", "Resize"}
+_KEEPING = SELECTING | RECTIFIERS | MEANS | {"Cast", "Neg", "Pad", "Resize"}
 _JOINING = frozenset({"Add", "Concat", "Div", "Mul", "Sub", "Sum"})
 _MAX_CONSTANT = 64
 _MAX_MEAN = 4  # In standard deviations.
@@ -35,7 +35,7 @@ class Origins(Upstream[int]):
         if node is None or not node.inputs:
             return RAW
         op, first = node.op, node.inputs[0]
-        if op in _SQUASHING or value.dtype == dtypes.BOOL:
+        if op in SQUASHING or value.dtype == dtypes.BOOL:
             return BOUNDED
         if op in SELECTING and is_learned_table(first.const):
             return CENTRED

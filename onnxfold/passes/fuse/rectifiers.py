@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
+from onnxfold.passes.common.ranges import as_clamp
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.fuse.activations import PASS, feeds_arithmetic, softplus_input
 from onnxfold.passes.fuse.formula import ARITHMETIC, GATE, Formula, Reader, X, scalar_beside, symbol
@@ -91,11 +92,8 @@ class _HalfReader(Reader):
 
 
 def _clamped_at_zero(node: Node) -> Value | None:
-    if node.op == "Relu":
-        return node.inputs[0]
-    if node.op not in ("Max", "Min") or len(node.inputs) != 2:
-        return None
-    return next((x for x, zero in (node.inputs, node.inputs[::-1]) if scalar_beside(zero, x) == 0), None)
+    clamp = None if node.op == "Clip" else as_clamp(node)
+    return clamp.x if clamp and 0 in clamp[1:] else None
 
 
 @PASS.rule("Relu", "Max")

@@ -49,6 +49,6 @@ def fuse_function_of_sum(node: Node, build: Builder) -> Outcome:
     """The root of a sum of squares becomes ReduceL2, and the logarithm of a short sum ReduceLogSum."""
     inner, fused = ("ReduceSumSquare", "ReduceL2") if node.op == "Sqrt" else ("ReduceSum", "ReduceLogSum")
     total = node.inputs[0].sole_producer(inner)
-    if total is None or total.graph is not node.graph:
+    if total is None:
         return None
     return _reduce_like(build, fused, total.inputs[0], total)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from onnxfold.infer.inference import NO_NAME
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Atom, Poly, symbol
 from onnxfold.ir.dim_math import substitute
 from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.rewrite import Context
-
-_NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +79,7 @@ class Sizes:
             atom = length.atom if isinstance(length, Poly) else None
             if atom is not None and not atom.kind and _is_cache(value):
                 first = (value, symbol(atom.name, atom.low, atom.high))
-                key = atom if atom.name in _NO_NAME else atom.name
+                key = atom if atom.name in NO_NAME else atom.name
                 self._caches[value], self._symbols[self._key(atom)] = firsts.setdefault(key, first)
 
     def first_cache(self, past: Value) -> Value:
@@ -96,7 +95,7 @@ class Sizes:
                 self._symbols[atom] = own
 
     def _key(self, atom: Atom) -> str | Atom:
-        return atom.name if self.regular and atom.name not in _NO_NAME else atom
+        return atom.name if self.regular and atom.name not in NO_NAME else atom
 
     def _regular(self, atom: Atom) -> Dim:
         key = self._key(atom)

@@ -9,6 +9,7 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.ranges import as_clamp
 from onnxfold.passes.fuse.activations import one_plus, softplus_input
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.reductions import PASS, REDUCED_TYPES
@@ -45,9 +46,8 @@ def _reduction(value: Value, op: str) -> Reduced | None:
     for _ in range(4):
         if node := source.made_by(*RESHAPES):
             source = node.inputs[0]
-        elif (node := source.made_by("Max")) and len(node.inputs) == 2:
-            orders = (node.inputs, node.inputs[::-1])
-            source = next((a for a, b in orders if scalar_beside(b, a) == -math.inf), source)
+        elif (node := source.made_by("Max")) and (clamp := as_clamp(node)) and clamp.low == -math.inf:
+            source = clamp.x
     node = source.made_by(op)
     axes = None if node is None else reduced_axes(node)
     if node is None or axes is None or not has_kept_shape(value, node.inputs[0], axes):
@@ -128,7 +128,7 @@ def fuse_unshifted_softmax(node: Node, build: Builder) -> Outcome:
 def fuse_logarithm(log: Node, build: Builder) -> Outcome:
     """`Log(Softmax(x))` becomes LogSoftmax and `Log(1 + Exp(x))` Softplus, which both stay finite."""
     softmax = log.inputs[0].sole_producer("Softmax") if log.op == "Log" else None
-    if softmax is not None and softmax.graph is log.graph:
+    if softmax is not None:
         return build.op("LogSoftmax", softmax.inputs[0], axis=softmax.attr("axis"))
     x = softplus_input(log.output)
     return if_smaller(log.output, build.op("Softplus", x)) if x and x.dtype == dtypes.FLOAT else None
@@ -138,7 +138,7 @@ def fuse_logarithm(log: Node, build: Builder) -> Outcome:
 def fuse_log_sum_exp(node: Node, build: Builder) -> Outcome:
     """ReduceLogSum of an Exp becomes ReduceLogSumExp, which does not overflow."""
     exp, axes = node.inputs[0].sole_producer("Exp"), reduced_axes(node)
-    if exp is None or axes is None or exp.graph is not node.graph:
+    if exp is None or axes is None:
         return None
     return build.reduce("ReduceLogSumExp", exp.inputs[0], axes, bool(node.attr("keepdims")))
 

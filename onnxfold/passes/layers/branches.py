@@ -20,30 +20,30 @@ from onnxfold.rewrite import Builder, Outcome
 def merge_conv_branches(node: Node, build: Builder) -> Outcome:
     """A Conv takes in a parallel Conv whose window lies within its own, or a scaled copy of its input."""
     for result, other in operand_orders(node):
-        conv = _conv_before(result, node)
+        conv = _conv_before(result)
         if conv is None or (window := window_of(conv)) is None:
             continue
-        twin = _conv_before(other, node)
+        twin = _conv_before(other)
         if twin is not None and twin.inputs[0] is conv.inputs[0]:
             merged = _with_conv(conv, window, twin, build)
         else:
-            merged = _with_shortcut(conv, window, _shortcut(other, conv.inputs[0], node, build), build)
+            merged = _with_shortcut(conv, window, _shortcut(other, conv.inputs[0], build), build)
         if merged is not None and not is_recentred(node.output):
             return merged
     return None
 
 
-def _conv_before(value: Value, reader: Node) -> Node | None:
+def _conv_before(value: Value) -> Node | None:
     conv = value.sole_producer("Conv")
-    return conv if conv is not None and conv.graph is reader.graph and is_plain_conv(conv) else None
+    return conv if conv is not None and is_plain_conv(conv) else None
 
 
-def _shortcut(value: Value, x: Value, reader: Node, build: Builder) -> Affine | None:
+def _shortcut(value: Value, x: Value, build: Builder) -> Affine | None:
     """Return the vectors that scale and shift the channels of `x` into this value."""
     if value is x:
         return IDENTITY
     node = value.sole_producer(*AFFINE_OPERATORS)
-    if node is None or node.graph is not reader.graph or x not in node.inputs or not x.rank:
+    if node is None or x not in node.inputs or not x.rank:
         return None
     step = read_affine(node, build)
     if step is None or node.inputs[step[0]] is not x or not can_centre_later(step[1].shift, 1, x.dtype):
@@ -117,14 +117,14 @@ def _rebuilt(conv: Node, weight: Value, bias: Array | None, build: Builder) -> V
 @LAYERS.rule("Add")
 def merge_dense_branches(node: Node, build: Builder) -> Outcome:
     """A MatMul or Gemm takes in a parallel one, or a parallel low-rank pair such as a LoRA adapter."""
-    left = dense_before(node.inputs[0], node)
-    right = None if left is None else dense_before(node.inputs[1], node)
+    left = dense_before(node.inputs[0])
+    right = None if left is None else dense_before(node.inputs[1])
     if left is None or right is None or left.outputs != right.outputs or is_recentred(node.output):
         return None
     if left.x is right.x:
         return _added(left, [right], build)
     for main, last in ((left, right), (right, left)):
-        first = dense_before(last.x, node)
+        first = dense_before(last.x)
         if first is not None and first.x is main.x and first.bias is None:
             return _added(main, [first, last], build)
     return None

@@ -62,7 +62,7 @@ def _can_carry(bias: Array | None, through: Value) -> bool:
 @LAYERS.rule("MatMul", "Gemm")
 def merge_dense_chain(node: Node, build: Builder) -> Outcome:
     """Two MatMuls or Gemms with constant weights become one, unless the first is a bottleneck."""
-    first = dense_before(node.inputs[0], node)
+    first = dense_before(node.inputs[0])
     second = None if first is None else read_dense(node)
     if first is None or second is None or first.outputs != second.inputs:
         return None
@@ -87,7 +87,7 @@ def merge_dense_chain(node: Node, build: Builder) -> Outcome:
 def merge_conv_chain(node: Node, build: Builder) -> Outcome:
     """Two Convs, one of them 1x1, become one where that is no more work and padding allows it."""
     first = node.inputs[0].sole_producer("Conv")
-    if first is None or first.graph is not node.graph:
+    if first is None:
         return None
     if not all(conv.attr("group") == 1 and is_plain_conv(conv) for conv in (first, node)):
         return None

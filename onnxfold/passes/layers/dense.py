@@ -42,16 +42,16 @@ def read_dense(node: Node) -> Dense | None:
     return Dense(x, weight, transposed, row, inputs, outputs)
 
 
-def dense_before(value: Value, reader: Node) -> Dense | None:
-    """Read the layer that computes a value for this reader alone, with the Add of its bias."""
+def dense_before(value: Value) -> Dense | None:
+    """Read the layer that computes a value for one reader alone, with the Add of its bias."""
     node = value.sole_producer("MatMul", "Gemm", "Add")
-    if node is None or node.graph is not reader.graph:
+    if node is None:
         return None
     if node.op != "Add":
         return read_dense(node)
     operands = with_constant(node)
     product = None if operands is None else operands[0].sole_producer("MatMul")
-    if operands is None or product is None or product.graph is not reader.graph:
+    if operands is None or product is None:
         return None
     dense = read_dense(product) if keeps_shape(*operands[::-1]) else None
     bias = None if dense is None else as_row(operands[1], dense.outputs)

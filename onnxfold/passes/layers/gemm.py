@@ -15,7 +15,7 @@ def matmul_add_to_gemm(node: Node, build: Builder) -> Outcome:
     """A product of two matrices and an Add that does not enlarge it become a Gemm."""
     for result, addend in operand_orders(node):
         product = result.sole_producer("MatMul", "Gemm")
-        if product is None or product.graph is not node.graph:
+        if product is None:
             continue
         bias = product.input(2)
         if (bias is not None and not is_filled_with(bias, 0)) or is_quantized(product) or is_quantized(node):

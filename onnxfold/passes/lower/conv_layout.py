@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
+from onnxfold.ops.traits import DEQUANTIZE
 from onnxfold.passes.lower.common import Axes, arranged, axis_size
-from onnxfold.passes.lower.quantization import DEQUANTIZE, Spread, is_single, spread_of
+from onnxfold.passes.lower.quantization import Spread, is_single, spread_of
 from onnxfold.rewrite import Builder
 
 _CONV_AXES: dict[int, Axes] = {

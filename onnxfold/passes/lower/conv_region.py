@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.ops.traits import BROADCASTING, DEQUANTIZE, QUANTIZE, REDUCTIONS, UNARY
 from onnxfold.passes.lower.common import arranged
 from onnxfold.passes.lower.conv_layout import Layout
 from onnxfold.passes.lower.conv_product import PRODUCTS, Product, read_product
-from onnxfold.passes.lower.quantization import DEQUANTIZE, QUANTIZE, is_single
+from onnxfold.passes.lower.quantization import is_single
 from onnxfold.rewrite import Builder
 
 _QDQ = (*QUANTIZE, *DEQUANTIZE)

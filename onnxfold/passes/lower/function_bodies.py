@@ -13,10 +13,8 @@ from onnx import FunctionProto, helper
 
 from onnxfold.ir import Model, Node
 from onnxfold.ir.operators import NEWEST_OPSET, Operator, operator
+from onnxfold.ops.traits import REDEFINED
 from onnxfold.passes.common.schema_bodies import body_at, has_typed_inputs, why_body_differs
-
-# Their meaning changed at this opset, though their inputs and attributes did not.
-_REDEFINED = {"GroupNormalization": 21, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
 
 
 def body_for(node: Node, model: Model) -> FunctionProto | str | None:
@@ -60,7 +58,7 @@ def _is_alike(ours: Operator, theirs: Operator, attributes: list[str], inputs: i
         return False
     if ours.version == theirs.version:
         return True
-    if min(ours.version, theirs.version) < _REDEFINED.get(ours.name, 0) <= max(ours.version, theirs.version):
+    if min(ours.version, theirs.version) < REDEFINED.get(ours.name, 0) <= max(ours.version, theirs.version):
         return False
     schemas = (ours.schema, theirs.schema)
     shared = ours.schema.attributes.keys() & theirs.schema.attributes.keys()

@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
 from onnxfold.passes.lower.common import arranged, axis_size, converted
 from onnxfold.passes.lower.qdq_weights import dequantized_weight, quantized_weight
 from onnxfold.passes.lower.quantization import (
-    DEQUANTIZE,
-    QUANTIZE,
     Spread,
     dequantized_type,
     division_type,

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
-
-QUANTIZE = ("QuantizeLinear", "com.microsoft::QuantizeLinear")
-DEQUANTIZE = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
+from onnxfold.ops.traits import DEQUANTIZE
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
+from onnxfold.ops.traits import RECURRENT
 from onnxfold.passes.lower import rnn_steps
 from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.rnn_activations import activations_of
@@ -12,7 +13,6 @@ from onnxfold.passes.lower.rnn_frame import Frame
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
-RECURRENT = ("GRU", "LSTM", "RNN")
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ops.traits import LAYER_NORMS
 from onnxfold.passes.common.affine import Affine, absorb_output_affine, scaled_weight
 from onnxfold.passes.common.cancellation import largest_offset, loses_digits, rounds
 from onnxfold.passes.common.weights import can_rewrite, fits
@@ -24,7 +25,7 @@ from onnxfold.passes.scales.scaling import (
 from onnxfold.rewrite import Builder
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm")
-NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
+NORMS = LAYER_NORMS | {"BatchNormalization", "InstanceNormalization"}
 
 # A shift this much smaller than a bias is an epsilon, and would round away in their sum.
 _SMALLEST_SHIFT, _SMALLEST_HALF_SHIFT = 2.0**-18, 2.0**-6

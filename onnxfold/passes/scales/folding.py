@@ -59,7 +59,7 @@ def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
         return None
     for x, gated in operand_orders(node):
         product = gated.sole_producer("Mul")
-        if product is None or product.graph is not node.graph or product.inputs.count(x) != 1:
+        if product is None or product.inputs.count(x) != 1:
             continue
         index = 1 - product.inputs.index(x)
         if (factor := product.inputs[index].const) is not None and not factor.summary.min > 0:

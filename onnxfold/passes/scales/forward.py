@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import SHAPE_READERS
 from onnxfold.passes.common.affine import Affine, scaled_weight
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.scales import absorbing
@@ -122,7 +123,7 @@ class _Flow:
     def _single_result(self, node: Node, operands: list[Owed]) -> Owed | None:
         op, build, (x, affine) = node.op, self._build, operands[0]
         is_first_only = not any(value in self._owed or value in self._settled for value in node.inputs[1:])
-        if op in ("Shape", "Size"):
+        if op in SHAPE_READERS:
             return build.like(node, x), IDENTITY
         if op == "Add" and (biased := self._biased(node, operands)) is not None:
             return biased, IDENTITY

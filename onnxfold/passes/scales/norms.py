@@ -27,7 +27,7 @@ def fold_bias_into_shortcut(node: Node, build: Builder) -> Outcome:
     for branch, shortcut in operand_orders(node):
         source = shortcut.made_by("Add", "LayerNormalization")
         last = None if source is None else branch.sole_producer("Add", "Gemm")
-        if source is None or last is None or not source.graph is last.graph is node.graph:
+        if source is None or last is None or source.graph is not node.graph:
             continue
         if (
             (source.op == "Add" and with_constant(source) is None)

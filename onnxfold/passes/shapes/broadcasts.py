@@ -6,7 +6,7 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ir.dim_math import broadcast_shapes
-from onnxfold.ops.traits import BROADCASTING, UNARY
+from onnxfold.ops.traits import BROADCASTING, COMMUTATIVE, ELEMENTWISE, NEUTRAL, UNARY
 from onnxfold.passes.common.users import shows_sign_of_zero
 from onnxfold.passes.shapes.spreads import Spread, can_drop_spread, may_read_spread, spread_of
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
@@ -17,10 +17,8 @@ PASS = define_pass(
     "Remove Expand and ConstantOfShape where their readers broadcast anyway, or else apply them last.",
 )
 
-_NEUTRAL = {"Add": 0, "Or": 0, "Xor": 0, "Mul": 1, "And": 1, "Sub": 0, "Div": 1}
 
-
-@PASS.rule(*sorted(BROADCASTING), "Expand", "MatMul", exact=True)
+@PASS.rule(*BROADCASTING, "Expand", "MatMul", exact=True)
 def drop_needless_broadcast(node: Node, build: Builder) -> Outcome:
     """An operand is read before its Expand, Tile or ConstantOfShape, if the result keeps its shape."""
     if node.output.shape is None or not may_read_spread(node):
@@ -58,16 +56,16 @@ def _keeps_shape(node: Node, index: int, small: Shape | None) -> bool:
     return small[-2:] == whole[-2:] and broadcast_shapes(left[:-2], right[:-2]) == result[:-2]
 
 
-@PASS.rule(*_NEUTRAL, exact=True)
+@PASS.rule(*NEUTRAL, exact=True)
 def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
     """Adding zeros or multiplying by ones, of any dynamic shape, is at most an Expand."""
     if not may_read_spread(node):
         return None
-    for index in (1,) if node.op in ("Sub", "Div") else (1, 0):
+    for index in (1, 0) if node.op in COMMUTATIVE else (1,):
         spread, x = spread_of(node.inputs[index]), node.inputs[1 - index]
         if spread is None or (fill := spread.constant) is None or fill.size != 1:
             continue
-        if fill.uniform != _NEUTRAL[node.op]:
+        if fill.uniform != NEUTRAL[node.op]:
             continue
         if node.op in ("Add", "Sub") and shows_sign_of_zero(node.output):
             return None
@@ -85,7 +83,7 @@ def _adds_no_axes(spread: Spread) -> bool:
     return spread.shape == () or bool(length and spread.shape and len(spread.shape) <= length[0])
 
 
-@PASS.rule(*sorted(BROADCASTING | UNARY), exact=True)
+@PASS.rule(*ELEMENTWISE, exact=True)
 def expand_last(node: Node, build: Builder) -> Outcome:
     """Elementwise work moves before an Expand, where there is less of it; on a filled tensor it folds."""
     if not may_read_spread(node) or not build.has("Expand"):

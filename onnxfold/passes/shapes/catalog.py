@@ -7,6 +7,7 @@ from itertools import islice
 
 from onnxfold.ir import Dim, Graph, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
+from onnxfold.ops.traits import SHAPE_READERS
 
 # Bounds on each look-up, so that the work stays linear in the nodes.
 _MAX_CANDIDATES = 12
@@ -90,7 +91,7 @@ class Catalog:
 
 def data_readers(tensor: Value) -> int:
     """Count the readers that need more than the shape, up to a few."""
-    return sum(reader.op not in ("Shape", "Size") for reader, _ in islice(tensor.uses, _MAX_CANDIDATES))
+    return sum(reader.op not in SHAPE_READERS for reader, _ in islice(tensor.uses, _MAX_CANDIDATES))
 
 
 def _is_free_to_measure(tensor: Value) -> bool:

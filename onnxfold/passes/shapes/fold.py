@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.infer import known_elements
-from onnxfold.infer.registry import ELEMENTS, UnknownError
-from onnxfold.infer.shapes_indexing import slice_cuts
+from onnxfold.infer.registry import ELEMENTS
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ops.accessors import resize_scales
+from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(
@@ -70,11 +70,7 @@ def remove_same_shape(node: Node, build: Builder) -> Outcome:
 def remove_whole_slice(node: Node, build: Builder) -> Outcome:
     """A Slice that takes every element, in order, goes."""
     x = node.inputs[0]
-    if x.shape is None or x.shape != node.output.shape:
-        return None
-    try:
-        cuts = slice_cuts(node)
-    except (UnknownError, ValueError):
+    if x.shape is None or x.shape != node.output.shape or (cuts := listed_cuts(node)) is None:
         return None
     in_order = all(x.shape[cut.axis] == 1 or (isinstance(cut.step, int) and cut.step > 0) for cut in cuts)
     return x if in_order else None

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.infer import known_elements
-from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
+from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Array, Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import bounds
 from onnxfold.ops.traits import RESHAPES
+from onnxfold.passes.layout.pieces import listed_cuts
 
 _MAX_DEPTH = 10
 _MAX_CONSTANT_SIZE = 2**20
-_READABLE = (*sorted(RESHAPES), "Add", "Cast", "Expand", "Mul", "Range", "Slice", "Sub")
+_READABLE = (*RESHAPES, "Add", "Cast", "Expand", "Mul", "Range", "Slice", "Sub")
 
 
 class Grid(NamedTuple):
@@ -83,9 +83,7 @@ def grid_of(value: Value, depth: int = _MAX_DEPTH) -> Grid | None:
 
 
 def _sliced(node: Node, whole: Grid, shape: Shape) -> Grid | None:
-    try:
-        cuts = slice_cuts(node)
-    except (UnknownError, ValueError):
+    if (cuts := listed_cuts(node)) is None:
         return None
     start, steps = whole.start, list(whole.steps)
     for cut in cuts:

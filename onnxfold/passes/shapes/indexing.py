@@ -9,7 +9,7 @@ from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly, operands_of, product
 from onnxfold.ir.dim_bounds import at_least, is_nonzero, probes_the_limit
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.traits import COMPARISONS, RESHAPES
 from onnxfold.passes.shapes.index_grids import Grid, coordinates_of, grid_of
 from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
 from onnxfold.passes.shapes.spreads import fill_of
@@ -192,14 +192,14 @@ def scatter_range_to_concat(node: Node, build: Builder) -> Outcome:
     if not frees_later and added > len(doomed_with([], [indices])) + 1:
         return None
     fill = fill_of(updates)
-    if fill is None or (before and after) or build.opset < 11 or data.dtype != dtypes.FLOAT:
+    if fill is None or (before and after) or data.dtype != dtypes.FLOAT:
         return build.concat([*before, piece, *after], axis)
     pads = [0] * (2 * len(shape))
     pads[axis + (len(shape) if before else 0)] = length
-    return build.op("Pad", *before, *after, pads, fill.numpy().reshape(()))
+    return build.pad((before + after)[0], pads, fill.numpy().item())
 
 
-@PASS.rule("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", keeps_bits=True)
+@PASS.rule(*COMPARISONS, keeps_bits=True)
 def fold_range_comparison(node: Node, build: Builder) -> Outcome:
     """A comparison that comes out the same for every index, as `positions >= 0` does, is a filled mask."""
     shape = node.output.shape

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from onnxfold.infer.elements import RANGES
-from onnxfold.infer.registry import UnknownError
 from onnxfold.infer.reshape_target import constant_target, with_copies
-from onnxfold.infer.shapes_indexing import Cut, slice_cuts
+from onnxfold.infer.shapes_indexing import Cut
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
+from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.passes.shapes.fold import PASS
 from onnxfold.rewrite import END, Builder, Outcome
 
@@ -39,9 +39,7 @@ def make_slice_bounds_constant(node: Node, build: Builder) -> Outcome:
     x, *operands = node.inputs
     if x.shape is None or all(value.const is not None or not value.name for value in operands):
         return None
-    try:
-        cuts = slice_cuts(node)
-    except (UnknownError, ValueError):
+    if (cuts := listed_cuts(node)) is None:
         return None
     steps = [cut.step for cut in cuts if not isinstance(cut.step, Poly) and cut.step > 0]
     if len(steps) < len(cuts):

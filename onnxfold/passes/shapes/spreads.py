@@ -9,11 +9,11 @@ import numpy as np
 from onnxfold.infer import known_elements
 from onnxfold.ir import ArrayTensor, Node, Shape, Tensor, Value, dtypes
 from onnxfold.ops.accessors import broadcasts
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.traits import COPYING
 
 _SPREADERS = frozenset({"Expand", "ConstantOfShape", "Tile"})
 # Each element of their result is one of the first input's.
-_PICKERS = RESHAPES | {"Gather", "GatherElements", "Slice", "Transpose"}
+_PICKERS = COPYING - _SPREADERS
 _MAX_OPERANDS = 8
 _MAX_FILL_SIZE = 4096
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import NORMS, RECTIFIERS, SUMS
 from onnxfold.rewrite.rounding.learned import LAYERS, is_learned_bias, is_learned_layer, is_learned_table
-from onnxfold.rewrite.rounding.upstream import AVERAGING, NORMS, RECTIFIERS, SELECTING, Upstream, is_deviation
+from onnxfold.rewrite.rounding.upstream import SELECTING, Upstream, is_deviation
 
 
 class Kind(IntEnum):
@@ -16,7 +17,7 @@ class Kind(IntEnum):
     INEXACT = 2
 
 
-_KEEPING = SELECTING | AVERAGING | {"Cast", "Neg", "Resize", "Upsample"}
+_KEEPING = SELECTING | SUMS | {"Cast", "Neg", "Resize", "Upsample"}
 _ZERO_KEEPING = RECTIFIERS | {"ReduceL1", "ReduceL2", "ReduceSumSquare", "RotaryEmbedding", "Sqrt"}
 _FROM_FIRST = _KEEPING | _ZERO_KEEPING | NORMS | {"BatchNormalization", "Clip", "Pad", "Pow"}
 _FROM_ALL = LAYERS | {"Add", "Attention", "Concat", "Div", "Max", "Min", "Mul", "Sub", "Sum", "Where"}

@@ -5,9 +5,8 @@ from __future__ import annotations
 from enum import IntEnum
 
 from onnxfold.ir import Node, dtypes
-from onnxfold.rewrite.rounding.learned import LAYERS
+from onnxfold.ops.traits import CONTINUOUS, JUMPS_AT_POINTS, NORMS, POLES, SAMPLING
 from onnxfold.rewrite.rounding.margins import LEAST_EPSILON, Margin, Margins
-from onnxfold.rewrite.rounding.upstream import AVERAGING, NORMS, RECTIFIERS, SELECTING
 
 
 class Hazard(IntEnum):
@@ -16,42 +15,7 @@ class Hazard(IntEnum):
     EVERYWHERE = 2  # It jumps all along the number line, or nothing is known.
 
 
-# No result depends on the elements of a float input, or on their rounding.
-BLIND = frozenset(
-    {"EyeLike", "IsNaN", "RandomNormalLike", "RandomUniformLike", "SequenceLength", "Shape", "Size"}
-)
-# These pass values to and from their bodies, and do nothing else with them.
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
-
-_VENDOR = (
-    "Attention", "BiasAdd", "BiasGelu", "BiasSplitGelu", "EmbedLayerNormalization", "FastGelu", "FusedConv",
-    "FusedGemm", "FusedMatMul", "Gelu", "GroupNorm", "GroupQueryAttention", "MultiHeadAttention", "QuickGelu",
-    "RotaryEmbedding", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
-)  # fmt: skip
-_CONTINUOUS = SELECTING | AVERAGING | RECTIFIERS | LAYERS | BLIND | CONTROL_FLOW | {
-    "Add", "AffineGrid", "Asinh", "Atan", "Attention", "BatchNormalization", "Celu", "CenterCropPad", "Clip",
-    "Col2Im", "Concat", "ConcatFromSequence", "Cosh", "DFT", "DeformConv", "DequantizeLinear", "Det",
-    "Einsum", "Elu", "Erf", "Exp", "Expm1", "GRU", "GlobalLpPool", "HardSigmoid", "LRN", "LSTM", "LogSoftmax",
-    "LpPool", "Max", "MaxUnpool", "Mean", "Min", "Mul", "Neg", "Optional", "OptionalGetElement",
-    "OptionalHasElement", "Pad", "RNN", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceProd",
-    "ReduceSumSquare", "STFT", "Scatter", "ScatterElements", "ScatterND", "Selu", "SequenceAt",
-    "SequenceConstruct", "SequenceErase", "SequenceInsert", "Sigmoid", "Sinh", "Softmax", "Softplus",
-    "Softsign", "SplitToSequence", "Sub", "Sum", "Tanh", "TensorScatter", "Trilu", "Where",
-    "::SimplifiedLayerNormalization",
-    *(f"ai.onnx.ml::{name}" for name in ("ArrayFeatureExtractor", "LinearRegressor", "Scaler", "ZipMap")),
-    *(f"com.microsoft::{name}" for name in _VENDOR),
-}  # fmt: skip
-_AT_POINTS = frozenset({
-    "Acos", "Acosh", "ArgMax", "ArgMin", "Asin", "Atanh", "Equal", "Greater", "GreaterOrEqual", "Hardmax",
-    "IsInf", "Less", "LessOrEqual", "LpNormalization", "MeanVarianceNormalization", "NonMaxSuppression",
-    "NonZero", "Shrink", "Sign", "ThresholdedRelu", "TopK", "Unique", "ai.onnx.ml::Binarizer",
-    "ai.onnx.ml::Imputer", "ai.onnx.ml::LinearClassifier", "ai.onnx.ml::Normalizer",
-    # Its steps move with the data, so nothing can rely on where they lie.
-    "DynamicQuantizeLinear",
-})  # fmt: skip
 _STEEP = 2**12
-_POLE_AT_ZERO = frozenset({"Log", "Log1p", "Reciprocal", "ReduceLogSum"})
-_SAMPLING = frozenset({"GridSample", "MaxRoiPool", "Resize", "RoiAlign", "Upsample"})
 
 
 def hazard_of(node: Node, index: int, margins: Margins) -> Hazard:
@@ -63,16 +27,16 @@ def hazard_of(node: Node, index: int, margins: Margins) -> Hazard:
         return Hazard.POINTS if node.attr("epsilon") < LEAST_EPSILON else Hazard.NONE
     if op in ("Add", "Sub", "Mul", "Div") and (hazard := _of_constant(node, index)):
         return hazard
-    if op in _CONTINUOUS:
+    if op in CONTINUOUS:
         return Hazard.NONE
-    if op in _AT_POINTS:
+    if op in JUMPS_AT_POINTS:
         return Hazard.POINTS
     if op in ("Cast", "CastLike"):
         return Hazard.NONE if index else _of_cast(node)
-    if op in _SAMPLING:
+    if op in SAMPLING:
         is_smooth = not index or (op == "GridSample" and node.attr("mode") != "nearest")
         return Hazard.NONE if is_smooth else Hazard.EVERYWHERE
-    if op in _POLE_AT_ZERO or op in ("Div", "Pow", "Sqrt"):
+    if op in POLES or op in ("Div", "Pow", "Sqrt"):
         return Hazard.NONE if _keeps_off_edge(node, index, margins) else Hazard.POINTS
     return Hazard.EVERYWHERE
 

@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, dtypes
+from onnxfold.ops.traits import LINEAR_LAYERS
 
-LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger", "com.microsoft::MatMulNBits"})
+LAYERS = LINEAR_LAYERS | {"MatMulInteger", "com.microsoft::MatMulNBits"}
 
 _SAMPLE = 256
 _FEWEST_WEIGHTS = 6

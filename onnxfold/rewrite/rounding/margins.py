@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.rewrite.rounding.upstream import AVERAGING, SELECTING, Upstream
+from onnxfold.ops.traits import NONNEGATIVE, POSITIVE, SUMS
+from onnxfold.rewrite.rounding.upstream import SELECTING, Upstream
 
 
 class Margin(IntEnum):
@@ -20,11 +21,11 @@ class Margin(IntEnum):
 _WIDE_GUARD = 2.0**-10
 LEAST_EPSILON = 9e-7  # The same for a sum of squares, by whose root a vector of zeros is divided.
 _OWN = {
-    **dict.fromkeys(("Abs", "HardSigmoid", "ReduceL1", "ReduceL2", "Relu", "Sigmoid"), Margin.NONNEGATIVE),
-    **dict.fromkeys(("Cosh", "Exp", "Softmax", "Softplus"), Margin.POSITIVE),
+    **dict.fromkeys(NONNEGATIVE | {"Sigmoid"}, Margin.NONNEGATIVE),
+    **dict.fromkeys(POSITIVE, Margin.POSITIVE),
     "ReduceSumSquare": Margin.SQUARES,
 }
-_KEEPING = SELECTING | AVERAGING | {"Cast", "Reciprocal", "Sqrt"}
+_KEEPING = SELECTING | SUMS | {"Cast", "Reciprocal", "Sqrt"}
 _COMBINING = frozenset({"Add", "Clip", "Concat", "Div", "Max", "Mul", "Pow", "Sum"})
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from onnxfold.ir import Graph, Node, Value, dtypes
+from onnxfold.ops.traits import BLIND, CONTROL_FLOW
 from onnxfold.rewrite.rounding.exactness import Exactness, Kind
-from onnxfold.rewrite.rounding.hazards import BLIND, CONTROL_FLOW, Hazard, hazard_of
+from onnxfold.rewrite.rounding.hazards import Hazard, hazard_of
 from onnxfold.rewrite.rounding.learned import are_learned
 from onnxfold.rewrite.rounding.margins import Margin, Margins
 

@@ -7,20 +7,12 @@ from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from onnxfold.ir import Node, Value
+from onnxfold.ops.traits import COPYING, EXTREMES
 
 T = TypeVar("T")
 
 # Each element of the first output is an element of the first input.
-SELECTING = frozenset({
-    "Compress", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GatherND",
-    "GlobalMaxPool", "Identity", "MaxPool", "ReduceMax", "ReduceMin", "Reshape", "ReverseSequence", "Slice",
-    "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
-})  # fmt: skip
-# Each is a sum of elements of the first input, with positive weights.
-AVERAGING = frozenset({"AveragePool", "CumSum", "GlobalAveragePool", "ReduceMean", "ReduceSum"})
-NORMS = frozenset({"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"})
-# These are 0 at 0, and level off at no other number.
-RECTIFIERS = frozenset({"Abs", "Gelu", "HardSwish", "LeakyRelu", "Mish", "PRelu", "Relu", "Swish"})
+SELECTING = COPYING | EXTREMES | {"Dropout"}
 
 
 class Upstream(ABC, Generic[T]):

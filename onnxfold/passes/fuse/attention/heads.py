@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from onnxfold.ir import Shape, Value
 from onnxfold.ir.dim import product
+from onnxfold.ops.traits import REORDERING
 from onnxfold.passes.fuse.sizes import Sizes
-from onnxfold.passes.fuse.views import REORDERING, View, advance, origins, whole
+from onnxfold.passes.fuse.views import View, advance, origins, whole
 from onnxfold.rewrite import Builder
 
 SWAP_HEADS = (0, 2, 1, 3)  # Between [batch, heads, sequence, size] and [batch, sequence, heads, size].

@@ -7,17 +7,17 @@ import math
 import numpy as np
 
 from onnxfold.ir import Value, dtypes
+from onnxfold.ops.traits import COPYING
 from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.common.ranges import range_of
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.fuse.attention.masks import inspected, limits_of
 from onnxfold.passes.fuse.sizes import Sizes
-from onnxfold.passes.fuse.views import REORDERING
 from onnxfold.rewrite import Builder
 
 _MAX_DEPTH = 8
 _FLAG_FACTOR = -1e4  # On regular inputs, this or less multiplies flags, as in `(1 - mask) * -10000`.
-_MOVING = ("Expand", "Slice", "Gather", "Tile", "Trilu", *REORDERING)
+_COPYING_OR_ZERO = COPYING | {"Trilu"}
 
 
 def keeping_hidden_rows(build: Builder, mask: Value, zeroes_nan: bool, sizes: Sizes) -> Value:
@@ -43,7 +43,7 @@ def _lowest_entry(mask: Value, sizes: Sizes, depth: int = _MAX_DEPTH) -> float:
         return float(mask.const.summary.min)
     if fill := mask.made_by("ConstantOfShape"):
         return float(fill.attr("value").summary.min) if fill.attr("value") else 0.0
-    node = mask.made_by("Where", "Add", "Mul", *_MOVING)
+    node = mask.made_by("Where", "Add", "Mul", *_COPYING_OR_ZERO)
     if node is None or not depth:
         return -math.inf
     if node.op == "Mul":
@@ -53,7 +53,7 @@ def _lowest_entry(mask: Value, sizes: Sizes, depth: int = _MAX_DEPTH) -> float:
             return _lowest_entry(x, sizes, depth - 1) * float(factor)
         is_flag = (sizes.regular and factor <= _FLAG_FACTOR) or (factor < 0 and range_of(x).high <= 1)
         return float(factor) if is_flag else -math.inf
-    operands = node.inputs[:1] if node.op in _MOVING else node.inputs[-2:]
+    operands = node.inputs[:1] if node.op in _COPYING_OR_ZERO else node.inputs[-2:]
     lows = [_lowest_entry(operand, sizes, depth - 1) for operand in operands]
     lowest = sum(lows) if node.op == "Add" else min(*lows, 0.0)
     return -math.inf if lowest < float(limits_of(dtypes.FLOAT).min) else lowest

@@ -5,31 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from onnxfold.ir import Value, dtypes
-from onnxfold.ops.traits import RESHAPES
-from onnxfold.passes.fuse.views import REORDERING
+from onnxfold.ops.traits import COPYING, LAYER_NORMS, REORDERING, named
 from onnxfold.rewrite import Builder
 
 _MAX_VISITED = 200
-_PRODUCTS = ("MatMul", "Gemm")
 # A NaN in a float operand shows in the result.
-_SPREADING = (
-    *REORDERING,
-    "Add",
-    "Cast",
-    "Concat",
-    "Expand",
-    "Gather",
-    "Mul",
-    "Slice",
-    "Split",
-    "Sub",
-    "Tile",
-)
+_SPREADING = REORDERING | named("Add Cast Concat Expand Gather Mul Slice Split Sub Tile")
 # Finite operands give finite results, short of an overflow.
 _FINITE = (
-    *_SPREADING, *_PRODUCTS, "ConstantOfShape", "Cos", "LayerNormalization", "Neg", "RMSNormalization",
-    "Range", "RotaryEmbedding", "Sin", "Trilu", "Where",
-)  # fmt: skip
+    _SPREADING
+    | COPYING
+    | LAYER_NORMS
+    | named("ConstantOfShape Cos Gemm MatMul Neg Range RotaryEmbedding Sin Trilu Where")
+)
 
 
 def nan_reaches_values(scored: Iterable[Value], values: Value) -> bool:
@@ -55,9 +43,9 @@ def _shared_sources(values: Value) -> set[Value]:
             continue
         if value.shape == ():
             found.add(value)
-        elif product := value.made_by(*_PRODUCTS):
+        elif product := value.made_by("MatMul", "Gemm"):
             found.add(source := product.inputs[0])
-            while reshape := source.made_by(*RESHAPES, "Transpose"):
+            while reshape := source.made_by(*REORDERING):
                 found.add(source := reshape.inputs[0])
         elif node := value.made_by(*_SPREADING):
             pending.extend(node.inputs)

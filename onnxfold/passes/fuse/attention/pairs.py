@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
+from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ops.traits import REORDERING
 from onnxfold.passes.fuse.sizes import Sizes
-from onnxfold.passes.fuse.views import REORDERING, Run, origins
+from onnxfold.passes.fuse.views import Run, origins
+from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import Builder
 
 _MAX_DEPTH = 10
@@ -67,10 +68,9 @@ def columns(value: Value) -> Columns | None:
             if len(node.outputs) == 2 and _on_last_axis(node)
             else None
         )
-    try:
-        (cut,) = slice_cuts(node)
-    except (UnknownError, ValueError):
+    if len(cuts := listed_cuts(node) or []) != 1:
         return None
+    (cut,) = cuts
     span = cut_span(cut, width)
     parts = {(1, 0): (False, 0), (1, width // 2): (False, 1), (2, 0): (True, 0), (2, 1): (True, 1)}
     part = next((part for key, part in parts.items() if span and key == (cut.step, span[0])), None)

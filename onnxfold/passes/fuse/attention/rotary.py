@@ -158,7 +158,7 @@ def fuse_partial_rotation(concat: Node, build: Builder) -> Outcome:
     turned, rest = concat.inputs
     restore = turned.sole_producer("Reshape")
     rotary = (restore.inputs[0] if restore else turned).sole_producer("RotaryEmbedding")
-    if rotary is None or rotary.attr("rotary_embedding_dim") or rotary.graph is not concat.graph:
+    if rotary is None or rotary.attr("rotary_embedding_dim"):
         return None
     flatten = rotary.inputs[0].made_by("Reshape") if restore else None
     leading = flatten.inputs[0] if flatten else rotary.inputs[0]

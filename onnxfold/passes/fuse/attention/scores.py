@@ -11,7 +11,7 @@ from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import scaled_operand
 
-_BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Tanh", "Cast", "Expand", *sorted(RESHAPES))
+_BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Tanh", "Cast", "Expand", *RESHAPES)
 _MAX_STEPS = 10
 
 
@@ -53,7 +53,7 @@ def _keeps_rows(node: Node, sizes: Sizes) -> bool:
 
 
 def read_scores(softmax: Node, sizes: Sizes) -> Scores | None:
-    scores = _read(softmax.inputs[0], softmax, sizes, _MAX_STEPS)
+    scores = _read(softmax.inputs[0], sizes, _MAX_STEPS)
     if scores is None or not scores.softcap:
         return scores
     if scores.masking:
@@ -63,15 +63,15 @@ def read_scores(softmax: Node, sizes: Sizes) -> Scores | None:
     return scores if scores.softcap > 0 else None
 
 
-def _read(value: Value, softmax: Node, sizes: Sizes, steps: int) -> Scores | None:
+def _read(value: Value, sizes: Sizes, steps: int) -> Scores | None:
     node = value.sole_producer(*_BEFORE_SOFTMAX)
-    if node is None or node.graph is not softmax.graph or not steps or value.dtype not in dtypes.FLOATS:
+    if node is None or not steps or value.dtype not in dtypes.FLOATS:
         return None
     if node.op == "MatMul":
         return Scores(node)
     if node.op in ("Add", "Where"):
         for operand in node.inputs[-2:]:
-            if operand.rank == value.rank and (scores := _read(operand, softmax, sizes, steps - 1)):
+            if operand.rank == value.rank and (scores := _read(operand, sizes, steps - 1)):
                 scores.masking.append(Masking(node, operand))
                 return scores
         return None
@@ -80,7 +80,7 @@ def _read(value: Value, softmax: Node, sizes: Sizes, steps: int) -> Scores | Non
         if (scaled := scaled_operand(node)) is None:
             return None
         operand, factor = scaled
-    scores = _read(operand, softmax, sizes, steps - 1) if factor > 0 else None
+    scores = _read(operand, sizes, steps - 1) if factor > 0 else None
     if scores is None or (node.op in RESHAPES and not _keeps_rows(node, sizes)):
         return None
     if node.op == "Expand":
