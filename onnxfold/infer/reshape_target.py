@@ -41,3 +41,8 @@ def constant_target(source: Shape | None, wanted: Shape | None) -> list[int] | N
     target = shortest_target(source, wanted)
     numbers = [size for size in target if not isinstance(size, Poly)]
     return numbers if len(numbers) == len(target) else None
+
+
+def expand_factors(source: Shape, result: Shape) -> Shape:
+    padded = (1,) * (len(result) - len(source)) + source
+    return tuple(1 if had == size else size for had, size in zip(padded, result, strict=True))

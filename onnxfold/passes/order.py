@@ -31,18 +31,10 @@ PASS_ORDER = (
 
 # For the passes whose rules lie in several files. The rules of any other are tried as they stand in its file.
 RULE_ORDER = {
-    "fold-shapes": (
-        "fold-known-dims", "drop-impossible-branch", "drop-impossible-loop", "remove-same-shape",
-        "remove-whole-slice", "remove-empty-pad", "remove-same-size-resize", "make-reshape-target-constant",
-        "make-slice-bounds-constant", "end-backward-slice-at-front", "make-expand-target-constant",
-    ),
     "simplify-arithmetic": (
         "remove-neutral-operand", "drop-neutral-operands", "cancel-negation", "absorb-negated-term",
         "cancel-negated-factors", "remove-needless-abs", "remove-needless-rounding",
         "merge-integer-constants", "remove-idle-clip", "merge-clips", "merge-reductions",
-    ),
-    "fold-pads": (
-        "merge-pads", "fold-pad-into-windows", "fold-crop-into-padding",
     ),
     "merge-layout": (
         "merge-transposes", "merge-reshapes", "collapse-layout-chain", "flatten-concats", "rejoin-pieces",
@@ -55,23 +47,8 @@ RULE_ORDER = {
     "prune-control-flow": (
         "prune-branch-outputs", "swap-negated-branches", "prune-loop-values", "inline-short-loop",
     ),
-    "fuse-activations": (
-        "fuse-gelu", "fuse-hard-sigmoid", "fuse-hard-swish", "fuse-swish", "fuse-mish", "fuse-softsign",
-        "fuse-selected-rectifier", "fuse-leaky-maximum", "fuse-summed-rectifier",
-    ),
     "fuse-attention": (
         "fuse-attention", "fuse-rotary-embedding", "fuse-rotated-pairs", "fuse-partial-rotation",
-    ),
-    "fuse-reductions": (
-        "fuse-summed-terms", "fuse-function-of-sum", "fuse-softmax", "fuse-log-softmax",
-    ),
-    "fold-scales": (
-        "fold-scale-backward", "fold-scale-forward", "fold-residual-into-gate", "fold-bias-into-shortcut",
-        "fold-rms-weight",
-    ),
-    "merge-layers": (
-        "merge-dense-chain", "merge-conv-chain", "merge-conv-branches", "merge-dense-branches",
-        "matmul-add-to-gemm",
     ),
     "shorten-formulas": (
         "sum-over-count-to-mean", "cancel-root-and-square", "hypotenuse-of-halves", "shorten-tanh-of-cubic",

@@ -1,4 +1,4 @@
-"""Expand a call into the body of its function, be it the model's own or one from a schema."""
+"""Expand a call into the body of its function, be it the model's own or a schema's, and drop idle ones."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfo
 
 from onnxfold.ir import Model, Node, Value
 from onnxfold.ir.from_proto import GraphReader
-from onnxfold.ir.model import canonical_domain, walk_protos
+from onnxfold.ir.model import FunctionKey, canonical_domain, function_key, walk_protos
 from onnxfold.ir.operators import operator
 from onnxfold.ir.to_proto import GraphWriter
 from onnxfold.rewrite.builder import Builder
+from onnxfold.rewrite.context import Context
 
 
 def expand_call(call: Node, function: FunctionProto, build: Builder) -> dict[Value, Value] | str:
@@ -64,3 +65,29 @@ def _bind_attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -
             attribute.name = name
         elif attribute.ref_attr_name:
             del node.attribute[index]
+
+
+def drop_uncalled_functions(context: Context) -> None:
+    model = context.model
+    if not model.functions:
+        return
+    called = _called_functions(model)
+    imported = {canonical_domain(entry.domain) for entry in model.proto.opset_import}
+    gone = {key[0] for key in model.functions.keys() - called} | (model.opsets.keys() - imported)
+    model.functions = {key: function for key, function in model.functions.items() if key in called}
+    in_use = {canonical_domain(node.operator.domain) for node in model.graph.all_nodes()}
+    in_use.update(entry.domain for function in model.functions.values() for entry in function.opset_import)
+    for domain in gone - in_use - {""}:
+        model.opsets.pop(domain, None)
+
+
+def _called_functions(model: Model) -> set[FunctionKey]:
+    nodes = model.graph.all_nodes()
+    pending: list[NodeProto] = [node.proto for node in nodes if node.proto and model.function_of(node)]
+    called: set[FunctionKey] = set()
+    while pending:
+        key = function_key(pending.pop())
+        if key in model.functions and key not in called:
+            called.add(key)
+            pending.extend(walk_protos(model.functions[key].node))
+    return called

@@ -21,8 +21,8 @@ def test_rules_that_lie_in_several_files_are_listed():
 
 
 def test_the_order_of_registration_has_no_say():
-    PASSES["fold-scales"].rules.reverse()
+    PASSES["shorten-formulas"].rules.reverse()
     PASSES["inline-if"] = PASSES.pop("inline-if")
     put_in_order()
-    assert tuple(rule.name for rule in PASSES["fold-scales"].rules) == RULE_ORDER["fold-scales"]
+    assert tuple(rule.name for rule in PASSES["shorten-formulas"].rules) == RULE_ORDER["shorten-formulas"]
     assert list(PASSES).index("inline-if") < list(PASSES).index("remove-no-ops")

@@ -7,8 +7,7 @@ import math
 from onnxfold.ir import Node, dtypes
 from onnxfold.ops.traits import REDUCTIONS
 from onnxfold.passes.algebra.definitions import FORMULAS
-from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.scales.folding import ends_gelu
+from onnxfold.passes.common.users import ends_gelu, is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 _MANY_ELEMENTS = 1024

@@ -6,31 +6,16 @@ import math
 
 import numpy as np
 
-from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ir.dim_math import broadcasts_into
-from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ir import Node, dtypes
 from onnxfold.ops.traits import LOGICAL, NEUTRAL, ROUNDING
 from onnxfold.passes.algebra.definitions import ARITHMETIC
-from onnxfold.passes.common.matching import operand_orders, with_constant
+from onnxfold.passes.common.matching import is_filled_with, keeps_shape, operand_orders, with_constant
 from onnxfold.passes.common.ranges import exact_integers, range_of
 from onnxfold.passes.common.users import shows_sign_of_zero
 from onnxfold.rewrite import Builder, Outcome
 
 # Runtimes have Add and Sub for these at every opset.
 _COMMON_TYPES = dtypes.FLOATS | {dtypes.INT32, dtypes.INT64}
-
-
-def keeps_shape(operand: Value, x: Value) -> bool:
-    """Tell whether broadcasting with the operand leaves the shape of `x` as it is."""
-    return operand.shape == () or broadcasts_into(operand.shape, x.shape)
-
-
-def is_filled_with(value: Value, number: float) -> bool:
-    const = value.const
-    if const is None or not const.size:
-        return False
-    # The first element settles most cases, and far sooner than a summary.
-    return bool((const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number)
 
 
 @ARITHMETIC.rule(*NEUTRAL.keys() - LOGICAL, exact=True)

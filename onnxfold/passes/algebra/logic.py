@@ -5,8 +5,7 @@ from __future__ import annotations
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import LOGICAL
 from onnxfold.passes.algebra.definitions import LOGIC
-from onnxfold.passes.algebra.identities import is_filled_with, keeps_shape
-from onnxfold.passes.common.matching import operand_orders
+from onnxfold.passes.common.matching import is_filled_with, keeps_shape, operand_orders
 from onnxfold.passes.common.ranges import NUMBERS, range_of
 from onnxfold.rewrite import Builder, Outcome
 

@@ -12,7 +12,7 @@ from onnxfold.passes.algebra.elementwise import precomputed
 from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.common.ranges import range_of
 from onnxfold.passes.common.weights import can_rewrite
-from onnxfold.passes.layers.dense import Dense, matrix, read_dense
+from onnxfold.passes.layers.linear import Dense, matrix, read_dense
 from onnxfold.rewrite import Builder, Outcome
 
 _INDEX_TYPES = (dtypes.INT32, dtypes.INT64)

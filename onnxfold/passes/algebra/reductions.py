@@ -10,8 +10,7 @@ from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.definitions import ARITHMETIC, FORMULAS
-from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.common.matching import with_constant
+from onnxfold.passes.common.matching import keeps_shape, with_constant
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.scales.scaling import FULL_FLOATS
 from onnxfold.rewrite import Builder, Outcome

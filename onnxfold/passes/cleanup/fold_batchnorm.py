@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
 from onnxfold.passes.common.affine import absorb_output_affine, batchnorm_affine
-from onnxfold.passes.common.cancellation import is_recentred
+from onnxfold.passes.common.weights import is_recentred
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 

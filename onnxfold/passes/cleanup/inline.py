@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from onnx import NodeProto
-
-from onnxfold.ir import Model, Node
-from onnxfold.ir.model import FunctionKey, canonical_domain, function_key, walk_protos
+from onnxfold.ir import Node
+from onnxfold.ir.model import canonical_domain
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
-from onnxfold.rewrite.functions import expand_call
+from onnxfold.rewrite.functions import drop_uncalled_functions, expand_call
 
 FUNCTIONS = define_pass(
     "inline-functions", Phase.SIMPLIFY, "Replace calls of local functions with their bodies."
 )
 BRANCHES = define_pass("inline-if", Phase.SIMPLIFY, "Replace an If whose condition is known with its branch.")
+FUNCTIONS.finish(drop_uncalled_functions)
 
 
 @FUNCTIONS.step
@@ -31,33 +30,6 @@ def inline_function(call: Node, build: Builder) -> Outcome:
     """A call becomes the function's body, with the call's attributes or the function's defaults."""
     function = build.model.function_of(call) if call.operator.schema is None else None
     return None if function is None else expand_call(call, function, build)
-
-
-@FUNCTIONS.finish
-def drop_uncalled_functions(context: Context) -> None:
-    model = context.model
-    if not model.functions:
-        return
-    called = _called_functions(model)
-    imported = {canonical_domain(entry.domain) for entry in model.proto.opset_import}
-    gone = {key[0] for key in model.functions.keys() - called} | (model.opsets.keys() - imported)
-    model.functions = {key: function for key, function in model.functions.items() if key in called}
-    in_use = {canonical_domain(node.operator.domain) for node in model.graph.all_nodes()}
-    in_use.update(entry.domain for function in model.functions.values() for entry in function.opset_import)
-    for domain in gone - in_use - {""}:
-        model.opsets.pop(domain, None)
-
-
-def _called_functions(model: Model) -> set[FunctionKey]:
-    nodes = model.graph.all_nodes()
-    pending: list[NodeProto] = [node.proto for node in nodes if node.proto and model.function_of(node)]
-    called: set[FunctionKey] = set()
-    while pending:
-        key = function_key(pending.pop())
-        if key in model.functions and key not in called:
-            called.add(key)
-            pending.extend(walk_protos(model.functions[key].node))
-    return called
 
 
 @BRANCHES.rule("If", keeps_bits=True)

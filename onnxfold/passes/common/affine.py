@@ -9,8 +9,14 @@ import numpy as np
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.accessors import is_training, output_channels
-from onnxfold.passes.common.cancellation import cancels_offsets, largest_offset, loses_digits, rounds
-from onnxfold.passes.common.weights import can_rewrite, fits
+from onnxfold.passes.common.weights import (
+    can_rewrite,
+    cancels_offsets,
+    fits,
+    largest_offset,
+    loses_digits,
+    rounds,
+)
 from onnxfold.rewrite import Builder
 
 # Below this, float16's steps are too coarse for the largest of a layer's weights.

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnxfold.ir import Node, Value
+from onnxfold.ir.dim_math import broadcasts_into
+from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.traits import COMMUTATIVE
 
 
@@ -19,3 +21,28 @@ def operand_orders(node: Node) -> Iterator[tuple[Value, Value]]:
 def with_constant(node: Node) -> tuple[Value, Value] | None:
     """Return (variable, constant) for `x op c`, and for `c op x` where the order does not matter."""
     return next(((x, c) for x, c in operand_orders(node) if x.const is None and c.const is not None), None)
+
+
+def keeps_shape(operand: Value, x: Value) -> bool:
+    """Tell whether broadcasting with the operand leaves the shape of `x` as it is."""
+    return operand.shape == () or broadcasts_into(operand.shape, x.shape)
+
+
+def is_filled_with(value: Value, number: float) -> bool:
+    const = value.const
+    if const is None or not const.size:
+        return False
+    # The first element settles most cases, and far sooner than a summary.
+    return bool((const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number)
+
+
+def base_of_square(node: Node | None) -> Value | None:
+    """Return `x`, if the node is `x * x` or `x ** 2`."""
+    if node is None:
+        return None
+    x, other = node.inputs
+    return x if (other is x if node.op == "Mul" else other.scalar == 2 and keeps_shape(other, x)) else None
+
+
+def is_single(value: Value) -> bool:
+    return value.shape is not None and all(size == 1 for size in value.shape)

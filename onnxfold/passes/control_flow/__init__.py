@@ -1,5 +1,3 @@
 """The bodies of If, Loop and Scan, and sequences."""
 
-from onnxfold.passes.control_flow import branch_ends, branches, loops, sequences
-
-__all__ = ["branch_ends", "branches", "loops", "sequences"]
+from onnxfold.passes.control_flow import branches, loops, sequences

@@ -1,4 +1,4 @@
-"""Copy the bodies of If, Loop and Scan with another interface."""
+"""Copy the bodies of If, Loop and Scan with another interface, and stack what a body collects."""
 
 from __future__ import annotations
 
@@ -42,3 +42,17 @@ def copy_body(body: Graph, bound: Mapping[Value, Value], outputs: Sequence[Value
         values = [inputs.get(v) or (made[v.name] if v.graph is body and v.producer else v) for v in outputs]
         copy.set_outputs(values, [infos.get(value, ValueInfoProto(name=value.name)) for value in outputs])
     return copy
+
+
+def stacked_along(x: Value, axis: int, concat: Node, build: Builder) -> Value | None:
+    """Return what a ConcatFromSequence stacks from the slices of `x` along `axis`."""
+    wanted, rank = concat.attr("axis"), x.rank
+    if not concat.attr("new_axis"):
+        return None
+    if wanted == axis:
+        return x
+    if rank is None or not -rank <= wanted < rank:
+        return None
+    perm = [other for other in range(rank) if other != axis]
+    perm.insert(wanted % rank, axis)
+    return build.transpose(x, perm)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from onnxfold.ir import Graph, Node, Value
+from onnxfold.ir import Graph, Node, Value, dtypes
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.control_flow.bodies import behind_identity, can_copy, copy_body, is_movable
 from onnxfold.passes.control_flow.definitions import HOIST, PRUNE
+from onnxfold.passes.layout.neighbours import holds_sizes, is_fused_at_load, same_work
 from onnxfold.rewrite import Builder, Outcome
 
 Pair = tuple[Value, Value]  # A value of each branch.
+# The If may return weights this small, at a copy on each run, if enough nodes go for each.
+_MAX_WEIGHT_BYTES = 1024
+_NODES_PER_WEIGHT = 5
+_TAKE_ANY_WEIGHTS = ("Add", "Conv", "Div", "Gemm", "MatMul", "Mul", "Sub")
 
 
 def branches_of(node: Node) -> tuple[Graph, Graph]:
@@ -97,3 +103,114 @@ def hoist_common_start(node: Node, build: Builder) -> Outcome:
             readers = [reader for value in member.outputs for reader in value.users]
             waiting += [(owner, reader) for reader in readers if reader.graph is member.graph]
     return moved or None
+
+
+class _Ending:
+    """The nodes that the branches end with alike, found from the outputs backwards."""
+
+    def __init__(self, node: Node, build: Builder, returns_weights: bool) -> None:
+        self._build = build
+        self._returns_weights = returns_weights
+        self.needed = dict.fromkeys(returned_pairs(node))  # What the If must return.
+        self.twins: list[tuple[Node, Node]] = []
+        self._partners: dict[Value, set[Value]] = defaultdict(set)
+        for pair in self.needed:
+            self._pair(*pair)
+        first, second = branches_of(node)
+        self._gone = {first.sink, second.sink}
+        for inner in reversed(list(first)):
+            partners = [other for value in inner.outputs for other in self._partners.get(value, ())]
+            twin = partners[0].producer if partners else None
+            if twin is not None and twin.graph is second:
+                self._take(inner, twin)
+
+    def _pair(self, first: Value, second: Value) -> None:
+        self._partners[first].add(second)
+        self._partners[second].add(first)
+
+    def _suits(self, first: Value, second: Value) -> bool:
+        """Tell whether one output of the If can stand for both values."""
+        return first.const is not None or (
+            self._partners[first] <= {second} and self._partners[second] <= {first}
+        )
+
+    def _take(self, inner: Node, twin: Node) -> None:
+        if any(
+            reader not in self._gone for value in inner.outputs + twin.outputs for reader, _ in value.uses
+        ):
+            return
+        operands = self._differing_operands(inner, twin)
+        if operands is None or (
+            is_fused_at_load(inner, self._build) and not self._layers_follow(inner, operands)
+        ):
+            return
+        results = list(zip(inner.outputs, twin.outputs, strict=True))
+        if len({value for pair in operands for value in pair}) < 2 * len(operands):
+            return
+        if not all(self._suits(*pair) for pair in results + operands):
+            return
+        for pair in operands:
+            self._pair(*pair)
+            self.needed[pair] = None
+        for pair in results:
+            self.needed.pop(pair, None)
+        self._gone.update((inner, twin))
+        self.twins.append((inner, twin))
+
+    def _layers_follow(self, activation: Node, operands: list[Pair]) -> bool:
+        """Tell whether the layer that an activation is fused with will leave the branches too."""
+        layers = [(a.producer, b.producer) for a, b in operands if a.producer and b.producer]
+        return all(
+            len(first.output.uses) == 1
+            and first.op != "Add"
+            and self._differing_operands(first, second) is not None
+            for first, second in layers
+        )
+
+    def _differing_operands(self, first: Node, second: Node) -> list[Pair] | None:
+        """Return the operands that the If would have to return for these two nodes to become one."""
+        if not same_work(first, second) or [bool(v.name) for v in first.outputs] != [
+            bool(v.name) for v in second.outputs
+        ]:
+            return None
+        if not all(is_movable(node, self._build) and not is_quantized(node) for node in (first, second)):
+            return None
+        given = zip(first.inputs, second.inputs, strict=True)
+        pairs = list(dict.fromkeys((a, b) for a, b in given if a is not b and (a.name or b.name)))
+        for a, b in pairs:
+            if not a.dtype or a.rank is None or (a.dtype, a.rank) != (b.dtype, b.rank):
+                return None
+            if self._build.opset < 11 and a.shape != b.shape:  # The branches had to agree then.
+                return None
+            if a.const is not None and b.const is not None:
+                is_small = (
+                    a.dtype in dtypes.FLOATS and a.shape == b.shape and a.const.nbytes <= _MAX_WEIGHT_BYTES
+                )
+                if not (self._returns_weights and is_small and first.op in _TAKE_ANY_WEIGHTS):
+                    return None
+            elif (
+                a.graph is not first.graph or b.graph is not second.graph or holds_sizes(a) or holds_sizes(b)
+            ):
+                return None
+        return pairs
+
+
+@HOIST.rule("If", exact=True)
+def sink_common_end(node: Node, build: Builder) -> Outcome:
+    """What both branches do last to their results is done once, after the If."""
+    ending, longer = _Ending(node, build, returns_weights=False), _Ending(node, build, returns_weights=True)
+    weights = sum(
+        first.const is not None and (first, second) not in ending.needed for first, second in longer.needed
+    )
+    if len(longer.twins) - len(ending.twins) >= _NODES_PER_WEIGHT * weights:
+        ending = longer
+    if not ending.twins or not can_copy(node):
+        return None
+    new = with_outputs(node, list(ending.needed), build)
+    for inner, twin in reversed(ending.twins):
+        inputs = [
+            new.get((a, b), a) if a.name else None for a, b in zip(inner.inputs, twin.inputs, strict=True)
+        ]
+        results = zip(inner.outputs, twin.outputs, strict=True)
+        new.update(zip(results, build.like_all(inner, *inputs), strict=True))
+    return {output: new[pair] for output, pair in zip(node.outputs, returned_pairs(node), strict=True)}

@@ -11,10 +11,15 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Graph, Node, Value
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.control_flow.bodies import behind_identity, can_copy, copy_body, is_movable
+from onnxfold.passes.control_flow.bodies import (
+    behind_identity,
+    can_copy,
+    copy_body,
+    is_movable,
+    stacked_along,
+)
 from onnxfold.passes.control_flow.definitions import HOIST, PRUNE, SEQUENCES
 from onnxfold.passes.control_flow.failures import cannot_fail
-from onnxfold.passes.control_flow.sequences import stacked_along
 from onnxfold.passes.layout.neighbours import MOVABLE
 from onnxfold.rewrite import Builder, Outcome
 

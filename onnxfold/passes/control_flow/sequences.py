@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir import Node, dtypes
+from onnxfold.passes.control_flow.bodies import stacked_along
 from onnxfold.passes.control_flow.definitions import SEQUENCES
 from onnxfold.passes.layout.neighbours import MOVABLE, axis_of
 from onnxfold.rewrite import Builder, Outcome
@@ -116,17 +117,3 @@ def read_unbound_tensor(node: Node, build: Builder) -> Outcome:
             return build.const(size)
         return build.op("Gather", build.op("Shape", x), build.const(axis, dtypes.INT64))
     return stacked_along(x, axis, node, build)
-
-
-def stacked_along(x: Value, axis: int, concat: Node, build: Builder) -> Value | None:
-    """Return what a ConcatFromSequence stacks from the slices of `x` along `axis`."""
-    wanted, rank = concat.attr("axis"), x.rank
-    if not concat.attr("new_axis"):
-        return None
-    if wanted == axis:
-        return x
-    if rank is None or not -rank <= wanted < rank:
-        return None
-    perm = [other for other in range(rank) if other != axis]
-    perm.insert(wanted % rank, axis)
-    return build.transpose(x, perm)

@@ -162,3 +162,19 @@ def expand_packed_rotation(node: Node, build: Builder) -> Converted:
             axis=3,
         )
     return build.reshape(y, [0, 0, width])
+
+
+def gemm_as_matmul(node: Node, rank: int, build: Builder) -> Value:
+    """Stage a Gemm whose first operand has this rank."""
+    a, b = node.inputs[:2]
+    if node.attr("transA") and rank > 1:
+        a = build.transpose(a, [*range(rank - 2), rank - 1, rank - 2])
+    y = build.op("MatMul", a, build.transpose(b, [1, 0]) if node.attr("transB") else b)
+
+    def scaled(term: Value, name: str) -> Value:
+        if (factor := node.attr(name)) % 1 and a.dtype not in dtypes.FLOATS:
+            raise UnconvertibleError(f"its {name} is no integer")
+        return term if factor == 1 else _with(build, "Mul", term, factor)
+
+    y, bias = scaled(y, "alpha"), node.input(2)
+    return y if bias is None or not node.attr("beta") else build.op("Add", y, scaled(bias, "beta"))

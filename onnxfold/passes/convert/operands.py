@@ -20,6 +20,7 @@ from onnxfold.passes.convert.adapter import (
     reshape_literally,
     size_of,
 )
+from onnxfold.passes.convert.expansions import gemm_as_matmul
 from onnxfold.passes.convert.signature import UnconvertibleError
 from onnxfold.rewrite import END, Builder
 
@@ -178,26 +179,10 @@ def move_dft_axis(node: Node, build: Builder) -> Converted:
     return rebuild(node, build, x, length, axis=(integers(node, "axis", 2) or [-2])[0] % rank_of(x))
 
 
-def _scaled(gemm: Node, build: Builder, value: Value, name: str) -> Value:
-    factor = gemm.attr(name)
-    if factor % 1 and _known_type(gemm) not in dtypes.FLOATS:
-        raise UnconvertibleError(f"its {name} is no integer")
-    return value if factor == 1 else build.op("Mul", value, build.const(factor, _known_type(gemm)))
-
-
 @adapts("Gemm")
 def restate_gemm(node: Node, build: Builder) -> Converted:
-    a, b, bias = node.inputs[0], node.inputs[1], node.input(2)
-    if node.version >= 29 and (rank := rank_of(a)) != 2:  # Older ones take only matrices.
-        if node.attr("transA") and rank > 1:
-            a = build.transpose(a, [*range(rank - 2), rank - 1, rank - 2])
-        y = build.op("MatMul", a, build.transpose(b, [1, 0]) if node.attr("transB") else b)
-        y = _scaled(node, build, y, "alpha")
-        return (
-            y
-            if bias is None or not node.attr("beta")
-            else build.op("Add", y, _scaled(node, build, bias, "beta"))
-        )
+    if node.version >= 29 and (rank := rank_of(node.inputs[0])) != 2:  # Older ones take only matrices.
+        return gemm_as_matmul(node, rank, build)
     if build.opset >= 11 or node.input(2) is not None:
         return None
     return rebuild(node, build, *node.inputs[:2], build.const([0], _known_type(node)), beta=None)

@@ -10,10 +10,9 @@ from onnxfold.errors import GateError, OptionError
 from onnxfold.infer.inference import UNSUITABLE
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import DEFAULT_DOMAINS, NEWEST_OPSET, OLDEST_OPSET, Operator
-from onnxfold.passes.cleanup.inline import drop_uncalled_functions
 from onnxfold.passes.common.opset_options import OpsetOptions
+from onnxfold.passes.common.schema_bodies import schema_body
 from onnxfold.passes.convert.adapter import ADAPTERS, EXPANSIONS
-from onnxfold.passes.convert.bodies import schema_body
 from onnxfold.passes.convert.experimental import spell_out_experimental
 from onnxfold.passes.convert.ir_version import ir_version_of, lowest_ir_version
 from onnxfold.passes.convert.signature import (
@@ -23,7 +22,7 @@ from onnxfold.passes.convert.signature import (
     check_signature,
 )
 from onnxfold.rewrite import Builder, Context, Phase, define_pass
-from onnxfold.rewrite.functions import expand_call
+from onnxfold.rewrite.functions import drop_uncalled_functions, expand_call
 from onnxfold.rewrite.patch import BrokenRuleError, Patch
 
 _MALFORMED = "its inputs or attributes do not suit its operator"

@@ -235,3 +235,23 @@ def sources(value: Value, through: tuple[str, ...] = ARITHMETIC, limit: int = 8)
         if operand is None:
             return
         value = operand
+
+
+def one_plus(value: Value, op: str) -> Value | None:
+    """Return x, for a value that is `1 + op(x)`."""
+    add = value.made_by("Add")
+    for left, right in (add.inputs, add.inputs[::-1]) if add else ():
+        if (inner := left.made_by(op)) and scalar_beside(right, left) == 1:
+            return inner.inputs[0]
+    return None
+
+
+def softplus_input(value: Value) -> Value | None:
+    """Return x, for a value that is `Softplus(x)` or `Log(1 + Exp(x))`."""
+    node = value.made_by("Softplus", "Log", "Log1p")
+    if node is None or node.op == "Softplus":
+        return node.inputs[0] if node else None
+    if node.op == "Log":
+        return one_plus(node.inputs[0], "Exp")
+    exp = node.inputs[0].made_by("Exp")
+    return exp.inputs[0] if exp else None

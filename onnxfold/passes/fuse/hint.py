@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from onnxfold.ir import Node
 from onnxfold.passes.common.opset_options import OpsetOptions
-from onnxfold.passes.fuse.activations import PASS
 from onnxfold.passes.fuse.attention.scores import read_scores, read_weighted
 from onnxfold.passes.fuse.formula import ARITHMETIC, sources
 from onnxfold.passes.fuse.savings import FUSED_TYPES
@@ -38,7 +37,6 @@ def _spelt_out(node: Node) -> str | None:
     return "Gelu" if node.op != "Sqrt" and is_gate else None
 
 
-@PASS.finish
 def suggest_higher_opset(context: Context) -> None:
     opset = context.model.opset
     if opset >= 23 or context.target.is_gate or context.options(OpsetOptions).opset:

@@ -21,7 +21,6 @@ from onnxfold.passes.fuse.formula import (
     sources,
     symbol,
 )
-from onnxfold.passes.fuse.softmax import has_kept_shape
 from onnxfold.rewrite import Builder
 
 _MEAN, _MEAN_SQUARE, _VARIANCE = symbol("mean"), symbol("mean square"), symbol("variance")
@@ -145,3 +144,14 @@ def _results(reader: Reader, gate: Value, normalized: Formula) -> list[tuple[Val
         return None if scale is None else Affine(scale, formula.constant)
 
     return reader.find(gate, affine)
+
+
+def has_kept_shape(statistic: Value, x: Value, axes: list[int]) -> bool:
+    """Tell whether a reduction's result, reshaped somehow, is laid out as `keepdims` would leave it."""
+    if x.shape is None or statistic.shape is None or len(statistic.shape) != len(x.shape):
+        return False
+    # The number of elements is known, so one size follows from the others.
+    doubtful = [
+        axis for axis, size in enumerate(statistic.shape) if size != (1 if axis in axes else x.shape[axis])
+    ]
+    return not doubtful or (len(doubtful) == 1 and doubtful[0] not in axes)

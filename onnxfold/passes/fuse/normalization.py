@@ -1,4 +1,4 @@
-"""Fuse LayerNormalization, RMSNormalization and InstanceNormalization."""
+"""Fuse LayerNormalization, RMSNormalization, InstanceNormalization and GroupNormalization."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from onnxfold.ops.traits import LAYER_NORMS
 from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.weights import fits
+from onnxfold.passes.fuse.formula import GATE, Formula, Reader
 from onnxfold.passes.fuse.moments import Affine, Normalization, find_normalization, root_power
 from onnxfold.passes.fuse.offsets import BOUNDED, CENTRED, Origins
 from onnxfold.passes.fuse.savings import FUSED_TYPES, smallest
@@ -25,6 +26,12 @@ PASS = define_pass(
 
 _MAX_PARAMETERS = 1 << 16
 _LEAST_INSTANCE_EPSILON = 9e-7  # For the quirk instance-norm-offset.
+GROUP_NORM = define_pass(
+    "fuse-group-norm",
+    Phase.FUSE,
+    "Fuse GroupNormalization, from opset 21. It can be slower and less precise than its parts.",
+    default=False,
+)
 
 
 def along(parameter: Any, shape: Sequence[Any], axes: Sequence[int]) -> Array | None:
@@ -193,3 +200,53 @@ def absorb_norm_casts(norm: Node, build: Builder) -> Outcome:
     if norm.attr("stash_type") != dtypes.FLOAT or scale.uniform != 1:
         return None
     return {after.output: build.like(norm, x, build.const(np.ones(scale.shape), x.dtype, "scale"))}
+
+
+@GROUP_NORM.rule("InstanceNormalization")
+def fuse_group_normalization(norm: Node, build: Builder) -> Outcome:
+    """Reshape, InstanceNormalization, Reshape, Mul and Add become GroupNormalization."""
+    split, restore = norm.inputs[0].made_by("Reshape"), norm.output.sole_user("Reshape")
+    gain, offset = norm.inputs[1].array, norm.inputs[2].array
+    if build.opset < 21 or split is None or restore is None or gain is None or offset is None:
+        return None
+    x, y = split.inputs[0], restore.output
+    shape, grouped = x.shape or (), norm.output.shape or ()
+    if (
+        x.dtype not in FUSED_TYPES
+        or len(shape) < 3
+        or y.shape != shape
+        or grouped[:2] != (shape[0], gain.size)
+    ):
+        return None
+    if not isinstance(channels := shape[1], int) or not gain.size or channels % gain.size:
+        return None
+    if not all(map(is_nonzero, shape)):  # Its definition reshapes with a -1, as the pattern usually does.
+        return "GroupNormalization would refuse an empty input"
+    origin = build.context.state(Origins).of(x)
+    if (
+        origin != CENTRED
+        and not origin == channels > gain.size
+        and build.target.has_quirk("group-norm-offset")
+    ):
+        return "GroupNormalization gives NaN on data far from zero, which this input may hold"
+
+    def per_channel(formula: Formula) -> list[Array] | None:
+        factor = formula.varying.ratio(GATE, 0)
+        scale = None if factor is None else along(factor, shape, [1])
+        shift = along(formula.constant, shape, [1])
+        if scale is None or shift is None:
+            return None
+        copies = channels // gain.size
+        return [scale * gain.repeat(copies), scale * offset.repeat(copies) + shift]
+
+    results = [(y, per_channel(GATE)), *Reader(x, {y: GATE}, arrays=True).find(y, per_channel)]
+    attributes = {"num_groups": gain.size, "epsilon": norm.attr("epsilon")}
+    return smallest(
+        {
+            old: build.op(
+                "GroupNormalization", x, *[build.const(part, x.dtype) for part in parts], **attributes
+            )
+        }
+        for old, parts in results
+        if parts is not None
+    )

@@ -1,5 +1,3 @@
 """The merging of linear layers that follow each other or read one input."""
 
-from onnxfold.passes.layers import branches, chains, gemm, siblings
-
-__all__ = ["branches", "chains", "gemm", "siblings"]
+from onnxfold.passes.layers import merging, siblings

@@ -9,8 +9,9 @@ from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ops.traits import DEQUANTIZE
+from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.lower.common import Axes, arranged, axis_size
-from onnxfold.passes.lower.quantization import Spread, is_single, spread_of
+from onnxfold.passes.lower.quantization import Spread, spread_of
 from onnxfold.rewrite import Builder
 
 _CONV_AXES: dict[int, Axes] = {

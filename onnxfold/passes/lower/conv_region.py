@@ -9,10 +9,10 @@ from typing import Any
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import BROADCASTING, DEQUANTIZE, QUANTIZE, REDUCTIONS, UNARY
+from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.lower.common import arranged
 from onnxfold.passes.lower.conv_layout import Layout
 from onnxfold.passes.lower.conv_product import PRODUCTS, Product, read_product
-from onnxfold.passes.lower.quantization import is_single
 from onnxfold.rewrite import Builder
 
 _QDQ = (*QUANTIZE, *DEQUANTIZE)

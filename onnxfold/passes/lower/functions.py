@@ -9,6 +9,7 @@ from onnx import defs
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import at_least
+from onnxfold.passes.convert.expansions import gemm_as_matmul
 from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.function_bodies import body_for
 from onnxfold.passes.lower.stable_bodies import has_stable_body, stable_body
@@ -59,20 +60,12 @@ def gemm_to_matmul(node: Node, build: Builder) -> Outcome:
     """An unwanted Gemm becomes MatMul, with Transpose, Mul and Add as its attributes need."""
     if not _is_chosen(node, build.context):
         return None
-    a, b = node.inputs[:2]
+    a = node.inputs[0]
     rank = a.rank if node.version >= 29 else 2
     factors = node.attr("alpha"), node.attr("beta")
     if rank is None or (a.dtype not in dtypes.FLOATS and not set(factors) <= {0, 1}):
         return "its rank is not known, or it scales integers"
-    if node.attr("transA") and rank > 1:
-        a = build.transpose(a, [*range(rank - 2), rank - 1, rank - 2])
-    terms = [build.op("MatMul", a, build.transpose(b, [1, 0]) if node.attr("transB") else b), node.input(2)]
-    product, *addend = [
-        term if factor == 1 else build.op("Mul", term, build.const(factor, a.dtype))
-        for index, (term, factor) in enumerate(zip(terms, factors, strict=True))
-        if term is not None and (factor or index == 0)
-    ]
-    return build.op("Add", product, *addend) if addend else product
+    return gemm_as_matmul(node, rank, build)
 
 
 @PASS.rule("Squeeze", keeps_bits=True)

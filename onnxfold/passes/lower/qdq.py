@@ -6,15 +6,16 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
+from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.lower.common import arranged, axis_size, converted
-from onnxfold.passes.lower.qdq_weights import dequantized_weight, quantized_weight
 from onnxfold.passes.lower.quantization import (
     Spread,
     dequantized_type,
+    dequantized_weight,
     division_type,
     integer_range,
     integer_type,
-    is_single,
+    quantized_weight,
     spread_of,
 )
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass

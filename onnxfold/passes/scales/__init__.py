@@ -1,5 +1,3 @@
 """The folding of constant scales and shifts into weights, or into each other."""
 
-from onnxfold.passes.scales import folding, norms
-
-__all__ = ["folding", "norms"]
+from onnxfold.passes.scales import folding

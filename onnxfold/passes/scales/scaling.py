@@ -12,10 +12,9 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
-from onnxfold.passes.algebra.identities import keeps_shape
 from onnxfold.passes.common.affine import Affine, batchnorm_affine
-from onnxfold.passes.common.cancellation import loses_digits
-from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.common.matching import keeps_shape
+from onnxfold.passes.common.weights import can_rewrite, loses_digits
 from onnxfold.rewrite import Builder
 
 AFFINE_OPERATORS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")

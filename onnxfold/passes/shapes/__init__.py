@@ -1,5 +1,3 @@
 """Everything that computes shapes, index ranges and masks from dims."""
 
-from onnxfold.passes.shapes import broadcasts, fold, indexing, operands, runtime_targets, shorten
-
-__all__ = ["broadcasts", "fold", "indexing", "operands", "runtime_targets", "shorten"]
+from onnxfold.passes.shapes import broadcasts, fold, indexing, runtime_targets, shorten

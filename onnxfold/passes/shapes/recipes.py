@@ -225,3 +225,8 @@ def _last_operations(dim: Poly, build: Builder) -> Iterator[tuple[str, Dim, Dim]
             yield "Sub", dim - term, -term
         else:
             yield "Add", dim - term, term
+
+
+def is_guard(target: Value, build: Builder) -> bool:
+    """Tell whether this is the spelling of guard-targets at old opsets, which must stay."""
+    return target.made_by("Add") is not None and not build.has("Where") and 0 in (target.symbolic or ())

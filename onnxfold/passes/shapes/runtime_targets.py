@@ -58,11 +58,6 @@ def slice_to_nothing(node: Node, build: Builder) -> Outcome:
     return build.slice(x, [0] * len(axes), [0] * len(axes), axes)
 
 
-def is_guard(target: Value, build: Builder) -> bool:
-    """Tell whether this is the longer spelling of old opsets, which must not be shortened again."""
-    return target.made_by("Add") is not None and not build.has("Where") and 0 in (target.symbolic or ())
-
-
 def _is_size_of(piece: Value, x: Value, axis: int) -> bool:
     """Match the one spelling of `x.shape[axis]` for which the runtime puts 0."""
     unsqueeze = piece.made_by("Unsqueeze")

@@ -1,5 +1,3 @@
 """Fusion into Attention and RotaryEmbedding."""
 
 from onnxfold.passes.fuse.attention import dot_product, rotary
-
-__all__ = ["dot_product", "rotary"]

@@ -11,8 +11,10 @@ from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.passes.fuse.attention import masks
-from onnxfold.passes.fuse.attention.enlarging import Enlarger, Extent
+from onnxfold.passes.fuse.attention.definitions import PASS
 from onnxfold.passes.fuse.attention.heads import (
+    Enlarger,
+    Extent,
     Heads,
     as_packed,
     as_separate,
@@ -20,22 +22,21 @@ from onnxfold.passes.fuse.attention.heads import (
     readings,
     unpacked,
 )
-from onnxfold.passes.fuse.attention.hidden_rows import keeping_hidden_rows
-from onnxfold.passes.fuse.attention.nan_scores import nan_reaches_values, zeroing_nan_rows
-from onnxfold.passes.fuse.attention.scores import Scores, Weighted, read_scores, read_weighted
+from onnxfold.passes.fuse.attention.masks import keeping_hidden_rows
+from onnxfold.passes.fuse.attention.scores import (
+    Scores,
+    Weighted,
+    nan_reaches_values,
+    read_scores,
+    read_weighted,
+    zeroing_nan_rows,
+)
 from onnxfold.passes.fuse.formula import is_close
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
-from onnxfold.passes.fuse.sizes import AttentionOptions, Sizes, accepted_sizes, accepts_float16, appends_to
+from onnxfold.passes.fuse.sizes import Sizes, accepted_sizes, accepts_float16, appends_to
 from onnxfold.passes.fuse.views import lineage, origins, whole
-from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+from onnxfold.rewrite import Builder, Outcome
 from onnxfold.rewrite.patch import Patch
-
-PASS = define_pass(
-    "fuse-attention",
-    Phase.FUSE,
-    "Fuse Attention and RotaryEmbedding, from opset 23.",
-    options=AttentionOptions,
-)
 
 _LIMIT = (
     "onnxruntime's Attention refuses an empty batch or sequence. "

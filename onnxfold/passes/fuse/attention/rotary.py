@@ -8,9 +8,8 @@ import numpy as np
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.passes.common.matching import operand_orders
-from onnxfold.passes.fuse.attention.dot_product import PASS
-from onnxfold.passes.fuse.attention.enlarging import Enlarger, Extent
-from onnxfold.passes.fuse.attention.heads import as_packed, readings, unpacked
+from onnxfold.passes.fuse.attention.definitions import PASS
+from onnxfold.passes.fuse.attention.heads import Enlarger, Extent, as_packed, readings, unpacked
 from onnxfold.passes.fuse.attention.pairs import Pairing, columns, half_table, joined, pairing_of
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved
 from onnxfold.passes.fuse.sizes import Sizes, accepted_sizes

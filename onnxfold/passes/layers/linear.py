@@ -1,4 +1,4 @@
-"""One view of a MatMul or Gemm with constant weights."""
+"""Read and stage layers with constant weights: one view of a MatMul or Gemm, and the parts of a Conv."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
-from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.common.matching import with_constant
+from onnxfold.passes.common.matching import keeps_shape, with_constant
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.scales.scaling import limits_of
 from onnxfold.rewrite import Builder
 
 _WEIGHT_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
@@ -81,3 +81,29 @@ def stage_dense(x: Value, weight: Value, bias: Array | None, build: Builder) -> 
         if x.rank == 2
         else build.op("Add", build.op("MatMul", x, weight), row)
     )
+
+
+def are_moderate(*weights: Value) -> bool:
+    """Tell whether sums and products of these weights stay far from their type's limits."""
+    limit = limits_of(dtypes.FLOAT).magnitude
+    return all(
+        w.const is not None
+        and w.dtype in (dtypes.FLOAT, dtypes.DOUBLE)
+        and 1 / limit <= w.const.max_abs <= limit
+        for w in weights
+    )
+
+
+def is_plain_conv(node: Node) -> bool:
+    """Tell whether a Conv's weights and bias are constants that may be changed."""
+    return all(can_rewrite(value) for value in node.inputs[1:] if value.name) and not is_quantized(node)
+
+
+def bias_of(conv: Node) -> Array | None:
+    bias = conv.input(2)
+    return None if bias is None or bias.array is None else bias.array.astype(np.float64)
+
+
+def sum_of(*biases: Array | None) -> Array | None:
+    given = [np.asarray(bias, np.float64) for bias in biases if bias is not None]
+    return np.sum(given, axis=0) if given else None

@@ -1,4 +1,4 @@
-"""Squares, roots and cubes."""
+"""Squares, roots, cubes and reciprocals."""
 
 from __future__ import annotations
 
@@ -6,22 +6,19 @@ from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.definitions import FORMULAS
-from onnxfold.passes.algebra.identities import keeps_shape
-from onnxfold.passes.common.matching import operand_orders, with_constant
+from onnxfold.passes.common.matching import (
+    base_of_square,
+    is_filled_with,
+    keeps_shape,
+    operand_orders,
+    with_constant,
+)
 from onnxfold.passes.common.ranges import range_of
 from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.passes.scales.scaling import FULL_FLOATS, affine_of, is_tame
 from onnxfold.rewrite import Builder, Outcome
 
 Box = list[tuple[int, int] | None]  # The start and the size along each axis; None where it is whole.
-
-
-def base_of_square(node: Node | None) -> Value | None:
-    """Return `x`, if the node is `x * x` or `x ** 2`."""
-    if node is None:
-        return None
-    x, other = node.inputs
-    return x if (other is x if node.op == "Mul" else other.scalar == 2 and keeps_shape(other, x)) else None
 
 
 @FORMULAS.rule("Mul", "Pow")
@@ -139,3 +136,23 @@ def _cubic_coefficient(value: Value, x: Value) -> float:
         factors += product.inputs if variable is None else [variable]
         coefficient *= 1 if variable is None else number
     return coefficient if factors == [x] * 3 else 0
+
+
+@FORMULAS.rule("Mul", "Div")
+def absorb_reciprocal(node: Node, build: Builder) -> Outcome:
+    """For floats, `a * (1 / b)` is `a / b`, and `a / (1 / b)` is `a * b`."""
+    for a, inverse in operand_orders(node):
+        b = _inverted(inverse)
+        if b is not None:
+            return build.op("Div" if node.op == "Mul" else "Mul", a, b)
+    return None
+
+
+def _inverted(value: Value) -> Value | None:
+    node = value.sole_producer("Reciprocal", "Div")
+    if node is None or value.dtype not in dtypes.FLOATS:
+        return None
+    if node.op == "Reciprocal":
+        return node.inputs[0]
+    one, x = node.inputs
+    return x if is_filled_with(one, 1) and keeps_shape(one, x) else None
