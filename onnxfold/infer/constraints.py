@@ -1,11 +1,11 @@
-"""Turn what operators demand of dims into facts about the whole model."""
+"""Turn the constraints that operators put on dims into facts about the whole model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from onnxfold.infer.equations import Quotients, solve, solve_for_function
-from onnxfold.infer.registry import Demands
+from onnxfold.infer.registry import Constraints
 from onnxfold.ir import Dim, Graph, Node, Value
 from onnxfold.ir.dim import MAX_WEIGHT, Atom, Poly, operands_of, weight
 from onnxfold.ir.dim_bounds import lower_bound
@@ -14,8 +14,8 @@ from onnxfold.ir.dim_math import substitute
 _VISITS_PER_NODE = 40
 
 
-class Lessons:
-    """Applies the demands of nodes that run whenever the model does.
+class Solver:
+    """Applies the constraints of nodes that run whenever the model does.
 
     Facts spread along edges, so the values that mention a symbol are found by walking from the node.
     One that the walk misses keeps the old symbol, which is still true.
@@ -31,21 +31,24 @@ class Lessons:
     def is_idle(self, node: Node) -> bool:
         return node in self._idle
 
-    def learn(self, node: Node, demands: Demands) -> bool:
-        """Tell whether any fact changed, in which case the demands are out of date."""
+    def apply(self, node: Node, constraints: Constraints) -> bool:
+        """Tell whether any fact changed, in which case the constraints are out of date."""
         if not node.attached or node.graph is not self._graph or node in self._idle or self._visits_left < 0:
             return False
-        for dividend, divisor in demands.divisible:
+        for dividend, divisor in constraints.divisible:
             self._quotients.add(dividend, divisor)
-        for size in demands.presumed:
+        for size in constraints.presumed:
             _presume(size)
-        positive = [*demands.positive, *[size for pair in demands.compatible for size in _never_zero(*pair)]]
+        positive = [
+            *constraints.positive,
+            *[size for pair in constraints.compatible for size in _never_zero(*pair)],
+        ]
         raised = [atom for size in positive for atom in _raise_bounds(size)]
         if raised:
             self._rewrite(node, frozenset().union(*[atom.symbols for atom in raised]), {})
             return True
-        equal = [pair for pair in demands.compatible if not self._quotients.may_be_one(pair[0])]
-        for first, second in (*demands.equal, *equal):
+        equal = [pair for pair in constraints.compatible if not self._quotients.may_be_one(pair[0])]
+        for first, second in (*constraints.equal, *equal):
             zero = first - second
             cleared = self._quotients.cleared(zero)
             solved = solve(zero) or solve(cleared) or solve_for_function(cleared) or solve_for_function(zero)

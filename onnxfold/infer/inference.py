@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxfold.infer import shapes_layout, shapes_nn, shapes_vendor  # noqa: F401  (They register functions.)
-from onnxfold.infer.constraints import Lessons
+from onnxfold.infer.constraints import Solver
 from onnxfold.infer.control import infer_control, taken_branch
 from onnxfold.infer.elements import RANGES, element_count, fits, known_elements
 from onnxfold.infer.facts import copy_type, refine_elements, refine_shape
@@ -14,7 +14,7 @@ from onnxfold.infer.registry import (
     ELEMENTS,
     FIRST_SHAPE,
     CannotRunError,
-    Demands,
+    Constraints,
     Partial,
     UnknownError,
 )
@@ -28,8 +28,8 @@ from onnxfold.ir.dim import Poly, symbol
 # error in the model where the node sits in a branch that is never taken.
 UNSUITABLE = (UnknownError, IndexError, ValueError, TypeError, ArithmeticError, AttributeError)
 NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
-_MAX_LESSONS = 8
-_MAX_SUPPOSITIONS = 1000
+_MAX_SOLVING_ROUNDS = 8
+_MAX_SPECULATIONS = 1000
 _ARITHMETIC = frozenset({
     "Abs", "Add", "Cast", "CastLike", "Div", "Mod", "Mul", "Neg", "Pow", "Range", "ReduceProd", "ReduceSum",
     "Size", "Sub",
@@ -41,11 +41,11 @@ class Inference:
 
     def __init__(self, model: Model, trust_dim_names: bool = False) -> None:
         self._model = model
-        self._lessons = Lessons(model.graph)
+        self._solver = Solver(model.graph)
         self._sizes: set[Dim] = set()  # Read from a tensor's shape, so within the limit on sizes.
         self._failing: set[Node] = set()
-        self._supposing = False
-        self._suppositions_left = _MAX_SUPPOSITIONS
+        self._speculating = False
+        self._speculations_left = _MAX_SPECULATIONS
         named: dict[str, Dim] = {}
         for value in model.graph.inputs:
             if value.const is None and value.declared is not None:
@@ -80,15 +80,15 @@ class Inference:
             refine_shape(new, old.shape)
             refine_elements(new, old.symbolic)
             if before != (new.shape, new.symbolic) and new.uses:
-                self._lessons.revised[new] = None
+                self._solver.revised[new] = None
         return (new.dtype, new.shape, known_elements(new)) != (old.dtype, old.shape, known_elements(old))
 
     def take_revised(self) -> Sequence[Value]:
         """Return, once, the values whose facts changed other than through `infer` on their producer."""
-        revised = self._lessons.revised
+        revised = self._solver.revised
         if not revised:
             return ()
-        self._lessons.revised = {}
+        self._solver.revised = {}
         return list(revised)
 
     def infer_all(self) -> None:
@@ -110,19 +110,19 @@ class Inference:
             for value, result in zip(node.outputs, branch.outputs, strict=False)
             if value.rank is None
         ]
-        if all(rank is None for rank in ranks) or self._suppositions_left <= 0:
+        if all(rank is None for rank in ranks) or self._speculations_left <= 0:
             return False
-        self._suppositions_left -= 1
-        failing, self._failing, self._supposing = self._failing, set(), True
+        self._speculations_left -= 1
+        failing, self._failing, self._speculating = self._failing, set(), True
         try:
             return fails_after(node, branch, self.infer, self._fails)
         finally:
-            self._failing, self._supposing = failing, False
+            self._failing, self._speculating = failing, False
 
     def _fails(self, node: Node) -> bool:
         if node.op == "If" and (taken := taken_branch(node)) is not None:
             return any(map(self._fails, taken))
-        return node in self._failing and not self._lessons.is_idle(node)
+        return node in self._failing and not self._solver.is_idle(node)
 
     def _infer_graph(self, graph: Graph) -> None:
         for node in graph:
@@ -144,16 +144,16 @@ class Inference:
         if first is None and node.op not in ALL_SHAPES:
             return ()
         self._failing.discard(node)
-        for _ in range(_MAX_LESSONS):
-            demands = Demands()
+        for _ in range(_MAX_SOLVING_ROUNDS):
+            constraints = Constraints()
             try:
-                shapes = (first(node, demands),) if first else ALL_SHAPES[node.op](node, demands)
+                shapes = (first(node, constraints),) if first else ALL_SHAPES[node.op](node, constraints)
             except CannotRunError:
                 self._failing.add(node)
                 return ()
             except UNSUITABLE:
                 return ()
-            if not demands or self._supposing or not self._lessons.learn(node, demands):
+            if not constraints or self._speculating or not self._solver.apply(node, constraints):
                 break
         return shapes
 
@@ -166,7 +166,7 @@ class Inference:
             return ()
         if found is not None and node.op == "Shape":
             if (
-                node.graph is self._model.graph and not self._supposing
+                node.graph is self._model.graph and not self._speculating
             ):  # Else it is a size on some runs only.
                 self._sizes.update(dim for dim in found if isinstance(dim, Poly))
         elif found is not None and node.op in _ARITHMETIC:

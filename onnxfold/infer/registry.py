@@ -11,7 +11,7 @@ from onnxfold.ir.dim_bounds import lower_bound
 from onnxfold.ir.dim_math import broadcast_shapes, exact_div, floor_div
 from onnxfold.ops.traits import named
 
-_MAX_DEMANDS = 16
+_MAX_CONSTRAINTS = 16
 
 Partial: TypeAlias = Sequence[Dim | None] | None  # None stands for what is not known.
 
@@ -24,7 +24,7 @@ class CannotRunError(UnknownError):
     """The inputs contradict the operator's specification, so no successful run reaches this node."""
 
 
-class Demands:
+class Constraints:
     """What an operator needs of its inputs' dims, and so what holds on every run in which it ran."""
 
     __slots__ = ("compatible", "divisible", "equal", "positive", "presumed")
@@ -41,12 +41,12 @@ class Demands:
         return bool(self.equal or self.compatible or self.divisible or self.positive or self.presumed)
 
     def same(self, first: Dim, second: Dim) -> Dim:
-        """Demand that two dims are equal, and return the simpler."""
+        """Require that two dims are equal, and return the simpler."""
         if first == second:
             return first
         if not isinstance(first, Poly) and not isinstance(second, Poly):
             raise CannotRunError
-        if len(self.equal) < _MAX_DEMANDS:
+        if len(self.equal) < _MAX_CONSTRAINTS:
             self.equal += ((first, second),)
         return simpler(first, second)
 
@@ -57,26 +57,26 @@ class Demands:
             self.positive += (size,)
 
     def quotient(self, dividend: Dim, divisor: Dim) -> Dim:
-        """Demand that a division leaves nothing over, and return its result."""
+        """Require that a division leaves nothing over, and return its result."""
         if (exact := exact_div(dividend, divisor)) is not None:
             return exact
         self.divisible += ((dividend, divisor),)
         return floor_div(dividend, divisor)
 
     def broadcast(self, shapes: Sequence[Shape | None]) -> Shape | None:
-        """Demand that shapes broadcast, and return the result."""
+        """Require that shapes broadcast, and return the result."""
         result = broadcast_shapes(*shapes)
         if result is None and None not in shapes:
             raise CannotRunError
-        for shape in shapes if result is not None and len(shapes) <= _MAX_DEMANDS else ():
+        for shape in shapes if result is not None and len(shapes) <= _MAX_CONSTRAINTS else ():
             if shape and result and shape != result[len(result) - len(shape) :]:
                 pairs = zip(shape[::-1], result[::-1], strict=False)
                 self.compatible += tuple([pair for pair in pairs if pair[0] != 1 and pair[0] != pair[1]])
         return result
 
 
-ShapeFunction: TypeAlias = Callable[[Node, Demands], Partial]
-ShapesFunction: TypeAlias = Callable[[Node, Demands], Sequence[Partial]]
+ShapeFunction: TypeAlias = Callable[[Node, Constraints], Partial]
+ShapesFunction: TypeAlias = Callable[[Node, Constraints], Sequence[Partial]]
 ElementsFunction: TypeAlias = Callable[[Node], Partial]
 
 FIRST_SHAPE: dict[str, ShapeFunction] = {}
@@ -117,7 +117,7 @@ def shape_of(value: Value) -> Shape:
     return value.shape
 
 
-def demand_rank(shape: Shape | None, rank: int) -> None:
+def require_rank(shape: Shape | None, rank: int) -> None:
     if shape is not None and len(shape) != rank:
         raise CannotRunError
 

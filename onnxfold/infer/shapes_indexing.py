@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnxfold.infer.elements import elements, elements_of, listed, listed_numbers
 from onnxfold.infer.registry import (
     CannotRunError,
-    Demands,
+    Constraints,
     Partial,
     UnknownError,
     axis_in,
@@ -105,7 +105,7 @@ def cut_span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
 
 
 @shape_rule("Slice")
-def slice_shape(node: Node, demands: Demands) -> Partial:
+def slice_shape(node: Node, constraints: Constraints) -> Partial:
     shape = shape_of(node.inputs[0])
     result: list[Dim | None] = list(shape)
     try:
@@ -123,46 +123,46 @@ def slice_shape(node: Node, demands: Demands) -> Partial:
 
 
 @shape_rule("Gather")
-def gather(node: Node, demands: Demands) -> Partial:
+def gather(node: Node, constraints: Constraints) -> Partial:
     data = shape_of(node.inputs[0])
     axis = axis_in(node.attr("axis"), len(data))
     return (*data[:axis], *shape_of(node.inputs[1]), *data[axis + 1 :])
 
 
 @shape_rule("GatherElements")
-def gather_elements(node: Node, demands: Demands) -> Partial:
+def gather_elements(node: Node, constraints: Constraints) -> Partial:
     return node.inputs[1].shape
 
 
 @shape_rule("GatherND")
-def gather_nd(node: Node, demands: Demands) -> Partial:
+def gather_nd(node: Node, constraints: Constraints) -> Partial:
     data, indices = shape_of(node.inputs[0]), shape_of(node.inputs[1])
     return (*indices[:-1], *data[node.attr("batch_dims", 0) + number(indices[-1]) :])
 
 
 @shape_rule("NonZero")
-def non_zero(node: Node, demands: Demands) -> Partial:
+def non_zero(node: Node, constraints: Constraints) -> Partial:
     return [node.inputs[0].rank or None, None]  # Runtimes disagree about a scalar.
 
 
 @shape_rule("Compress")
-def compress(node: Node, demands: Demands) -> Partial:
+def compress(node: Node, constraints: Constraints) -> Partial:
     axis = node.attr("axis")
     return [None] if axis is None else replaced(shape_of(node.inputs[0]), axis, None)
 
 
 @shapes_rule("Unique")
-def unique(node: Node, demands: Demands) -> Sequence[Partial]:
-    return [compress(node, demands), [None], [None], [None]]
+def unique(node: Node, constraints: Constraints) -> Sequence[Partial]:
+    return [compress(node, constraints), [None], [None], [None]]
 
 
 @shape_rule("NonMaxSuppression")
-def non_max_suppression(node: Node, demands: Demands) -> Partial:
+def non_max_suppression(node: Node, constraints: Constraints) -> Partial:
     return [None, 3]
 
 
 @shape_rule("Range")
-def range_shape(node: Node, demands: Demands) -> Partial:
+def range_shape(node: Node, constraints: Constraints) -> Partial:
     if any(elements(value) is None for value in node.inputs):
         return [None]
     (start,), (limit,), (step,) = map(elements_of, node.inputs)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from onnxfold.infer.elements import elements_of, known_elements, listed_numbers
 from onnxfold.infer.registry import (
     CannotRunError,
-    Demands,
+    Constraints,
     Partial,
     UnknownError,
     axis_in,
-    demand_rank,
     replaced,
+    require_rank,
     shape_of,
     shape_rule,
     shapes_rule,
@@ -25,12 +25,12 @@ from onnxfold.ops.traits import ARG_REDUCTIONS, BROADCASTING, MICROSOFT, REDUCTI
 
 
 @shape_rule(SAME_SHAPE)
-def same_shape(node: Node, demands: Demands) -> Partial:
+def same_shape(node: Node, constraints: Constraints) -> Partial:
     return node.inputs[0].shape
 
 
 @shape_rule(SOFTMAXES)
-def softmax(node: Node, demands: Demands) -> Partial:
+def softmax(node: Node, constraints: Constraints) -> Partial:
     shape = node.inputs[0].shape
     if shape and node.version >= 11:  # Earlier opsets state no range for the axis.
         axis_in(node.attr("axis"), len(shape))
@@ -39,8 +39,8 @@ def softmax(node: Node, demands: Demands) -> Partial:
 
 # PRelu's slope may not enlarge the data by the specification, but does so in onnxruntime.
 @shape_rule(BROADCASTING | {"PRelu", "StringConcat"})
-def broadcast_inputs(node: Node, demands: Demands) -> Partial:
-    shape = demands.broadcast([value.shape for value in node.inputs])
+def broadcast_inputs(node: Node, constraints: Constraints) -> Partial:
+    shape = constraints.broadcast([value.shape for value in node.inputs])
     divisors = known_elements(node.inputs[1]) if node.op in ("Div", "Mod") else None
     if 0 in (divisors or ()) and shape is not None and all(map(is_nonzero, shape)):
         raise CannotRunError  # An integer division by zero.
@@ -48,22 +48,22 @@ def broadcast_inputs(node: Node, demands: Demands) -> Partial:
 
 
 @shapes_rule("Dropout")
-def dropout(node: Node, demands: Demands) -> Sequence[Partial]:
+def dropout(node: Node, constraints: Constraints) -> Sequence[Partial]:
     return [node.inputs[0].shape] * 2
 
 
 @shapes_rule("DynamicQuantizeLinear")
-def dynamic_quantize(node: Node, demands: Demands) -> Sequence[Partial]:
+def dynamic_quantize(node: Node, constraints: Constraints) -> Sequence[Partial]:
     return [node.inputs[0].shape, (), ()]
 
 
 @shapes_rule("BatchNormalization")
-def batch_normalization(node: Node, demands: Demands) -> Sequence[Partial]:
+def batch_normalization(node: Node, constraints: Constraints) -> Sequence[Partial]:
     return [node.inputs[0].shape, *[node.inputs[3].shape] * 4]
 
 
 @shapes_rule("LayerNormalization")
-def layer_normalization(node: Node, demands: Demands) -> Sequence[Partial]:
+def layer_normalization(node: Node, constraints: Constraints) -> Sequence[Partial]:
     shape = shape_of(node.inputs[0])
     axis = axis_in(node.attr("axis", -1), len(shape))
     statistics = (*shape[:axis], *[1] * (len(shape) - axis))
@@ -76,7 +76,7 @@ def _reduced(shape: Shape, axes: Sequence[int], keep: bool) -> Partial:
 
 
 @shape_rule(REDUCTIONS)
-def reduce(node: Node, demands: Demands) -> Partial:
+def reduce(node: Node, constraints: Constraints) -> Partial:
     data, keep = node.inputs[0], node.attr("keepdims")
     if (given := node.input(1)) is not None and known_elements(given) is None and given.shape != (0,):
         return [1 if dim == 1 else None for dim in shape_of(data)] if keep else None
@@ -89,12 +89,12 @@ def reduce(node: Node, demands: Demands) -> Partial:
 
 
 @shape_rule(ARG_REDUCTIONS)
-def arg_extreme(node: Node, demands: Demands) -> Partial:
+def arg_extreme(node: Node, constraints: Constraints) -> Partial:
     return _reduced(shape_of(node.inputs[0]), [node.attr("axis")], node.attr("keepdims"))
 
 
 @shapes_rule("TopK")
-def top_k(node: Node, demands: Demands) -> Sequence[Partial]:
+def top_k(node: Node, constraints: Constraints) -> Sequence[Partial]:
     count = node.attr("k") if node.version < 10 else elements_of(node.inputs[1])[0]
     shape = shape_of(node.inputs[0])
     axis = axis_in(node.attr("axis"), len(shape))
@@ -103,9 +103,9 @@ def top_k(node: Node, demands: Demands) -> Sequence[Partial]:
     return [replaced(shape, axis, count)] * 2
 
 
-def matmul_shape(left: Shape, right: Shape, demands: Demands) -> Partial:
-    demands.same(left[-1], right[-2] if len(right) > 1 else right[0])
-    batch = demands.broadcast([left[:-2], right[:-2]])
+def matmul_shape(left: Shape, right: Shape, constraints: Constraints) -> Partial:
+    constraints.same(left[-1], right[-2] if len(right) > 1 else right[0])
+    batch = constraints.broadcast([left[:-2], right[:-2]])
     if batch is None:
         raise UnknownError
     return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
@@ -113,44 +113,44 @@ def matmul_shape(left: Shape, right: Shape, demands: Demands) -> Partial:
 
 @shape_rule("MatMul MatMulInteger QLinearMatMul")
 @shape_rule("DynamicQuantizeMatMul MatMulIntegerToFloat", MICROSOFT)
-def matmul(node: Node, demands: Demands) -> Partial:
-    return matmul_shape(shape_of(node.inputs[0]), shape_of(second_operand(node)), demands)
+def matmul(node: Node, constraints: Constraints) -> Partial:
+    return matmul_shape(shape_of(node.inputs[0]), shape_of(second_operand(node)), constraints)
 
 
 @shape_rule("Gemm")
-def gemm(node: Node, demands: Demands) -> Partial:
+def gemm(node: Node, constraints: Constraints) -> Partial:
     left, right = node.inputs[0].shape, node.inputs[1].shape
     if node.version < 29:
-        return gemm_shape(node, left, right, demands)
+        return gemm_shape(node, left, right, constraints)
     if not left:
         return None
     # From opset 29 the first operand may be a vector, or have leading axes.
     matrix = left[-2:] if len(left) > 1 else (left[0], 1) if node.attr("transA") else (1, left[0])
-    rows, columns = gemm_shape(node, matrix, right, demands) or (None, None)
+    rows, columns = gemm_shape(node, matrix, right, constraints) or (None, None)
     return [*left[:-2], rows, columns] if len(left) > 1 else [columns]
 
 
-def gemm_shape(node: Node, left: Shape | None, right: Shape | None, demands: Demands) -> Partial:
+def gemm_shape(node: Node, left: Shape | None, right: Shape | None, constraints: Constraints) -> Partial:
     if left is not None and len(left) == 1:
         raise UnknownError  # onnxruntime takes a vector for a row, against the specification.
-    demand_rank(left, 2)
-    demand_rank(right, 2)
+    require_rank(left, 2)
+    require_rank(right, 2)
     rows, left_inner = (left or (None, None))[:: -1 if node.attr("transA") else 1]
     right_inner, columns = (right or (None, None))[:: -1 if node.attr("transB") else 1]
     if left_inner is not None and right_inner is not None:
-        demands.same(left_inner, right_inner)
+        constraints.same(left_inner, right_inner)
     return [rows, columns]
 
 
 @shape_rule("Det")
-def determinant(node: Node, demands: Demands) -> Partial:
+def determinant(node: Node, constraints: Constraints) -> Partial:
     shape = shape_of(node.inputs[0])
-    demands.same(shape[-1], shape[-2])
+    constraints.same(shape[-1], shape[-2])
     return shape[:-2]
 
 
 @shape_rule("Einsum")
-def einsum(node: Node, demands: Demands) -> Partial:
+def einsum(node: Node, constraints: Constraints) -> Partial:
     given, arrow, wanted = node.attr("equation", "").replace(" ", "").replace("...", ".").partition("->")
     sizes: dict[str, Dim] = {}
     batches = []

@@ -9,11 +9,11 @@ import numpy as np
 
 from onnxfold.infer.elements import elements, elements_of
 from onnxfold.infer.registry import (
-    Demands,
+    Constraints,
     Partial,
     axis_in,
-    demand_rank,
     number,
+    require_rank,
     shape_of,
     shape_rule,
     shapes_rule,
@@ -34,12 +34,12 @@ def _pads_itself(node: Node) -> bool:
 
 
 @shape_rule("Conv ConvInteger QLinearConv com.microsoft::FusedConv")
-def conv(node: Node, demands: Demands) -> Partial:
+def conv(node: Node, constraints: Constraints) -> Partial:
     data, filters = node.inputs[0], shape_of(second_operand(node))
     if data.shape is None:
         return [None, filters[0], *[None] * (len(filters) - 2)]
-    demand_rank(data.shape, len(filters))
-    demands.same(data.shape[1], filters[1] * node.attr("group", 1))
+    require_rank(data.shape, len(filters))
+    constraints.same(data.shape[1], filters[1] * node.attr("group", 1))
     sizes = [data.shape[0], filters[0]]
     for size, (reach, stride, before, after) in zip(data.shape[2:], windows(node, filters[2:]), strict=True):
         span = size + (stride - 1) if _pads_itself(node) else size + (before + after + stride - reach)
@@ -48,7 +48,7 @@ def conv(node: Node, demands: Demands) -> Partial:
 
 
 @shape_rule("ConvTranspose")
-def conv_transpose(node: Node, demands: Demands) -> Partial:
+def conv_transpose(node: Node, constraints: Constraints) -> Partial:
     data, filters = shape_of(node.inputs[0]), shape_of(node.inputs[1])
     sizes: list[Dim | None] = [data[0], filters[1] * node.attr("group")]
     count = len(data) - 2
@@ -65,10 +65,10 @@ def conv_transpose(node: Node, demands: Demands) -> Partial:
 
 
 @shapes_rule(POOLS)
-def pool(node: Node, demands: Demands) -> Sequence[Partial]:
+def pool(node: Node, constraints: Constraints) -> Sequence[Partial]:
     data = shape_of(node.inputs[0])
     each = windows(node, node.attr("kernel_shape"))
-    demand_rank(data, len(each) + 2)
+    require_rank(data, len(each) + 2)
     return [[*data[:2], *[_pooled(node, *pair) for pair in zip(data[2:], each, strict=True)]]] * 2
 
 
@@ -93,13 +93,13 @@ def _pooled(node: Node, size: Dim, window: tuple[Dim, int, int, int]) -> Dim | N
 
 
 @shape_rule(GLOBAL_POOLS)
-def global_pool(node: Node, demands: Demands) -> Partial:
+def global_pool(node: Node, constraints: Constraints) -> Partial:
     shape = shape_of(node.inputs[0])
     return (*shape[:2], *[1] * (len(shape) - 2))
 
 
 @shape_rule("Resize Upsample")
-def resize(node: Node, demands: Demands) -> Partial:
+def resize(node: Node, constraints: Constraints) -> Partial:
     shape = shape_of(node.inputs[0])
     axes = [axis_in(axis, len(shape)) for axis in node.attr("axes") or range(len(shape))]
     sizes = dict(zip(axes, _resized(node, tuple(shape[axis] for axis in axes)) or (), strict=False))
@@ -127,40 +127,40 @@ def _scaled(size: Dim, scale: float) -> Dim | None:
 
 
 @shape_rule("GridSample")
-def grid_sample(node: Node, demands: Demands) -> Partial:
+def grid_sample(node: Node, constraints: Constraints) -> Partial:
     return (*shape_of(node.inputs[0])[:2], *shape_of(node.inputs[1])[1:-1])
 
 
 @shape_rule("AffineGrid")
-def affine_grid(node: Node, demands: Demands) -> Partial:
+def affine_grid(node: Node, constraints: Constraints) -> Partial:
     batch, _, *spatial = elements_of(node.inputs[1])
     return [batch, *spatial, len(spatial)]
 
 
 @shape_rule("RoiAlign")
-def roi_align(node: Node, demands: Demands) -> Partial:
+def roi_align(node: Node, constraints: Constraints) -> Partial:
     regions, channels = shape_of(node.inputs[1])[0], shape_of(node.inputs[0])[1]
     return [regions, channels, node.attr("output_height"), node.attr("output_width")]
 
 
 @shapes_rule(RECURRENT)
-def recurrent(node: Node, demands: Demands) -> Sequence[Partial]:
+def recurrent(node: Node, constraints: Constraints) -> Sequence[Partial]:
     for value in (node.inputs[0], *node.inputs[5:7]):
-        demand_rank(value.shape, 3)
+        require_rank(value.shape, 3)
     first, second, _ = node.inputs[0].shape or (None, None, None)
     directions = 2 if node.attr("direction") == "bidirectional" else 1
     hidden = node.attr("hidden_size") or shape_of(node.inputs[2])[2]
     batch_first = node.attr("layout")
     for state in node.inputs[5:7]:
         if state.shape is not None and first is not None and second is not None:
-            demands.same(*((first, state.shape[0]) if batch_first else (second, state.shape[1])))
+            constraints.same(*((first, state.shape[0]) if batch_first else (second, state.shape[1])))
     if batch_first:
         return [[first, second, directions, hidden], *[[first, directions, hidden]] * 2]
     return [[first, directions, second, hidden], *[[directions, second, hidden]] * 2]
 
 
 @shapes_rule("Attention")
-def attention(node: Node, demands: Demands) -> Sequence[Partial]:
+def attention(node: Node, constraints: Constraints) -> Sequence[Partial]:
     query, key, value = (shape_of(value) for value in node.inputs[:3])
     if len(query) == 3:
         heads, shared = node.attr("q_num_heads"), node.attr("kv_num_heads")
@@ -174,7 +174,7 @@ def attention(node: Node, demands: Demands) -> Sequence[Partial]:
 
 
 @shape_rule("STFT")
-def stft(node: Node, demands: Demands) -> Partial:
+def stft(node: Node, constraints: Constraints) -> Partial:
     batch, samples = shape_of(node.inputs[0])[:2]
     given = node.input(3)
     length = shape_of(node.inputs[2])[0] if given is None else elements_of(given)[0]

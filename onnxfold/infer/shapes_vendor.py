@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxfold.infer.registry import Demands, Partial, axis_in, number, shape_of, shape_rule, shapes_rule
+from onnxfold.infer.registry import Constraints, Partial, axis_in, number, shape_of, shape_rule, shapes_rule
 from onnxfold.infer.shapes_math import gemm_shape, layer_normalization, matmul_shape, same_shape
 from onnxfold.ir import Dim, Node, dtypes
 from onnxfold.ir.dim_math import broadcast_shapes, floor_div
@@ -41,51 +41,51 @@ shape_rule("::SimplifiedLayerNormalization")(same_shape)
 
 
 @shapes_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization", MICROSOFT)
-def skip_normalization(node: Node, demands: Demands) -> Sequence[Partial]:
+def skip_normalization(node: Node, constraints: Constraints) -> Sequence[Partial]:
     return [node.inputs[0].shape, None, None, node.inputs[0].shape]
 
 
 @shapes_rule("EmbedLayerNormalization", MICROSOFT)
-def embed_normalization(node: Node, demands: Demands) -> Sequence[Partial]:
+def embed_normalization(node: Node, constraints: Constraints) -> Sequence[Partial]:
     batch, length = shape_of(node.inputs[0])
     embedded = [batch, length, shape_of(node.inputs[2])[1]]
     return [embedded, [batch], embedded]
 
 
 @shape_rule("BiasSplitGelu", MICROSOFT)
-def split_gelu(node: Node, demands: Demands) -> Partial:
+def split_gelu(node: Node, constraints: Constraints) -> Partial:
     *lead, width = shape_of(node.inputs[0])
     return [*lead, floor_div(width, 2)]
 
 
 @shape_rule("QLinearAdd QLinearMul", MICROSOFT)
-def quantized_binary(node: Node, demands: Demands) -> Partial:
+def quantized_binary(node: Node, constraints: Constraints) -> Partial:
     return broadcast_shapes(node.inputs[0].shape, second_operand(node).shape)
 
 
 @shape_rule("MatMulNBits", MICROSOFT)
-def matmul_n_bits(node: Node, demands: Demands) -> Partial:
+def matmul_n_bits(node: Node, constraints: Constraints) -> Partial:
     return (*shape_of(node.inputs[0])[:-1], node.attr("N"))
 
 
 @shape_rule("FusedGemm", MICROSOFT)
-def fused_gemm(node: Node, demands: Demands) -> Partial:
-    return gemm_shape(node, node.inputs[0].shape, node.inputs[1].shape, demands)
+def fused_gemm(node: Node, constraints: Constraints) -> Partial:
+    return gemm_shape(node, node.inputs[0].shape, node.inputs[1].shape, constraints)
 
 
 @shape_rule("FusedMatMul", MICROSOFT)
-def fused_matmul(node: Node, demands: Demands) -> Partial:
+def fused_matmul(node: Node, constraints: Constraints) -> Partial:
     if node.attr("transBatchA") or node.attr("transBatchB"):
         return None
     left, right = (
         (*shape[:-2], *shape[-2:][:: -1 if node.attr(flag) else 1])
         for shape, flag in zip(map(shape_of, node.inputs), ("transA", "transB"), strict=True)
     )
-    return matmul_shape(left, right, demands)
+    return matmul_shape(left, right, constraints)
 
 
 @shape_rule("GatherBlockQuantized", MICROSOFT)
-def gather_quantized(node: Node, demands: Demands) -> Partial:
+def gather_quantized(node: Node, constraints: Constraints) -> Partial:
     data: list[Dim] = list(shape_of(node.inputs[0]))
     if node.inputs[0].dtype == dtypes.UINT8:
         data[-1] = data[-1] * (8 // node.attr("bits", 4))
@@ -94,7 +94,7 @@ def gather_quantized(node: Node, demands: Demands) -> Partial:
 
 
 @shapes_rule("GroupQueryAttention", MICROSOFT)
-def group_query_attention(node: Node, demands: Demands) -> Sequence[Partial]:
+def group_query_attention(node: Node, constraints: Constraints) -> Sequence[Partial]:
     batch, length, width = shape_of(node.inputs[0])
     heads, shared = number(node.attr("num_heads")), number(node.attr("kv_num_heads"))
     head_size = floor_div(width, heads if node.input(1) else heads + 2 * shared)
@@ -104,19 +104,19 @@ def group_query_attention(node: Node, demands: Demands) -> Sequence[Partial]:
 
 
 @shape_rule("MultiHeadAttention", MICROSOFT)
-def multi_head_attention(node: Node, demands: Demands) -> Partial:
+def multi_head_attention(node: Node, constraints: Constraints) -> Partial:
     value = node.input(2)
     width = value.shape[2] if value is not None and value.shape and len(value.shape) == 3 else None
     return [*shape_of(node.inputs[0])[:2], width]
 
 
 @shape_rule("Attention", MICROSOFT)
-def attention(node: Node, demands: Demands) -> Partial:
+def attention(node: Node, constraints: Constraints) -> Partial:
     widths = node.attr("qkv_hidden_sizes")
     width = widths[2] if widths else floor_div(shape_of(node.inputs[1])[1], 3)
     return [*shape_of(node.inputs[0])[:2], width]
 
 
 @shape_rule("OneHotEncoder", ML)
-def one_hot_encoder(node: Node, demands: Demands) -> Partial:
+def one_hot_encoder(node: Node, constraints: Constraints) -> Partial:
     return (*shape_of(node.inputs[0]), len(node.attr("cats_int64s") or node.attr("cats_strings")))

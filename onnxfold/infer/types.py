@@ -31,8 +31,8 @@ def _type_sources(op: Operator) -> tuple[tuple[int, tuple[int, ...]], ...]:
     inputs, sources = op.schema.inputs, []
     for output in op.schema.outputs:
         fixed = _BY_NAME.get(next(iter(output.types)), 0) if len(output.types) == 1 else 0
-        twins = [index for index, formal in enumerate(inputs) if formal.type_str == output.type_str]
-        sources.append((fixed, tuple(twins) if output.is_homogeneous else ()))
+        same_typed = [index for index, formal in enumerate(inputs) if formal.type_str == output.type_str]
+        sources.append((fixed, tuple(same_typed) if output.is_homogeneous else ()))
     return tuple(sources)
 
 
@@ -48,10 +48,10 @@ def assign_types(node: Node) -> bool:
         elif node.op == "ConstantOfShape":
             value.dtype = getattr(node.attr("value"), "dtype", dtypes.FLOAT)
         elif index < len(sources) or node.op == "Split":
-            value.dtype, twins = sources[min(index, len(sources) - 1)]
-            for twin in twins:
-                if twin < len(inputs) and not value.dtype:
-                    value.dtype = inputs[twin].dtype
+            value.dtype, same_typed = sources[min(index, len(sources) - 1)]
+            for source in same_typed:
+                if source < len(inputs) and not value.dtype:
+                    value.dtype = inputs[source].dtype
         if not value.dtype and node.operator.schema is None and value.declared is not None:
             # Unlike a declared shape, a declared type is enforced when a model is loaded.
             value.dtype = value.declared.type.tensor_type.elem_type

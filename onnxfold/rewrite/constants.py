@@ -1,4 +1,4 @@
-"""One value for each small constant, so that nodes which read equal ones are seen to be twins."""
+"""One value for each small constant, so that CSE sees equal operands in the nodes that read equal ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Merge equal constants, and nodes that compute the same thing."""
+"""Merge equal constants, and nodes that compute the same thing: common subexpression elimination (CSE)."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, def
 CONSTANTS = define_pass(
     "merge-constants", Phase.SIMPLIFY, "Store equal initializers and Constant nodes once."
 )
-TWINS = define_pass(
+CSE = define_pass(
     "merge-twins", Phase.SIMPLIFY, "Compute once what several nodes compute from the same inputs."
 )
 
@@ -57,7 +57,7 @@ class _Seen(dict[tuple[Any, ...], Node]):
 
 
 class _LoneReaders(dict[Value, Node]):
-    """Nodes that alone read a value. They have no twin, and wait to be seen until it gains a reader."""
+    """Nodes that alone read a value. They have no duplicate, and wait to be seen until it gains a reader."""
 
 
 def _may_merge(node: Node) -> bool:
@@ -78,7 +78,7 @@ def _signature(node: Node) -> tuple[Any, ...]:
     return node.operator, operands, outputs, node.frozen, node.attribute_key()
 
 
-@TWINS.rule(ANY_OPERATOR, keeps_bits=True)
+@CSE.rule(ANY_OPERATOR, keeps_bits=True)
 def merge_twin_nodes(node: Node, build: Builder) -> Outcome:
     """A node gives way to an equal one that comes before it, unless it may be random or is a Q/DQ node."""
     lone = build.context.state(_LoneReaders)
@@ -95,15 +95,15 @@ def merge_twin_nodes(node: Node, build: Builder) -> Outcome:
             seen[waiting.graph, _signature(waiting)] = waiting
     graph = node.graph
     while True:
-        twin = seen.get((graph, signature))
-        if twin is node and graph.owner is None:
+        match = seen.get((graph, signature))
+        if match is node and graph.owner is None:
             return None
-        if twin is not None and twin is not node and twin.attached and _signature(twin) == signature:
-            if node.can_read(twin.output):
-                return dict(zip(node.outputs, twin.outputs, strict=True))
+        if match is not None and match is not node and match.attached and _signature(match) == signature:
+            if node.can_read(match.output):
+                return dict(zip(node.outputs, match.outputs, strict=True))
             if graph is node.graph:
                 seen[graph, signature] = node
-                return dict(zip(twin.outputs, node.outputs, strict=True))
+                return dict(zip(match.outputs, node.outputs, strict=True))
         if graph.parent is None:
             seen[node.graph, signature] = node
             return None

@@ -93,12 +93,12 @@ def hoist_common_start(node: Node, build: Builder) -> Outcome:
             continue
         if any(value.is_output for value in inner.outputs):
             continue  # It would leave an Identity behind.
-        twin = unmatched[1 - side].pop(signature, None)
-        if twin is None:
+        match = unmatched[1 - side].pop(signature, None)
+        if match is None:
             unmatched[side][signature] = inner
             continue
         outputs = build.like_all(inner, *[moved.get(v, v) if v.name else None for v in inner.inputs])
-        for owner, member in ((side, inner), (1 - side, twin)):
+        for owner, member in ((side, inner), (1 - side, match)):
             moved.update(zip(member.outputs, outputs, strict=True))
             readers = [reader for value in member.outputs for reader in value.users]
             waiting += [(owner, reader) for reader in readers if reader.graph is member.graph]
@@ -112,7 +112,7 @@ class _Ending:
         self._build = build
         self._returns_weights = returns_weights
         self.needed = dict.fromkeys(returned_pairs(node))  # What the If must return.
-        self.twins: list[tuple[Node, Node]] = []
+        self.matches: list[tuple[Node, Node]] = []
         self._partners: dict[Value, set[Value]] = defaultdict(set)
         for pair in self.needed:
             self._pair(*pair)
@@ -120,9 +120,9 @@ class _Ending:
         self._gone = {first.sink, second.sink}
         for inner in reversed(list(first)):
             partners = [other for value in inner.outputs for other in self._partners.get(value, ())]
-            twin = partners[0].producer if partners else None
-            if twin is not None and twin.graph is second:
-                self._take(inner, twin)
+            match = partners[0].producer if partners else None
+            if match is not None and match.graph is second:
+                self._take(inner, match)
 
     def _pair(self, first: Value, second: Value) -> None:
         self._partners[first].add(second)
@@ -134,17 +134,17 @@ class _Ending:
             self._partners[first] <= {second} and self._partners[second] <= {first}
         )
 
-    def _take(self, inner: Node, twin: Node) -> None:
+    def _take(self, inner: Node, match: Node) -> None:
         if any(
-            reader not in self._gone for value in inner.outputs + twin.outputs for reader, _ in value.uses
+            reader not in self._gone for value in inner.outputs + match.outputs for reader, _ in value.uses
         ):
             return
-        operands = self._differing_operands(inner, twin)
+        operands = self._differing_operands(inner, match)
         if operands is None or (
             is_fused_at_load(inner, self._build) and not self._layers_follow(inner, operands)
         ):
             return
-        results = list(zip(inner.outputs, twin.outputs, strict=True))
+        results = list(zip(inner.outputs, match.outputs, strict=True))
         if len({value for pair in operands for value in pair}) < 2 * len(operands):
             return
         if not all(self._suits(*pair) for pair in results + operands):
@@ -154,8 +154,8 @@ class _Ending:
             self.needed[pair] = None
         for pair in results:
             self.needed.pop(pair, None)
-        self._gone.update((inner, twin))
-        self.twins.append((inner, twin))
+        self._gone.update((inner, match))
+        self.matches.append((inner, match))
 
     def _layers_follow(self, activation: Node, operands: list[Pair]) -> bool:
         """Tell whether the layer that an activation is fused with will leave the branches too."""
@@ -202,15 +202,15 @@ def sink_common_end(node: Node, build: Builder) -> Outcome:
     weights = sum(
         first.const is not None and (first, second) not in ending.needed for first, second in longer.needed
     )
-    if len(longer.twins) - len(ending.twins) >= _NODES_PER_WEIGHT * weights:
+    if len(longer.matches) - len(ending.matches) >= _NODES_PER_WEIGHT * weights:
         ending = longer
-    if not ending.twins or not can_copy(node):
+    if not ending.matches or not can_copy(node):
         return None
     new = with_outputs(node, list(ending.needed), build)
-    for inner, twin in reversed(ending.twins):
+    for inner, match in reversed(ending.matches):
         inputs = [
-            new.get((a, b), a) if a.name else None for a, b in zip(inner.inputs, twin.inputs, strict=True)
+            new.get((a, b), a) if a.name else None for a, b in zip(inner.inputs, match.inputs, strict=True)
         ]
-        results = zip(inner.outputs, twin.outputs, strict=True)
+        results = zip(inner.outputs, match.outputs, strict=True)
         new.update(zip(results, build.like_all(inner, *inputs), strict=True))
     return {output: new[pair] for output, pair in zip(node.outputs, returned_pairs(node), strict=True)}

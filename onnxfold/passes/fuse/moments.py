@@ -30,7 +30,7 @@ _TOLERANCE = 2.5e-7  # A mean spelt with a rounded `1 / count`, and its square.
 _OVER_GATE = Formula({(("gate", -1),): 1.0})
 
 
-class Affine(NamedTuple):
+class NormParameters(NamedTuple):
     """What is done to the normalized values. Each part is a float or an array."""
 
     scale: Any
@@ -42,7 +42,7 @@ class Normalization(NamedTuple):
     axes: list[int]
     epsilon: float
     is_centered: bool
-    results: list[tuple[Value, Affine]]  # Each is computed from the one before.
+    results: list[tuple[Value, NormParameters]]  # Each is computed from the one before.
 
 
 class _MomentReader(Reader):
@@ -138,10 +138,10 @@ def _match(root: Node, x: Value, axes: list[int]) -> Normalization | None:
     return None
 
 
-def _results(reader: Reader, gate: Value, normalized: Formula) -> list[tuple[Value, Affine]]:
-    def affine(formula: Formula) -> Affine | None:
+def _results(reader: Reader, gate: Value, normalized: Formula) -> list[tuple[Value, NormParameters]]:
+    def affine(formula: Formula) -> NormParameters | None:
         scale = formula.varying.ratio(normalized, _TOLERANCE)
-        return None if scale is None else Affine(scale, formula.constant)
+        return None if scale is None else NormParameters(scale, formula.constant)
 
     return reader.find(gate, affine)
 

@@ -14,7 +14,7 @@ from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.fuse.formula import GATE, Formula, Reader
-from onnxfold.passes.fuse.moments import Affine, Normalization, find_normalization, root_power
+from onnxfold.passes.fuse.moments import Normalization, NormParameters, find_normalization, root_power
 from onnxfold.passes.fuse.offsets import BOUNDED, CENTRED, Origins
 from onnxfold.passes.fuse.savings import FUSED_TYPES, smallest
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
@@ -46,8 +46,8 @@ def along(parameter: Any, shape: Sequence[Any], axes: Sequence[int]) -> Array | 
 
 
 def _parameters(
-    build: Builder, x: Value, affine: Affine, axes: Sequence[int], has_shift: bool
-) -> tuple[Value, Value, Affine] | None:
+    build: Builder, x: Value, affine: NormParameters, axes: Sequence[int], has_shift: bool
+) -> tuple[Value, Value, NormParameters] | None:
     """Return the operator's scale and bias, and what must be applied after it."""
     shape = x.shape or ()
     ones, scale, shift = (along(part, shape, axes) for part in (1.0, *affine))
@@ -56,13 +56,13 @@ def _parameters(
     if scale is None:
         scale, shift, rest = ones, ones * 0, affine
     elif shift is None or not has_shift:
-        shift, rest = ones * 0, Affine(1.0, affine.shift)
+        shift, rest = ones * 0, NormParameters(1.0, affine.shift)
     else:
-        rest = Affine(1.0, 0.0)
+        rest = NormParameters(1.0, 0.0)
     return build.const(scale, x.dtype, "scale"), build.const(shift, x.dtype, "bias"), rest
 
 
-def _apply(build: Builder, y: Value, affine: Affine) -> Value:
+def _apply(build: Builder, y: Value, affine: NormParameters) -> Value:
     for op, part, neutral in (("Mul", affine.scale, 1), ("Add", affine.shift, 0)):
         if not isinstance(part, float) or part != neutral:
             y = build.op(op, y, build.const(part, y.dtype))
@@ -106,7 +106,7 @@ def _is_fused_at_load(build: Builder, found: Normalization) -> bool:
     return mean is not None and mean.inputs[0] is x and bool(is_squared) and build.target.fuses("layer-norm")
 
 
-def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
+def _as_layer_norm(build: Builder, found: Normalization, affine: NormParameters) -> Value | None:
     op = "LayerNormalization" if found.is_centered else "RMSNormalization"
     if not build.has(op) or not (_suits_layer_norm(build, found) or _is_fused_at_load(build, found)):
         return None
@@ -121,7 +121,7 @@ def _as_layer_norm(build: Builder, found: Normalization, affine: Affine) -> Valu
     return _apply(build, build.transpose(y, back), rest)
 
 
-def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> Value | None:
+def _as_instance_norm(build: Builder, found: Normalization, affine: NormParameters) -> Value | None:
     perm, back = _moved_last(found)
     kept, shape = len(perm) - len(found.axes), found.x.shape or ()
     if not found.is_centered or kept not in (1, 2):
@@ -142,7 +142,7 @@ def _as_instance_norm(build: Builder, found: Normalization, affine: Affine) -> V
         scale, bias = (build.derive(np.ravel, part, shape=[1]) for part in (scale, bias))
     y = build.op("InstanceNormalization", x, scale, bias, epsilon=found.epsilon)
     # Applied before the Transpose back, which can then meet the next one.
-    moved = Affine(*[_permuted(part, perm) for part in rest])
+    moved = NormParameters(*[_permuted(part, perm) for part in rest])
     return build.transpose(_apply(build, build.squeeze(y, [1] if kept == 1 else []), moved), back)
 
 

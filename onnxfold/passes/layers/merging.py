@@ -117,9 +117,9 @@ def merge_conv_branches(node: Node, build: Builder) -> Outcome:
         conv = _conv_before(result)
         if conv is None or (window := window_of(conv)) is None:
             continue
-        twin = _conv_before(other)
-        if twin is not None and twin.inputs[0] is conv.inputs[0]:
-            merged = _with_conv(conv, window, twin, build)
+        parallel = _conv_before(other)
+        if parallel is not None and parallel.inputs[0] is conv.inputs[0]:
+            merged = _with_conv(conv, window, parallel, build)
         else:
             merged = _with_shortcut(conv, window, _shortcut(other, conv.inputs[0], build), build)
         if merged is not None and not is_recentred(node.output):
@@ -163,8 +163,8 @@ def _taps(outer: Window, inner: Window) -> tuple[slice, ...] | None:
     return tuple(places)
 
 
-def _with_conv(conv: Node, window: Window, twin: Node, build: Builder) -> Value | None:
-    weights, inner = (conv.inputs[1], twin.inputs[1]), window_of(twin)
+def _with_conv(conv: Node, window: Window, parallel: Node, build: Builder) -> Value | None:
+    weights, inner = (conv.inputs[1], parallel.inputs[1]), window_of(parallel)
     taps = None if inner is None else _taps(window, inner)
     if (
         taps is None
@@ -178,7 +178,7 @@ def _with_conv(conv: Node, window: Window, twin: Node, build: Builder) -> Value 
         total[(slice(None), slice(None), *taps)] += inside
         return total
 
-    return _rebuilt(conv, build.derive(add, *weights), sum_of(bias_of(conv), bias_of(twin)), build)
+    return _rebuilt(conv, build.derive(add, *weights), sum_of(bias_of(conv), bias_of(parallel)), build)
 
 
 def _with_shortcut(conv: Node, window: Window, shortcut: Affine | None, build: Builder) -> Value | None:

@@ -11,7 +11,7 @@ from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ops.traits import DEQUANTIZE
 from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.lower.common import Axes, arranged, axis_size
-from onnxfold.passes.lower.quantization import Spread, spread_of
+from onnxfold.passes.lower.quantization import Granularity, grain_of
 from onnxfold.rewrite import Builder
 
 _CONV_AXES: dict[int, Axes] = {
@@ -25,18 +25,18 @@ _CONV_AXES: dict[int, Axes] = {
 def arranged_quantized(build: Builder, value: Value, axes: Axes, rank: int) -> Value:
     """Like `arranged`, but a DequantizeLinear stays last, beside the operator that it feeds."""
     dequantize = _movable_dequantize(value)
-    spread = None if dequantize is None else spread_of(dequantize)
-    if dequantize is None or not isinstance(spread, Spread) or list(axes) == list(range(rank)):
+    grain = None if dequantize is None else grain_of(dequantize)
+    if dequantize is None or not isinstance(grain, Granularity) or list(axes) == list(range(rank)):
         return arranged(build, value, axes, rank)
-    if spread.axis is not None and spread.axis + rank not in axes:
+    if grain.axis is not None and grain.axis + rank not in axes:
         return arranged(build, value, axes, rank)
     levels = dequantize.inputs[0]
     quantize = levels.made_by("QuantizeLinear", "com.microsoft::QuantizeLinear")
-    if quantize is not None and quantize.inputs[0].const is not None and spread_of(quantize) == spread:
-        levels = _requantized(build, quantize, spread, arranged(build, quantize.inputs[0], axes, rank), axes)
+    if quantize is not None and quantize.inputs[0].const is not None and grain_of(quantize) == grain:
+        levels = _requantized(build, quantize, grain, arranged(build, quantize.inputs[0], axes, rank), axes)
     else:
         levels = arranged(build, levels, axes, rank)
-    return _requantized(build, dequantize, spread, levels, axes)
+    return _requantized(build, dequantize, grain, levels, axes)
 
 
 def _movable_dequantize(value: Value) -> Node | None:
@@ -49,16 +49,16 @@ def _movable_dequantize(value: Value) -> Node | None:
     return node if source.const is not None or levels.dtype in dtypes.ORDINARY else None
 
 
-def _requantized(build: Builder, node: Node, spread: Spread, x: Value, axes: Axes) -> Value:
+def _requantized(build: Builder, node: Node, grain: Granularity, x: Value, axes: Axes) -> Value:
     """Copy a Q or DQ for an input whose axes were arranged."""
     parameters: list[Value | None] = [value if value.name else None for value in node.inputs[1:]]
-    if spread.axis is None:
+    if grain.axis is None:
         parameters = [part and arranged(build, part, [], part.rank or 0) for part in parameters]
         return build.like(node, x, *parameters, **({"block_size": None} if node.attr("block_size") else {}))
     rank = node.inputs[0].rank or 0
-    if spread.block:
+    if grain.block:
         parameters = [part and arranged(build, part, axes, rank) for part in parameters]
-    return build.like(node, x, *parameters, axis=list(axes).index(spread.axis + rank))
+    return build.like(node, x, *parameters, axis=list(axes).index(grain.axis + rank))
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Layout:
         source = value if dequantize is None else dequantize.inputs[0]
         matrix = build.op("Flatten", source, axis=-1 if rank is None else rank - 1)
         view = build.unsqueeze(matrix, [2, 3])
-        return view if dequantize is None else _requantized(build, dequantize, Spread(), view, ())
+        return view if dequantize is None else _requantized(build, dequantize, Granularity(), view, ())
 
     def leave(self, build: Builder, view: Value) -> Value:
         """Undo `enter`, for a value whose number of channels may have changed."""

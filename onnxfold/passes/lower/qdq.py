@@ -9,14 +9,14 @@ from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
 from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.lower.common import arranged, axis_size, converted
 from onnxfold.passes.lower.quantization import (
-    Spread,
+    Granularity,
     dequantized_type,
     dequantized_weight,
     division_type,
+    grain_of,
     integer_range,
     integer_type,
     quantized_weight,
-    spread_of,
 )
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
@@ -36,15 +36,15 @@ PASS = define_pass(
 @PASS.rule(*QUANTIZE)
 def lower_quantize(node: Node, build: Builder) -> Outcome:
     """Div, Round, Add, Clip and Cast. A DequantizeLinear that follows reads the floats before the Cast."""
-    spread = _read(node)
-    if isinstance(spread, str):
-        return spread
+    grain = _read(node)
+    if isinstance(grain, str):
+        return grain
     if _is_constant(node):
-        return quantized_weight(node, spread, build)
+        return quantized_weight(node, grain, build)
     build.freeze()
     readers = [(reader, _read(reader)) for reader in node.output.users if _continues(node, reader, build)]
-    pairs = [(reader, found) for reader, found in readers if isinstance(found, Spread)]
-    levels = _levels(node, spread, build, stays_float=bool(pairs))
+    pairs = [(reader, found) for reader, found in readers if isinstance(found, Granularity)]
+    levels = _levels(node, grain, build, stays_float=bool(pairs))
     results = {reader.output: _scaled(reader, found, levels, build) for reader, found in pairs}
     if len(pairs) < len(node.output.uses):
         if reason := _why_no_cast(node, build):
@@ -56,17 +56,17 @@ def lower_quantize(node: Node, build: Builder) -> Outcome:
 @PASS.rule(*DEQUANTIZE)
 def lower_dequantize(node: Node, build: Builder) -> Outcome:
     """Cast, Sub and Mul. Constant weights become floats, whatever their size."""
-    spread = _read(node)
-    if isinstance(spread, str):
-        return spread
+    grain = _read(node)
+    if isinstance(grain, str):
+        return grain
     if _is_constant(node):
-        return dequantized_weight(node, spread, build)
+        return dequantized_weight(node, grain, build)
     x, zero_point = node.inputs[0], node.input(2)
     if any(value.const is None for value in (x, zero_point or x)) and (reason := _why_no_cast(node, build)):
         return reason
     build.freeze()
     # Only int32 has values that float32 must round, so it is converted after the subtraction.
-    return _scaled(node, spread, x if x.dtype == dtypes.INT32 else build.cast(x, dtypes.FLOAT), build)
+    return _scaled(node, grain, x if x.dtype == dtypes.INT32 else build.cast(x, dtypes.FLOAT), build)
 
 
 @PASS.rule("DynamicQuantizeLinear")
@@ -86,13 +86,13 @@ def lower_dynamic_quantize(node: Node, build: Builder) -> Outcome:
     )
 
 
-def _read(node: Node) -> Spread | str:
+def _read(node: Node) -> Granularity | str:
     dtype = integer_type(node)
     if not dtype or not node.inputs[1].dtype:
         return "its types are not known"
     if integer_range(dtype) is None:
         return f"{dtypes.name(dtype)} is no integer type"
-    return spread_of(node)
+    return grain_of(node)
 
 
 def _is_constant(node: Node) -> bool:
@@ -113,7 +113,7 @@ def _why_no_cast(node: Node, build: Builder) -> str | None:
     return f"opset {build.opset} has no Cast for {dtypes.name(dtype)}; --opset 21 would allow it"
 
 
-def _levels(node: Node, spread: Spread, build: Builder, stays_float: bool) -> Value:
+def _levels(node: Node, grain: Granularity, build: Builder, stays_float: bool) -> Value:
     """Stage the quantized integers, held in float32."""
     x, precision = node.inputs[0], division_type(node)
     wide = dtypes.DOUBLE if precision == dtypes.DOUBLE else dtypes.FLOAT
@@ -122,9 +122,9 @@ def _levels(node: Node, spread: Spread, build: Builder, stays_float: bool) -> Va
         # A float32 quotient that is rounded again equals one computed in the narrow type.
         return converted(build, converted(build, value, precision), wide)
 
-    scale = _spread_out(narrowed(node.inputs[1]), x, spread, build)
+    scale = _spread_out(narrowed(node.inputs[1]), x, grain, build)
     levels = build.cast(_rounded(narrowed(build.op("Div", narrowed(x), scale)), build), dtypes.FLOAT)
-    zero_point = _zero_point(node, spread, dtypes.FLOAT, build)
+    zero_point = _zero_point(node, grain, dtypes.FLOAT, build)
     if zero_point is not None or stays_float:
         # Adding even 0 turns the -0.0 from Round into the 0.0 that an integer would give.
         levels = build.op("Add", levels, zero_point or build.const(0, dtypes.FLOAT))
@@ -141,35 +141,35 @@ def _rounded(x: Value, build: Builder) -> Value:
     return build.op("Sub", build.op("Add", x, rounder), rounder)
 
 
-def _scaled(node: Node, spread: Spread, levels: Value, build: Builder) -> Value:
+def _scaled(node: Node, grain: Granularity, levels: Value, build: Builder) -> Value:
     """Stage what a DequantizeLinear does to its integers, which come as float32 or int32."""
-    if (zero_point := _zero_point(node, spread, levels.dtype, build, levels)) is not None:
+    if (zero_point := _zero_point(node, grain, levels.dtype, build, levels)) is not None:
         levels = build.op("Sub", levels, zero_point)
-    scale = _spread_out(converted(build, node.inputs[1], dtypes.FLOAT), levels, spread, build)
+    scale = _spread_out(converted(build, node.inputs[1], dtypes.FLOAT), levels, grain, build)
     return build.cast(build.op("Mul", build.cast(levels, dtypes.FLOAT), scale), dequantized_type(node))
 
 
 def _zero_point(
-    node: Node, spread: Spread, dtype: int, build: Builder, x: Value | None = None
+    node: Node, grain: Granularity, dtype: int, build: Builder, x: Value | None = None
 ) -> Value | None:
     zero_point = node.input(2)
     if zero_point is None or (zero_point.const is not None and zero_point.const.uniform == 0):
         return None
-    return _spread_out(converted(build, zero_point, dtype), x or node.inputs[0], spread, build)
+    return _spread_out(converted(build, zero_point, dtype), x or node.inputs[0], grain, build)
 
 
-def _spread_out(parameter: Value, x: Value, spread: Spread, build: Builder) -> Value:
+def _spread_out(parameter: Value, x: Value, grain: Granularity, build: Builder) -> Value:
     """Shape a scale or a zero point so that it broadcasts over `x`."""
     if is_single(parameter):
         return arranged(build, parameter, [], parameter.rank or 0)
-    if spread.axis is None:
+    if grain.axis is None:
         return build.reshape(parameter, [])
-    if not spread.block:
-        return arranged(build, parameter, [0, *[None] * (-1 - spread.axis)], 1)
-    size = axis_size(build, x, spread.axis)
+    if not grain.block:
+        return arranged(build, parameter, [0, *[None] * (-1 - grain.axis)], 1)
+    size = axis_size(build, x, grain.axis)
     if size.const is not None and size.scalar <= _MAX_STORED_INDICES:
-        blocks = build.const(np.arange(size.scalar) // spread.block, dtypes.INT32)
+        blocks = build.const(np.arange(size.scalar) // grain.block, dtypes.INT32)
     else:
         places = build.op("Range", build.const(0), build.squeeze(size, [0]), build.const(1))
-        blocks = build.op("Div", places, build.const(spread.block))
-    return build.op("Gather", parameter, blocks, axis=spread.axis)
+        blocks = build.op("Div", places, build.const(grain.block))
+    return build.op("Gather", parameter, blocks, axis=grain.axis)

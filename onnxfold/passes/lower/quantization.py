@@ -14,7 +14,7 @@ from onnxfold.rewrite import Builder
 
 
 @dataclass(frozen=True)
-class Spread:
+class Granularity:
     """`axis` is None for one scale in all; else it counts from the back. `block` is 0 without blocks."""
 
     axis: int | None = None
@@ -29,18 +29,18 @@ class Spread:
         return parameter.reshape(-1, *[1] * (-1 - self.axis))
 
 
-def spread_of(node: Node) -> Spread | str:
+def grain_of(node: Node) -> Granularity | str:
     """Return how the scale and the zero point lie over the input, or why that cannot be told."""
     x, scale = node.inputs[:2]
     if is_single(scale) or (node.op in ("QuantizeLinear", "DequantizeLinear") and node.version < 13):
-        return Spread()
+        return Granularity()
     block, axis = node.attr("block_size", 0), node.attr("axis", 1)
     rank = scale.rank if block and x.rank is None else x.rank
     if (scale.rank is None and not block) or (rank is None and axis >= 0):
         return "the rank of its input or its scale is not known"
     if (rank is not None and not -rank <= axis < rank) or scale.rank not in (None, rank if block else 1):
         return "its scale does not suit its axis and block_size"
-    return Spread(axis - rank if axis >= 0 and rank else axis, block)
+    return Granularity(axis - rank if axis >= 0 and rank else axis, block)
 
 
 def integer_type(node: Node) -> int:
@@ -73,35 +73,35 @@ def dequantized_type(dequantize: Node) -> int:
     return int(dequantize.attr("output_dtype", 0)) or dequantize.inputs[1].dtype
 
 
-def quantized_weight(node: Node, spread: Spread, build: Builder) -> Value | str:
+def quantized_weight(node: Node, grain: Granularity, build: Builder) -> Value | str:
     precision, ends = dtypes.to_numpy(division_type(node)), integer_range(integer_type(node))
     assert ends is not None
 
     def quantize(x: Array, scale: Array, zero_point: Array | None = None) -> Array:
-        quotient = x.astype(precision) / spread.over(scale, x.shape).astype(precision)
+        quotient = x.astype(precision) / grain.over(scale, x.shape).astype(precision)
         levels = np.rint(quotient.astype(np.promote_types(precision, np.float32)))
         if zero_point is not None:
-            levels = levels + spread.over(zero_point, x.shape).astype(np.float32)
+            levels = levels + grain.over(zero_point, x.shape).astype(np.float32)
         # fmax sends NaN to the lowest level, as onnxruntime does.
         return np.asarray(np.fmin(np.fmax(levels, ends[0]), ends[1]), np.int32)
 
-    return _misfit(node, spread) or _counted(
+    return _misfit(node, grain) or _counted(
         node, build.derive(quantize, *_operands(node), dtype=integer_type(node)), build
     )
 
 
-def dequantized_weight(node: Node, spread: Spread, build: Builder) -> Value | str:
+def dequantized_weight(node: Node, grain: Granularity, build: Builder) -> Value | str:
     exact = np.int32 if integer_type(node) == dtypes.INT32 else np.float32
 
     def dequantize(x: Array, scale: Array, zero_point: Array | None = None) -> Array:
         levels = x.astype(exact)
         if zero_point is not None:
-            levels -= spread.over(zero_point, x.shape).astype(exact)
+            levels -= grain.over(zero_point, x.shape).astype(exact)
         levels = levels.astype(np.float32, copy=False)
-        levels *= spread.over(scale, x.shape).astype(np.float32)
+        levels *= grain.over(scale, x.shape).astype(np.float32)
         return levels
 
-    return _misfit(node, spread) or _counted(
+    return _misfit(node, grain) or _counted(
         node, build.derive(dequantize, *_operands(node), dtype=dequantized_type(node)), build
     )
 
@@ -110,14 +110,14 @@ def _operands(node: Node) -> list[Value]:
     return [value for value in node.inputs if value.name]
 
 
-def _misfit(node: Node, spread: Spread) -> str | None:
+def _misfit(node: Node, grain: Granularity) -> str | None:
     """Check the shapes now, since a deferred computation would fail only while the file is written."""
     x, *parameters = [value.const for value in node.inputs if value.const is not None]
     wanted: list[int] = []
-    if spread.axis is not None:
-        size = x.shape[spread.axis]
-        wanted = list(x.shape) if spread.block else [size]
-        wanted[spread.axis if spread.block else 0] = -(-size // (spread.block or 1))
+    if grain.axis is not None:
+        size = x.shape[grain.axis]
+        wanted = list(x.shape) if grain.block else [size]
+        wanted[grain.axis if grain.block else 0] = -(-size // (grain.block or 1))
     if all(tensor.size == 1 or list(tensor.shape) == wanted for tensor in parameters):
         return None
     return "the shape of its scale or zero point does not suit its input"

@@ -8,7 +8,7 @@ from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ir.dim_math import broadcast_shapes
 from onnxfold.ops.traits import BROADCASTING, COMMUTATIVE, ELEMENTWISE, NEUTRAL, UNARY
 from onnxfold.passes.common.users import shows_sign_of_zero
-from onnxfold.passes.shapes.spreads import Spread, can_drop_spread, may_read_spread, spread_of
+from onnxfold.passes.shapes.spreads import Broadcast, broadcast_of, can_drop_spread, may_read_spread
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(
@@ -24,7 +24,7 @@ def drop_needless_broadcast(node: Node, build: Builder) -> Outcome:
     if node.output.shape is None or not may_read_spread(node):
         return None
     for index, value in enumerate(node.inputs[:1] if node.op == "Expand" else node.inputs):
-        spread = spread_of(value)
+        spread = broadcast_of(value)
         if (
             spread is not None
             and _keeps_shape(node, index, spread.shape)
@@ -34,7 +34,7 @@ def drop_needless_broadcast(node: Node, build: Builder) -> Outcome:
     return None
 
 
-def _may_hide_zero(node: Node, index: int, spread: Spread) -> bool:
+def _may_hide_zero(node: Node, index: int, spread: Broadcast) -> bool:
     """Tell whether an integer divisor might be 0 before it is spread, and empty after."""
     if index == 0 or node.op not in ("Div", "Mod") or node.output.dtype in dtypes.FLOATS:
         return False
@@ -62,7 +62,7 @@ def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
     if not may_read_spread(node):
         return None
     for index in (1, 0) if node.op in COMMUTATIVE else (1,):
-        spread, x = spread_of(node.inputs[index]), node.inputs[1 - index]
+        spread, x = broadcast_of(node.inputs[index]), node.inputs[1 - index]
         if spread is None or (fill := spread.constant) is None or fill.size != 1:
             continue
         if fill.uniform != NEUTRAL[node.op]:
@@ -76,7 +76,7 @@ def drop_neutral_fill(node: Node, build: Builder) -> Outcome:
     return None
 
 
-def _adds_no_axes(spread: Spread) -> bool:
+def _adds_no_axes(spread: Broadcast) -> bool:
     """Tell whether the target alone decides the rank."""
     target = spread.target
     length = None if target is None else target.static_shape
@@ -91,7 +91,7 @@ def expand_last(node: Node, build: Builder) -> Outcome:
     if node.op in ("Div", "Mod") and node.output.dtype not in dtypes.FLOATS:
         return None  # An empty result would no longer hide a division by zero.
     for value in node.inputs[:1] if node.op in UNARY else node.inputs:
-        spread = spread_of(value)
+        spread = broadcast_of(value)
         if spread is None or spread.target is None or spread.node.graph is not node.graph:
             continue
         others = [other for other in node.inputs if other is not value and other.name]
@@ -104,10 +104,10 @@ def expand_last(node: Node, build: Builder) -> Outcome:
     return None
 
 
-def _is_small(other: Value, spread: Spread) -> bool:
+def _is_small(other: Value, spread: Broadcast) -> bool:
     """Tell whether an operand leaves the work smaller than the expanded tensor, or is expanded alike."""
-    twin = spread_of(other)
-    if twin is not None and twin.target is spread.target:
+    theirs = broadcast_of(other)
+    if theirs is not None and theirs.target is spread.target:
         return True
     whole = spread.node.output.shape
     joint = broadcast_shapes(spread.shape, other.shape)
@@ -128,7 +128,7 @@ def gather_before_expand(node: Node, build: Builder) -> Outcome:
     """Rows are looked up before their indices are expanded, if a broadcasting operator reads them next."""
     table, indices = node.inputs
     reader = node.output.sole_user(*BROADCASTING)
-    spread = spread_of(indices) if reader is not None and node.attr("axis") == 0 else None
+    spread = broadcast_of(indices) if reader is not None and node.attr("axis") == 0 else None
     if reader is None or spread is None or spread.shape is None or not table.shape or not indices.shape:
         return None
     # An empty batch may have hidden an index that is out of range.

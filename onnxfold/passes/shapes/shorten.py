@@ -33,9 +33,9 @@ def share_equal_dims(node: Node, build: Builder) -> Outcome:
             catalog.add(source)
         if source.symbolic is not None and key_of(source) == key:
             return source
-    for twin in catalog.equal_to(key):
-        if twin is not value and node.can_read(twin):
-            return twin
+    for equal in catalog.equal_to(key):
+        if equal is not value and node.can_read(equal):
+            return equal
     if node.op == "Shape":
         catalog.add_measured(node.inputs[0])
     catalog.add(value)
@@ -143,8 +143,8 @@ def shorten_target(node: Node, build: Builder) -> Outcome:
 
 
 def _is_made_later(dims: Shape, target: Value, build: Builder) -> bool:
-    twins = build.context.state(Catalog).equal_to((dtypes.INT64, (len(dims),), dims))
-    return any(twin.graph is target.graph and twin.producer and twin.uses for twin in twins)
+    equals = build.context.state(Catalog).equal_to((dtypes.INT64, (len(dims),), dims))
+    return any(equal.graph is target.graph and equal.producer and equal.uses for equal in equals)
 
 
 def _spellings(node: Node) -> Iterator[Shape]:

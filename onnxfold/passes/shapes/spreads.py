@@ -18,7 +18,7 @@ _MAX_OPERANDS = 8
 _MAX_FILL_SIZE = 4096
 
 
-class Spread(NamedTuple):
+class Broadcast(NamedTuple):
     """The output of `node` is `small`, broadcast."""
 
     small: Value | Tensor
@@ -38,16 +38,16 @@ class Spread(NamedTuple):
         return self.node.inputs[-1] if self.node.op in ("Expand", "ConstantOfShape") else None
 
 
-def spread_of(value: Value) -> Spread | None:
+def broadcast_of(value: Value) -> Broadcast | None:
     node = value.producer
     if node is None or node.frozen:
         return None
     if node.op in _PICKERS:
         fill = _fill(node.inputs[0]) if value.symbolic is None else None
-        return None if fill is None else Spread(fill, node)
+        return None if fill is None else Broadcast(fill, node)
     if node.op == "ConstantOfShape":
         given = node.attr("value")
-        return Spread(ArrayTensor(np.zeros((), np.float32)) if given is None else _first(given), node)
+        return Broadcast(ArrayTensor(np.zeros((), np.float32)) if given is None else _first(given), node)
     if node.op == "Tile":
         shape, repeats = node.inputs[0].shape, known_elements(node.inputs[1])
         if (
@@ -56,12 +56,12 @@ def spread_of(value: Value) -> Spread | None:
             or not all(1 in pair for pair in zip(shape, repeats, strict=False))
         ):
             return None
-    return Spread(node.inputs[0], node) if node.op in _SPREADERS else None
+    return Broadcast(node.inputs[0], node) if node.op in _SPREADERS else None
 
 
 def fill_of(value: Value) -> Tensor | None:
     """Return, as a scalar, the one element that a tensor of dynamic shape is filled with."""
-    spread = spread_of(value)
+    spread = broadcast_of(value)
     fill = None if spread is None else spread.constant
     return _first(fill) if fill is not None and fill.size == 1 else None
 
