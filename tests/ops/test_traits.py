@@ -13,7 +13,9 @@ from onnxfold.ops import traits
 from tests.support import normal
 
 TRAITS = {name: set(ops) for name, ops in vars(traits).items() if name.isupper() and not isinstance(ops, str)}
-SCHEMAS = {schema.name: defs.get_schema(schema.name) for schema in defs.get_all_schemas() if not schema.domain}
+SCHEMAS = {
+    schema.name: defs.get_schema(schema.name) for schema in defs.get_all_schemas() if not schema.domain
+}
 X = normal(2, 4, 2, 2) * 3
 WIDE = np.array([-1e6, -20, -1, -0.3, 0, 0.3, 1, 20, 1e6], np.float32)
 

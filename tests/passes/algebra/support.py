@@ -6,7 +6,11 @@ from onnxfold.passes import algebra, layers, scales
 from onnxfold.rewrite import Pass
 from tests.support import check, operators, parse
 
-DEFINED = [item for topic in (algebra, scales, layers) for item in vars(topic.definitions).values()]
+DEFINED = [
+    item
+    for module in (algebra.definitions, scales.folding, layers.merging, layers.siblings)
+    for item in vars(module).values()
+]
 ONLY = [
     *[item.name for item in DEFINED if isinstance(item, Pass)],
     *["remove-no-ops", "merge-twins", "fold-constants", "fold-batchnorm"],
