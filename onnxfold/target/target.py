@@ -7,18 +7,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from onnx import NodeProto
 
 from onnxfold.ir import Model, Node, Value, dtypes
 from onnxfold.ir.model import FunctionKey, canonical_domain
-from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits, data_complaint
+
+if TYPE_CHECKING:
+    from onnxfold.target.conditions import OperatorLimits, TensorLimits
 
 BUILTIN = Path(__file__).with_name("builtin")
 # Each fact, with its reason. It is JSON since every run reads it, and a TOML parser is slow to import.
 _DEFAULTS = json.loads((BUILTIN / "default.json").read_bytes())
-_Limits = TypeVar("_Limits", OperatorLimits, TensorLimits)
+_Limits = TypeVar("_Limits", "OperatorLimits", "TensorLimits")
 
 
 class Violation(NamedTuple):
@@ -34,7 +36,7 @@ def qualified_name(domain: str, name: str) -> str:
     return f"{domain}::{name}" if canonical_domain(domain) else name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Target:
     """`allowed` is None where every operator is allowed that is not denied."""
 
@@ -115,6 +117,8 @@ class Target:
         found = self._operator_objection(node)
         if found or (self.types is None and self.max_rank is None) or node.op in ("", "Constant"):
             return found
+        from onnxfold.target.conditions import Choice, TensorLimits, data_complaint
+
         name = qualified_name(node.operator.domain, node.operator.name)
         types = self.types if name not in self.limits or self.limits[name].types is None else None
         found = data_complaint(

@@ -5,7 +5,7 @@ import pytest
 
 from tests.commands import ENVIRONMENT, MODELS
 
-SLOW = ("hashlib", "onnxruntime", "rich", "tomllib", "onnxfold.target.parsing")
+SLOW = ("hashlib", "onnxruntime", "rich", "tomllib", "onnxfold.target.conditions")
 TOPICS = tuple(f"onnxfold.passes.{topic}" for topic in ("edit", "convert", "lower"))
 
 
