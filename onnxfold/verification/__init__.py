@@ -3,9 +3,10 @@
 Importing this package loads neither numpy, onnx nor onnxruntime, so the worker can start first.
 """
 
+from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import EQUAL, FLOAT16, Acceptance
 from onnxfold.verification.check import Check
-from onnxfold.verification.options import CheckOptions, InterfaceEdits
+from onnxfold.verification.options import InterfaceEdits
 from onnxfold.verification.verdict import OutputDifference, Status, Verdict
 
 __all__ = [

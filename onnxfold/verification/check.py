@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from onnxfold.errors import UnverifiedError
+from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import EQUAL, Acceptance
 from onnxfold.verification.messages import CheckSetup, IfLost
-from onnxfold.verification.options import CheckOptions, InterfaceEdits
+from onnxfold.verification.options import InterfaceEdits
 from onnxfold.verification.verdict import Verdict
 from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import Acceptance
-from onnxfold.verification.options import CheckOptions, InterfaceEdits
+from onnxfold.verification.options import InterfaceEdits
 from onnxfold.verification.verdict import Verdict
 
 

@@ -1,12 +1,10 @@
-"""What steers a check, and how an edited model maps to its source."""
+"""What the check is told of the data, and of how an edited model maps to its source."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxfold.settings.options import CheckOptions, DataSource, Edits
-
-__all__ = ["CheckOptions", "Data", "InterfaceEdits"]
+from onnxfold.settings.options import DataSource, Edits
 
 Data = DataSource | tuple[DataSource, ...]
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from onnxfold.errors import ModelError, OptionError, UnverifiedError
 from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, Session, Values
+from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.check import Check
-from onnxfold.verification.options import CheckOptions
 from onnxfold.worker import Worker, WorkerLostError
 
 _WARM_UP_RUNS = 2

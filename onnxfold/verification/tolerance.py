@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxfold.ir import Array
+from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import EQUAL, Acceptance
-from onnxfold.verification.options import CheckOptions
 from onnxfold.verification.probes.flow import Flow
 
 _SINGLE = 2.0**-23
