@@ -7,6 +7,7 @@ import numpy as np
 from onnxfold.ir import Node
 from onnxfold.ir.value_types import Sizes
 from onnxfold.ops.accessors import resize_scales, windows
+from onnxfold.ops.traits import POOLS
 
 
 def sizes_at_runtime(node: Node, given: Sizes) -> Sizes:
@@ -45,7 +46,7 @@ def floor_mode_pads(node: Node, given: Sizes) -> list[int] | None:
 
 
 def _rounds_up(node: Node, given: tuple[int | None, ...]) -> bool:
-    if node.op not in ("AveragePool", "LpPool", "MaxPool") or not node.attr("ceil_mode"):
+    if node.op not in POOLS or not node.attr("ceil_mode"):
         return False
     return node.attr("auto_pad") == "NOTSET" and len(node.attr("kernel_shape")) == len(given) - 2
 

@@ -156,3 +156,16 @@ SAMPLING = named("GridSample MaxRoiPool Resize RoiAlign Upsample")
 REDEFINED = {"GroupNormalization": 21, **dict.fromkeys(SOFTMAXES, 13)}
 # `axes` is an attribute before this opset, and the second input since.
 AXES_INPUT_SINCE = dict.fromkeys(REDUCTIONS, 18) | dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), 13)
+# Their axes could be negative before opset 11.
+EARLY_NEGATIVE_AXES = named("Gather LpNormalization OneHot TopK")
+# The opset of an attribute's value that came later than the attribute did.
+VALUE_SINCE = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "mode", "cubic"): 11,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **{
+        (op, "reduction", kind): since
+        for op in ("ScatterElements", "ScatterND")
+        for kind, since in (("max", 18), ("min", 18), ("mean", 29))
+    },
+}

@@ -17,8 +17,7 @@ from onnx.shape_inference import InferenceError
 from onnxfold.infer.disputed import floor_mode_pads, sizes_at_runtime
 from onnxfold.infer.elements import MAX_ELEMENTS
 from onnxfold.infer.inference import UNSUITABLE
-from onnxfold.infer.onnx_inference import types_by_onnx
-from onnxfold.infer.source_view import SourceView
+from onnxfold.infer.onnx_inference import SourceView, types_by_onnx
 from onnxfold.ir import ArrayTensor, Graph, Node, Value, dtypes
 from onnxfold.ir.value_types import Sizes, declarations, sizes_in, sizes_of, tensor_type
 from onnxfold.rewrite.context import Context

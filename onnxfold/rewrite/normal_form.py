@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from onnx import GraphProto
 
-from onnxfold.infer.source_view import SourceView
+from onnxfold.infer.onnx_inference import SourceView
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.rewrite.context import Context

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.infer import known_elements
-from onnxfold.infer.source_view import SourceView
+from onnxfold.infer.onnx_inference import SourceView
 from onnxfold.ir import ArrayTensor, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_names import DimNames

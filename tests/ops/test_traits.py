@@ -12,7 +12,11 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 from onnxfold.ops import traits
 from tests.support import normal
 
-TRAITS = {name: set(ops) for name, ops in vars(traits).items() if name.isupper() and not isinstance(ops, str)}
+TRAITS = {
+    name: {key if isinstance(key, str) else key[0] for key in trait}
+    for name, trait in vars(traits).items()
+    if name.isupper() and not isinstance(trait, str)
+}
 SCHEMAS = {
     schema.name: defs.get_schema(schema.name) for schema in defs.get_all_schemas() if not schema.domain
 }
@@ -102,6 +106,15 @@ def test_axes_become_an_input(op):
 @each(traits.REDEFINED)
 def test_a_new_meaning_comes_with_a_new_version(op):
     assert defs.get_schema(op, traits.REDEFINED[op]).since_version == traits.REDEFINED[op]
+
+
+@pytest.mark.parametrize(("op", "name", "value"), traits.VALUE_SINCE)
+def test_a_late_value_is_described_from_its_opset_on(op, name, value):
+    since = traits.VALUE_SINCE[op, name, value]
+    if since > defs.onnx_opset_version():
+        pytest.skip("this onnx lacks the opset")
+    before, after = (defs.get_schema(op, opset).attributes.get(name) for opset in (since - 1, since))
+    assert value in after.description and not (before and value in before.description)
 
 
 @each(traits.MOVING)

@@ -7,7 +7,6 @@ from onnxfold.passes.algebra import (
     identities,
     logic,
     lookups,
-    masks,
     pads,
     powers,
     preprocessing,

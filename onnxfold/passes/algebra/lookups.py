@@ -1,16 +1,18 @@
-"""Table lookups: those spelt as a product with one-hot rows, and the work that a table can hold."""
+"""Work on few possible values is done ahead of time: on a table, one-hot rows or the cases of a mask."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.ops.traits import ELEMENTWISE
-from onnxfold.passes.algebra.definitions import LOOKUPS
-from onnxfold.passes.algebra.elementwise import precomputed
+from onnxfold.ops.traits import COMPARISONS, ELEMENTWISE
+from onnxfold.passes.algebra.definitions import FORMULAS, LOOKUPS
 from onnxfold.passes.common.matching import with_constant
-from onnxfold.passes.common.ranges import range_of
+from onnxfold.passes.common.ranges import NUMBERS, range_of
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layers.linear import Dense, matrix, read_dense
 from onnxfold.rewrite import Builder, Outcome
@@ -67,9 +69,7 @@ def _one_hot_indices(node: Node, dense: Dense) -> Value | None:
 
 def _compared_indices(cast: Node, dense: Dense, build: Builder) -> Value | None:
     """Read `x[..., None] == arange(n)`."""
-    test = cast.inputs[0].sole_producer("Equal")
-    operands = None if test is None else with_constant(test)
-    if operands is None:
+    if (operands := with_constant(cast.inputs[0].sole_producer("Equal"))) is None:
         return None
     x, classes = operands
     if not x.shape or x.shape[-1] != 1 or (classes.rank or 0) > len(x.shape) or classes.array is None:
@@ -98,7 +98,7 @@ def precompute_table(node: Node, build: Builder) -> Outcome:
         return None
     tables = {node.output: table}
     for step in steps:
-        if (result := precomputed(step, tables, build)) is None:
+        if (result := _precomputed(step, tables, build)) is None:
             return None
         tables[step.output] = result
     shape = table.const.shape
@@ -135,3 +135,46 @@ def _is_same_for_all_rows(value: Value, row_rank: int) -> bool:
     shape = value.static_shape or ()
     varies = any(size != 1 for size in shape[: max(len(shape) - row_rank, 0)])
     return not value.name or (value.const is not None and not varies)
+
+
+@FORMULAS.rule("Add", "Sub", "Mul", "Div", "Neg", "Cast", *COMPARISONS, exact=True)
+def precompute_mask_values(node: Node, build: Builder) -> Outcome:
+    """Scalar arithmetic on a cast mask, as in `(1 - mask) * -1e4`, becomes a Where, a Cast or the mask."""
+    variables = [value for value in node.inputs if value.const is None]
+    source = variables[0].made_by("Cast", "Where") if len(variables) == 1 else None
+    if source is None or source.inputs[0].dtype != dtypes.BOOL or node.output.dtype not in NUMBERS:
+        return None
+    mask, x = source.inputs[0], variables[0]
+    numbers = [value for value in (*source.inputs[1:], *node.inputs) if value is not x]
+    if x.dtype not in NUMBERS or not all(value.scalar is not None for value in numbers):
+        return None
+    # A mask that others read too stays, and a Where is slower than the node that it would replace.
+    if node.output.dtype != dtypes.BOOL and (len(x.uses) > 1 or source.graph is not node.graph):
+        return None
+    cases = source.inputs[1:] or [build.const(number, x.dtype) for number in (1, 0)]
+    yes, no = (_precomputed(node, {x: case}, build) for case in cases)
+    return None if yes is None or no is None else _choose(mask, yes, no, build)
+
+
+def _choose(mask: Value, yes: Value, no: Value, build: Builder) -> Value | None:
+    cases, keeps_rank = (yes.scalar, no.scalar), max(yes.rank or 0, no.rank or 0) <= (mask.rank or 0)
+    if cases == (1, 0) and not np.signbit(no.scalar) and keeps_rank:
+        return build.cast(mask, yes.dtype)
+    if yes.dtype != dtypes.BOOL:
+        return build.op("Where", mask, yes, no) if build.has("Where") else None
+    if yes.scalar == no.scalar:
+        return None
+    true = np.ones(max(yes.static_shape or (), no.static_shape or ()), bool)
+    return build.op("And" if yes.scalar else "Xor", mask, true)
+
+
+def _precomputed(node: Node, stand_ins: Mapping[Value, Value], build: Builder) -> Value | None:
+    """Return the constant that the node gives when these constants replace its variable inputs."""
+    result = build.like(node, *[stand_ins.get(value, value) for value in node.inputs])
+    copy = result.producer
+    assert copy is not None
+    if result.dtype and (kernel := numpy_kernel(copy)) is not None:
+        sources = [value for value in copy.inputs if value.const is not None]
+        return build.derive(kernel, *sources, shape=result.static_shape, dtype=result.dtype)
+    arrays = build.context.state(NodeEvaluator).run(copy, build.model)
+    return None if arrays is None else build.const(arrays[0])

@@ -18,9 +18,10 @@ def operand_orders(node: Node) -> Iterator[tuple[Value, Value]]:
         yield right, left
 
 
-def with_constant(node: Node) -> tuple[Value, Value] | None:
+def with_constant(node: Node | None) -> tuple[Value, Value] | None:
     """Return (variable, constant) for `x op c`, and for `c op x` where the order does not matter."""
-    return next(((x, c) for x, c in operand_orders(node) if x.const is None and c.const is not None), None)
+    orders = () if node is None else operand_orders(node)
+    return next(((x, c) for x, c in orders if x.const is None and c.const is not None), None)
 
 
 def keeps_shape(operand: Value, x: Value) -> bool:

@@ -9,22 +9,11 @@ from onnx.defs import OpSchema
 
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.operators import Operator
+from onnxfold.ops.traits import EARLY_NEGATIVE_AXES, VALUE_SINCE
 
 _NEGATIVE_AXES_SINCE = 11
-_ALWAYS_NEGATIVE = frozenset({"Gather", "LpNormalization", "OneHot", "TopK"})
 # These only concern types that the older operator refuses, or state what it did anyway.
 _DISPENSABLE = frozenset({"saturate", "round_mode", "stash_type"})
-# Values of an attribute that came later than the attribute did.
-_VALUE_SINCE: dict[tuple[str, str, Any], int] = {
-    ("Pad", "mode", "wrap"): 19,
-    ("Resize", "mode", "cubic"): 11,
-    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
-    **{
-        (op, "reduction", kind): since
-        for op in ("ScatterElements", "ScatterND")
-        for kind, since in (("max", 18), ("min", 18), ("mean", 29))
-    },
-}
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
 
 
@@ -53,13 +42,13 @@ def carried_attributes(node: Node, target: Operator, changes: Mapping[str, Any])
     for name, value in attributes.items():
         if value is None:
             continue
-        if isinstance(value, str) and _VALUE_SINCE.get((node.op, name, value), 0) > target.opset:
+        if isinstance(value, str) and VALUE_SINCE.get((node.op, name, value), 0) > target.opset:
             raise UnconvertibleError(f"that opset has no {name} {value!r}")
         if name in known:
             carried[name] = value
         elif not _is_neutral(node, name, value):
             raise UnconvertibleError(f"that opset has no attribute {name!r}")
-    if target.opset < _NEGATIVE_AXES_SINCE and target.name not in _ALWAYS_NEGATIVE:
+    if target.opset < _NEGATIVE_AXES_SINCE and target.name not in EARLY_NEGATIVE_AXES:
         _count_axes_from_front(node, carried)
     return carried
 

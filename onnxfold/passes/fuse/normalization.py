@@ -93,7 +93,7 @@ def _is_fused_at_load(build: Builder, found: Normalization) -> bool:
     result = quotient.output
     for op in ("Mul", "Add"):
         step = result.sole_user(op)
-        operands = None if step is None else with_constant(step)
+        operands = with_constant(step)
         if step is None or operands is None or operands[1].shape != (x.shape or ())[-1:]:
             return False
         result = step.output

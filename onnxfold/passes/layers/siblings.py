@@ -224,7 +224,7 @@ class Lanes:
         rows: list[Array] = []
         for value, width in zip(self._values, self._widths, strict=True):
             reader = value.sole_user(op)
-            operands = None if reader is None else with_constant(reader)
+            operands = with_constant(reader)
             row = (
                 as_row(operands[1], width)
                 if operands is not None and keeps_shape(operands[1], value)
@@ -244,8 +244,7 @@ class Lanes:
         shared, rows = set(), []
         for reader, value, width in zip(readers, self._values, self._widths, strict=False):
             factor = next(other for own, other in operand_orders(reader) if own is value)
-            product = factor.made_by("Mul")
-            operands = None if product is None else with_constant(product)
+            operands = with_constant(factor.made_by("Mul"))
             if operands is None or operands[0].shape != () or (row := as_row(operands[1], width)) is None:
                 return False
             if not keeps_shape(factor, value):

@@ -11,8 +11,7 @@ from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.convert.expansions import gemm_as_matmul
 from onnxfold.passes.lower.advice import how_to_fix
-from onnxfold.passes.lower.function_bodies import body_for
-from onnxfold.passes.lower.stable_bodies import has_stable_body, stable_body
+from onnxfold.passes.lower.function_bodies import body_for, has_stable_body, stable_body
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
 

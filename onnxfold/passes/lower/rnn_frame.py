@@ -10,8 +10,7 @@ from onnx import helper
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.lower.common import axis_size
-from onnxfold.passes.lower.rnn_activations import Activation
-from onnxfold.passes.lower.rnn_cells import Cell, cell_class
+from onnxfold.passes.lower.rnn_cells import Activation, Cell, cell_class
 from onnxfold.rewrite import Builder
 
 _FIRST_STATE = 5  # The position of `initial_h` among the inputs.

@@ -169,8 +169,7 @@ def _epsilon_of(inverse: Value, x: Value) -> float | None:
     """Return epsilon, where the value is `1 / sqrt(mean(x * x) + epsilon)` along the last axis."""
     reciprocal = inverse.sole_producer("Reciprocal")
     root = reciprocal and reciprocal.inputs[0].sole_producer("Sqrt")
-    add = root and root.inputs[0].sole_producer("Add")
-    operands = add and with_constant(add)
+    operands = root and with_constant(root.inputs[0].sole_producer("Add"))
     mean = operands[0].sole_producer("ReduceMean") if operands else None
     if not operands or mean is None or not mean.attr("keepdims") or reduced_axes(mean) != [(x.rank or 0) - 1]:
         return None

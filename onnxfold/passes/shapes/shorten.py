@@ -8,8 +8,15 @@ from onnxfold.infer.registry import ELEMENTS
 from onnxfold.infer.reshape_target import expand_factors, with_copies
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero, zero_implies_zero
-from onnxfold.passes.shapes.catalog import Catalog, data_readers, key_of
-from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with, is_guard
+from onnxfold.passes.shapes.recipes import (
+    MAX_LENGTH,
+    Catalog,
+    Planner,
+    data_readers,
+    doomed_with,
+    is_guard,
+    key_of,
+)
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 SHARE = define_pass("share-shapes", Phase.SIMPLIFY, "Compute equal dims once, however they are spelt.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ops.traits import COMPARISONS, ROUNDING
 from onnxfold.verification.inputs.roles import small_constant
 from onnxfold.verification.probes.flow import LAYOUT_OPS
 
@@ -14,12 +15,12 @@ _STEPS = (0, 0.5, 1, 1.5, 2, 3, 5, 7)
 _EDGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("Log", "Sqrt", "Pow", "Reciprocal", "Sign", "Abs", "Relu", "LeakyRelu"), (0,)),
     **dict.fromkeys(("Asin", "Acos", "Atanh"), (-1, 1)),
-    **dict.fromkeys(("Floor", "Ceil", "Round"), _STEPS),
+    **dict.fromkeys(ROUNDING, _STEPS),
     "Acosh": (1,),
     "HardSwish": (-3, 3),
 }
-_LIMITING = frozenset({"Clip", "Min", "Max", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-_PASSING = LAYOUT_OPS | {"Clip", "Min", "Max", "Relu", "LeakyRelu", "Abs", "Floor", "Ceil", "Round", "Where"}
+_LIMITING = COMPARISONS | {"Clip", "Min", "Max"}
+_PASSING = LAYOUT_OPS | ROUNDING | {"Clip", "Min", "Max", "Relu", "LeakyRelu", "Abs", "Where"}
 
 
 def bounds_of(value: Value) -> list[float]:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.ops.traits import RESHAPES
 from onnxfold.verification.inputs.roles import small_constant
 
 _CATEGORY_ATTRIBUTES = (
     "cats_strings", "cats_int64s", "keys_strings", "keys_int64s", "keys_floats", "keys_tensor",
     "classes_strings", "string_vocabulary", "int64_vocabulary", "pool_strings", "pool_int64s",
 )  # fmt: skip
-_KEEP_COLUMNS = frozenset({"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_KEEP_COLUMNS = RESHAPES | {"Identity", "Cast"}
 _KEEP_WORDS = frozenset({"StringNormalizer", "Tokenizer"})
 
 

@@ -10,13 +10,13 @@ from typing import Any
 from onnx import TensorProto
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.ops.traits import COMPARISONS, RECURRENT
 from onnxfold.verification.probes.flow import LAYOUT_OPS
 
-_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _INDEXING = frozenset({"Gather", "GatherElements", "GatherBlockQuantized", "ScatterElements", "Scatter"})
 _INDEX_ARITHMETIC = frozenset({"Add", "Sub", "Clip", "Min", "Max", "Mod", "Where", "ReduceMax"})
 # The position of the input that holds each sequence's length.
-_LENGTH_INPUTS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1, "GroupQueryAttention": 5}
+_LENGTH_INPUTS = {**dict.fromkeys(RECURRENT, 4), "ReverseSequence": 1, "GroupQueryAttention": 5}
 # The positions of past keys and values.
 _CACHE_INPUTS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7), "Attention": (4, 5)}
 _MASK_READERS = frozenset({"Where", "And", "Not", "Attention", "MultiHeadAttention"})
@@ -114,7 +114,7 @@ def _note_use(role: Role, node: Node, index: int, is_whole: bool) -> None:
         _note_table(role, node.inputs[0], 1)
     elif op == "OneHot" and index == 0 and (depth := small_constant(other)) is not None:
         role.table_size = int(depth.max())
-    elif op in _COMPARISONS:
+    elif op in COMPARISONS:
         _note_comparison(role, op, other, is_whole)
     elif _LENGTH_INPUTS.get(op) == index:
         role.is_length = True

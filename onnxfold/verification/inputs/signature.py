@@ -12,6 +12,7 @@ from typing import Literal
 from onnx import TypeProto
 
 from onnxfold.ir import Model, Value, dtypes
+from onnxfold.ops.traits import POOLS
 from onnxfold.verification.inputs.bounds import bounds_of
 from onnxfold.verification.inputs.columns import Column, columns_of
 from onnxfold.verification.inputs.roles import Role, role_of
@@ -19,7 +20,7 @@ from onnxfold.verification.probes.taps import FED
 
 Sizes = dict[str, int]
 _NO_NAME = ("", "?", "None", "-1")
-_WINDOWED = frozenset({"Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool"})
+_WINDOWED = POOLS | {"Conv", "ConvInteger", "QLinearConv"}
 _LONGEST_UNIT = {1: 512, 2: 64}  # By the number of spatial axes. Branches that meet again count twice.
 _MULTIPLES = ((2, 3, 4), (3, 2, 5), (2, 4, 3))
 _SIGNAL_MULTIPLES = (5, 4, 7)  # One open axis needs more steps to make a sequence worth the name.

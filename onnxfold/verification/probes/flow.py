@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
-from onnxfold.verification.probes.randomness import RANDOM_OPS
+from onnxfold.ops.traits import DECIDING, MOVING, RANDOM, ROUNDING, SHAPE_READERS, named
 
 EXACT = 0.0
 _ROUNDING = {
@@ -16,18 +16,11 @@ _ROUNDING = {
     dtypes.BFLOAT16: 2.0**-7,
 }
 
-LAYOUT_OPS = frozenset(
-    {"Identity", "Cast", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Expand", "Transpose", "Slice"}
-    | {"Tile", "Concat", "Split", "Pad", "Gather"}
-)
+LAYOUT_OPS = MOVING | {"Cast"}
 # These round on the scale of 1, however small their results are.
 _SQUASHING = frozenset({"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softmax"})
 # Rounding in the input of one of these can move its output by a whole step.
-_STEPS = frozenset(
-    {"Round", "Floor", "Ceil", "Sign", "Mod", "Hardmax", "ArgMax", "ArgMin", "TopK", "NonZero", "Unique"}
-    | {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "ThresholdedRelu", "Shrink", "Binarizer"}
-    | {"NonMaxSuppression", "Bernoulli", "Multinomial", "MatMulNBits", "QAttention", "MoE", "QMoE"}
-)
+_STEPS = DECIDING | ROUNDING | named("Bernoulli Binarizer MatMulNBits MoE Mod Multinomial QAttention QMoE")
 _STEP_FAMILIES = ("Quantize", "DynamicQuantize", "QLinear", "TreeEnsemble")
 # Learned layers, which mix many elements by their weights.
 _LAYER_WORDS = ("Conv", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MoE")
@@ -67,14 +60,14 @@ class Flow:
         read = read or [value.name for value in node.inputs]
         inside = list(node.walk()) if node.subgraphs else [node]
         ops = [inner.operator.name for inner in inside]
-        data = [] if ops[0] in ("Shape", "Size") else [name for name in read if name in self._data]
+        data = [] if ops[0] in SHAPE_READERS else [name for name in read if name in self._data]
         inherited = max((self.rounding.get(name, EXACT) for name in read), default=EXACT)
         own = max(map(_own_rounding, inside))
         # A constant is as exact as its last type: float16 weights that are cast up compute in float32.
-        rounding = own if ops[0] in ("Shape", "Size") or (own and not data) else max(own, inherited)
+        rounding = own if ops[0] in SHAPE_READERS or (own and not data) else max(own, inherited)
         is_container = any(word in op for op in ops for word in _CONTAINER_WORDS)
         is_container = is_container or not self.containers.isdisjoint(read)
-        is_data = bool(data) or not RANDOM_OPS.isdisjoint(ops)
+        is_data = bool(data) or not RANDOM.isdisjoint(ops)
         is_step = is_data and inherited and any(map(_is_step, inside))
         layers = sum(any(word in op for word in _LAYER_WORDS) for op in ops)
         depth = layers + max((self.depth.get(name, 0) for name in data), default=0)

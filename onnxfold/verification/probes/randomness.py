@@ -6,18 +6,15 @@ from collections.abc import Sequence
 
 from onnx import NodeProto, helper
 
+from onnxfold.ops.traits import RANDOM
 from onnxfold.verification.probes.protos import pair_nodes
-
-RANDOM_OPS = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
-)
 
 
 def is_random(node: NodeProto) -> bool:
     """Tell whether a node may draw: a Dropout does only with its `training_mode` input."""
     if node.op_type == "Dropout":
         return len(node.input) > 2 and bool(node.input[2])
-    return node.op_type in RANDOM_OPS and node.domain in ("", "ai.onnx")
+    return node.op_type in RANDOM and node.domain in ("", "ai.onnx")
 
 
 def seed_like(nodes: Sequence[NodeProto], source_nodes: Sequence[NodeProto], seed: int) -> None:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
+from onnxfold.ops.traits import MOVING, SHAPE_READERS
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.precision.float16 import fragile
-from onnxfold.passes.precision.float16.fragile import FRAGILE, MOVES, SHAPE_READERS, is_layer, is_weight
+from onnxfold.passes.precision.float16.fragile import FRAGILE, is_layer, is_weight
 from onnxfold.passes.precision.ranges import magnitudes
 from onnxfold.rewrite import Context
 
@@ -113,7 +114,7 @@ def _drop_islands(nodes: list[Node], computing: set[Node]) -> None:
                     seen.add(other)
                     group.append(other)
         is_all = not has_layers and len(group) == len(computing)
-        if not any(map(is_layer, group)) and (not is_all or all(node.op in MOVES for node in group)):
+        if not any(map(is_layer, group)) and (not is_all or all(node.op in MOVING for node in group)):
             computing.difference_update(group)
 
 

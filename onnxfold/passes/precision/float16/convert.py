@@ -8,8 +8,9 @@ import numpy as np
 
 from onnxfold.ir import ArrayTensor, Node, Value, derive, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ops.traits import SHAPE_READERS
 from onnxfold.passes.precision.float16.choice import Choice, choose_precisions, float16_slots
-from onnxfold.passes.precision.float16.fragile import SHAPE_READERS, is_layer
+from onnxfold.passes.precision.float16.fragile import is_layer
 from onnxfold.rewrite import Context, Phase, define_pass
 from onnxfold.rewrite.registry import name_of
 

@@ -7,33 +7,32 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
-from onnxfold.ops.traits import RANDOM, RESHAPES
+from onnxfold.ops.traits import (
+    EXTREMES,
+    FLOAT_PRODUCTS,
+    MEANS,
+    MOVING,
+    RANDOM,
+    REDUCTIONS,
+    ROUNDING,
+    SHAPE_READERS,
+    SOFTMAXES,
+    SQUASHING,
+    named,
+)
 
 # They sum many terms, square, index by a float, turn a last bit into a whole step, or name their type.
-FRAGILE = RANDOM | {
-    "AffineGrid", "BitCast", "BlackmanWindow", "CastLike", "Ceil", "CumProd", "CumSum", "DFT",
-    "DequantizeLinear", "Det", "DynamicQuantizeLinear", "Exp", "EyeLike", "Floor", "GlobalLpPool",
-    "GridSample", "HammingWindow", "HannWindow", "Log", "LpNormalization", "LpPool", "MaxRoiPool",
-    "MeanVarianceNormalization", "MelWeightMatrix", "Mod", "NegativeLogLikelihoodLoss", "NonMaxSuppression",
-    "OneHot", "Pow", "QLinearMatMul", "QuantizeLinear", "Range", "Reciprocal", "ReduceL1", "ReduceL2",
-    "ReduceLogSum", "ReduceLogSumExp", "ReduceProd", "ReduceSum", "ReduceSumSquare", "RoiAlign", "Round",
-    "STFT", "SoftmaxCrossEntropyLoss", "Sqrt", "Upsample",
-}  # fmt: skip
-# They only move data, so their precision is that of their neighbours.
-MOVES = RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Pad", "Slice", "Split", "Tile", "Transpose"}
-SHAPE_READERS = ("Shape", "Size")
-_PRODUCTS = frozenset({
-    "Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN",
-})  # fmt: skip
+FRAGILE = RANDOM | ROUNDING | (REDUCTIONS - MEANS - EXTREMES) | named(
+    """AffineGrid BitCast BlackmanWindow CastLike CumProd CumSum DFT DequantizeLinear Det
+    DynamicQuantizeLinear Exp EyeLike GlobalLpPool GridSample HammingWindow HannWindow Log LpNormalization
+    LpPool MaxRoiPool MeanVarianceNormalization MelWeightMatrix Mod NegativeLogLikelihoodLoss
+    NonMaxSuppression OneHot Pow QLinearMatMul QuantizeLinear Range Reciprocal RoiAlign STFT
+    SoftmaxCrossEntropyLoss Sqrt Upsample"""
+)  # fmt: skip
 _WIDENING = frozenset({"CumProd", "Exp", "Pow", "Reciprocal", "ReduceProd", "ReduceSumSquare"})
-_NARROWING = frozenset({
-    "Atan", "Cos", "Erf", "HardSigmoid", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh",
-})  # fmt: skip
+_NARROWING = SQUASHING | {"Log"}
 # They ignore what a mask has pushed far down.
-_SELECTING = _NARROWING | {
-    "Exp", "GlobalMaxPool", "Hardmax", "LogSoftmax", "MaxPool", "ReduceLogSumExp", "ReduceMax", "ReduceMin",
-    "TopK",
-}  # fmt: skip
+_SELECTING = _NARROWING | EXTREMES | SOFTMAXES | {"Exp", "ReduceLogSumExp", "TopK"}
 _ADDEND = {"Attention": 3, "Gemm": 2}  # The input that is added to the product.
 _MAX_SMALL_CONSTANT = 1024
 FLOAT16_MAX = 65504.0
@@ -53,7 +52,7 @@ def is_weight(value: Value) -> bool:
 
 def is_layer(node: Node) -> bool:
     """Tell whether float16 pays here: the node multiplies matrices or holds weights."""
-    return node.op in _PRODUCTS or (bool(node.op) and any(map(is_weight, node.inputs)))
+    return node.op in FLOAT_PRODUCTS or (bool(node.op) and any(map(is_weight, node.inputs)))
 
 
 def _computed_floats(node: Node) -> list[Value]:
@@ -67,7 +66,7 @@ def mask_inputs(main: Graph, nodes: list[Node]) -> set[Value]:
     data: set[Value] = set()
     for node in reversed(nodes):
         feeds = node.op not in _SELECTING and not data.isdisjoint(node.outputs)
-        takes = node.op in _PRODUCTS or node.op.endswith("Normalization") or node.subgraphs
+        takes = node.op in FLOAT_PRODUCTS or node.op.endswith("Normalization") or node.subgraphs
         if takes or feeds or (not node.op and node.graph.owner):
             addend = None if feeds and node.op == "Gemm" else _ADDEND.get(node.op)
             data.update(v for at, v in enumerate(node.inputs) if at != addend and v.dtype == dtypes.FLOAT)
@@ -115,7 +114,7 @@ def _narrows(node: Node, wide: set[Value]) -> bool:
         return node.input(2) not in wide
     if node.op == "Mul":
         return len(set(_computed_floats(node))) == 2 and any(map(_is_inverse, node.inputs))
-    return node.op in _NARROWING or node.op in _PRODUCTS or node.op.endswith("Normalization")
+    return node.op in _NARROWING or node.op in FLOAT_PRODUCTS or node.op.endswith("Normalization")
 
 
 def _is_inverse(value: Value) -> bool:
@@ -142,7 +141,7 @@ def exact_arithmetic(nodes: list[Node]) -> set[Node]:
 
 
 def _multiplies_weights(node: Node) -> bool:
-    return node.op in _PRODUCTS and any(map(is_weight, node.inputs))
+    return node.op in FLOAT_PRODUCTS and any(map(is_weight, node.inputs))
 
 
 def input_arithmetic(nodes: list[Node]) -> set[Node]:
@@ -162,7 +161,7 @@ def input_arithmetic(nodes: list[Node]) -> set[Node]:
     for node in reversed(early):
         if node.op in SHAPE_READERS or not node.op:
             continue
-        computes = node.op not in MOVES and node.op != "Cast" and has_layers
+        computes = node.op not in MOVING and node.op != "Cast" and has_layers
         is_sharp = node.op in FRAGILE or node.op in ("Sin", "Cos") or node.output.dtype not in dtypes.FLOATS
         feeds = any(reader in found for value in node.outputs for reader, _ in value.uses)
         if computes or is_sharp or feeds:
