@@ -58,6 +58,25 @@ def test_a_neutral_operand_that_enlarges_stays(shape):
     becomes(None, text, {"k": np.ones(shape, np.float32)})
 
 
+@pytest.mark.parametrize(
+    "move", ["DepthToSpace<blocksize=2>(a)", "Trilu(a)", "Compress(a, first)", "ReduceMin(a)"]
+)
+def test_a_divisor_shows_the_sign_of_a_zero_that_was_moved(move):
+    body = f"a = Add(x, zero) b = {move} t = Reciprocal(b) u = Atan(t) y = Flatten(u)"
+    text = f"(float[1,4,1,1] x) => (float[?,?] y) <float zero = {{0}}, bool[1] first = {{1}}> {{ {body} }}"
+    becomes(None, text, feeds=[{"x": np.full((1, 4, 1, 1), -0.0, np.float32)}])
+
+
+@pytest.mark.parametrize(
+    ("move", "op"), [("DepthToSpace<blocksize=2>(a)", "DepthToSpace"), ("Tile(a, ones)", "Tile")]
+)
+def test_bounds_survive_any_copy(move, op):
+    body = f"a = Abs(x) b = {move} y = Relu(b)"
+    becomes(
+        f"Abs {op}", f"(float[1,4,1,1] x) => (float[1,?,?,?] y) <int64[4] ones = {{1,2,1,1}}> {{ {body} }}"
+    )
+
+
 def test_a_dynamic_dim_may_be_one():
     text = "(float[N] x) => (float[4] y) { t = Add(x, k) y = Atan(t) }"
     becomes(None, text, {"k": np.zeros(4, np.float32)}, feeds=[{"x": np.ones(1, np.float32)}])
