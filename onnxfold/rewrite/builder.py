@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from onnxfold.ir import Node, Value
+from onnxfold.ops.axes import with_axes
 from onnxfold.ops.traits import AXES_INPUT_SINCE
-from onnxfold.rewrite.stage import Stage
+from onnxfold.rewrite.stage import Operand, Stage
 
 END = int(np.iinfo(np.int64).max)  # A Slice's end that means "all the rest".
 
@@ -85,6 +87,18 @@ class Builder(Stage):
         if like:
             return self.like(like, x, amounts, like.input(2))
         return self.op("Pad", x, amounts, self.const(fill, x.dtype))
+
+    def along(
+        self, node: Node, inputs: Sequence[Operand], axes: Sequence[int], **attributes: int
+    ) -> list[Value]:
+        """Stage a copy of a node that works along these axes in place of its `acted_axes`, if it has any."""
+        if not axes:
+            return self.like_all(node, *inputs, **attributes)
+        spelling = with_axes(node, axes)
+        operands = dict(enumerate(inputs)) | spelling.inputs
+        listed = map(operands.get, range(max(operands) + 1))
+        changes: dict[str, Any] = spelling.attributes | attributes
+        return self.like_all(node, *listed, **changes)
 
     def _with_axes(self, op: str, x: Value, axes: list[int], **attributes: int) -> Value:
         if self.opset < AXES_INPUT_SINCE[op]:

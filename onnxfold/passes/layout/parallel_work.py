@@ -12,7 +12,8 @@ import numpy as np
 
 from onnxfold.ir import Node, Value
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, UNARY
+from onnxfold.ops.axes import ALONG_AXES, acted_axes, data_inputs
+from onnxfold.ops.traits import BROADCASTING, ELEMENTWISE, LAYER_NORMS, UNARY
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import SPLITS
 from onnxfold.passes.layout.neighbours import (
@@ -24,13 +25,11 @@ from onnxfold.passes.layout.neighbours import (
     same_work,
     siblings,
 )
-from onnxfold.passes.layout.pieces import listed_cuts, static_sizes
-from onnxfold.passes.layout.reductions import reduced_axes
+from onnxfold.passes.layout.pieces import static_sizes
 from onnxfold.rewrite import Builder, Outcome
 
 _MAX_STEPS = 24
-_NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
-_PER_PIECE = UNARY | BROADCASTING | REDUCTIONS | _NORMS | {"Concat", "Gather", "Slice", "Split"}
+_PER_PIECE = ELEMENTWISE | ALONG_AXES
 
 
 class _Lanes:
@@ -69,28 +68,19 @@ class _Lanes:
     def _keeps_pieces_apart(self, node: Node) -> bool:
         if any(value.rank != self._rank or value.dtype not in MOVABLE for value in node.outputs):
             return False
-        own = [value in self.across for value in node.inputs]
         shared = [value for value in node.inputs if value not in self.across]
         if any(value in self._values for value in shared):
             return False
+        back = self._rank - self._axis
         if node.op in BROADCASTING:
             # Along the axis, a shared operand must be the same for every element.
-            back = self._rank - self._axis
             return all(v.shape is not None and (len(v.shape) < back or v.shape[-back] == 1) for v in shared)
-        if node.op == "Concat":
-            return all(own) and axis_of(node) not in (None, self._axis)
-        if any(own[1:]):
+        if shared != node.inputs[len(data_inputs(node)) :]:
             return False
-        if node.op in REDUCTIONS:
-            return self._axis not in (reduced_axes(node) or [self._axis])
-        if node.op in _NORMS:
-            return (axis_of(node) or 0) > self._axis and all(
-                (value.rank or self._rank) < self._rank - self._axis for value in shared
-            )
-        if node.op == "Slice":
-            cuts = listed_cuts(node)  # Bounds that keep a whole piece would still cut the joined ones.
-            return cuts is not None and all(cut.axis != self._axis for cut in cuts)
-        return node.op in UNARY or axis_of(node) not in (None, self._axis)
+        if node.op in LAYER_NORMS and any((value.rank or self._rank) >= back for value in shared):
+            return False
+        axes = acted_axes(node)
+        return axes is not None and self._axis not in axes
 
     def _twins(self, node: Node) -> list[Node] | None:
         lanes = next(self.across[value] for value in node.inputs if value in self.across)

@@ -5,21 +5,18 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ops.traits import BROADCASTING, DEQUANTIZE, QUANTIZE, REDUCTIONS, UNARY
+from onnxfold.ops.axes import acted_axes, acts_on_trailing_axes, data_inputs
+from onnxfold.ops.traits import DEQUANTIZE, ELEMENTWISE, LAYER_NORMS, QUANTIZE, REDUCTIONS
 from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.lower.common import arranged
 from onnxfold.passes.lower.conv_layout import Layout
 from onnxfold.passes.lower.conv_product import PRODUCTS, Product, read_product
 from onnxfold.rewrite import Builder
 
-_QDQ = (*QUANTIZE, *DEQUANTIZE)
-_OVER_ALL_INPUTS = BROADCASTING | {"Concat", "PRelu"}
-_SOFTMAXES = ("Softmax", "LogSoftmax")
-_NORMS = ("LayerNormalization", "RMSNormalization")
-_ALONG_AXIS = ("Concat", "Split", *_SOFTMAXES, *_NORMS)
+# Devices that want Convs run these along any axis.
+_ALONG_AXES = REDUCTIONS | LAYER_NORMS | {"Concat", "LogSoftmax", "Softmax", "Split"}
 
 
 @dataclass
@@ -87,7 +84,7 @@ class Region:
             return False
         if not self._works_in_layout(node):
             return False
-        operands = _operands(node)
+        operands = data_inputs(node)
         others = [value for value in operands if value not in inside]
         if len(others) == len(operands) or any(value in inside for value in node.inputs[len(operands) :]):
             return False
@@ -106,22 +103,21 @@ class Region:
         return product.data in inside or product.data is self._data
 
     def _works_in_layout(self, node: Node) -> bool:
-        if node.op in UNARY or (node.op in _OVER_ALL_INPUTS and node.op != "Concat"):
+        if node.op in ELEMENTWISE or node.op == "PRelu":
             return True
-        if node.op in _QDQ:
+        if node.op in QUANTIZE or node.op in DEQUANTIZE:
             return is_single(node.inputs[1]) and not node.attr("block_size")
-        if node.op in REDUCTIONS:
-            axes = node.ints("axes", 1)
-            return bool(axes and node.attr("keepdims")) and None not in map(self._layout.axis, axes or ())
-        if node.op in _SOFTMAXES and node.version < 13:
-            return False
-        if node.op in _NORMS:  # They take in all axes from theirs on, so the height and the width must be 1.
+        axes = self._axes(node) if node.op in _ALONG_AXES and node.attr("keepdims", 1) else None
+        if axes and acts_on_trailing_axes(node):  # The height and the width follow, so they must be 1.
             is_flat = self._layout.rows is not None or self._layout.rank == 2
-            plain = all(
-                value.rank == 1 and value.const is not None for value in node.inputs[1:] if value.name
-            )
-            return is_flat and plain and len(node.outputs) == 1 and self._layout.axis(node.attr("axis")) == 1
-        return node.op in _ALONG_AXIS and self._layout.axis(node.attr("axis")) is not None
+            plain = all(v.rank == 1 and v.const is not None for v in node.inputs[1:] if v.name)
+            return is_flat and plain and len(node.outputs) == 1 and axes == [1]
+        return bool(axes)
+
+    def _axes(self, node: Node) -> list[int]:
+        """Return where the axes that a node acts on lie in the layout; none unless each has a place."""
+        places = [self._layout.axis(axis) for axis in acted_axes(node) or ()]
+        return [] if None in places else [place for place in places if place is not None]
 
     def _comes_first(self, value: Value) -> bool:
         producer = value.made_by(*DEQUANTIZE)
@@ -150,7 +146,7 @@ class Region:
     def _feeding_splits(self, nodes: list[Node]) -> list[Node]:
         """Return the Splits before the region whose input is cheaper to lay out than their pieces."""
         inside = set(nodes)
-        operands = dict.fromkeys(value for node in nodes for value in _operands(node))
+        operands = dict.fromkeys(value for node in nodes for value in data_inputs(node))
         counts = Counter(split for v in operands if (split := v.made_by("Split")) and split not in inside)
         return [
             split
@@ -169,23 +165,14 @@ class Region:
             data = self._data if product is self._first else product.data
             self._views[node.output] = product.convolve(build, self._view(data), self._layout)
             return True
-        count = len(_operands(node))
+        count = len(data_inputs(node))
         inputs = [
             *map(self._view, node.inputs[:count]),
             *[v if v.name else None for v in node.inputs[count:]],
         ]
-        if node.op in _NORMS:
+        if node.op in LAYER_NORMS:
             inputs[1:] = [value and arranged(build, value, (0, None, None), 1) for value in inputs[1:]]
-        changes: dict[str, Any] = {}
-        if node.op in _ALONG_AXIS:
-            changes["axis"] = self._layout.axis(node.attr("axis"))
-        elif node.op in REDUCTIONS:
-            axes = [self._layout.axis(axis) for axis in node.ints("axes", 1) or ()]
-            if node.input(1) is None:
-                changes["axes"] = axes
-            else:
-                inputs[1] = build.const(axes)
-        outputs = build.like_all(node, *inputs, **changes)
+        outputs = build.along(node, inputs, self._axes(node))
         copy = outputs[0].producer
         if copy is not None and build.context.is_unwanted(copy) and not build.context.is_unwanted(node):
             return False
@@ -203,16 +190,11 @@ class Region:
         return self._views[value]
 
 
-def _operands(node: Node) -> list[Value]:
-    """Return the inputs that are laid out like the result, as opposed to bounds, scales and axes."""
-    return node.inputs if node.op in _OVER_ALL_INPUTS else node.inputs[:1]
-
-
 def _is_tail(node: Node, kept: set[Node]) -> bool:
     """Tell whether moving the node adds no change of layout. A DQ stays beside the operator that it feeds."""
-    if node.op in DEQUANTIZE or node.op in REDUCTIONS or node.op in _ALONG_AXIS:
+    if node.op in DEQUANTIZE or node.op in _ALONG_AXES:
         return False
-    operands = [value for value in _operands(node) if value.const is None]
+    operands = [value for value in data_inputs(node) if value.const is None]
     if not all(value.producer in kept for value in operands):
         return False
     return any(len(value.uses) == node.inputs.count(value) for value in operands)

@@ -10,25 +10,16 @@ from onnxfold.ir import Array, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops.accessors import permutation
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.axes import acted_axes
+from onnxfold.ops.traits import COPYING, EXTREMES, MEANS, RESHAPES
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.scales.scaling import affine_of, along, is_scalar, mapped, on_axis, shifts, varying_axes
 
 # These only move elements, so they are as safe in float16 as in any type.
-MOVES = RESHAPES | {
-    "Transpose",
-    "Slice",
-    "Gather",
-    "GatherElements",
-    "Expand",
-    "Tile",
-    "DepthToSpace",
-    "SpaceToDepth",
-}
-_POOLS = frozenset({"AveragePool", "GlobalAveragePool", "MaxPool", "GlobalMaxPool"})
+MOVES = COPYING - {"Split"}
+# Each of these commutes with a positive factor.
 _RECTIFIERS = frozenset({"Relu", "LeakyRelu", "PRelu"})
-_REDUCTIONS = frozenset({"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"})
-COMMUTING = MOVES | _POOLS | _RECTIFIERS | _REDUCTIONS | {"Resize", "Upsample"}
+COMMUTING = MOVES | EXTREMES | MEANS | _RECTIFIERS | {"ReduceSum", "Resize", "Upsample"}
 
 _MAX_CHANNELS = 1 << 18
 _MAX_PIECES = 24
@@ -49,15 +40,18 @@ def carried(node: Node, affine: Affine, forward: bool) -> Affine | None:
         return mapped(affine, lambda part: part[(None,) * (len(order) - part.ndim)].transpose(order))
     if op in RESHAPES:
         return _regrouped(affine, before, after) if forward else _regrouped(affine, after, before)
-    untouched = _untouched_axes(node, len(before))
-    return affine if varying_axes(affine) <= untouched else None
+    if not (axes := acted_axes(node)):
+        return None
+    # Counted from the back, the earlier axes keep their place only while the rank stays.
+    touched = axes if len(before) == len(after) else range(max(axes) + 1)
+    return affine if varying_axes(affine).isdisjoint(axis - len(before) for axis in touched) else None
 
 
 def _commutes(node: Node, affine: Affine) -> bool:
     op = node.op
     if op in MOVES:
         return True
-    if op in _RECTIFIERS or op in ("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"):
+    if op in _RECTIFIERS or op in EXTREMES:
         return bool((affine.scale > 0).all()) and not (op in _RECTIFIERS and shifts(affine))
     if op == "AveragePool":
         return not (shifts(affine) and node.attr("count_include_pad") and is_padded(node))
@@ -72,16 +66,6 @@ def is_padded(node: Node) -> bool:
         return any(node.attr("pads", ())) or bool(node.attr("ceil_mode"))
     window = node.attr("kernel_shape") or (node.inputs[1].shape or (0, 0, 0))[2:]
     return any(size != 1 for size in window)
-
-
-def _untouched_axes(node: Node, rank: int) -> set[int]:
-    if node.op in _POOLS:
-        return {1 - rank}
-    if node.op == "Gather":
-        return set(range(node.attr("axis") % rank + 1 - rank, 0))
-    if node.op == "Slice" and (axes := node.ints("axes", 3)):
-        return set(range(-rank, 0)) - {axis % rank - rank for axis in axes}
-    return set()
 
 
 def _regrouped(affine: Affine, source: Shape, target: Shape) -> Affine | None:
