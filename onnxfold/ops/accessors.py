@@ -20,6 +20,12 @@ def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None
     return list(axes) if len(set(axes)) == len(axes) else None
 
 
+def axis_of(node: Node) -> int | None:
+    """Return the `axis` attribute, counted from the front of the first input."""
+    axes = from_front([node.attr("axis")], node.inputs[0].rank)
+    return axes[0] if axes else None
+
+
 def permutation(transpose: Node) -> list[int] | None:
     """Return a Transpose's `perm`, whose default reverses the axes."""
     perm, rank = transpose.attr("perm"), transpose.inputs[0].rank
@@ -91,6 +97,14 @@ def window_of(conv: Node) -> Window | None:
     if conv.attr("auto_pad") not in ("NOTSET", "VALID"):
         return None
     return Window(sizes, conv.attr("pads", (0,) * 2 * len(sizes)), strides, dilations)
+
+
+def is_padded(node: Node) -> bool:
+    """Tell whether a Conv or a pool may read beyond its input's edge."""
+    if node.attr("auto_pad") in ("NOTSET", "VALID"):
+        return any(node.attr("pads", ())) or bool(node.attr("ceil_mode"))
+    window = node.attr("kernel_shape") or (node.inputs[1].shape or (0, 0, 0))[2:]
+    return any(size != 1 for size in window)
 
 
 def resize_scales(node: Node) -> list[float] | None:

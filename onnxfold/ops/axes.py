@@ -101,7 +101,7 @@ def with_axes(node: Node, axes: Sequence[int]) -> Spelling:
     if node.operator.schema and name in node.operator.schema.attributes:
         return Spelling({name: numbers}, {})
     # A Slice's axes must have the type of its starts.
-    dtype = node.inputs[1].dtype if node.op in ("CumSum", "Slice") else dtypes.INT64
+    dtype = (node.input(3) or node.inputs[1]).dtype if node.op in ("CumSum", "Slice") else dtypes.INT64
     return Spelling(
         {}, {index: np.array(numbers[0] if node.op == "CumSum" else numbers, dtypes.to_numpy(dtype))}
     )

@@ -9,9 +9,10 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Node, Shape, dtypes
 from onnxfold.ir.dim import MAX_SIZE, product
 from onnxfold.ir.dim_bounds import at_least
-from onnxfold.ops.accessors import broadcasts, from_front, permutation
+from onnxfold.ops.accessors import axis_of, broadcasts, from_front, permutation
 from onnxfold.ops.traits import BROADCASTING, SHAPE_READERS, UNARY
-from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, is_single
+from onnxfold.passes.common.matching import is_single
+from onnxfold.passes.layout.neighbours import MOVABLE
 from onnxfold.passes.layout.pieces import cuts_of
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, dtypes
+from onnxfold.ops.accessors import axis_of
 from onnxfold.passes.control_flow.bodies import stacked_along
 from onnxfold.passes.control_flow.definitions import SEQUENCES
-from onnxfold.passes.layout.neighbours import MOVABLE, axis_of
+from onnxfold.passes.layout.neighbours import MOVABLE
 from onnxfold.rewrite import Builder, Outcome
 
 _EDITS = ("SequenceInsert", "SequenceErase")

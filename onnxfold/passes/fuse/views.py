@@ -11,12 +11,11 @@ from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops.accessors import permutation
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.traits import REORDERING, RESHAPES
 from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.sizes import Sizes
 
-REORDERING = ("Transpose", *sorted(RESHAPES))
 _TRACED = (*REORDERING, "Expand", "Tile", "Split", "Slice", "Gather", "Mul", "Div")
 _MAX_CHAIN = 12
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value
-from onnxfold.ops.accessors import Window, window_of
+from onnxfold.ops.accessors import Window, is_padded, window_of
 from onnxfold.passes.common.affine import Affine
 from onnxfold.passes.common.matching import is_filled_with, keeps_shape, operand_orders
 from onnxfold.passes.common.users import is_quantized
@@ -23,7 +23,6 @@ from onnxfold.passes.layers.linear import (
     stage_dense,
     sum_of,
 )
-from onnxfold.passes.scales.commuting import is_padded
 from onnxfold.passes.scales.scaling import AFFINE_OPERATORS, IDENTITY, along, can_centre_later, read_affine
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 

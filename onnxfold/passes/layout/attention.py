@@ -9,19 +9,13 @@ import numpy as np
 
 from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ops.accessors import permutation
+from onnxfold.ops.accessors import axis_of, permutation
 from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.common.matching import operand_orders, with_constant
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import ATTENTION
-from onnxfold.passes.layout.neighbours import (
-    MAX_INDICES,
-    MAX_READERS,
-    axis_of,
-    holds_sizes,
-    sole_producer_beside,
-)
+from onnxfold.passes.layout.neighbours import MAX_INDICES, MAX_READERS, holds_sizes
 from onnxfold.passes.layout.pieces import cuts_of, static_sizes
 from onnxfold.passes.layout.spelling import follow, reshape_route
 from onnxfold.rewrite import Builder, Outcome
@@ -33,7 +27,7 @@ _WIDEST_HEAD = 256
 @ATTENTION.rule(*sorted(RESHAPES), keeps_bits=True)
 def gather_repeated_heads(node: Node, build: Builder) -> Outcome:
     """A new axis that is expanded and merged into the one before it, as for shared heads, is one Gather."""
-    repeat = sole_producer_beside(node.inputs[0], node, "Expand", "Tile")
+    repeat = node.inputs[0].sole_producer("Expand", "Tile")
     spread = None if repeat is None else repeat.inputs[0].made_by(*RESHAPES)
     if repeat is None or spread is None or holds_sizes(node.output) or is_quantized(repeat):
         return None
@@ -59,7 +53,7 @@ def gather_repeated_heads(node: Node, build: Builder) -> Outcome:
 def broadcast_single_head(node: Node, build: Builder) -> Outcome:
     """One head that all queries share need not be repeated, since MatMul broadcasts it."""
     queries, operand = node.inputs
-    swap = sole_producer_beside(operand, node, "Transpose")
+    swap = operand.sole_producer("Transpose")
     gather = (operand if swap is None else swap.inputs[0]).made_by("Gather")
     if gather is None or gather.inputs[1].rank != 1 or (axis := axis_of(gather)) is None:
         return None
@@ -85,7 +79,7 @@ def move_signs_into_sines(node: Node, build: Builder) -> Outcome:
     if node.output.dtype not in dtypes.FLOATS:
         return None
     for rotated, sines in operand_orders(node):
-        maker = sole_producer_beside(rotated, node, "Concat", "Reshape")
+        maker = rotated.sole_producer("Concat", "Reshape")
         if maker is None or not sines.shape or not rotated.shape or sines.shape[-1] != rotated.shape[-1]:
             continue
         found = _unsigned_halves(maker, build) if maker.op == "Concat" else _unsigned_pairs(maker, build)
@@ -104,7 +98,7 @@ def move_signs_into_sines(node: Node, build: Builder) -> Outcome:
 def move_score_scale_into_rotation(node: Node, build: Builder) -> Outcome:
     """The scale of attention scores goes into the shared tables that rotate queries and keys together."""
     found = with_constant(node)
-    product = None if found is None else sole_producer_beside(found[0], node, "MatMul")
+    product = None if found is None else found[0].sole_producer("MatMul")
     if found is None or product is None or node.output.dtype not in (dtypes.FLOAT, dtypes.DOUBLE):
         return None
     scale, split = found[1].scalar, product.inputs[0].made_by("Split")
@@ -112,12 +106,12 @@ def move_score_scale_into_rotation(node: Node, build: Builder) -> Outcome:
         return None
     # The keys are the other piece, repeated or transposed on their way.
     path, keys = [product], product.inputs[1]
-    while len(path) < 3 and (move := sole_producer_beside(keys, node, "Gather", "Transpose")):
+    while len(path) < 3 and (move := keys.sole_producer("Gather", "Transpose")):
         path, keys = [move, *path], move.inputs[0]
-    rotation = sole_producer_beside(split.inputs[0], node, "Add")
+    rotation = split.inputs[0].sole_producer("Add") if split.graph is node.graph else None
     if rotation is None or set(split.outputs) != {product.inputs[0], keys} or len(split.outputs) != 2:
         return None
-    terms = [term for value in rotation.inputs if (term := sole_producer_beside(value, node, "Mul"))]
+    terms = [term for value in rotation.inputs if (term := value.sole_producer("Mul"))]
     if len(terms) != 2 or any(len(value.uses) > 1 for value in split.outputs) or any(map(is_quantized, path)):
         return None
     root, scaled = build.const(math.sqrt(scale), node.output.dtype), []
@@ -148,15 +142,15 @@ def _only_scales(table: Value) -> bool:
     return all(reader.op == "Mul" and reader.graph is table.graph for reader, _ in uses)
 
 
-def _without_sign(value: Value, reader: Node) -> tuple[Value, int]:
-    negation = sole_producer_beside(value, reader, "Neg")
+def _without_sign(value: Value) -> tuple[Value, int]:
+    negation = value.sole_producer("Neg")
     return (value, 1) if negation is None else (negation.inputs[0], -1)
 
 
 def _unsigned_halves(concat: Node, build: Builder) -> tuple[Value, list[int]] | None:
     """Stage a Concat along the last axis without the Neg of its operands, and return their signs."""
     axis = axis_of(concat)
-    parts, signs = zip(*[_without_sign(value, concat) for value in concat.inputs], strict=True)
+    parts, signs = zip(*[_without_sign(value) for value in concat.inputs], strict=True)
     if -1 not in signs or axis is None or axis + 1 != concat.output.rank:
         return None
     sizes = static_sizes(concat.inputs, axis)
@@ -167,7 +161,7 @@ def _unsigned_halves(concat: Node, build: Builder) -> tuple[Value, list[int]] | 
 
 def _unsigned_pairs(reshape: Node, build: Builder) -> tuple[Value, list[int]] | None:
     """Stage a Gather for `stack([-x[..., 1::2], x[..., ::2]], -1)` with its last two axes merged."""
-    concat = sole_producer_beside(reshape.inputs[0], reshape, "Concat")
+    concat = reshape.inputs[0].sole_producer("Concat")
     shape = reshape.output.shape or ()
     if concat is None or len(concat.inputs) != 2 or axis_of(concat) != len(shape):
         return None
@@ -176,10 +170,10 @@ def _unsigned_pairs(reshape: Node, build: Builder) -> tuple[Value, list[int]] | 
         return None
     sources, starts, signs = [], [], []
     for value in concat.inputs:
-        spread = sole_producer_beside(value, concat, *RESHAPES)
+        spread = value.sole_producer(*RESHAPES)
         if spread is None or value.shape != (*shape[:-1], size // 2, 1):
             return None
-        half, sign = _without_sign(spread.inputs[0], concat)
+        half, sign = _without_sign(spread.inputs[0])
         cut = half.made_by("Slice")
         cuts = None if cut is None or cut.inputs[0].shape != shape else cuts_of(cut)
         if cut is None or not cuts or len(cuts) > 1 or (cuts[0].axis, cuts[0].step) != (len(shape) - 1, 2):

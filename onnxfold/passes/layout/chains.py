@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from onnxfold.ir import Node, Value
 from onnxfold.ops.accessors import permutation
-from onnxfold.ops.traits import RESHAPES
+from onnxfold.ops.traits import REORDERING, RESHAPES
 from onnxfold.passes.layout.definitions import MERGE, MOVE
-from onnxfold.passes.layout.neighbours import (
-    LAYOUT,
-    holds_sizes,
-    producer_beside,
-    siblings,
-    sole_producer_beside,
-)
+from onnxfold.passes.layout.neighbours import holds_sizes, producer_beside, siblings
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, follow, measured_route, reshape_route
 from onnxfold.rewrite import Builder, Outcome
@@ -57,7 +51,7 @@ def merge_reshapes(node: Node, build: Builder) -> Outcome:
 @MOVE.rule(*sorted(RESHAPES), keeps_bits=True)
 def merge_computed_reshapes(node: Node, build: Builder) -> Outcome:
     """Changes of shape in a row that no constant target can do become one Reshape to a computed one."""
-    first = sole_producer_beside(node.inputs[0], node, *RESHAPES)
+    first = node.inputs[0].sole_producer(*RESHAPES)
     if first is None or holds_sizes(node.output):
         return None
     x, wanted = first.inputs[0], node.output.shape
@@ -83,13 +77,13 @@ def _merge_by_axes(first: Node, second: Node, build: Builder) -> Value | None:
     return (build.unsqueeze if first.op == "Unsqueeze" else build.squeeze)(x, sorted(kept + moved))
 
 
-@MERGE.rule(*sorted(LAYOUT), keeps_bits=True)
+@MERGE.rule(*sorted(REORDERING), keeps_bits=True)
 def collapse_layout_chain(node: Node, build: Builder) -> Outcome:
     """Transposes and Reshapes that together do the work of one node become that node."""
     return _shorten(node, build, longest=1)
 
 
-@MOVE.rule(*sorted(LAYOUT), keeps_bits=True)
+@MOVE.rule(*sorted(REORDERING), keeps_bits=True)
 def shorten_layout_chain(node: Node, build: Builder) -> Outcome:
     """Any chain of Transposes and Reshapes needs one Transpose at most, with a Reshape on either side."""
     if node.output.sole_user("Expand", "Tile"):
@@ -99,7 +93,7 @@ def shorten_layout_chain(node: Node, build: Builder) -> Outcome:
 
 def _shorten(node: Node, build: Builder, longest: int) -> Value | None:
     chain = [node]
-    while len(chain) < MAX_CHAIN and (maker := producer_beside(chain[-1].inputs[0], node, *LAYOUT)):
+    while len(chain) < MAX_CHAIN and (maker := producer_beside(chain[-1].inputs[0], node, *REORDERING)):
         chain.append(maker)
     if len({link.op == "Transpose" for link in chain}) < 2:
         return None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import islice
 
-from onnxfold.ir import Node, Shape, Value
+from onnxfold.ir import Node, Value
 from onnxfold.ir.dim import product
+from onnxfold.ops.accessors import axis_of
 from onnxfold.ops.traits import RESHAPES, UNARY
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import MERGE, SPLITS
@@ -14,13 +14,18 @@ from onnxfold.passes.layout.neighbours import (
     MAX_INDICES,
     MAX_READERS,
     MOVABLE,
-    axis_of,
     holds_sizes,
     is_fused_at_load,
     same_work,
-    sole_producer_beside,
 )
-from onnxfold.passes.layout.pieces import Piece, drops_axis, piece_of, pieces_of_split, stage_piece
+from onnxfold.passes.layout.pieces import (
+    Piece,
+    drops_axis,
+    joining_axis,
+    piece_of,
+    pieces_of_split,
+    stage_piece,
+)
 from onnxfold.passes.layout.spelling import follow, reshape_route
 from onnxfold.rewrite import Builder, Outcome
 
@@ -46,7 +51,7 @@ def flatten_concats(node: Node, build: Builder) -> Outcome:
     axis, parts, waiting = axis_of(node), [], node.inputs[::-1]
     while waiting:
         value = waiting.pop()
-        inner = sole_producer_beside(value, node, "Concat")
+        inner = value.sole_producer("Concat")
         if inner is not None and _same_axis(inner, node):
             if len(inner.inputs) > _MAX_RELISTED and _is_appended_to(node):
                 return None
@@ -96,7 +101,7 @@ def rejoin_pieces(node: Node, build: Builder) -> Outcome:
             run, end = run._replace(stop=piece.stop), end + 1
         values = node.inputs[index:end]
         joined = stage_piece(run, build) if run is not None and len(values) > 1 else None
-        freed = sum(sole_producer_beside(value, node, "Slice", "Gather") is not None for value in values)
+        freed = sum(value.sole_producer("Slice", "Gather") is not None for value in values)
         freed += len(values) == len(pieces)
         parts += [joined] if run and joined and (joined is run.source or freed > 1) else values
         index = end
@@ -132,18 +137,6 @@ def gather_reordered_pieces(node: Node, build: Builder) -> Outcome:
     return build.op("Gather", first.source, indices, axis=first.axis)
 
 
-def joining_axis(shapes: Sequence[Shape], rows: Shape) -> int | None:
-    """Return the axis along which tensors join as their elements do after the leading axes `rows`."""
-    first, count = shapes[0], product(rows)
-    for axis in reversed(range(len(first))):
-        rest = first[:axis], first[axis + 1 :]
-        if product(rest[0]) == count and all(
-            len(s) == len(first) and (s[:axis], s[axis + 1 :]) == rest for s in shapes
-        ):
-            return axis
-    return None
-
-
 @SPLITS.rule("Concat", exact=True)
 def concat_before_shared_work(node: Node, build: Builder) -> Outcome:
     """An elementwise operator or a change of shape on every operand of a Concat is done once, after it."""
@@ -151,7 +144,7 @@ def concat_before_shared_work(node: Node, build: Builder) -> Outcome:
     if first is None or (first.op not in UNARY and first.op not in RESHAPES) or holds_sizes(node.output):
         return None
     family = RESHAPES if first.op in RESHAPES else (first.op,)
-    makers = [maker for value in node.inputs if (maker := sole_producer_beside(value, node, *family))]
+    makers = [maker for value in node.inputs if (maker := value.sole_producer(*family))]
     sources = [maker.inputs[0] for maker in makers]
     axis = axis_of(node)
     if len(makers) < max(len(node.inputs), 2) or axis is None or any(map(is_quantized, [node, *makers])):

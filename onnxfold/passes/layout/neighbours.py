@@ -7,10 +7,9 @@ from collections.abc import Container
 from functools import lru_cache
 
 from onnxfold.ir import Node, Shape, Value, dtypes
-from onnxfold.ops.traits import BROADCASTING, RESHAPES
+from onnxfold.ops.traits import BROADCASTING, LINEAR_LAYERS
 from onnxfold.rewrite import Builder
 
-LAYOUT = RESHAPES | {"Transpose"}
 # Siblings are looked for among at most this many readers, which keeps the work linear.
 MAX_READERS = 64
 # The most indices that a rule writes out for a Gather, since each such table enlarges the file.
@@ -20,18 +19,13 @@ MOVABLE = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 
 _TYPICAL_SIZE = 16  # What a size that is not known counts as.
 _MANY_ELEMENTS = 1024
-_LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"})
+_LAYERS = LINEAR_LAYERS | {"BatchNormalization"}
 _ACTIVATIONS = frozenset({"Clip", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 
 
 def producer_beside(value: Value, reader: Node, *ops: str) -> Node | None:
     """Like `Value.made_by`, for a producer in the reader's own graph."""
     return value.made_by(*ops) if value.graph is reader.graph else None
-
-
-def sole_producer_beside(value: Value, reader: Node, *ops: str) -> Node | None:
-    """Like `Value.sole_producer`, for a producer in the reader's own graph."""
-    return value.sole_producer(*ops) if value.graph is reader.graph else None
 
 
 def readers_among(value: Value, ops: Container[str]) -> list[Node]:
@@ -49,11 +43,6 @@ def siblings(node: Node, *ops: str) -> list[Node]:
         return []
     found = [r for r, index in uses if index == 0 and r.op in ops and r.graph is node.graph and not r.frozen]
     return sorted(found, key=lambda reader: reader.order)
-
-
-def is_single(value: Value) -> bool:
-    """Tell whether a tensor has one element, so that it broadcasts alike in every layout."""
-    return value.shape is not None and all(size == 1 for size in value.shape)
 
 
 def is_fused_at_load(node: Node, build: Builder) -> bool:
@@ -83,15 +72,6 @@ def would_broadcast_slowly(node: Node, shape: Shape, build: Builder) -> bool:
 def holds_sizes(value: Value) -> bool:
     """Tell whether a value is part of shape arithmetic, which has a canonical form of its own."""
     return value.symbolic is not None
-
-
-def axis_of(node: Node) -> int | None:
-    """Return the `axis` attribute counted from the front of the first input."""
-    axis: int = node.attr("axis")
-    rank = node.inputs[0].rank
-    if rank is None:
-        return axis if axis >= 0 else None
-    return axis % rank if -rank <= axis < rank else None
 
 
 def same_work(first: Node, second: Node) -> bool:

@@ -12,19 +12,13 @@ import numpy as np
 
 from onnxfold.ir import Node, Value
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ops.accessors import axis_of
 from onnxfold.ops.axes import ALONG_AXES, acted_axes, data_inputs
 from onnxfold.ops.traits import BROADCASTING, ELEMENTWISE, LAYER_NORMS, UNARY
+from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import SPLITS
-from onnxfold.passes.layout.neighbours import (
-    MOVABLE,
-    axis_of,
-    holds_sizes,
-    is_single,
-    readers_among,
-    same_work,
-    siblings,
-)
+from onnxfold.passes.layout.neighbours import MOVABLE, holds_sizes, readers_among, same_work, siblings
 from onnxfold.passes.layout.pieces import static_sizes
 from onnxfold.rewrite import Builder, Outcome
 

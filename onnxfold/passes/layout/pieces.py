@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxfold.infer.registry import UnknownError
 from onnxfold.infer.shapes_indexing import Cut, cut_span, slice_cuts
-from onnxfold.ir import Dim, Node, Value
-from onnxfold.passes.layout.neighbours import axis_of
+from onnxfold.ir import Dim, Node, Shape, Value
+from onnxfold.ir.dim import product
+from onnxfold.ops.accessors import axis_of
 from onnxfold.rewrite import END, Builder
 
 
@@ -104,3 +106,15 @@ def _fixed(position: Dim, size: Dim) -> int | None:
         return position
     from_back = position - size
     return (from_back or END) if isinstance(from_back, int) else None
+
+
+def joining_axis(shapes: Sequence[Shape], rows: Shape) -> int | None:
+    """Return the axis along which tensors join as their elements do after the leading axes `rows`."""
+    first, count = shapes[0], product(rows)
+    for axis in reversed(range(len(first))):
+        rest = first[:axis], first[axis + 1 :]
+        if product(rest[0]) == count and all(
+            len(s) == len(first) and (s[:axis], s[axis + 1 :]) == rest for s in shapes
+        ):
+            return axis
+    return None

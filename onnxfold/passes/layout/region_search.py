@@ -11,8 +11,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from operator import attrgetter
 
 from onnxfold.ir import Node, Value
+from onnxfold.ops.accessors import broadcasts
+from onnxfold.ops.traits import REORDERING
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.layout.neighbours import LAYOUT, MAX_READERS
+from onnxfold.passes.layout.neighbours import MAX_READERS
 from onnxfold.passes.layout.regions import IMPOSSIBLE, Borders, Change, Region
 from onnxfold.rewrite import Builder
 
@@ -52,15 +54,15 @@ def convert_region(seeds: Sequence[Node], change: Change, build: Builder) -> dic
     lowest, limit = IMPOSSIBLE, change.patience
     while waiting and len(region.members) < limit:
         node = waiting.popleft()
-        if node.frozen or node.graph is not build.graph or (carried := change.carried(node)) is None:
+        if node.frozen or node.graph is not build.graph or not broadcasts(node):
             continue
-        if node.op in ("Max", "Mean", "Min", "Sum") and node.version < 8:
-            continue  # These do not broadcast yet.
+        if (carried := change.carried(node)) is None:
+            continue
         if any(len(value.uses) > MAX_READERS for value in node.outputs) or is_quantized(node):
             continue
         for value in region.add(node, carried):
             # A table or mask that every layer reads leads to all of them, and to no gain.
-            most = MAX_READERS if value.producer is node or value.made_by(*LAYOUT) else _FEW_READERS
+            most = MAX_READERS if value.producer is node or value.made_by(*REORDERING) else _FEW_READERS
             if len(value.uses) > most:
                 continue
             around = [reader for reader, _ in value.uses if reader not in seen]

@@ -7,8 +7,9 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from onnxfold.ir import Node, Shape, Value
+from onnxfold.ops.traits import REORDERING
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.layout.neighbours import LAYOUT, producer_beside
+from onnxfold.passes.layout.neighbours import producer_beside
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, Step, follow
 from onnxfold.rewrite import Builder
@@ -102,7 +103,7 @@ class Borders:
             options = [] if route is None else [Bypass(route, value, 0)]
             hops: list[Hop] = []
             while len(hops) < _LONGEST_BYPASS and (end is value or len(end.uses) == 1):
-                maker = producer_beside(end, reader, *LAYOUT)
+                maker = producer_beside(end, reader, *REORDERING)
                 if maker is None or is_quantized(maker) or (hop := hop_of(maker)) is None:
                     break
                 hops, end = [hop, *hops], maker.inputs[0]
@@ -122,7 +123,7 @@ class Borders:
         if reader not in self._shortcuts:
             absorbed = self.change.absorbing(reader)
             options = [] if absorbed is None or is_quantized(reader) else [absorbed]
-            link = reader if reader.op in LAYOUT else None
+            link = reader if reader.op in REORDERING else None
             hops = [] if link is None else [self.change.hop_out(reader.inputs[0].shape or ())]
             while link is not None and len(hops) <= _LONGEST_BYPASS and not is_quantized(link):
                 if (hop := hop_of(link)) is None:
@@ -130,7 +131,7 @@ class Borders:
                 hops.append(hop)
                 if (route := self.change.route(hops)) is not None and len(route) < len(hops):
                     options.append(Bypass(route, link.output, len(hops) - 1))
-                following = link.output.sole_user(*LAYOUT)
+                following = link.output.sole_user(*REORDERING)
                 link = following if following is not None and following.inputs[0] is link.output else None
             self._shortcuts[reader] = _best(options)
         return self._shortcuts[reader]
@@ -239,7 +240,12 @@ class Region:
         """Tell whether a member makes the value, perhaps through layout nodes that a shortcut replaces."""
         maker = value.producer
         for _ in range(_LONGEST_BYPASS):
-            if maker is None or maker in self.members or maker.op not in LAYOUT or len(maker.output.uses) > 1:
+            if (
+                maker is None
+                or maker in self.members
+                or maker.op not in REORDERING
+                or len(maker.output.uses) > 1
+            ):
                 break
             maker = maker.inputs[0].producer
         return maker in self.members

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
-from onnxfold.ops.traits import BROADCASTING, RESHAPES, UNARY
+from onnxfold.ops.accessors import broadcasts, pad_amounts
+from onnxfold.ops.axes import data_inputs
+from onnxfold.ops.traits import BROADCASTING, ELEMENTWISE, RESHAPES
+from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import MOVE
@@ -15,18 +18,14 @@ from onnxfold.passes.layout.neighbours import (
     MAX_READERS,
     MOVABLE,
     holds_sizes,
-    is_single,
     readers_among,
-    sole_producer_beside,
     would_broadcast_slowly,
 )
 from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.regions import Change
 from onnxfold.passes.layout.routes import Hop
-from onnxfold.passes.layout.spelling import extra_ones
+from onnxfold.passes.layout.spelling import extra_ones, reshaped_constant
 from onnxfold.rewrite import Builder, Outcome
-
-_ELEMENTWISE = UNARY | BROADCASTING
 
 
 class _View(Change):
@@ -45,12 +44,12 @@ class _View(Change):
         return Hop(self._new, self._old)
 
     def carried(self, node: Node) -> Sequence[int] | None:
-        if node.op not in _ELEMENTWISE or node.output.shape != self._old or node.output.dtype not in MOVABLE:
+        if node.op not in ELEMENTWISE or node.output.shape != self._old or node.output.dtype not in MOVABLE:
             return None
         if would_broadcast_slowly(node, self._new, self.build):
             return None
         carried = []
-        for index, value in enumerate(node.inputs[:1] if node.op in UNARY else node.inputs):
+        for index, value in enumerate(data_inputs(node)):
             if is_single(value) and (value.rank or 0) <= len(self._new) and value.shape != self._old:
                 continue
             if value.const is None:
@@ -98,22 +97,16 @@ def _numbers(sizes: Sequence[Dim]) -> list[int] | None:
     return numbers if len(numbers) == len(sizes) else None
 
 
-def reshaped_constant(value: Value, shape: Sequence[int], build: Builder) -> Value:
-    if value.shape == tuple(shape):
-        return value
-    return build.derive(lambda array: array.reshape(shape), value, shape=shape)
-
-
 @MOVE.rule(*sorted(RESHAPES), exact=True)
 def move_reshapes(node: Node, build: Builder) -> Outcome:
     """Elementwise operators work on another shape where that lets the Reshapes around them merge."""
     before, after = node.inputs[0].shape, node.output.shape
     if before is None or after is None or before == after or holds_sizes(node.output):
         return None
-    readers = readers_among(node.output, _ELEMENTWISE)
+    readers = readers_among(node.output, ELEMENTWISE)
     if readers and (moved := convert_region(readers, _View(after, before, build), build)):
         return moved
-    maker = node.inputs[0].made_by(*_ELEMENTWISE)
+    maker = node.inputs[0].made_by(*ELEMENTWISE)
     return None if maker is None else convert_region([maker], _View(before, after, build), build)
 
 
@@ -128,12 +121,7 @@ def drop_leading_ones(node: Node, build: Builder) -> Outcome:
         return None
     readers = padded.users
     for reader in readers:
-        if (
-            reader.op not in BROADCASTING
-            or reader.frozen
-            or reader.operator.opset < 8
-            or is_quantized(reader)
-        ):
+        if reader.op not in BROADCASTING or reader.frozen or not broadcasts(reader) or is_quantized(reader):
             return None
         if not any(value is not padded and (value.rank or 0) >= len(padded.shape) for value in reader.inputs):
             return None
@@ -151,10 +139,10 @@ def drop_leading_ones(node: Node, build: Builder) -> Outcome:
 @MOVE.rule("Unsqueeze", "Reshape", exact=True)
 def unsqueeze_before_pad(node: Node, build: Builder) -> Outcome:
     """Axes of size 1 are added before a Pad, where they meet another Reshape or let the Pad reach a Conv."""
-    pad = sole_producer_beside(node.inputs[0], node, "Pad")
-    if pad is None or pad.input(3) is not None or pad.output.shape is None or node.output.shape is None:
+    pad = node.inputs[0].sole_producer("Pad")
+    if pad is None or pad.output.shape is None or node.output.shape is None:
         return None
-    added, pads, x = extra_ones(node.output.shape, pad.output.shape), pad.ints("pads", 1), pad.inputs[0]
+    added, pads, x = extra_ones(node.output.shape, pad.output.shape), pad_amounts(pad), pad.inputs[0]
     if not added or pads is None or len(pads) != 2 * len(pad.output.shape) or is_quantized(pad):
         return None
     reaches_conv = pad.attr("mode") == "constant" and node.output.sole_user("Conv") is not None
@@ -164,7 +152,4 @@ def unsqueeze_before_pad(node: Node, build: Builder) -> Outcome:
     for axis in added:
         before.insert(axis, 0)
         after.insert(axis, 0)
-    spread = build.unsqueeze(x, added)
-    if pad.version < 11:
-        return build.like(pad, spread, pads=before + after)
-    return build.like(pad, spread, before + after, *pad.inputs[2:])
+    return build.pad(build.unsqueeze(x, added), before + after, like=pad)

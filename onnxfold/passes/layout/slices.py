@@ -10,10 +10,11 @@ from onnxfold.infer.shapes_indexing import Cut, cut_span, reaches_the_end
 from onnxfold.ir import Dim, Node, Value
 from onnxfold.ir.dim import MAX_SIZE
 from onnxfold.ir.dim_bounds import at_least
+from onnxfold.ops.accessors import axis_of
 from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.layout.definitions import MERGE, SPLITS
-from onnxfold.passes.layout.neighbours import axis_of, holds_sizes, sole_producer_beside
+from onnxfold.passes.layout.neighbours import holds_sizes
 from onnxfold.passes.layout.pieces import (
     Piece,
     cuts_of,
@@ -50,7 +51,7 @@ def _constant_ranges(node: Node) -> dict[int, _Range] | None:
 @MERGE.rule("Slice", keeps_bits=True)
 def merge_slices(node: Node, build: Builder) -> Outcome:
     """A Slice of a Slice becomes one."""
-    first = sole_producer_beside(node.inputs[0], node, "Slice")
+    first = node.inputs[0].sole_producer("Slice")
     if first is None or holds_sizes(node.output):
         return None
     ranges, following = _constant_ranges(first), _constant_ranges(node)
@@ -146,7 +147,7 @@ def _element(gather: Node, piece: Piece, build: Builder) -> Value | None:
 @MERGE.rule("Gather", keeps_bits=True)
 def merge_gathers(node: Node, build: Builder) -> Outcome:
     """A Gather of a Gather along one axis, both of constant indices, becomes one."""
-    first = sole_producer_beside(node.inputs[0], node, "Gather")
+    first = node.inputs[0].sole_producer("Gather")
     if first is None or first.inputs[1].rank != 1 or holds_sizes(node.output):
         return None
     table, picks, axis = first.inputs[1].ints, node.inputs[1].ints, axis_of(node)
@@ -161,7 +162,7 @@ def merge_gathers(node: Node, build: Builder) -> Outcome:
 @SPLITS.rule(*sorted(RESHAPES), keeps_bits=True)
 def fold_reshape_into_gather(node: Node, build: Builder) -> Outcome:
     """A change of shape that touches only the axis just cut or gathered goes into a Gather's indices."""
-    cut = sole_producer_beside(node.inputs[0], node, "Gather", "Slice")
+    cut = node.inputs[0].sole_producer("Gather", "Slice")
     wanted = node.output.shape
     if cut is None or wanted is None or holds_sizes(node.output) or (source := cut.inputs[0].shape) is None:
         return None

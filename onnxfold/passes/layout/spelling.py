@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -104,3 +104,18 @@ def _target_suits(reshape: Node, source: Shape | None) -> bool:
         if copies[0] != copies[1] and not all(zero_implies_zero(size, copy) for copy in copies):
             return False
     return True
+
+
+def spelt_alike(reduction: Node, axes: list[int], build: Builder) -> list[int]:
+    """Write the last axis as -1, by which runtimes recognise a spelt-out norm, where that adds no risk."""
+    is_last = [axis + 1 for axis in axes] == [reduction.inputs[0].rank]
+    was_negative = min(reduction.ints("axes", 1) or [0]) < 0
+    return (
+        [-1] if is_last and (was_negative or not build.target.has_quirk("reduce-empty-from-back")) else axes
+    )
+
+
+def reshaped_constant(value: Value, shape: Sequence[int], build: Builder) -> Value:
+    if value.shape == tuple(shape):
+        return value
+    return build.derive(lambda array: array.reshape(shape), value, shape=shape)

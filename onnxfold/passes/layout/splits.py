@@ -6,14 +6,15 @@ from collections.abc import Mapping
 
 from onnxfold.infer.shapes_indexing import Cut, cut_span
 from onnxfold.ir import Dim, Node, Shape, Value
+from onnxfold.ops.accessors import axis_of
 from onnxfold.ops.traits import BROADCASTING, RESHAPES, UNARY
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.layout.concats import joining_axis
 from onnxfold.passes.layout.definitions import MERGE, SPLITS
-from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, same_work, siblings
+from onnxfold.passes.layout.neighbours import MOVABLE, holds_sizes, same_work, siblings
 from onnxfold.passes.layout.pieces import (
     cuts_of,
     drops_axis,
+    joining_axis,
     piece_of,
     pieces_of_split,
     stage_piece,

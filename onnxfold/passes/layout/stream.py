@@ -9,23 +9,26 @@ from collections.abc import Container, Iterable, Sequence
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import Poly, product
-from onnxfold.ops.traits import BROADCASTING, REDUCTIONS, RESHAPES, UNARY
+from onnxfold.ops.axes import ALONG_AXES, acted_axes
+from onnxfold.ops.traits import (
+    ARG_REDUCTIONS,
+    BROADCASTING,
+    ELEMENTWISE,
+    LAYER_NORMS,
+    REDUCTIONS,
+    RESHAPES,
+)
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import STREAM
-from onnxfold.passes.layout.neighbours import MOVABLE, axis_of, holds_sizes, readers_among
-from onnxfold.passes.layout.pieces import cuts_of
-from onnxfold.passes.layout.reductions import reduced_axes, spelt_alike, with_axes
+from onnxfold.passes.layout.neighbours import MOVABLE, holds_sizes, readers_among
 from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.regions import Change
-from onnxfold.passes.layout.reshapes import reshaped_constant
 from onnxfold.passes.layout.routes import Hop
-from onnxfold.passes.layout.spelling import Route, Step, computed_target
+from onnxfold.passes.layout.spelling import Route, Step, computed_target, reshaped_constant, spelt_alike
 from onnxfold.passes.shapes.recipes import stage_dims
 from onnxfold.rewrite import Builder, Outcome
 
-_NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
-_ALONG_ROWS = _NORMS | {"Concat", "LogSoftmax", "LpNormalization", "Softmax", "Split"}
-_ROW_WISE = UNARY | BROADCASTING | REDUCTIONS | _ALONG_ROWS | {"MatMul", "Slice"}
+_ROW_WISE = ELEMENTWISE | ALONG_AXES | {"MatMul"}
 
 
 class _Rows(Change):
@@ -37,7 +40,6 @@ class _Rows(Change):
         super().__init__("rows", build)
         self._batch = batch
         self._rows = product(batch)
-        self._build = build
         self._computed: dict[Step, Shape] = {}
         self._computed_routes: dict[tuple[Shape, Shape], Route | None] = {}
         self._first: Node | None = None  # The earliest node staged so far, and a tensor that it reads.
@@ -64,7 +66,7 @@ class _Rows(Change):
         count = len(self._batch)
         if wanted[:count] != self._batch or any(isinstance(size, Poly) for size in wanted[count:]):
             return None
-        if (spelt := computed_target(source, wanted, self._build.opset)) is None:
+        if (spelt := computed_target(source, wanted, self.build.opset)) is None:
             return None
 
         def reshape(x: Value, build: Builder) -> Value:
@@ -76,14 +78,14 @@ class _Rows(Change):
     def overhead(self, steps: Iterable[Step]) -> int:
         """Each new target takes a Concat, and the first a Shape too."""
         shapes = {self._computed[step] for step in steps if step in self._computed}
-        root = self._build.root
+        root = self.build.root
         if root.op == "Reshape" and root.inputs[1].const is None and root.output.rank != 2:
             return len(shapes - {root.output.shape})
         return len(shapes) + 1 if shapes else 0
 
     def _measure(self, dims: Shape) -> Value:
         """Stage a list that starts with the batch axes, from what exists before the region."""
-        build, first, sample = self._build, self._first, self._sample
+        build, first, sample = self.build, self._first, self._sample
         assert first is not None and sample is not None
         if dims not in self._targets:
             target = stage_dims(build, dims, first)
@@ -107,7 +109,7 @@ class _Rows(Change):
             carried = [i for i, v in enumerate(node.inputs) if v.const is None and self._is_stream(v)]
             others = [value for index, value in enumerate(node.inputs) if index not in carried]
             if op == "Concat":
-                return carried if not others and axis_of(node) == last else None
+                return carried if not others and acted_axes(node) == [last] else None
             return carried if carried and all(map(_is_one_row, others)) else None
         if (
             node.inputs[0].const is not None
@@ -115,35 +117,26 @@ class _Rows(Change):
             or holds_sizes(node.output)
         ):
             return None
-        if op == "MatMul":
-            fits = node.inputs[1].rank == 2
-        elif op == "Slice":
-            fits = node.version >= 10 and node.input(3) is not None and node.inputs[3].shape == (1,)
-            fits = fits and [cut.axis for cut in cuts_of(node) or ()] == [last]
-        elif op in REDUCTIONS:
-            fits = reduced_axes(node) == [last]
-        else:
-            fits = op in UNARY or axis_of(node) == last
-        return [0] if fits and (op not in _NORMS or all(map(_is_one_row, node.inputs[1:]))) else None
+        fits = node.inputs[1].rank == 2 if op == "MatMul" else acted_axes(node) in ([], [last])
+        return [0] if fits and (op not in LAYER_NORMS or all(map(_is_one_row, node.inputs[1:]))) else None
 
     def rebuild(self, node: Node, inputs: list[Value], build: Builder) -> list[Value]:
         if self._first is None:
             self._first, self._sample = node, node.inputs[(self.carried(node) or [0])[0]]
-        op, axis = node.op, -1 if build.opset >= 11 else 1
-        if op in REDUCTIONS:
-            axes = [min(last, 1) for last in spelt_alike(node, [len(self._batch)], build)]
-            return [with_axes(node, inputs[0], axes, build)]
-        if op == "Slice":
-            return [build.like(node, *inputs[:3], build.const([1], inputs[3].dtype), *inputs[4:])]
         for index, value in enumerate(inputs):
             if value.const is not None and len(value.const.shape) > 2:
                 inputs[index] = reshaped_constant(value, value.const.shape[-1:], build)
-        if op == "MatMul":
+        if node.op == "MatMul":
             self._products[node] = inputs
-        elif op == "Add" and (layer := _layer_before(node, build)) and layer in self._products:
+        elif node.op == "Add" and (layer := _layer_before(node, build)) and layer in self._products:
             addend = inputs[1 - node.inputs.index(layer.output)]
             return [build.op("Gemm", *self._products[layer], addend)]
-        return build.like_all(node, *inputs, **({"axis": axis} if op in _ALONG_ROWS else {}))
+        return build.along(node, inputs, [self._last_axis(node)] if node.op in ALONG_AXES else [])
+
+    def _last_axis(self, node: Node) -> int:
+        if node.op in REDUCTIONS or node.op in ARG_REDUCTIONS:
+            return min(*spelt_alike(node, [len(self._batch)], self.build), 1)
+        return -1 if self.build.opset >= 11 and node.op != "Slice" else 1
 
     def saving(self, node: Node, members: Container[Node]) -> int:
         add = node if node.op == "Add" else node.output.sole_user("Add") if node.op == "MatMul" else None

@@ -8,7 +8,7 @@ from onnxfold.ops.accessors import permutation
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import MOVE
-from onnxfold.passes.layout.neighbours import readers_among, sole_producer_beside
+from onnxfold.passes.layout.neighbours import readers_among
 from onnxfold.passes.layout.permuting import PERMUTABLE, Permutation
 from onnxfold.passes.layout.region_search import convert_region
 from onnxfold.passes.layout.routes import inverse
@@ -62,7 +62,7 @@ def fold_transpose_into_gemm(node: Node, build: Builder) -> Outcome:
 @MOVE.rule("Transpose", exact=True)
 def fold_transpose_of_gemm(node: Node, build: Builder) -> Outcome:
     """The Transpose of a product of matrices is the product of their Transposes, in the other order."""
-    product = sole_producer_beside(node.inputs[0], node, "Gemm", "MatMul")
+    product = node.inputs[0].sole_producer("Gemm", "MatMul")
     if product is None or permutation(node) != [1, 0] or not _is_matrix_product(product, build):
         return None
     (left, right), addend = product.inputs[:2], product.input(2)
@@ -93,7 +93,7 @@ def fold_transpose_into_einsum(node: Node, build: Builder) -> Outcome:
         return None
     inputs, replaced = list(node.inputs), node.output
     for index, value in enumerate(node.inputs):
-        transpose = sole_producer_beside(value, node, "Transpose")
+        transpose = value.sole_producer("Transpose")
         if transpose is not None and (perm := permutation(transpose)) and len(perm) == len(terms[index]):
             terms[index] = "".join(terms[index][axis] for axis in inverse(perm))
             inputs[index] = transpose.inputs[0]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ops.accessors import is_padded
 from onnxfold.ops.traits import LAYER_NORMS
 from onnxfold.passes.common.affine import Affine, absorb_output_affine, scaled_weight
 from onnxfold.passes.common.weights import can_rewrite, fits, largest_offset, loses_digits, rounds
-from onnxfold.passes.scales.commuting import is_padded
 from onnxfold.passes.scales.scaling import (
     ZERO,
     along,

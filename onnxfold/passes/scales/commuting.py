@@ -9,7 +9,7 @@ import numpy as np
 from onnxfold.ir import Array, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
-from onnxfold.ops.accessors import permutation
+from onnxfold.ops.accessors import is_padded, permutation
 from onnxfold.ops.axes import acted_axes
 from onnxfold.ops.traits import COPYING, EXTREMES, MEANS, RESHAPES
 from onnxfold.passes.common.affine import Affine
@@ -58,14 +58,6 @@ def _commutes(node: Node, affine: Affine) -> bool:
     if op in ("Resize", "Upsample"):
         return bool(node.attr("coordinate_transformation_mode") != "tf_crop_and_resize")
     return op == "GlobalAveragePool" or not shifts(affine)
-
-
-def is_padded(node: Node) -> bool:
-    """Tell whether a Conv or a pool may read beyond its input's edge."""
-    if node.attr("auto_pad") in ("NOTSET", "VALID"):
-        return any(node.attr("pads", ())) or bool(node.attr("ceil_mode"))
-    window = node.attr("kernel_shape") or (node.inputs[1].shape or (0, 0, 0))[2:]
-    return any(size != 1 for size in window)
 
 
 def _regrouped(affine: Affine, source: Shape, target: Shape) -> Affine | None:
