@@ -25,8 +25,8 @@ def _strict_pool() -> descriptor_pool.DescriptorPool:
 
 
 @cache
-def _strict_class(kind: type[Message]) -> type[Message]:
-    return message_factory.GetMessageClass(_strict_pool().FindMessageTypeByName(kind.DESCRIPTOR.full_name))
+def _strict_class(name: str) -> type[Message]:
+    return message_factory.GetMessageClass(_strict_pool().FindMessageTypeByName(name))
 
 
 def is_utf8(path: str) -> bool:
@@ -37,7 +37,7 @@ def is_utf8(path: str) -> bool:
 def is_all_utf8(serialized: bytes, kind: type[Message]) -> bool:
     """Tell whether a message parses, with every string in it valid."""
     try:
-        _strict_class(kind).FromString(serialized)
+        _strict_class(kind.DESCRIPTOR.full_name).FromString(serialized)
     except (DecodeError, UnicodeDecodeError):
         return False
     return True
@@ -54,8 +54,10 @@ def check_names(message: Message) -> None:
                     f"the name {ascii(item[:80])[1:]} is not UTF-8, which ONNX requires. "
                     "The file is damaged, or its exporter must be run with UTF-8 names."
                 )
-            has_weights = isinstance(item, GraphProto | TensorProto)  # Serializing would copy them.
-            if has_weights or not (
-                isinstance(item, str) or is_all_utf8(item.SerializeToString(), type(item))
-            ):
+            if isinstance(item, Message) and not _is_plainly_valid(item):
                 check_names(item)
+
+
+def _is_plainly_valid(message: Message) -> bool:
+    has_weights = isinstance(message, GraphProto | TensorProto)  # Serializing would copy them.
+    return not has_weights and is_all_utf8(message.SerializeToString(), type(message))
