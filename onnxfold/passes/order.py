@@ -33,12 +33,11 @@ PASS_ORDER = (
 RULE_ORDER = {
     "simplify-arithmetic": (
         "remove-neutral-operand", "drop-neutral-operands", "cancel-negation", "absorb-negated-term",
-        "cancel-negated-factors", "remove-needless-abs", "remove-needless-rounding",
-        "merge-integer-constants", "remove-idle-clip", "merge-clips", "merge-reductions",
+        "remove-idle-clip", "merge-clips", "merge-reductions",
     ),
     "merge-layout": (
         "merge-transposes", "merge-reshapes", "collapse-layout-chain", "flatten-concats", "rejoin-pieces",
-        "merge-slices", "cut-from-concat-operand", "merge-gathers", "merge-splits",
+        "merge-slices", "cut-from-concat-operand", "merge-splits",
     ),
     "resolve-sequences": (
         "construct-edited-sequence", "read-constructed-sequence", "split-into-tensors", "read-unbound-tensor",

@@ -194,19 +194,7 @@ def mask_logic(make: Maker, x: Tensor) -> Tensor:
     tests = [make.value(make.pick(["Less", "Greater", "Equal"]), *operands) for _ in range(2)]
     tests = [make.value("Not", test) if make.chance(0.4) else test for test in tests]
     truth = make.value(make.pick(["And", "Or", "Or", "Xor"]), *tests)
-    if make.chance(0.3):
-        return make.op("Where", truth, make.op("Where", truth, x, operand(make, x)), make.op("Neg", x))
     return constant_arithmetic(make, make.op("Cast", truth, to=TensorProto.FLOAT, shape=x.shape))
-
-
-@motif()
-def integer_arithmetic(make: Maker, x: Tensor) -> Tensor:
-    name = make.value("Cast", make.op("Mul", make.op("Sign", x), make.const(29)), to=TensorProto.INT32)
-    for _ in range(make.pick([2, 3])):
-        number = make.const(make.pick([-3, 2, 5]), np.int32)
-        name = make.value(make.pick(["Add", "Sub", "Mul", "Div"]), name, number)
-    y = make.op("Cast", name, to=TensorProto.FLOAT, shape=x.shape)
-    return make.op("Mul", make.op(make.pick(["Floor", "Identity"]), y), make.const(0.01))
 
 
 @motif()

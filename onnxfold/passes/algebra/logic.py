@@ -61,18 +61,6 @@ def remove_constant_truth(node: Node, build: Builder) -> Outcome:
     return None
 
 
-@LOGIC.rule(*LOGICAL, exact=True)
-def merge_negated_operands(node: Node, build: Builder) -> Outcome:
-    """`not a and not b` is `not (a or b)`, and so for Or; Xor drops both Nots."""
-    left, right = (value.sole_producer("Not") for value in node.inputs)
-    if left is None or right is None:
-        return None
-    operands = left.inputs[0], right.inputs[0]
-    if node.op == "Xor":
-        return build.like(node, *operands)
-    return build.op("Not", build.op("Or" if node.op == "And" else "And", *operands))
-
-
 @LOGIC.rule("Or", exact=True)
 def merge_less_or_equal(node: Node, build: Builder) -> Outcome:
     """`a < b or a == b` is `a <= b`, and so for Greater."""
@@ -101,19 +89,6 @@ def resolve_where(node: Node, build: Builder) -> Outcome:
         return None
     chosen = yes if truth else no
     return chosen if _decides_shape(chosen, node) else None
-
-
-@LOGIC.rule("Where", exact=True)
-def merge_nested_where(node: Node, build: Builder) -> Outcome:
-    """A Where inside a branch of one with the same condition has its choice made already."""
-    for side in (1, 2):
-        inner = node.inputs[side].made_by("Where")
-        if inner is not None and inner.inputs[0] is node.inputs[0]:
-            operands = list(node.inputs)
-            operands[side] = inner.inputs[side]
-            if any(keeps_shape(inner.inputs[3 - side], value) for value in operands):
-                return build.like(node, *operands)
-    return None
 
 
 def _decides_shape(operand: Value, node: Node) -> bool:

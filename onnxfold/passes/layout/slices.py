@@ -144,21 +144,6 @@ def _element(gather: Node, piece: Piece, build: Builder) -> Value | None:
     )
 
 
-@MERGE.rule("Gather", keeps_bits=True)
-def merge_gathers(node: Node, build: Builder) -> Outcome:
-    """A Gather of a Gather along one axis, both of constant indices, becomes one."""
-    first = node.inputs[0].sole_producer("Gather")
-    if first is None or first.inputs[1].rank != 1 or holds_sizes(node.output):
-        return None
-    table, picks, axis = first.inputs[1].ints, node.inputs[1].ints, axis_of(node)
-    if table is None or picks is None or axis is None or axis != axis_of(first):
-        return None
-    if not all(-len(table) <= pick < len(table) for pick in picks):
-        return None
-    indices = np.array([table[pick] for pick in picks], np.int64).reshape(node.inputs[1].static_shape or ())
-    return build.like(first, first.inputs[0], indices)
-
-
 @SPLITS.rule(*sorted(RESHAPES), keeps_bits=True)
 def fold_reshape_into_gather(node: Node, build: Builder) -> Outcome:
     """A change of shape that touches only the axis just cut or gathered goes into a Gather's indices."""

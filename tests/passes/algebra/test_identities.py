@@ -22,10 +22,6 @@ CONSTANTS = "<float zero = {0}, float one = {1}, float two = {2}, float six = {6
         ("a = Neg(u) t = Add(a, x)", "Sub"),
         ("a = Neg(u) t = Sub(x, a)", "Add"),
         ("a = Neg(u) t = Sub(a, x)", "Neg Sub"),
-        ("a = Neg(u) b = Neg(x) t = Div(a, b)", "Div"),
-        ("a = Neg(x) b = Abs(a) t = Abs(b)", "Abs"),
-        ("a = Relu(x) t = Abs(a)", "Relu"),
-        ("a = Floor(x) t = Round(a)", "Floor"),
         ("a = Relu(x) t = Relu(a)", "Relu"),
         ("a = Relu(x) t = Min(a, six)", "Clip"),
         ("a = Max(one, x) t = Min(a, six)", "Clip"),
@@ -90,26 +86,6 @@ def test_double_clip_needs_its_kernel(opset, expected):
 
 def test_clip_bounds_as_attributes():
     becomes("Clip", "(float[N] x) => (float[N] y) { a = Relu(x) y = Clip<max=1.5>(a) }", opset=9)
-
-
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("t = Add(x, a) y = Sub(t, b)", "Add"),
-        ("t = Sub(x, a) y = Sub(t, b)", "Sub"),
-        ("t = Sub(a, x) y = Add(t, b)", None),
-        ("t = Mul(a, x) y = Mul(t, minus)", "Mul"),
-        ("t = Div(x, a) y = Div(t, b)", "Div"),
-        ("t = Div(x, a) y = Div(t, minus)", None),
-        ("t = Div(x, a) y = Mul(t, a)", None),
-        ("t = Mul(x, a) y = Div(t, a)", None),
-        ("t = Div(x, big) y = Div(t, big)", None),
-    ],
-)
-def test_integers(body, expected):
-    constants = "<int32 a = {3}, int32 b = {5}, int32 minus = {-2}, int32 big = {65536}>"
-    feed = {"x": np.array([-31, -1, 0, 14, 15, 2**31 - 1, -(2**31)], np.int32)}
-    becomes(expected, f"(int32[N] x) => (int32[N] y) {constants} {{ {body} }}", feeds=[feed])
 
 
 @pytest.mark.parametrize(

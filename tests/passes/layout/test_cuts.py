@@ -14,7 +14,6 @@ def graph(body, source="N,6,16", rank=3):
     ("body", "rank", "ops"),
     [
         ("a = Slice(x, {1}, {5}, {1}) b = Slice(a, {2}, {9}, {2})", 3, "Slice"),
-        ("a = Gather<axis=1>(x, {4,0,2}) b = Gather<axis=-2>(a, #-1)", 2, "Gather"),
         ("a = Slice(x, {2}, {3}, {1}) b = Squeeze(a, {1})", 2, "Gather"),
         ("a = Gather<axis=1>(x, #2) b = Unsqueeze(a, {1})", 3, "Gather"),
         ("p, q = Split<axis=1>(x, {2,4}) b = Concat<axis=-2>(p, q)", 3, ""),
