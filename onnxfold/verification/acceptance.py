@@ -17,4 +17,5 @@ class Acceptance(NamedTuple):
 
 EQUAL = Acceptance("equal")
 FLOAT16 = Acceptance("float16", 2.0**-10, "norm", slack=2, accumulation=2.5, extremes=False)
+QUANTIZED = Acceptance("quantized", extremes=False)  # Scales fit the range of ordinary data.
 BFLOAT16 = FLOAT16._replace(name="bfloat16", rounding=2.0**-7)

@@ -24,7 +24,9 @@ from onnxfold.verification.inputs.search import Case, MisfitError, Search
 from onnxfold.verification.inputs.signature import Signature
 from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.probes import taps
-from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession, branches_taken, read_proto
+from onnxfold.verification.probes.cost import CostModel
+from onnxfold.verification.probes.flow import rounding_of
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession, read_proto
 from onnxfold.verification.probes.protos import all_graphs, copy_of
 from onnxfold.verification.probes.randomness import seed_like
 from onnxfold.verification.probes.ranges import ranges_on
@@ -60,10 +62,8 @@ class Reference:
         tensors = [a.t for node in nodes if node.op_type == "Constant" for a in node.attribute]
         weights = sum(math.prod(t.dims) for t in tensors + [t for graph in graphs for t in graph.initializer])
         self.has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
-        self._is_light = weights <= _LIGHT_WEIGHTS and len(nodes) <= _LIGHT_NODES / (
-            10 if self.has_loops else 1
-        )
         self._has_few_weights = weights <= _LIGHT_WEIGHTS
+        self._is_light = self._has_few_weights and len(nodes) * (10 if self.has_loops else 1) <= _LIGHT_NODES
         self._prepare()
 
     @cached_property
@@ -134,7 +134,7 @@ class Reference:
         edges: list[EdgeCase] = []
         if search is not None and not setup.cautious and not self.stubs.operators:
             self._run_limit = self.edge_seconds
-            finder = EdgeSearch(search, self.source.flow, self._attempt_edge)
+            finder = EdgeSearch(search, self.source, self._attempt_edge)
             edges += finder.sizes(
                 # This kernel divides by zero on an empty batch, which would cost the worker.
                 empty=all(node.op_type != "GroupQueryAttention" for node in self.nodes),
@@ -142,8 +142,7 @@ class Reference:
                 broadcasts=not setup.foreign,  # Another tool may take dims of one name to broadcast alike.
                 long=setup.acceptance.extremes,
             )
-            # A given tolerance, like half precision, is chosen for data of ordinary size.
-            if setup.acceptance.extremes and setup.options.rtol is None and setup.options.atol is None:
+            if setup.acceptance.extremes:
                 edges += finder.values(always_whole=bool(setup.edits.inputs))
             edges = [edge for edge in edges if edge.kind not in setup.lost]
             self._run_limit = None
@@ -167,16 +166,18 @@ class Reference:
 
     def run(self, feed: Values) -> Case:
         """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
-        counts = self._counter.counts
-        names = list(dict.fromkeys([*self.outputs, *self.setup.edits.inputs, *filter(None, [counts])]))
+        names = list(dict.fromkeys([*self.outputs, *self.setup.edits.inputs, *self._counter.outputs]))
         start = time.process_time()
         self._runs += 1
         self._session = self._session or self.source.counting_session()[0]
         values = self._session.run(feed, names, self._run_limit or self.run_seconds)
+        seconds = time.process_time() - start
         self._check_fit(values)
-        taken = branches_taken(self._counter, values[counts] if counts else ())
+        counts = self._counter.read(values)
+        self._costs = self._costs or CostModel(self.source.ir.graph, feed)
+        cost, taken = self._costs.seconds(feed, values, counts), frozenset(filter(counts.get, counts))
         feed = feed | {name: values[name] for name in self.setup.edits.inputs}
-        return Case(feed, {name: values[name] for name in self.outputs}, taken, time.process_time() - start)
+        return Case(feed, {name: values[name] for name in self.outputs}, taken, cost, seconds)
 
     def _check_fit(self, values: Values) -> None:
         edits = self.setup.edits
@@ -254,6 +255,7 @@ class Reference:
     def _find_cases(self) -> None:
         options, edits = self.setup.options, self.setup.edits
         self._runs = 0
+        self._costs: CostModel | None = None
         self.overriding: Case | None = None
         self.overridden: set[str] = set()
         if self._given and not self.stubs.operators:
@@ -269,7 +271,9 @@ class Reference:
         self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
         search.find_basics()
         search.find_branches([] if self.setup.cautious else self.branches)
-        search.find_extremes(wide_values=self.setup.acceptance.extremes)
+        # Large values may overflow float16 unseen, which only the comparison of edge cases allows for.
+        has_float16 = search.is_light and rounding_of(dtypes.FLOAT16) in self.source.flow.rounding.values()
+        search.find_extremes(wide_values=self.setup.acceptance.extremes and not has_float16)
         self.cases = list(search.cases)
         self._add_overriding_case()
         if self.source.random_nodes and self._runs != len(self.cases):

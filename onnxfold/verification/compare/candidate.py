@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onnx import ModelProto
 
 from onnxfold.io import load_model
 from onnxfold.runtimes import RunError, RunTimeoutError, TooNewError, Values
-from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, Acceptance
+from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, QUANTIZED, Acceptance
 from onnxfold.verification.compare import coverage, default_session, long_sums
 from onnxfold.verification.compare.edges import EdgeComparison, Fault
 from onnxfold.verification.compare.interface import interface_faults
+from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose
 from onnxfold.verification.diagnose.pairing import Pairing
 from onnxfold.verification.inputs import tables
@@ -81,42 +83,41 @@ class Comparison:
         if objection := self._objection(candidate, suspects):
             return objection
         self._announce(IfLost())
-        fault = self._edge_fault(candidate, session, bool(suspects))
+        pair = ModelPair(reference.source, candidate, self._outputs, reference.cases[0].feed)
+        fault = self._edge_fault(pair, session, bool(suspects))
         del session
-        fault = fault or self._default_session_fault(candidate, bool(suspects))
+        fault = fault or self._default_session_fault(pair, bool(suspects))
         if fault:
             return self._concluded("mismatch", fault.reason, fault.tensor)
         return self._agreement(bool(suspects))
 
-    def _edge_fault(self, candidate: ModelUnderTest, session: ProbeSession, is_chaotic: bool) -> Fault | None:
+    def _edge_fault(self, pair: ModelPair, session: ProbeSession, is_chaotic: bool) -> Fault | None:
         reference, tolerances = self._reference, self._tolerances
-        edges = EdgeComparison(reference, candidate, self._outputs, tolerances, self._label)
+        edges = EdgeComparison(reference, pair, tolerances, self._label)
         fault = edges.first_fault(session, is_chaotic)
         self._edges = edges.ran
         self._extras += [f"edge cases: {', '.join(edges.covered)}"] if edges.covered else []
         self._gaps_in_cover += edges.not_covered
         self._gaps_in_cover += [f"{kind}, which onnxruntime did not survive" for kind in self._setup.lost]
-        if fault or reference.search is None or not tolerances.acceptance.extremes or tolerances.is_strict:
+        if fault or reference.search is None or not tolerances.acceptance.extremes:
             return fault
         if self._setup.cautious or long_sums.KIND in self._setup.lost:
             return None
         with reference.risking(IfLost(trying=long_sums.KIND)):
-            return long_sums.first_fault(reference.source, candidate, reference.search, tolerances)
+            return long_sums.first_fault(pair, reference.search, replace(tolerances, extreme=True))
 
-    def _default_session_fault(self, candidate: ModelUnderTest, is_chaotic: bool) -> Fault | None:
+    def _default_session_fault(self, pair: ModelPair, is_chaotic: bool) -> Fault | None:
         """A model that is not light runs once for each path, on its cheapest case, and on odd sizes."""
         reference = self._reference
         cases = [("", case) for case in self._cases]
         sized = [(edge.kind, edge.case) for edge in self._edges if edge.case and edge.style is None]
         if reference.search is None or not reference.search.is_light:
             cases += [("", case) for kind, case in sized if kind == LEAST]
-            cases.sort(key=lambda item: -item[1].seconds)
+            cases.sort(key=lambda item: -item[1].cost)
             cases = list({case.taken: (words, case) for words, case in cases}.values())
             sized = [(kind, case) for kind, case in sized if kind in (EMPTY, SPLIT)]
         cases += [(f" and {kind}", case) for kind, case in sized]
-        run = default_session.DefaultSession(
-            reference, candidate, self._outputs, self._tolerances, self._label
-        )
+        run = default_session.DefaultSession(reference, pair, self._tolerances, self._label)
         fault = run.first_fault(cases, is_chaotic, self._setup.lost)
         self._extras += [default_session.KIND] * run.ran
         return fault
@@ -125,11 +126,11 @@ class Comparison:
         """Another tool's policy shows only in the types that it left."""
         if not self._setup.foreign or self._setup.acceptance != EQUAL:
             return self._setup.acceptance
-        ours, theirs = (
-            max(s.flow.rounding.get(n, 0.0) for n in self._outputs)
-            for s in (self._reference.source, candidate)
-        )
-        return next((policy for policy in (FLOAT16, BFLOAT16) if ours < theirs == policy.rounding), EQUAL)
+        flows = (self._reference.source.flow, candidate.flow)
+        ours, theirs = (max(flow.rounding.get(n, 0.0) for n in self._outputs) for flow in flows)
+        before, after = (any("Quantize" in (op or "") for op in flow.steps.values()) for flow in flows)
+        narrower = (policy for policy in (FLOAT16, BFLOAT16) if ours < theirs == policy.rounding)
+        return next(narrower, QUANTIZED if after and not before else EQUAL)
 
     def _compare_outputs(self, session: ProbeSession) -> list[Case]:
         """Run the candidate as it is, and return the cases in which outputs differ."""
@@ -171,9 +172,8 @@ class Comparison:
     def _objection(self, candidate: ModelUnderTest, suspects: Sequence[Case]) -> Verdict | None:
         """Return a mismatch in the ordinary runs, or why they cannot be judged."""
         if self._tolerances.acceptance.rounding and (overflow := self._overflow(candidate)):
-            return self._concluded(
-                "mismatch", f"{self._label} loses {overflow[0]!r}: {overflow[1]}", overflow[0]
-            )
+            name, how = overflow
+            return self._concluded("mismatch", f"{self._label} loses {name!r}: {how}", name)
         differing = {id(case) for case in suspects}
         if suspects:
             self._announce(IfLost(verdict=self._concluded("mismatch", self._output_difference())))
@@ -197,9 +197,7 @@ class Comparison:
                 and self._is_repeatable(case)
             ):
                 return self._concluded("mismatch", self._output_difference())
-            if (
-                diagnosis.regions
-            ):  # The model is known to magnify rounding, so a difference alone proves nothing.
+            if diagnosis.regions:  # The model magnifies rounding, so a difference alone proves nothing.
                 self._announce(IfLost())
         if suspects and self._tolerances.is_strict:
             return self._concluded("mismatch", self._output_difference())
@@ -270,10 +268,8 @@ class Comparison:
         if status == "mismatch" and not reference.stubs.are_opaque:
             # A rewrite may rightly change the inputs of a standard operator.
             lacking = ", ".join(reference.stubs.operators)
-            status, reason = (
-                "unverified",
-                f"onnxruntime cannot run {lacking} here, and the graph around it changed",
-            )
+            status = "unverified"
+            reason = f"onnxruntime cannot run {lacking} here, and the graph around it changed"
         covered = list(coverage.covered(reference, self._cases, self._reference.runtime.provider))
         covered += self._extras
         if inner := max((diagnosis.compared for diagnosis in self._diagnoses), default=0):

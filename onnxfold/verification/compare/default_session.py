@@ -7,9 +7,10 @@ from functools import cached_property
 
 from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.compare.edges import Fault
+from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.messages import IfLost
-from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
+from onnxfold.verification.probes.model import ProbeSession
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Tolerances
 
@@ -21,15 +22,8 @@ _GROSS = 100  # Tolerances. The optimizer fuses the two models in different ways
 class DefaultSession:
     """A fault counts only where the source works under these options, so it is loaded only then."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        candidate: ModelUnderTest,
-        outputs: Sequence[str],
-        tolerances: Tolerances,
-        label: str,
-    ) -> None:
-        self._reference, self._candidate, self._outputs = reference, candidate, outputs
+    def __init__(self, reference: Reference, pair: ModelPair, tolerances: Tolerances, label: str) -> None:
+        self._reference, self._candidate, self._outputs = reference, pair.candidate, pair.outputs
         self._tolerances, self._label = tolerances, label
         self.ran = False
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -11,15 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.runtimes import RunError, Values
-from onnxfold.verification.compare.heads import Heads
+from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose, diagnose_extremes
 from onnxfold.verification.diagnose.pairing import Pairing, Trace
-from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, EdgeCase
+from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, EdgeCase, layer_extremes
 from onnxfold.verification.messages import IfLost
 from onnxfold.verification.probes.flow import HEAD_DEPTH
-from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
+from onnxfold.verification.probes.model import ProbeSession
+from onnxfold.verification.probes.ranges import follows_overflow
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Tolerances, is_float
+
+_REGIONS = "rewritten regions"
 
 
 class Fault(NamedTuple):
@@ -30,16 +32,8 @@ class Fault(NamedTuple):
 class EdgeComparison:
     """Only a difference that is shown to be the candidate's is a fault. One left open is not covered."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        candidate: ModelUnderTest,
-        outputs: Sequence[str],
-        tolerances: Tolerances,
-        label: str,
-    ) -> None:
-        self._reference, self._candidate, self._outputs = reference, candidate, outputs
-        self._tolerances, self._label = tolerances, label
+    def __init__(self, reference: Reference, pair: ModelPair, tolerances: Tolerances, label: str) -> None:
+        self._reference, self._pair, self._tolerances, self._label = reference, pair, tolerances, label
         self._is_chaotic = False
         self.ran: list[EdgeCase] = []  # The candidate ran on these as a whole.
         self.covered: dict[str, None] = {}
@@ -55,12 +49,12 @@ class EdgeComparison:
             session.rewind()
         for edge in edges:
             try:
-                fault = self._on_heads(edge) if edge.case is None else self._on_whole(edge, session)
+                fault = self._on_first_layers(edge) if edge.case is None else self._on_whole(edge, session)
             except RunError as error:
                 fault = self._failure(edge, error)
             if fault:
                 return fault._replace(reason=f"on {edge.kind}, {fault.reason}")
-        return None
+        return self._on_rewritten_regions() if any(edge.case is None for edge in edges) else None
 
     def _failure(self, edge: EdgeCase, error: RunError) -> Fault | None:
         # onnxruntime refuses an empty batch, loudly, in any model with Attention.
@@ -71,99 +65,105 @@ class EdgeComparison:
 
     def _on_whole(self, edge: EdgeCase, session: ProbeSession) -> Fault | None:
         assert edge.case is not None
-        reference = self._reference
+        reference, want = self._reference, edge.case.outputs
         with reference.risking(IfLost(blames_candidate=True, trying=edge.kind)):
-            got = session.run(edge.feed, self._outputs, reference.run_seconds)
+            got = session.run(edge.feed, self._pair.outputs, reference.run_seconds)
         self.ran.append(edge)
-        want = edge.case.outputs
-        if fault := _lost_numbers(want, got):
-            return fault
-        if not (differing := self._differing(edge, want, got)):
-            self.covered[edge.kind] = None
-            return None
-        is_light = reference.search is not None and reference.search.is_light
-        if self._is_chaotic and not is_light:
-            return self._on_heads(edge)
-        self._is_chaotic = True
-        return self._diagnosed(edge, reference.source, self._candidate, self._outputs, differing[0])
+        if differing := self._differing(edge, want, got):
+            is_light = reference.search is not None and reference.search.is_light
+            if self._is_chaotic and not is_light and not _lost_numbers(want, got):
+                return self._on_first_layers(edge)
+            self._is_chaotic = True
+        return self._judged(edge, self._pair, edge.kind, differing, _lost_numbers(want, got))
 
-    def _on_heads(self, edge: EdgeCase) -> Fault | None:
-        heads = self._heads
-        if heads is None:
+    def _on_first_layers(self, edge: EdgeCase) -> Fault | None:
+        if self._first_layers is None:
             self.not_covered[f"{edge.kind}, since the models share no early tensor"] = None
             return None
-        source, candidate = heads.sessions
+        return self._on_part(edge, self._first_layers, f"{edge.kind} (first layers)")
+
+    @cached_property
+    def _first_layers(self) -> ModelPair | None:
+        with suppress(RunError):
+            pair = self._pair.first_layers(HEAD_DEPTH, self._tolerances)
+            return pair if pair and pair.sessions else None
+        return None
+
+    def _on_rewritten_regions(self) -> Fault | None:
+        """Of all edge values, only zeros and large ones can come out of a learned layer."""
+        if _REGIONS in self._reference.setup.lost:
+            return None
+        try:
+            with self._reference.risking(IfLost(trying=_REGIONS)):
+                if (pair := self._pair.rewritten_regions(self._tolerances)) is None:
+                    return None
+            for kind, feed in layer_extremes(pair.source, pair.feed, self._pair.feed).items():
+                words = f"{kind} ({_REGIONS})"
+                if fault := self._on_part(EdgeCase(_REGIONS, feed, None, "wide"), pair, words):
+                    return fault._replace(reason=f"on {kind} from a layer, {fault.reason}")
+        except RunError as error:
+            self.not_covered[f"{_REGIONS}, which do not run alone: {error}"] = None
+        return None
+
+    def _on_part(self, edge: EdgeCase, pair: ModelPair, words: str) -> Fault | None:
+        source, candidate = pair.sessions
         try:
             with self._reference.risking(IfLost(trying=edge.kind)):
-                want = source.run(edge.feed, heads.outputs, self._reference.edge_seconds)
+                want = source.run(edge.feed, pair.outputs, self._reference.edge_seconds)
         except RunError:
             return None
         with self._reference.risking(IfLost(blames_candidate=True, trying=edge.kind)):
-            got = candidate.run(edge.feed, heads.outputs, self._reference.run_seconds)
-        if differing := self._differing(edge, want, got):
-            fault = _lost_numbers(want, got)
-            if fault := fault or self._diagnosed(
-                edge, heads.source, heads.candidate, heads.outputs, differing[0]
-            ):
-                return fault
-        self.covered.pop(edge.kind, None)
-        self.covered[f"{edge.kind} (first layers)"] = None
-        return None
+            got = candidate.run(edge.feed, pair.outputs, self._reference.run_seconds)
+        return self._judged(edge, pair, words, self._differing(edge, want, got), _lost_numbers(want, got))
 
-    @cached_property
-    def _heads(self) -> Heads | None:
-        reference = self._reference
-        with suppress(RunError):
-            heads = Heads(
-                reference.source, self._candidate, HEAD_DEPTH, reference.cases[0].feed, self._tolerances
-            )
-            if heads.outputs and heads.sessions:
-                return heads
-        return None
-
-    def _differing(self, edge: EdgeCase, want: Values, got: Values) -> list[str]:
-        tolerances, flow = self._tolerances_for(edge), self._reference.source.flow
-        return [name for name in got if not tolerances.agree(flow, name, want[name], got[name])]
+    def _differing(self, edge: EdgeCase, want: Values, got: Values) -> str | None:
+        tolerances, flow = self._tolerances_for(edge), self._pair.source.flow
+        return next((name for name in got if not tolerances.agree(flow, name, want[name], got[name])), None)
 
     def _tolerances_for(self, edge: EdgeCase) -> Tolerances:
         return replace(self._tolerances, extreme=edge.style is not None or edge.kind == EMPTY)
 
-    def _diagnosed(
-        self,
-        edge: EdgeCase,
-        source: ModelUnderTest,
-        candidate: ModelUnderTest,
-        outputs: Sequence[str],
-        differing: str,
+    def _judged(
+        self, edge: EdgeCase, pair: ModelPair, words: str, differing: str | None, lost: str | None
     ) -> Fault | None:
+        found = Diagnosis("verified")
         try:
             with self._reference.risking(IfLost(trying=edge.kind)):
-                trace = Trace(source, edge.feed, outputs, edge.case is not None and edge.case.is_quick)
-                pairing = Pairing(trace, candidate, outputs, self._tolerances_for(edge))
-                diagnosis = (
-                    diagnose(pairing) if edge.style is None else diagnose_extremes(pairing, edge.is_exact)
-                )
+                if lost:
+                    found = Diagnosis("mismatch", lost, "NaN or Inf in place of numbers")
+                elif differing:
+                    found = self._diagnosed(edge, pair)
+                name = found.tensor
+                if edge.style and name and follows_overflow(pair.source, name, edge.feed, pair.feed):
+                    return None  # The source does not take these values.
         except RunError as error:
             if edge.style is None and not error.exhausted:
-                return Fault(f"the tensor {differing!r} differs", differing)
-            diagnosis = Diagnosis("unverified", differing, "inner tensors could not be read")
-        if diagnosis.status == "mismatch":
-            return Fault(f"the tensor {diagnosis.tensor!r} has {diagnosis.detail}", diagnosis.tensor)
-        if diagnosis.status == "unverified":
-            self.not_covered[
-                f"{edge.kind}: the models differ at {diagnosis.tensor!r}, but {diagnosis.detail}"
-            ] = None
+                found = Diagnosis("mismatch", differing, "other values")
+            elif found.status == "verified":
+                found = Diagnosis("unverified", differing, "inner tensors could not be read")
+        if found.status == "mismatch":
+            return Fault(f"the tensor {found.tensor!r} has {found.detail}", found.tensor)
+        if found.status == "unverified":
+            self.not_covered[f"{words}: the models differ at {found.tensor!r}, but {found.detail}"] = None
         else:
-            self.covered[edge.kind] = None
+            self.covered[words] = None
         return None
 
+    def _diagnosed(self, edge: EdgeCase, pair: ModelPair) -> Diagnosis:
+        trace = Trace(pair.source, edge.feed, pair.outputs, edge.case is not None and edge.case.is_quick)
+        tolerances = self._tolerances_for(edge)
+        if edge.style is None:
+            return diagnose(Pairing(trace, pair.candidate, pair.outputs, tolerances))
+        pairing = Pairing(trace, pair.candidate, pair.outputs, tolerances.automatic)
+        return diagnose_extremes(pairing, edge.is_exact)
 
-def _lost_numbers(want: Values, got: Values) -> Fault | None:
+
+def _lost_numbers(want: Values, got: Values) -> str | None:
     """No conditioning excuses a NaN or an infinity where the source has a number."""
     for name, value in got.items():
         is_alike = is_float(value) and is_float(want[name]) and value.shape == want[name].shape
         if is_alike and not (finite := np.isfinite(value)).all():
             ordinary = np.abs(want[name]) < np.finfo(want[name].dtype).max
             if (ordinary & ~finite).any():
-                return Fault(f"the tensor {name!r} has NaN or Inf in place of numbers", name)
+                return name
     return None

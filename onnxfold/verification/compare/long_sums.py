@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.compare.edges import Fault
-from onnxfold.verification.compare.heads import Heads
+from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.inputs.feeds import FeedSpec
 from onnxfold.verification.inputs.search import Search
 from onnxfold.verification.probes import taps
@@ -21,17 +21,17 @@ _MOST_KEYS = 3
 _MARGIN = 4
 
 
-def first_fault(
-    source: ModelUnderTest, candidate: ModelUnderTest, search: Search, tolerances: Tolerances
-) -> Fault | None:
+def first_fault(pair: ModelPair, search: Search, tolerances: Tolerances) -> Fault | None:
     """Run the part before any learned layer, if the models sum in different ways there."""
-    if source.flow.early_sums == candidate.flow.early_sums:
+    if pair.source.flow.early_sums == pair.candidate.flow.early_sums:
         return None
     signature, base = search.signature, search.base
     keys = [key for key in signature.free if signature.sizes[key].given is None]
     with suppress(RunError):
-        heads = Heads(source, candidate, 0, search.cases[0].feed, tolerances)
-        for key in keys[::-1][:_MOST_KEYS] if heads.outputs else ():
+        heads = pair.first_layers(0, tolerances)
+        if heads is None:
+            return None
+        for key in keys[::-1][:_MOST_KEYS]:
             with suppress(RunError):
                 least = replace(base, sizes=base.sizes | dict.fromkeys(keys, 1))
                 feed = _long_feed(heads.source, search, least, key)
@@ -57,7 +57,7 @@ def _long_feed(head: ModelUnderTest, search: Search, least: FeedSpec, key: str) 
     return feed_at(min(_TERMS, _MOST_ELEMENTS * 64 // (double - short)))
 
 
-def _fault_on(heads: Heads, feed: Values, tolerances: Tolerances) -> Fault | None:
+def _fault_on(heads: ModelPair, feed: Values, tolerances: Tolerances) -> Fault | None:
     """Either model may be the less exact, so the source in float64 decides."""
     flow = heads.source.flow
     want, got = (session.run(feed, heads.outputs) for session in heads.sessions)
@@ -66,7 +66,7 @@ def _fault_on(heads: Heads, feed: Values, tolerances: Tolerances) -> Fault | Non
         return None
     exact = heads.source.session(taps.in_double(heads.source.up_to(names).proto)).run(feed, names)
     for name in names:
-        tolerance, truth = tolerances.of(flow, name), exact[name].astype(want[name].dtype)
+        tolerance, truth = tolerances.automatic.of(flow, name), exact[name].astype(want[name].dtype)
         ours, theirs = tolerance.gap(truth, want[name]), tolerance.gap(truth, got[name])
         if theirs.peak > _MARGIN * (tolerance.limit(truth) + ours.peak):
             return Fault(f"on {KIND}, the tensor {name!r} has {theirs}", name)

@@ -85,10 +85,11 @@ class RegionComparison:
             margin = allowance(pairing.rounding(name)).margin
             tolerance, gap = pairing.limit(name), gaps[name]
             # The mean tells a few flipped roundings from a step that every element takes.
-            most_peak = (min(margin, _FLIP_MARGIN) if name in pairing.after_step else margin) * moved[
-                name
-            ].peak
-            if gap.peak > tolerance + most_peak or gap.mean > tolerance + margin * moved[name].mean:
+            peak_margin = min(margin, _FLIP_MARGIN) if name in pairing.after_step else margin
+            if (
+                gap.peak > tolerance + peak_margin * moved[name].peak
+                or gap.mean > tolerance + margin * moved[name].mean
+            ):
                 faults[name] = gap
             elif gap.mean > _UNSTEADY and not self._may_be_one_flip(name):
                 self.unsteady.append(name)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxfold.runtimes import Values
+import numpy as np
+
+from onnxfold.runtimes import RunError, Values
+from onnxfold.verification.inputs.bounds import bounds_of
 from onnxfold.verification.inputs.feeds import FeedSpec, FloatStyle, takes_edge_values
 from onnxfold.verification.inputs.search import Case, Search
-from onnxfold.verification.probes.flow import HEAD_DEPTH, Flow
+from onnxfold.verification.probes.flow import HEAD_DEPTH
+from onnxfold.verification.probes.model import ModelUnderTest
 
 EMPTY, SPLIT, LEAST, LONG = "an empty batch", "unequal dims of one name", "least sizes", "a long axis"
 _VALUES: dict[FloatStyle, str] = {
@@ -54,8 +58,8 @@ class EdgeCase(NamedTuple):
 class EdgeSearch:
     """`attempt` runs the source on a spec of some kind, and returns None where the source refuses it."""
 
-    def __init__(self, search: Search, flow: Flow, attempt: Attempt) -> None:
-        self._search, self._flow, self._attempt = search, flow, attempt
+    def __init__(self, search: Search, source: ModelUnderTest, attempt: Attempt) -> None:
+        self._search, self._source, self._attempt = search, source, attempt
         self._signature = signature = search.signature
         self._open = [key for key in signature.free if signature.sizes[key].given is None]
         self._small = search.cases[0]  # The cheapest run that has data in it.
@@ -69,9 +73,8 @@ class EdgeSearch:
             yield EdgeCase(LEAST, least.feed, least)
         found = [(EMPTY, self._first(EMPTY, self._empty()))] if empty else []
         if split_names:
-            deadline = time.process_time() + _SPLIT_SECONDS
             for count, spec in enumerate(self._split(broadcasts)):
-                if count < 2 or time.process_time() < deadline:
+                if count < 2 or sum(case.cost for _, case in found if case) < _SPLIT_SECONDS:
                     found.append((SPLIT, self._attempt(SPLIT, spec)))
         if long:
             found += [(LONG, self._long(key)) for key in self._long_keys()]
@@ -90,17 +93,17 @@ class EdgeSearch:
         ]
         if not infos:
             return
-        flow = self._flow
+        flow = self._source.flow
         has_steps = any(flow.depth[name] <= HEAD_DEPTH for name in flow.steps)
         wanted = {
             "signs": has_steps,
             "bounds": any(any(info.bounds) for info in infos),
-            "wide": not search.is_light,  # A light model has had them.
+            "wide": not search.tried_wide,
         }
         # A moved step or a broken tie shows in few rows of a hundred.
         rows = max(math.prod(start.feed[info.name].shape[:-1]) for info in infos)
-        draws = min(_ENOUGH_ROWS // rows, _MOST_DRAWS, int(4 * _QUICK_SECONDS / max(start.seconds, 1e-6)))
-        seconds = start.seconds
+        draws = min(_ENOUGH_ROWS // rows, _MOST_DRAWS, int(4 * _QUICK_SECONDS / max(start.cost, 1e-4)))
+        seconds = start.cost
         for style, kind in _VALUES.items():
             is_repeated = has_steps and style in ("whole", "bounds", "signs")
             for draw in range(max(draws * is_repeated, 1) * wanted.get(style, True)):
@@ -108,7 +111,7 @@ class EdgeSearch:
                 if seconds > _AFFORDABLE_SECONDS and not always_whole:
                     yield EdgeCase(kind, search.maker.make(spec), None, style)
                 elif case := self._attempt(kind, spec):
-                    seconds = case.seconds  # A loop may make many more trips on these values.
+                    seconds = case.cost  # A loop may make many more trips on these values.
                     yield EdgeCase(kind, case.feed, case, style)
 
     def _first(self, kind: str, specs: Iterator[FeedSpec]) -> Case | None:
@@ -147,7 +150,7 @@ class EdgeSearch:
         keys = [key for key in self._open if not (spec.sums and sizes[key].terms)]
         inner = [key for key in keys if sizes[key].kind in ("plain", "spatial")]
         inner.sort(key=self._search.was_mended)
-        return (inner or keys)[: _MOST_KEYS if self._small.seconds < _QUICK_SECONDS else 1]
+        return (inner or keys)[: _MOST_KEYS if self._small.cost < _QUICK_SECONDS else 1]
 
     def _long(self, key: str) -> Case | None:
         """Return the longest run along one axis that is cheap, with a length that leaves remainders."""
@@ -161,13 +164,34 @@ class EdgeSearch:
         longer = [length for length in _LENGTHS if length > now] or [2 * now + 1]
         # Much of a short sequence's time goes to reading weights, and does not grow.
         growth = 0.5 if size.kind == "plain" else 1.0
-        cheap = [n for n in longer if self._small.seconds * (n / now) ** growth <= _LONG_SECONDS]
+        cheap = [n for n in longer if self._small.cost * (n / now) ** growth <= _LONG_SECONDS]
         found = next(filter(None, map(at, cheap or longer[-1:] * (size.kind != "batch"))), None)
-        if found and found.seconds < 4 * _QUICK_SECONDS:
+        if found and found.cost < 2 * _QUICK_SECONDS:
             self._roomy = self._roomy or found
-        if found and found.seconds < _QUICK_SECONDS and _LENGTHS[0] <= _spec_of(found).sizes[key] < _LONGEST:
-            return at(_LONGEST) or found
+        if found and found.cost < _QUICK_SECONDS and _LENGTHS[0] <= _spec_of(found).sizes[key] < _LONGEST:
+            return (self._is_small_inside(found) and at(_LONGEST)) or found
         return found
+
+    def _is_small_inside(self, case: Case) -> bool:
+        """The estimate does not see broadcasts, by which tensors grow as a square or a cube."""
+        flow = self._source.flow
+        names = [name for name, parents in flow.parents.items() if len(set(parents)) > 1]
+        with suppress(RunError):
+            sizes = self._source.sizes(case.feed, [name for name in names if name not in flow.containers])
+            return sum(sizes.values()) <= _LARGE_ELEMENTS
+        return False
+
+
+def layer_extremes(part: ModelUnderTest, feed: Values, outer: Values) -> dict[str, Values]:
+    """Return feeds by their kind, for a part whose inputs beyond `outer` stand for the outputs of layers."""
+    random, zeros, large = np.random.default_rng(0), dict(feed), dict(feed)
+    for value in part.ir.graph.inputs:
+        if value.name in feed and value.name not in outer:
+            ordinary, scale = feed[value.name], max([8, *map(abs, bounds_of(value))])
+            zeros[value.name] = np.zeros_like(ordinary)
+            noise = random.standard_normal(ordinary.shape, np.float32) * scale
+            large[value.name] = np.asarray(noise, ordinary.dtype)
+    return {_VALUES["zeros"]: zeros, _VALUES["wide"]: large}
 
 
 def _spec_of(case: Case) -> FeedSpec:

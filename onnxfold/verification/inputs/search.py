@@ -42,7 +42,8 @@ class Case:
     feed: Values
     outputs: Values
     taken: frozenset[Branch]
-    seconds: float  # Of processor time.
+    cost: float  # Estimated seconds, by which runs are chosen.
+    seconds: float  # Of processor time, which only sets limits.
     spec: FeedSpec | None = None
 
     @property
@@ -64,7 +65,7 @@ class Search:
         self._start = self.signature.preferred(0)
         self._tried: set[str] = set()
         self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(FeedSpec(self._start)))
-        self.is_light = is_light
+        self.is_light, self.tried_wide = is_light, False
         self.cases: list[Case] = []
 
     def find_basics(self) -> None:
@@ -73,7 +74,7 @@ class Search:
         first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
         self.is_light = self.is_light and self.maker.elements(self.base) <= _LIGHT_ELEMENTS
-        self.is_light = self.is_light and first.seconds <= _LIGHT_SECONDS
+        self.is_light = self.is_light and first.cost <= _LIGHT_SECONDS
         has_mask = any(info.role.is_mask for info in self.signature.inputs)
         if self.signature.free or (self.signature.inputs and (self.is_light or has_mask)):
             self._keep(self._second())
@@ -101,6 +102,7 @@ class Search:
             for draw in range(5, _MOST_CASES):
                 self._keep(self.attempt(replace(self.base, draw=draw)))
         if wide_values and self.base.floats == "normal":
+            self.tried_wide = True
             wide = self.attempt(replace(self.base, floats="wide", draw=3))
             self._keep(wide if wide and _nan_share(wide, infinite=True) == 0 else None)
         flags = self._flags

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from onnxfold.ir import dtypes
+from onnxfold.runtimes import Values
 from onnxfold.verification.probes.protos import (
     add_node,
     all_graphs,
@@ -36,14 +37,16 @@ class Branch(NamedTuple):
 
 
 class BranchCounter:
-    """Adds an output, `counts`, that says how often each of `branches` ran. Node names must be unique."""
+    """Adds `outputs`, which say how often each of `branches` ran. Node names must be unique."""
 
     def __init__(self, graph: GraphProto) -> None:
         self._names = 0
         self.branches, parts = self._count_in(graph)
-        self.counts = self._joined(graph, parts) if parts else None
-        if self.counts:
-            graph.output.append(helper.make_tensor_value_info(self.counts, dtypes.FLOAT, None))
+        self.outputs = [self._joined(graph, parts)] if parts else []
+        graph.output.extend(helper.make_tensor_value_info(name, dtypes.FLOAT, None) for name in self.outputs)
+
+    def read(self, values: Values) -> dict[Branch, float]:
+        return dict(zip(self.branches, values[self.outputs[0]].tolist(), strict=True)) if self.outputs else {}
 
     def _count_in(self, graph: GraphProto) -> tuple[list[Branch], list[str]]:
         """Return the branches within a graph, and the tensors that count them in that order."""
@@ -66,9 +69,8 @@ class BranchCounter:
         for body, parts in ((then, then_parts), (other, other_parts)):
             body.output.append(helper.make_tensor_value_info(self._joined(body, parts), dtypes.FLOAT, None))
         node.output.append(self._fresh())
-        return [Branch(node.name, _SIDES[0]), *in_then, Branch(node.name, _SIDES[1]), *in_other], node.output[
-            -1
-        ]
+        branches = [Branch(node.name, _SIDES[0]), *in_then, Branch(node.name, _SIDES[1]), *in_other]
+        return branches, node.output[-1]
 
     def _count_loop(self, graph: GraphProto, node: NodeProto) -> tuple[list[Branch], str]:
         """Carry the counts as the first of the loop's variables."""

@@ -24,6 +24,8 @@ _STEPS = DECIDING | ROUNDING | named("Bernoulli Binarizer MatMulNBits MoE Mod Mu
 _STEP_FAMILIES = ("Quantize", "DynamicQuantize", "QLinear", "TreeEnsemble")
 # Learned layers, which mix many elements by their weights.
 _LAYER_WORDS = ("Conv", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MoE")
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm"})
+_AFFINE = frozenset({"Add", "Sub", "Mul", "BatchNormalization", "Identity", "Reshape", "Transpose"})
 HEAD_DEPTH = 2  # Learned layers after which nothing is left of an input's whole, flat or offset values.
 _SUMMING_WORDS = ("ReduceSum", "ReduceMean", "ReduceL", "Normalization", "AveragePool", "LpPool")
 _CONTAINER_WORDS = ("Sequence", "Optional", "ZipMap")
@@ -32,6 +34,10 @@ _CONTAINER_WORDS = ("Sequence", "Optional", "ZipMap")
 def rounding_of(dtype: int) -> float:
     """Return the relative spacing of a float type's numbers; EXACT for other types."""
     return _ROUNDING.get(dtype, EXACT)
+
+
+def is_layer(op: str) -> bool:
+    return any(word in op for word in _LAYER_WORDS)
 
 
 class Flow:
@@ -45,6 +51,8 @@ class Flow:
         self.steps: dict[str, str | None] = {}  # With the operator, unless it is somewhere in a body.
         self.containers: set[str] = set()  # All that may be other than a tensor.
         self.layers: set[str] = set()  # The outputs of learned layers.
+        self.unbounded: set[str] = set()  # Products with weights, perhaps scaled, shifted or reshaped since.
+        self.producers: dict[str, Node] = {}
         self.depth: dict[str, int] = {}  # The most learned layers on the way to each computed tensor.
         self.early_sums: Counter[str] = Counter()  # The operators that sum before any learned layer.
         self._data = {value.name for value in graph.inputs if value.const is None}
@@ -69,7 +77,7 @@ class Flow:
         is_container = is_container or not self.containers.isdisjoint(read)
         is_data = bool(data) or not RANDOM.isdisjoint(ops)
         is_step = is_data and inherited and any(map(_is_step, inside))
-        layers = sum(any(word in op for word in _LAYER_WORDS) for op in ops)
+        layers = sum(map(is_layer, ops))
         depth = layers + max((self.depth.get(name, 0) for name in data), default=0)
         if is_data and not depth:
             self.early_sums.update(op for op in ops if any(word in op for word in _SUMMING_WORDS))
@@ -81,9 +89,12 @@ class Flow:
             if not name or not is_data:
                 continue
             self._data.add(name)
-            self.parents[name], self.depth[name] = data, depth
+            self.parents[name], self.depth[name], self.producers[name] = data, depth, node
             if layers:
                 self.layers.add(name)
+            is_affine = node.op in _AFFINE and not self.unbounded.isdisjoint(data)
+            if (is_affine or node.op in _PRODUCTS) and (len(data) == 1 or node.op == "Add"):
+                self.unbounded.add(name)
             for parent in data:
                 self.children[parent].append(name)
             if ops[0] in _SQUASHING or (ops[0] in LAYOUT_OPS and not self.squashed.isdisjoint(data)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from onnxfold.ir import Model
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, Session, Values
 from onnxfold.verification.probes import taps
-from onnxfold.verification.probes.branches import Branch, BranchCounter, with_branches_inlined
+from onnxfold.verification.probes.branches import BranchCounter, with_branches_inlined
 from onnxfold.verification.probes.flow import Flow
 from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, prune, rename_inside
 from onnxfold.verification.probes.randomness import is_random
@@ -91,11 +91,15 @@ class ModelUnderTest:
             partial(self._runtime.load, probe or self.proto, options), bool(self.random_nodes)
         )
 
+    def like(self, proto: ModelProto) -> ModelUnderTest:
+        """Return a changed copy, which has the same weights."""
+        return ModelUnderTest(proto, self._folder, self._runtime)
+
     def up_to(self, names: Sequence[str]) -> ModelUnderTest:
         """Return the part of the model that computes these tensors."""
         proto = taps.exposing(self.proto, names)
         prune(proto.graph)
-        return ModelUnderTest(proto, self._folder, self._runtime)
+        return self.like(proto)
 
     def counting_session(self) -> tuple[ProbeSession, BranchCounter]:
         """Return a session that also says which branches it takes."""
@@ -109,15 +113,14 @@ class ModelUnderTest:
             return self
         self.name_nodes()
         session, counter = self.counting_session()
-        counts = session.run(feed, [counter.counts])[counter.counts] if counter.counts else ()
-        flat = with_branches_inlined(self.proto, branches_taken(counter, counts))
-        return ModelUnderTest(flat, self._folder, self._runtime)
+        counts = counter.read(session.run(feed, counter.outputs))
+        return self.like(with_branches_inlined(self.proto, {branch for branch in counts if counts[branch]}))
 
     def renamed(self, names: Mapping[str, str]) -> ModelUnderTest:
         """Return the model with tensors renamed. Any that bore one of the new names makes way."""
         proto = copy_of(self.proto)
         rename_inside(proto.graph, {new: f"{new} (other)" for new in names.values()} | dict(names))
-        return ModelUnderTest(proto, self._folder, self._runtime)
+        return self.like(proto)
 
     def fetch(self, feed: Values, names: Sequence[str]) -> Values:
         """Return these tensors, but for those of a type that numpy lacks."""
@@ -137,7 +140,3 @@ class ModelUnderTest:
             session = self.session(taps.measuring(self.proto, names), sizes_first=True)
         counts = session.run(feed, [name + taps.SIZE for name in names])
         return {name: int(counts[name + taps.SIZE]) for name in names}
-
-
-def branches_taken(counter: BranchCounter, counts: Iterable[float]) -> frozenset[Branch]:
-    return frozenset(branch for branch, count in zip(counter.branches, counts, strict=True) if count)

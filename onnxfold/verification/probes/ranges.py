@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxfold.ir import Array
 from onnxfold.runtimes import Values
+from onnxfold.verification.acceptance import FLOAT16
 from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.tolerance import is_float, largest_finite
 
@@ -42,6 +43,21 @@ def ranges_on(model: ModelUnderTest, feeds: Iterable[Values]) -> dict[str, float
             if is_float(value):
                 ranges[name] = max(largest_finite(value), ranges.get(name, 0.0))
     return ranges
+
+
+def follows_overflow(model: ModelUnderTest, name: str, feed: Values, ordinary: Values) -> bool:
+    """Tell whether a tensor is computed from one that overflows float16 on `feed`, though not on `ordinary`.
+
+    Whether a run shows that depends on the nodes around it, so its result there is worth nothing.
+    """
+
+    def infinite(values: Values) -> set[str]:
+        return {n for n, v in float_tensors(model, values) if v.dtype == np.float16 and np.isinf(v).any()}
+
+    if model.flow.rounding.get(name, 0.0) < FLOAT16.rounding:
+        return False
+    flat = model.along_path_of(feed).flow
+    return not (infinite(feed) - infinite(ordinary)).isdisjoint({name, *flat.above([name])})
 
 
 def first_overflow(

@@ -1,5 +1,8 @@
 """Faults that need unusual values or sizes, and honest rounding that such inputs make look large."""
 
+import time
+from itertools import count
+
 import numpy as np
 import pytest
 
@@ -166,3 +169,71 @@ def test_masked_scores_may_be_the_lowest_float_or_minus_infinity():
     lowest = model(np.finfo(np.float32).min)
     assert status(lowest, model(-np.inf)) == status(model(-np.inf), lowest) == "verified"
     assert status(lowest, model(np.inf)) == status(model(-1e9), model(-np.inf)) == "mismatch"
+
+
+DEEP = """(float[N, 4] x) => (float[N, 4] y) <float lo = {-900}, float hi = {900}, float e = {1e-12}> {
+    p = MatMul(x, w)  q = MatMul(p, w)  r = MatMul(q, w)  BODY  y = MatMul(c, w) }"""
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize(
+    ("body", "same", "broken", "words"),
+    [
+        ("c = Clip(r, lo, hi)", "m = Max(r, lo)  c = Min(m, hi)", "c = Identity(r)", "large values"),
+        (
+            "a = Abs(r)  d = Add(a, e)  c = Div(r, d)",
+            "b = Abs(r)  f = Add(b, e)  g = Reciprocal(f)  c = Mul(r, g)",
+            "b = Abs(r)  c = Div(r, b)",
+            "zeros",
+        ),
+    ],
+)
+def test_a_costly_model_has_its_rewritten_regions_run_alone(monkeypatch, body, same, broken, words):
+    monkeypatch.setattr(edge_cases, "_AFFORDABLE_SECONDS", -1)
+    weights = {"w": normal(4, 4)}
+    assert_caught(*pair(DEEP, body, broken, weights), f"on {words} from a layer")
+    found = verdict(*pair(DEEP, body, same, weights))
+    assert found.status == "verified" and any(f"{words} (rewritten regions)" in c for c in found.covered)
+
+
+@pytest.mark.usefixtures("large")
+def test_a_region_that_runs_alone_keeps_the_range_of_its_input(monkeypatch):
+    monkeypatch.setattr(edge_cases, "_AFFORDABLE_SECONDS", -1)
+    models = pair(DEEP, "s = Relu(r)  c = Abs(s)", "s = Relu(r)  c = Identity(s)", {"w": normal(4, 4)})
+    assert status(*models) == "verified"
+
+
+def test_the_clock_chooses_no_run(monkeypatch):
+    model = parse(NORM.replace("BODY", TWO_PASSES), opset=17)
+    quick = verdict(model)
+    monkeypatch.setattr(time, "process_time", count(step=3).__next__)
+    assert verdict(model) == quick and "first layers" not in " ".join(quick.covered)
+
+
+@pytest.mark.parametrize("body", ["p = MatMul(x, z)", "p = Exp(x)"])
+def test_values_on_which_the_source_overflows_float16_unseen_are_left_out(body):
+    template = f"""(float16[N, N] x, float16[N, N] z) => (float[N, N] y, float16[N, N] h) {{
+        {body}  y = Cast<to = 1>(p)  BODY }}"""
+    models = pair(template, "c = Cast<to = 10>(p)  h = Identity(c)", "h = Identity(p)")
+    assert status(*models) == "verified"
+
+
+def test_an_overflow_of_float16_in_the_result_alone_is_a_fault():
+    template = "(float16[N] x) => (float16[N] y) { c = BODY  y = Mul(c, k) }"
+    weights = {"k": np.float16(100), "hi": np.float16(500)}
+    assert_caught(*pair(template, "Min(x, hi)", "Identity(x)", weights), "NaN or Inf")
+
+
+@pytest.mark.parametrize("given", [{"rtol": 1e-3}, {"atol": 1e-5}, {"rtol": 0, "atol": 1e-5}])
+def test_a_given_tolerance_gets_edge_values_and_allows_their_rounding(given):
+    template = "(float[N] x) => (float[N] y) <float k = {7}, float r = {%r}, float hi = {500}> { BODY }" % (
+        1 / 7
+    )
+    assert_caught(*pair(template, "y = Min(x, hi)", "y = Identity(x)"), "'y'", **given)
+    assert status(*pair(template, "y = Div(x, k)", "y = Mul(x, r)"), **given) == "verified"
+
+
+def test_a_quantized_model_need_not_take_values_beyond_its_scale():
+    template = "(float[N] x) => (float[N] y) <float s = {0.4}, int8 z = {0}> { BODY }"
+    models = pair(template, "y = Identity(x)", "q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z)")
+    assert status(*models, atol=0.21) == "verified"
