@@ -47,6 +47,7 @@ class Reference:
         self.setup, self.runtime, self.announce = setup, runtime, announce
         self._note = IfLost()
         self._run_limit: float | None = None
+        self._costs: CostModel | None = None
         self.proto, self._folder = read_proto(setup.source, setup.options.allow_outside_weights)
         self.stored = {tensor.name for tensor in self.proto.graph.initializer}
         self._inputs = user_data.declared_inputs(self.proto.graph.input)
@@ -255,7 +256,7 @@ class Reference:
     def _find_cases(self) -> None:
         options, edits = self.setup.options, self.setup.edits
         self._runs = 0
-        self._costs: CostModel | None = None
+        self._costs = None
         self.overriding: Case | None = None
         self.overridden: set[str] = set()
         if self._given and not self.stubs.operators:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
+from onnxfold.ops.traits import RECURRENT, SHAPE_READERS
 from onnxfold.runtimes import Values
 from onnxfold.verification.probes.branches import Branch
 from onnxfold.verification.probes.flow import is_layer
@@ -56,12 +57,12 @@ class CostModel:
             data = [self._data[value] for value in operands if value in self._data]
             weights = [shape for value in node.inputs if len(shape := self._weight_shape(value)) > 1]
             self._seconds[branch, None] += _NODE
-            if data and node.op not in ("Shape", "Size"):
+            if data and node.op not in SHAPE_READERS:
                 extent = max(data, key=lambda e: self._sizes.get(e.input, 1) * e.rows * (e.width or 1))
                 extent = self._add_work(node, extent, weights, branch)
                 for value in (*node.outputs, *(value for body in node.subgraphs for value in body.inputs)):
                     self._data[value] = extent
-            elif weights and node.op not in ("Shape", "Size"):  # It transposes or dequantizes a weight.
+            elif weights and node.op not in SHAPE_READERS:  # It transposes or dequantizes a weight.
                 self._weights[node.output] = weights[0]
                 self._seconds[branch, None] += _ELEMENT * math.prod(weights[0])
             for side, body in node.attributes.items() if node.subgraphs else ():
@@ -86,7 +87,7 @@ class CostModel:
             taken, given = shape[-2:] if op.startswith("MatMul") and op != "MatMulNBits" else shape[1::-1]
             rows, width = rows if width else rows / (taken or 1), given
             self._seconds[branch, None] += _WEIGHT * size
-            is_recurrent = op in ("LSTM", "GRU", "RNN")  # It reads its weights anew for each step.
+            is_recurrent = op in RECURRENT  # It reads its weights anew for each step.
             self._seconds[branch, name] += _PRODUCT * size * rows * (5 if is_recurrent else 1)
         self._seconds[branch, name] += _ELEMENT * rows * (width or 1)
         return _Extent(name, rows, width)

@@ -12,6 +12,7 @@ from enum import IntEnum
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, defs, helper
 
 from onnxfold.ir import dtypes
+from onnxfold.ops.traits import named
 from onnxfold.verification.probes.protos import (
     add_node,
     all_graphs,
@@ -20,6 +21,9 @@ from onnxfold.verification.probes.protos import (
     prune,
     set_outputs,
 )
+
+# Early operators that onnx has no schema for, though optimizers know them.
+_EXPERIMENTAL = named("Affine Crop DynamicSlice ImageScaler ParametricSoftplus Scale ScaledTanh")
 
 
 class NotComparableError(Exception):
@@ -47,7 +51,9 @@ class Stubs:
     @property
     def are_opaque(self) -> bool:
         """Whether no optimizer can know what these nodes compute, so that their inputs must stay."""
-        return not any(defs.has(node.op_type, node.domain) for node in self.nodes)
+        return not any(
+            defs.has(node.op_type, node.domain) or node.op_type in _EXPERIMENTAL for node in self.nodes
+        )
 
     def plan(self, graph: GraphProto) -> None:
         graphs = all_graphs(graph)

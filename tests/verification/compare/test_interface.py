@@ -105,6 +105,12 @@ def test_what_cannot_run_after_an_unknown_operator_is_left_out():
     assert status(model("Sin"), model("Cos")) == "mismatch"
 
 
+def test_an_experimental_operator_without_a_kernel_may_be_spelled_out():
+    template = "(double[1, 1, 2, 2] x) => (double[1, 1, 2, 2] y) <double k = {2}> { y = BODY }"
+    source = parse(template.replace("BODY", "ImageScaler<scale = 2.0, bias = [0.0]>(x)"), opset=9)
+    assert status(source, parse(template.replace("BODY", "Mul(x, k)"), opset=13)) == "unverified"
+
+
 def test_stale_value_info_does_not_stop_the_check():
     model = parse("(float[N, 4] x) => (float[N, 4] y) <int64[9] h> { h = Sin(x)  y = Cos(h) }")
     assert status(model) == "verified"
