@@ -6,15 +6,35 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from onnxfold.errors import UnverifiedError
 from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import EQUAL, Acceptance
-from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.options import InterfaceEdits
 from onnxfold.verification.verdict import Verdict
 from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
+
+
+class CheckSetup(NamedTuple):
+    """The first message to a worker."""
+
+    source: Path
+    options: CheckOptions
+    edits: InterfaceEdits
+    acceptance: Acceptance
+    foreign: bool
+    cautious: bool = False  # Leave out the unusual inputs, since one may have crashed onnxruntime.
+    lost: Mapping[str, bool] = {}  # What earlier workers died `trying`, and whether by a crash.
+    load_only: bool = False  # Earlier workers could not finish, so see only whether the candidate loads.
+
+
+class IfLost(NamedTuple):
+    """What it means if the worker dies or is stopped from now on."""
+
+    blames_candidate: bool = False  # For a crash: it is doing only what it has done with the source.
+    verdict: Verdict | None = None  # The outputs differ, and no excuse has been found yet.
+    trying: str | None = None  # An extra kind of run, which another worker can leave out.
 
 
 class Check:
@@ -36,9 +56,8 @@ class Check:
         options = options or CheckOptions()
         if isinstance(options.data, Mapping):  # Such as an open .npz file, which does not pickle.
             options = replace(options, data=dict(options.data))
-        self._setup = CheckSetup(
-            Path(source).absolute(), options, edits or InterfaceEdits(), acceptance, foreign
-        )
+        edits = edits or InterfaceEdits()
+        self._setup = CheckSetup(Path(source).absolute(), options, edits, acceptance, foreign)
         self._worker: Worker | None = None
         self._note = IfLost()  # The worker's last word on what its loss would mean.
 
@@ -107,13 +126,10 @@ class Check:
             if not isinstance(error, WorkerLostError) or isinstance(error, TimeLimitError):
                 raise
             setup, note = self._setup, self._note
+            is_blamed = error.crashed and note.blames_candidate
             if error.crashed and note == IfLost() and not setup.cautious:
                 self._setup = setup._replace(cautious=True)
-            elif (
-                note.trying
-                and note.trying not in setup.lost
-                and not (error.crashed and note.blames_candidate)
-            ):
+            elif note.trying and note.trying not in setup.lost and not is_blamed:
                 self._setup = setup._replace(lost={**setup.lost, note.trying: error.crashed})
             else:
                 raise

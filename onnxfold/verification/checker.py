@@ -9,15 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from onnxfold.errors import ModelError, UnverifiedError
-from onnxfold.runtimes import RunError, Values
+from onnxfold.io import weightless_proto
+from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, TooNewError, Values
 from onnxfold.runtimes.ort import OnnxRuntime
+from onnxfold.verification.check import CheckSetup, IfLost
 from onnxfold.verification.compare.candidate import Comparison
-from onnxfold.verification.compare.loading import load_fault
 from onnxfold.verification.inputs.search import MisfitError
-from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.probes.model import read_proto
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.verdict import Verdict
+
+_LEVELS: dict[Level, str] = {"none": "", "all": " with default session options"}
 
 
 class Checker:
@@ -50,9 +52,7 @@ class Checker:
 
     def compare(self, path: Path) -> Verdict:
         setup = self._setup
-        first, second = (
-            ("the first model", "the second model") if setup.foreign else ("the source", "the result")
-        )
+        second = "the second model" if setup.foreign else "the result"
         try:
             proto, folder = read_proto(path, setup.options.allow_outside_weights)
         except ModelError as error:
@@ -60,10 +60,10 @@ class Checker:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
         if self._reference is None:
-            verdict = self._why_not(first)
+            verdict = self._why_not("the first model" if setup.foreign else "the source")
         else:
             verdict = Comparison(self._reference, path, second).verdict(proto, folder)
-        if verdict.status == "unverified" and (fault := load_fault(setup, self._runtime, path)):
+        if verdict.status == "unverified" and (fault := _load_fault(setup, self._runtime, path)):
             return Verdict("mismatch", f"{second} {fault}")
         return verdict
 
@@ -74,3 +74,23 @@ class Checker:
             return Verdict("unverified", reason, cut_short=error.exhausted)
         advice = "ran on none of the inputs tried, so give --data or --test-shape"
         return Verdict("unverified", f"{source} {advice}; it stops at {error}")
+
+
+def _load_fault(setup: CheckSetup, runtime: Runtime, candidate: Path) -> str | None:
+    """Return words that follow the candidate's name, if it fails to load where the source loads."""
+
+    def failure(path: Path, level: Level) -> RunError | None:
+        proto, folder = weightless_proto(path, allow_outside_weights=setup.options.allow_outside_weights)
+        model = proto if runtime.capabilities.protos else path
+        try:
+            runtime.load(model, LoadOptions(level, weights=folder, any_opset=True))
+        except RunError as error:
+            return error
+        return None
+
+    for level, words in _LEVELS.items():
+        if level in runtime.capabilities.levels and (error := failure(candidate, level)):
+            if error.exhausted or isinstance(error, TooNewError) or failure(setup.source, level):
+                return None
+            return f"does not load{words}, though the other does: {error}"
+    return None

@@ -16,13 +16,13 @@ from onnxfold.errors import OptionError
 from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.runtimes import MissingOperatorError, RunError, Runtime, Values
+from onnxfold.verification.check import CheckSetup, IfLost
 from onnxfold.verification.diagnose.pairing import Trace
 from onnxfold.verification.inputs import user_data
 from onnxfold.verification.inputs.edge_cases import EdgeCase, EdgeSearch
 from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec
 from onnxfold.verification.inputs.search import Case, MisfitError, Search
 from onnxfold.verification.inputs.signature import Signature
-from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.cost import CostModel
 from onnxfold.verification.probes.flow import rounding_of
@@ -181,15 +181,9 @@ class Reference:
         return Case(feed, {name: values[name] for name in self.outputs}, taken, cost, seconds)
 
     def _check_fit(self, values: Values) -> None:
-        edits = self.setup.edits
-        dims = [
-            (name, size, wanted)
-            for name in edits.inputs
-            for size, wanted in zip(
-                getattr(values[name], "shape", ()), edits.fixed_shapes.get(name, ()), strict=False
-            )
-            if wanted is not None
-        ]
+        inputs, fixed = self.setup.edits.inputs, self.setup.edits.fixed_shapes
+        pairs = ((n, zip(getattr(values[n], "shape", ()), fixed.get(n, ()), strict=False)) for n in inputs)
+        dims = [(name, size, wanted) for name, sizes in pairs for size, wanted in sizes if wanted is not None]
         for fitted, (name, size, wanted) in enumerate(dims):
             if size != wanted:
                 raise MisfitError(name, size, wanted, fitted)

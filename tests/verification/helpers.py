@@ -8,8 +8,8 @@ import onnx
 
 from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification import EQUAL, CheckOptions, InterfaceEdits
+from onnxfold.verification.check import CheckSetup
 from onnxfold.verification.checker import Checker
-from onnxfold.verification.messages import CheckSetup
 from onnxfold.verification.reference import Reference
 
 ENDLESS = """(float[2] x) => (float[2] y) <bool yes = {1}> {

@@ -12,7 +12,7 @@ import pytest
 
 from onnxfold.errors import InternalError, ModelError, OptionError
 from onnxfold.verification import Check, CheckOptions, Verdict
-from onnxfold.verification.messages import IfLost
+from onnxfold.verification.check import IfLost
 from onnxfold.worker import WorkerLostError
 from tests.support import parse
 from tests.verification.helpers import ENDLESS, saved

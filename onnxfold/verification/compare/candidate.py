@@ -11,6 +11,7 @@ from onnx import ModelProto
 from onnxfold.io import load_model
 from onnxfold.runtimes import RunError, RunTimeoutError, TooNewError, Values
 from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, QUANTIZED, Acceptance
+from onnxfold.verification.check import IfLost
 from onnxfold.verification.compare import coverage, default_session, long_sums
 from onnxfold.verification.compare.edges import EdgeComparison, Fault
 from onnxfold.verification.compare.interface import interface_faults
@@ -20,7 +21,6 @@ from onnxfold.verification.diagnose.pairing import Pairing
 from onnxfold.verification.inputs import tables
 from onnxfold.verification.inputs.edge_cases import EMPTY, LEAST, SPLIT, EdgeCase
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.messages import IfLost
 from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
 from onnxfold.verification.probes.ranges import first_overflow
 from onnxfold.verification.probes.stubs import NotComparableError
@@ -42,16 +42,13 @@ class Comparison:
         self._tolerances = Tolerances(self._setup.options, self._setup.foreign)
         self._worst: dict[str, tuple[Gap, float]] = {}
         self._diagnoses: list[Diagnosis] = []
-        self._gaps_in_cover: list[str] = []
+        self._missed: list[str] = []
         self._extras: list[str] = []
         self._edges: list[EdgeCase] = []
 
     def verdict(self, proto: ModelProto, folder: str | None) -> Verdict:
         reference = self._reference
-        graphs = (reference.proto.graph, proto.graph)
-        for words in interface_faults(
-            *graphs, reference.interface_outputs, reference.overridable, self._setup
-        ):
+        for words in interface_faults(reference, proto.graph):
             return Verdict("mismatch", f"{self._label} {words}")
         inputs = {info.name for info in proto.graph.input}
         if self._setup.foreign and not inputs.issuperset(reference.overridable):
@@ -97,8 +94,8 @@ class Comparison:
         fault = edges.first_fault(session, is_chaotic)
         self._edges = edges.ran
         self._extras += [f"edge cases: {', '.join(edges.covered)}"] if edges.covered else []
-        self._gaps_in_cover += edges.not_covered
-        self._gaps_in_cover += [f"{kind}, which onnxruntime did not survive" for kind in self._setup.lost]
+        self._missed += edges.not_covered
+        self._missed += [f"{kind}, which onnxruntime did not survive" for kind in self._setup.lost]
         if fault or reference.search is None or not tolerances.acceptance.extremes:
             return fault
         if self._setup.cautious or long_sums.KIND in self._setup.lost:
@@ -245,11 +242,11 @@ class Comparison:
         if outputs_differ:
             return self._concluded("verified", "the model magnifies rounding, and agrees region by region")
         if blind and self._reference.has_loops:
-            self._gaps_in_cover.append("an output shows little, and tensors inside loops were not compared")
+            self._missed.append("an output shows little, and tensors inside loops were not compared")
         if blind and any(diagnosis.compared for diagnosis in self._diagnoses):
             return self._concluded("verified", "the outputs agree, and so do the inner tensors")
         if blind:
-            self._gaps_in_cover.append(
+            self._missed.append(
                 "an output is discrete, constant or saturated, and the models share no inner tensor"
             )
         return self._concluded("verified", "the outputs agree")
@@ -280,8 +277,6 @@ class Comparison:
             covered.append("half precision: judged at its tolerance, with inner tensors checked for overflow")
         outputs = tuple(OutputDifference(name, gap.peak, limit) for name, (gap, limit) in self._worst.items())
         if opset := self._opset_ran_as:
-            self._gaps_in_cover.append(
-                f"what is new after opset {opset}, the newest that this onnxruntime knows"
-            )
-        missed = (*coverage.not_covered(reference, self._cases), *self._gaps_in_cover)
+            self._missed.append(f"what is new after opset {opset}, the newest that this onnxruntime knows")
+        missed = (*coverage.not_covered(reference, self._cases), *self._missed)
         return Verdict(status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed)

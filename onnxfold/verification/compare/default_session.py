@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from onnxfold.runtimes import RunError, Values
+from onnxfold.verification.check import IfLost
 from onnxfold.verification.compare.edges import Fault
 from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.messages import IfLost
 from onnxfold.verification.probes.model import ProbeSession
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Tolerances

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.runtimes import RunError, Values
+from onnxfold.verification.check import IfLost
 from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose, diagnose_extremes
 from onnxfold.verification.diagnose.pairing import Pairing, Trace
 from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, EdgeCase, layer_extremes
-from onnxfold.verification.messages import IfLost
 from onnxfold.verification.probes.flow import HEAD_DEPTH
 from onnxfold.verification.probes.model import ProbeSession
 from onnxfold.verification.probes.ranges import follows_overflow

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from onnx import GraphProto, TypeProto
 
 from onnxfold.ir import dtypes
+from onnxfold.verification.check import CheckSetup
 from onnxfold.verification.inputs.signature import declared_dims, tensor_type_in
-from onnxfold.verification.messages import CheckSetup
 from onnxfold.verification.probes.taps import lacks_numpy_type
+from onnxfold.verification.reference import Reference
 
 
-def interface_faults(
-    source: GraphProto,
-    candidate: GraphProto,
-    outputs: Sequence[str],
-    overridable: Sequence[str],
-    setup: CheckSetup,
-) -> Iterator[str]:
+def interface_faults(reference: Reference, candidate: GraphProto) -> Iterator[str]:
     """Yield what a caller of the source could not do with the candidate, as words that follow its name."""
-    edits = setup.edits
+    source, outputs, setup = reference.proto.graph, reference.interface_outputs, reference.setup
+    edits, overridable = setup.edits, reference.overridable
     ours = {info.name: info.type for info in source.input}
     theirs = {info.name: info.type for info in candidate.input}
     defaults = [{tensor.name for tensor in graph.initializer} for graph in (source, candidate)]

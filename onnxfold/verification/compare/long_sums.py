@@ -25,8 +25,7 @@ def first_fault(pair: ModelPair, search: Search, tolerances: Tolerances) -> Faul
     """Run the part before any learned layer, if the models sum in different ways there."""
     if pair.source.flow.early_sums == pair.candidate.flow.early_sums:
         return None
-    signature, base = search.signature, search.base
-    keys = [key for key in signature.free if signature.sizes[key].given is None]
+    keys, base = search.signature.open, search.base
     with suppress(RunError):
         heads = pair.first_layers(0, tolerances)
         if heads is None:

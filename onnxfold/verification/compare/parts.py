@@ -28,7 +28,8 @@ class ModelPair:
     def __init__(
         self, source: ModelUnderTest, candidate: ModelUnderTest, outputs: Sequence[str], feed: Values
     ) -> None:
-        self.source, self.candidate, self.outputs, self.feed = source, candidate, outputs, feed
+        self.source, self.candidate = self._both = source, candidate
+        self.outputs, self.feed = outputs, feed
 
     @cached_property
     def sessions(self) -> tuple[ProbeSession, ProbeSession]:
@@ -43,14 +44,13 @@ class ModelPair:
         """Cut after the last tensors within `depth` learned layers. Only these see an input's own values."""
         flow = self.source.flow
         early = [name for name in self._shared if flow.depth[name] <= depth]
-        want, got = (model.up_to(early).fetch(self.feed, early) for model in (self.source, self.candidate))
+        want, got = (model.up_to(early).fetch(self.feed, early) for model in self._both)
         # Another tool may have given a name other contents.
         agreeing = [n for n in want if n in got and tolerances.agree(flow, n, want[n], got[n])]
         inner = flow.above(agreeing) - {info.name for info in self.source.proto.graph.output}
         ends = [name for name in agreeing if name not in inner]
-        return (
-            ModelPair(self.source.up_to(ends), self.candidate.up_to(ends), ends, self.feed) if ends else None
-        )
+        source, candidate = (model.up_to(ends) for model in self._both)
+        return ModelPair(source, candidate, ends, self.feed) if ends else None
 
     def rewritten_regions(self, tolerances: Tolerances) -> ModelPair | None:
         """Cut out later regions that are functions of one tensor, such as activations and normalizations.
@@ -62,7 +62,7 @@ class ModelPair:
         free = self._shared.keys() & flow.unbounded
         kinds: dict[object, tuple[str, str]] = {}
         for name in (name for name in self._shared if flow.depth[name] >= HEAD_DEPTH and name not in free):
-            before, after = (_region(model.flow, name, free) for model in (self.source, self.candidate))
+            before, after = (_region(model.flow, name, free) for model in self._both)
             if before and after and before.start == after.start and before.nodes != after.nodes:
                 kinds.setdefault((before.nodes, after.nodes), (before.start, name))
         if not kinds:
@@ -70,13 +70,9 @@ class ModelPair:
         cuts, ends = zip(*list(kinds.values())[:_MOST_REGIONS], strict=True)
         inner = {n: v for n, v in self.source.up_to(cuts).fetch(self.feed, cuts).items() if is_float(v)}
         types = {name: dtypes.from_numpy(value.dtype) for name, value in inner.items()}
-        models = (
-            model.like(taps.cut_at(model.proto, types, ends)) for model in (self.source, self.candidate)
-        )
-        pair = ModelPair(next(models), next(models), ends, self.feed | inner)
-        want, got = (
-            session.run(pair.feed, [n for n in ends if n in session.outputs]) for session in pair.sessions
-        )
+        source, candidate = (model.like(taps.cut_at(model.proto, types, ends)) for model in self._both)
+        pair = ModelPair(source, candidate, ends, self.feed | inner)
+        want, got = (session.run(pair.feed, list(session.outputs)) for session in pair.sessions)
         pair.outputs = [n for n in want if n in got and tolerances.agree(flow, n, want[n], got[n])]
         return pair if pair.outputs else None
 

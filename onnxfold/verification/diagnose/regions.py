@@ -29,11 +29,8 @@ class RegionComparison:
     def __init__(self, pairing: Pairing, names: Sequence[str], standing: Sequence[str]) -> None:
         self._pairing, self._standing = pairing, set(standing)
         computed = pairing.source.flow.parents.keys() & pairing.candidate.flow.parents.keys()
-        arrays = (
-            n
-            for n in names
-            if isinstance(pairing.want[n], np.ndarray) and isinstance(pairing.got[n], np.ndarray)
-        )
+        want, got = pairing.want, pairing.got
+        arrays = (n for n in names if isinstance(want[n], np.ndarray) and isinstance(got[n], np.ndarray))
         self._cuts = [name for name in arrays if name in computed]
         cut = set(self._cuts)
         # Sequences, maps and constants cannot be fed in, and are only read.
@@ -67,11 +64,7 @@ class RegionComparison:
         try:
             computed = self._run_candidate(cuts)
         except RunError:
-            cuts = [
-                name
-                for name in cuts
-                if pairing.want[name].shape == pairing.got[name].shape or name in pairing.outputs
-            ]
+            cuts = [n for n in cuts if pairing.want[n].shape == pairing.got[n].shape or n in pairing.outputs]
             computed = self._run_candidate(cuts)
         self.values = computed | self.values
         gaps = {name: pairing.gap(name, value) for name, value in computed.items()}
@@ -125,14 +118,11 @@ class RegionComparison:
         feed = pairing.feed | fed
         names = [name + taps.OWN if name in fed else name for name in suspects]
         session = source.session(taps.cut_at(source.proto, _types(fed), names))
+        shares = {name: allowance(pairing.rounding(name)).share for name in read if name in feed}
         moved = dict.fromkeys(suspects, Gap())
         for draw in range(2 * _DRAWS):
             sign = (-1) ** draw
-            perturbed = {
-                n: perturb(feed[n], allowance(pairing.rounding(n)).share, draw // 2, sign)
-                for n in read
-                if n in feed
-            }
+            perturbed = {n: perturb(feed[n], share, draw // 2, sign) for n, share in shares.items()}
             session.rewind()
             for name, value in _by_plain_name(session.run(feed | perturbed, names)).items():
                 gap = pairing.gap(name, value)

@@ -86,11 +86,8 @@ def _note(node: Node, lanes: dict[int, _Lane]) -> None:
         points = [node.attr("threshold")] if op == "Binarizer" else thresholds.get(position, [])
         column.thresholds += [(point - shift) / scale for point in points if np.isfinite(point)]
         if op == "Imputer":
-            column.missing = [
-                node.attr(
-                    "replaced_value_float" if node.attr("imputed_value_floats") else "replaced_value_int64"
-                )
-            ]
+            kind = "float" if node.attr("imputed_value_floats") else "int64"
+            column.missing = [node.attr(f"replaced_value_{kind}")]
         elif op == "Scaler" and (factor := _at(node, "scale", position, 1.0)):
             column.spread = ((_at(node, "offset", position, 0.0) - shift) / scale, abs(1 / factor / scale))
 
@@ -103,10 +100,8 @@ def _moved(node: Node, index: int, lanes: dict[int, _Lane]) -> dict[int, _Lane]:
     if op == "Scaler":
         factors = {position: _at(node, "scale", position, 1.0) for position in lanes}
         return {
-            p: _Lane(
-                lane.column, lane.scale * factors[p], (lane.shift - _at(node, "offset", p, 0.0)) * factors[p]
-            )
-            for p, lane in lanes.items()
+            p: _Lane(column, scale * factors[p], (shift - _at(node, "offset", p, 0.0)) * factors[p])
+            for p, (column, scale, shift) in lanes.items()
             if factors[p]
         }
     if op in ("Concat", "FeatureVectorizer") and node.attr("axis", 1) != 0:

@@ -60,8 +60,7 @@ class EdgeSearch:
 
     def __init__(self, search: Search, source: ModelUnderTest, attempt: Attempt) -> None:
         self._search, self._source, self._attempt = search, source, attempt
-        self._signature = signature = search.signature
-        self._open = [key for key in signature.free if signature.sizes[key].given is None]
+        self._signature, self._open = search.signature, search.signature.open
         self._small = search.cases[0]  # The cheapest run that has data in it.
         self._roomy: Case | None = None  # A quick run with many rows.
 
@@ -128,10 +127,8 @@ class EdgeSearch:
     def _split(self, broadcasts: bool) -> Iterator[FeedSpec]:
         """Exporters reuse names for sizes that differ, so try the later dims of a name at others."""
         places: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        for info in self._signature.inputs:
-            for axis, dim in enumerate(info.dims or ()):
-                if isinstance(dim, str):
-                    places[dim].append((info.name, axis))
+        for name, axis, key in self._signature.places:
+            places[key].append((name, axis))
         small = _spec_of(self._small)
         sizes = self._signature.sizes
         shared = [key for key in places if len(places[key]) > 1][:_MOST_KEYS]

@@ -232,11 +232,9 @@ class _Filler:
             lengths[0] = longest
             return np.minimum(lengths, longest).reshape(shape)
         if role.is_position and shape:
-            past = max(
-                (n for key, n in self.spec.sizes.items() if self.signature.sizes[key].kind == "past"),
-                default=0,
+            return np.broadcast_to(
+                (self._past() + np.arange(shape[-1])) % (role.table_size or 1 << 30), shape
             )
-            return np.broadcast_to((past + np.arange(shape[-1])) % (role.table_size or 1 << 30), shape)
         if role.indexes or role.table_size:
             return self._spanning(role.table_size or self._open_table_size(), shape)
         if role.operand_of:
@@ -295,5 +293,8 @@ class _Filler:
         if rows.size == 1 and self.spec.draw % 2:
             kept = kept - length // 4
         mask = np.arange(length) < np.maximum(kept, 1)
-        has_past = any(n and self.signature.sizes[key].kind == "past" for key, n in self.spec.sizes.items())
-        return mask[..., ::-1] if has_past else mask
+        return mask[..., ::-1] if self._past() else mask
+
+    def _past(self) -> int:
+        sizes = self.signature.sizes
+        return max((n for key, n in self.spec.sizes.items() if sizes[key].kind == "past"), default=0)

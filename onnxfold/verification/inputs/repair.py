@@ -42,12 +42,7 @@ def repairs(signature: Signature, spec: FeedSpec, error: RunError, node: Node | 
 
 def _single_dim_changes(signature: Signature, spec: FeedSpec, numbers: list[int]) -> Iterator[FeedSpec]:
     """Dims that share a name, or have none, need not be equal."""
-    places = [
-        (s.name, axis, d)
-        for s in signature.inputs
-        for axis, d in enumerate(s.dims or ())
-        if isinstance(d, str)
-    ]
+    places = signature.places
     counts = Counter(key for *_, key in places)
     for name, axis, key in reversed(places):
         size = spec.dims.get((name, axis), spec.sizes[key])
@@ -110,10 +105,9 @@ def _aligned(signature: Signature, spec: FeedSpec) -> dict[str, int]:
     """Make the dims in the same place of all inputs agree, whatever their names."""
     first: dict[int, int] = {}
     return {
-        dim: first.setdefault(axis, spec.sizes[dim])
-        for info in signature.inputs
-        for axis, dim in enumerate(info.dims or ())
-        if isinstance(dim, str) and signature.sizes[dim].kind != "past"
+        key: first.setdefault(axis, spec.sizes[key])
+        for _, axis, key in signature.places
+        if signature.sizes[key].kind != "past"
     }
 
 

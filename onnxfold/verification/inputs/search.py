@@ -136,15 +136,10 @@ class Search:
 
     def unvaried(self) -> list[tuple[str, int]]:
         """Return the label and the value of each size that had only one."""
-        tried = [
-            self.signature.with_sums(r.sizes) if r.sums else r.sizes for c in self.cases if (r := c.spec)
-        ]
-        sizes = self.signature.sizes
-        return [
-            (sizes[key].label, tried[0][key])
-            for key in self.signature.free
-            if sizes[key].given is None and len({values[key] for values in tried}) == 1
-        ]
+        signature, specs = self.signature, [case.spec for case in self.cases if case.spec]
+        tried = [signature.with_sums(spec.sizes) if spec.sums else spec.sizes for spec in specs]
+        fixed = [key for key in signature.open if len({sizes[key] for sizes in tried}) == 1]
+        return [(signature.sizes[key].label, tried[0][key]) for key in fixed]
 
     def attempt(self, spec: FeedSpec) -> Case | None:
         try:
@@ -210,9 +205,8 @@ class Search:
         spec = best.spec if best and best.spec else spec
         # Sizes that are equal may have to be, so they move together first.
         groups: dict[int, list[str]] = defaultdict(list)
-        for key in self.signature.free:
-            size = self.signature.sizes[key]
-            if size.given is None and not (spec.sums and size.terms):
+        for key in self.signature.open:
+            if not (spec.sums and self.signature.sizes[key].terms):
                 groups[self.base.sizes[key]].append(key)
         alone = [[key] for keys in groups.values() if len(keys) > 1 for key in keys]
         for keys in [*groups.values(), *alone][:16]:
@@ -230,7 +224,7 @@ class Search:
     def least(self, spec: FeedSpec) -> Iterator[FeedSpec]:
         """Yield small sizes, the least first. Edges weigh most in a small input, and 1 broadcasts."""
         sizes = self.signature.sizes
-        open_keys = [k for k in self.signature.free if sizes[k].given is None and spec.sizes[k] > 1]
+        open_keys = [key for key in self.signature.open if spec.sizes[key] > 1]
         unmended = [key for key in open_keys if not self.was_mended(key)]
         for keys in filter(None, dict.fromkeys(map(tuple, (open_keys, unmended)))):
             # Two thirds of the stride leaves a remainder at every halving, so windows reach into padding.

@@ -96,7 +96,17 @@ class Signature:
     @property
     def free(self) -> list[str]:
         """The keys of the sizes that some dim still follows."""
-        return list(dict.fromkeys(d for info in self.inputs for d in info.dims or () if isinstance(d, str)))
+        return list(dict.fromkeys(key for *_, key in self.places))
+
+    @property
+    def open(self) -> list[str]:
+        """Those of `free` that the user did not fix."""
+        return [key for key in self.free if self.sizes[key].given is None]
+
+    @property
+    def places(self) -> list[tuple[str, int, str]]:
+        """The input, the axis and the key of each dim that follows a size."""
+        return [(i.name, n, d) for i in self.inputs for n, d in enumerate(i.dims or ()) if isinstance(d, str)]
 
     def preferred(self, turn: int) -> Sizes:
         """Return small sizes that differ from each other, and from those of the other turns (0 to 2)."""
@@ -168,19 +178,13 @@ class Signature:
             return None
         others = {dim for info in takers for dim in info.dims or ()} - {tokens}
         for info in self.inputs:
-            if (
-                info.role.is_mask
-                and info.dims
-                and isinstance(key := info.dims[-1], str)
-                and key not in others
-            ):
+            key = info.dims[-1] if info.dims and info.role.is_mask else None
+            if info.dims and isinstance(key, str) and key not in others:
                 if key in (tokens, past):
                     info.dims[-1] = key = f"?total of {info.name}"
                     self.sizes[key] = Size(f"the last axis of {info.name!r}", "plain")
-                self.sizes[key].terms = (
-                    (1, past),
-                    (1, tokens) if isinstance(tokens, str) else (tokens, None),
-                )
+                new = (1, tokens) if isinstance(tokens, str) else (tokens, None)
+                self.sizes[key].terms = ((1, past), new)
         return tokens if isinstance(tokens, str) else None
 
     def _fix(self, info: InputInfo, shape: Sequence[int | None] | None, named: Mapping[str, int]) -> None:

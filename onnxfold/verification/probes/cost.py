@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
+from onnxfold.ir import Graph, Node, Tensor, Value
 from onnxfold.ops.traits import RECURRENT, SHAPE_READERS
 from onnxfold.runtimes import Values
 from onnxfold.verification.probes.branches import Branch
@@ -20,6 +20,7 @@ from onnxfold.verification.probes.taps import FED
 
 # Seconds on one core, in onnxruntime without its optimizer.
 _NODE, _ELEMENT, _WEIGHT, _PRODUCT = 5e-6, 7e-10, 1e-9, 5e-11
+_TOKEN_TYPES = ("int32", "int64")  # Each element of such an input is a row.
 _REDUCED = 64  # Rows that a reduction is taken to join.
 
 
@@ -34,11 +35,9 @@ class CostModel:
 
     def __init__(self, graph: Graph, feed: Values) -> None:
         self._sizes = {name: getattr(value, "size", 1) for name, value in feed.items()}
-        self._data = {
-            value: _Extent(value.name.removesuffix(FED), width=int(_holds_tokens(value)))
-            for value in graph.inputs
-            if value.stored is None
-        }
+        tokens = {name for name, value in feed.items() if str(getattr(value, "dtype", "")) in _TOKEN_TYPES}
+        names = {value: value.name.removesuffix(FED) for value in graph.inputs if value.stored is None}
+        self._data = {value: _Extent(name, width=int(name in tokens)) for value, name in names.items()}
         self._weights: dict[Value, tuple[int, ...]] = {}
         # By the branch that it is spent in, and the input for whose every element it is spent.
         self._seconds: dict[tuple[Branch | None, str | None], float] = defaultdict(float)
@@ -95,8 +94,3 @@ class CostModel:
     def _weight_shape(self, value: Value) -> tuple[int, ...]:
         tensor = value.const or value.stored
         return tensor.shape if isinstance(tensor, Tensor) else self._weights.get(value, ())
-
-
-def _holds_tokens(value: Value) -> bool:
-    kind = value.declared.type.tensor_type.elem_type if value.declared is not None else dtypes.UNKNOWN
-    return kind in (dtypes.INT32, dtypes.INT64)
