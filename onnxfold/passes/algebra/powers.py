@@ -6,6 +6,7 @@ from onnxfold.infer.shapes_indexing import cut_span
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.definitions import FORMULAS
+from onnxfold.passes.common.affine import affine_of
 from onnxfold.passes.common.matching import (
     base_of_square,
     is_filled_with,
@@ -15,7 +16,7 @@ from onnxfold.passes.common.matching import (
 )
 from onnxfold.passes.common.ranges import range_of
 from onnxfold.passes.layout.pieces import listed_cuts
-from onnxfold.passes.scales.scaling import FULL_FLOATS, affine_of, is_tame
+from onnxfold.passes.scales.scaling import FULL_FLOATS, is_tame
 from onnxfold.rewrite import Builder, Outcome
 
 Box = list[tuple[int, int] | None]  # The start and the size along each axis; None where it is whole.

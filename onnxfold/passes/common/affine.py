@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.accessors import is_training, output_channels
 from onnxfold.passes.common.weights import (
@@ -24,10 +26,45 @@ _SMALLEST_HALF_WEIGHT = 2.0**-12
 
 
 class Affine(NamedTuple):
-    """`y = x * scale + shift`, in float64: scalars, or one entry for each channel."""
+    """`y = x * scale + shift`, in float64. The parts broadcast; `affine_of` makes uniform ones scalars."""
 
     scale: Array
     shift: Array
+
+    @property
+    def scales(self) -> bool:
+        return bool(self.scale.ndim or self.scale != 1)
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.shift.ndim or self.shift != 0)
+
+    @property
+    def is_scalar(self) -> bool:
+        return not (self.scale.ndim or self.shift.ndim)
+
+    @property
+    def varying_axes(self) -> set[int]:
+        """The axes along which it varies, counted from the end as negative numbers."""
+        return {axis - part.ndim for part in self for axis, size in enumerate(part.shape) if size != 1}
+
+    def mapped(self, change: Callable[[Array], Array]) -> Affine:
+        """Rearrange the parts that are not scalars."""
+        return affine_of(*(change(part) if part.ndim else part for part in self))
+
+    def along(self, axis: int) -> Affine | None:
+        """Return it as vectors, if it varies along no other than this negative axis."""
+        return self.mapped(np.ravel) if self.varying_axes <= {axis} else None
+
+    def on_axis(self, axis: int) -> Affine:
+        """Undo `along`."""
+        return self.mapped(lambda part: part.reshape(-1, *[1] * (-axis - 1)))
+
+    def only_scale(self) -> Affine:
+        return Affine(self.scale, np.zeros(()))
+
+    def fits_shape(self, value: Value) -> bool:
+        return all(not part.ndim or broadcasts_into(part.shape, value.shape) for part in self)
 
 
 def batchnorm_affine(bn: Node) -> Affine | None:
@@ -119,3 +156,19 @@ def _scales_safely(weight: Tensor, factor: Array) -> bool:
         return fits(sizes.max(initial=0) * np.float64(weight.max_abs), weight.dtype)
     largest = np.abs(np.multiply(weight.numpy(), factor, dtype=np.float64)).max(initial=0)
     return fits(largest, weight.dtype) and not 0 < largest < min(_SMALLEST_HALF_WEIGHT, weight.max_abs)
+
+
+def affine_of(scale: Array | float, shift: Array | float) -> Affine:
+    return Affine(collapsed(scale), collapsed(shift))
+
+
+def collapsed(part: Array | float) -> Array:
+    array = np.asarray(part, np.float64)
+    if not array.ndim:
+        return array
+    first = array.flat[0]
+    if array.flat[-1] == first and (array == first).all():
+        return np.asarray(first)
+    while array.ndim > 1 and len(array) == 1:
+        array = array[0]
+    return array

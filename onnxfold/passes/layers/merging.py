@@ -23,7 +23,7 @@ from onnxfold.passes.layers.linear import (
     stage_dense,
     sum_of,
 )
-from onnxfold.passes.scales.scaling import AFFINE_OPERATORS, IDENTITY, along, can_centre_later, read_affine
+from onnxfold.passes.scales.scaling import AFFINE_OPERATORS, IDENTITY, can_centre_later, read_affine
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 # Writing an element of the tensor in between and reading it again takes as long as this many multiplications.
@@ -141,7 +141,7 @@ def _shortcut(value: Value, x: Value, build: Builder) -> Affine | None:
     step = read_affine(node, build)
     if step is None or node.inputs[step[0]] is not x or not can_centre_later(step[1].shift, 1, x.dtype):
         return None
-    return along(step[1], 1 - x.rank)
+    return step[1].along(1 - x.rank)
 
 
 def _taps(outer: Window, inner: Window) -> tuple[slice, ...] | None:

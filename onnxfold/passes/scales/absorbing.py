@@ -9,18 +9,7 @@ from onnxfold.ops.accessors import is_padded
 from onnxfold.ops.traits import LAYER_NORMS
 from onnxfold.passes.common.affine import Affine, absorb_output_affine, scaled_weight
 from onnxfold.passes.common.weights import can_rewrite, fits, largest_offset, loses_digits, rounds
-from onnxfold.passes.scales.scaling import (
-    ZERO,
-    along,
-    can_centre_later,
-    is_half,
-    is_scalar,
-    is_tame,
-    largest,
-    limits_of,
-    scales,
-    shifts,
-)
+from onnxfold.passes.scales.scaling import can_centre_later, is_half, is_tame, largest, limits_of
 from onnxfold.rewrite import Builder
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -32,7 +21,7 @@ _SMALLEST_SHIFT, _SMALLEST_HALF_SHIFT = 2.0**-18, 2.0**-6
 
 def into_constant(value: Value, affine: Affine, build: Builder) -> Value | None:
     """Return a constant with the scale and shift applied."""
-    if not shifts(affine):
+    if not affine.shifts:
         return scaled_weight(value, affine.scale, build)
     const = value.const
     if const is None or not can_rewrite(value) or _rounds_away(affine, const.max_abs, value.dtype):
@@ -56,14 +45,9 @@ def into_layer_output(layer: Node, affine: Affine, build: Builder) -> Value | No
     weight, bias = layer.inputs[1], layer.input(2)
     if bias is not None and bias.const is not None and _rounds_away(affine, bias.const.max_abs, bias.dtype):
         return None
-    vectors = along(affine, 1 - weight.rank) if weight.rank else None
+    vectors = affine.along(1 - weight.rank) if weight.rank else None
     result = None if vectors is None else absorb_output_affine(layer, vectors, build)
-    if (
-        result is None
-        and layer.op == "Gemm"
-        and _suits_attribute(affine, weight.dtype)
-        and not shifts(affine)
-    ):
+    if result is None and layer.op == "Gemm" and _suits_attribute(affine, weight.dtype) and not affine.shifts:
         factor = float(affine.scale)
         beta = None if bias is None else layer.attr("beta") * factor
         return build.like(layer, *layer.inputs, alpha=layer.attr("alpha") * factor, beta=beta)
@@ -72,14 +56,14 @@ def into_layer_output(layer: Node, affine: Affine, build: Builder) -> Value | No
 
 def _suits_attribute(affine: Affine, dtype: int) -> bool:
     """Attributes are single float32 numbers, which would round a double."""
-    return is_scalar(affine) and dtype != dtypes.DOUBLE
+    return affine.is_scalar and dtype != dtypes.DOUBLE
 
 
 def into_norm_output(norm: Node, affine: Affine, build: Builder) -> Value | None:
     """Stage a normalization whose own scale and bias include it."""
     gamma, beta, rank = norm.inputs[1], norm.input(2), norm.output.rank
     per_channel = norm.op in ("BatchNormalization", "InstanceNormalization")
-    vectors = along(affine, 1 - rank if per_channel else -1) if rank else None
+    vectors = affine.along(1 - rank if per_channel else -1) if rank else None
     if vectors is None or gamma.shape != (norm.output.shape or ())[1 if per_channel else -1 :][:1]:
         return None
     if any(value.name for value in norm.outputs[1:]) or (beta is not None and beta.shape != gamma.shape):
@@ -87,7 +71,7 @@ def into_norm_output(norm: Node, affine: Affine, build: Builder) -> Value | None
     if gamma.dtype != norm.output.dtype:
         return None  # Narrower parameters would round what they take in.
     new_gamma = scaled_weight(gamma, vectors.scale, build)
-    if beta is None and not shifts(affine):
+    if beta is None and not affine.shifts:
         return None if new_gamma is None else build.like(norm, norm.inputs[0], new_gamma)
     if new_gamma is None or norm.op == "RMSNormalization":
         return None
@@ -104,10 +88,10 @@ def into_layer_input(layer: Node, x: Value, affine: Affine, build: Builder) -> V
     shape = weight.static_shape
     if weight.const is None or shape is None or len(shape) < 2:
         return None
-    vectors = along(affine, -2 if layer.attr("transA") else 1 - len(shape))
+    vectors = affine.along(-2 if layer.attr("transA") else 1 - len(shape))
     if vectors is None or not can_rewrite(weight):
         return None
-    if shifts(affine):
+    if affine.shifts:
         # Padding stays zero, and at a ConvTranspose's edges fewer inputs meet.
         if layer.op == "ConvTranspose" or (layer.op == "Conv" and is_padded(layer)):
             return None
@@ -126,8 +110,8 @@ def into_layer_input(layer: Node, x: Value, affine: Affine, build: Builder) -> V
     offset = 0 if bias is None or bias.const is None else bias.const.max_abs
     if rounds(vectors.scale) and offset > largest_offset(x.dtype):
         return None
-    scaled = scaled_weight(weight, _over_inputs(layer, vectors.scale), build) if scales(affine) else weight
-    changes = {"beta": None} if layer.op == "Gemm" and shifts(affine) else {}
+    scaled = scaled_weight(weight, _over_inputs(layer, vectors.scale), build) if affine.scales else weight
+    changes = {"beta": None} if layer.op == "Gemm" and affine.shifts else {}
     return None if scaled is None else build.like(layer, x, scaled, bias, **changes)
 
 
@@ -170,7 +154,3 @@ def clipped(x: Value, low: float, high: float, affine: Affine, build: Builder) -
     if not build.has("Clip", x.dtype) or not is_tame(Affine(affine.scale, ends), x.dtype):
         return None
     return None if _rounds_away(affine, max(-low, high), x.dtype) else build.clip(x, *ends.tolist())
-
-
-def only_scale(affine: Affine) -> Affine:
-    return Affine(affine.scale, ZERO)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnxfold.ir import Node, Value
-from onnxfold.passes.common.affine import Affine
+from onnxfold.passes.common.affine import Affine, affine_of
 from onnxfold.passes.common.ranges import as_clamp
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.scales import absorbing
@@ -25,22 +25,14 @@ from onnxfold.passes.scales.scaling import (
     AFFINE_OPERATORS,
     IDENTITY,
     ONE,
-    affine_of,
-    along,
     as_one_node,
-    fits_shape,
     has_extreme_factor,
     is_half,
-    is_scalar,
     joined,
     largest,
     limits_of,
-    on_axis,
     read_affine,
-    scales,
     shift_before_scale,
-    shifts,
-    varying_axes,
 )
 from onnxfold.rewrite import Builder
 
@@ -103,10 +95,10 @@ class _Search:
 
     def into(self, reader: Node, index: int, affine: Affine) -> Value | None:
         value = reader.inputs[index]
-        if not (scales(affine) or shifts(affine)):
+        if not (affine.scales or affine.shifts):
             return value
         self._visits += 1
-        if self._visits > _MAX_VISITS or not fits_shape(affine, value):
+        if self._visits > _MAX_VISITS or not affine.fits_shape(value):
             return None
         if value.const is not None:
             return absorbing.into_constant(value, affine, self._build)
@@ -162,7 +154,7 @@ class _Search:
             moved = carried(node, affine, forward=False)
             return None if moved is None else self._copy(node, {0: self.into(node, 0, moved)})
         if op in ("Add", "Sub"):
-            return None if shifts(affine) or _has_large_term(node) else self._fork(node, [affine, affine])
+            return None if affine.shifts or _has_large_term(node) else self._fork(node, [affine, affine])
         if op in ("Mul", "MatMul", "Div"):
             # The operand with the fewest readers is the likeliest to belong to this node alone.
             order = sorted((0, 1), key=lambda index: len(node.inputs[index].uses))
@@ -172,7 +164,7 @@ class _Search:
     def _through_step(self, node: Node, index: int, own: Affine, affine: Affine) -> Value | None:
         """A constant Mul keeps the scale and passes on the shift, and an Add the other way round."""
         x, build = node.inputs[index], self._build
-        if node.op == "Neg" and not shifts(affine) and (inner := self.into(node, index, affine)) is not None:
+        if node.op == "Neg" and not affine.shifts and (inner := self.into(node, index, affine)) is not None:
             return build.like(node, inner)
         both = joined(own, affine, x.dtype)
         if both is None:
@@ -180,10 +172,10 @@ class _Search:
         if (merged := as_one_node(x, both, build)) is not None:
             return merged
         passed: Affine | None
-        if shifts(own):
-            passed, kept = absorbing.only_scale(both), Affine(ONE, both.shift)
+        if own.shifts:
+            passed, kept = both.only_scale(), Affine(ONE, both.shift)
         else:
-            passed, kept = shift_before_scale(both, x.dtype), absorbing.only_scale(both)
+            passed, kept = shift_before_scale(both, x.dtype), both.only_scale()
         inner = None if passed is None else self.into(node, index, passed)
         return None if inner is None else as_one_node(inner, kept, build)
 
@@ -198,12 +190,12 @@ class _Search:
         return self._copy(node, changed)
 
     def _through_product(self, node: Node, affine: Affine, candidates: Sequence[int]) -> Value | None:
-        if shifts(affine) or has_extreme_factor(node):
+        if affine.shifts or has_extreme_factor(node):
             return None
         for index in candidates:
-            if node.op == "MatMul" and not is_scalar(affine):
+            if node.op == "MatMul" and not affine.is_scalar:
                 is_matrix = all((value.rank or 0) >= 2 for value in node.inputs)
-                if not is_matrix or varying_axes(affine) != {index - 2}:
+                if not is_matrix or affine.varying_axes != {index - 2}:
                     continue
             if (operand := self.into(node, index, affine)) is not None:
                 return self._copy(node, {index: operand})
@@ -216,7 +208,7 @@ class _Search:
             low, high, own = clamp.low, clamp.high, IDENTITY
         else:
             return None
-        both = joined(own, affine, node.output.dtype) if is_scalar(affine) else None
+        both = joined(own, affine, node.output.dtype) if affine.is_scalar else None
         inner = None if both is None else self.into(node, 0, both)
         return None if inner is None else absorbing.clipped(inner, low, high, affine, self._build)
 
@@ -224,10 +216,10 @@ class _Search:
         if is_same_for_all_pieces(affine, node):
             return self._fork(node, [affine] * len(node.inputs))
         axis, sizes = pieces_of(node, node.inputs)
-        vectors = along(affine, axis)
+        vectors = affine.along(axis)
         if vectors is None or sizes is None:
             return None
-        return self._fork(node, [on_axis(piece, axis) for piece in cut(vectors, sizes)])
+        return self._fork(node, [piece.on_axis(axis) for piece in cut(vectors, sizes)])
 
     def _through_split(self, node: Node, value: Value, affine: Affine) -> Value | None:
         """Change all pieces of a value that others read too; else only this piece's channels."""
@@ -237,12 +229,12 @@ class _Search:
             applied, pieces = self._splits[node]
             return pieces[position] if is_shared and _are_equal(applied, affine) else None
         axis, sizes = pieces_of(node, node.outputs)
-        vectors = along(affine, axis)
+        vectors = affine.along(axis)
         if is_shared:
             whole = affine if is_same_for_all_pieces(affine, node) else None
         elif vectors is not None and sizes is not None:
-            whole = on_axis(
-                side_by_side([vectors if v is value else IDENTITY for v in node.outputs], sizes), axis
+            whole = side_by_side([vectors if v is value else IDENTITY for v in node.outputs], sizes).on_axis(
+                axis
             )
         else:
             whole = None
@@ -260,7 +252,7 @@ class _Search:
     def _through_unbind(self, node: Node, affine: Affine) -> Value | None:
         """Change one index of a value that Gathers take apart, as they do packed queries, keys and values."""
         x = node.inputs[0]
-        if not x.shape or not is_scalar(affine) or len(x.uses) > _MAX_READERS:
+        if not x.shape or not affine.is_scalar or len(x.uses) > _MAX_READERS:
             return None
         axis = node.attr("axis") % len(x.shape) - len(x.shape)
         size, readers = x.shape[axis], x.users
@@ -271,7 +263,7 @@ class _Search:
             return None
         parts = [affine if place == places[readers.index(node)] else IDENTITY for place in range(len(places))]
         self._forks += 1
-        inner = self.into(node, 0, on_axis(side_by_side(parts, [1] * len(parts)), axis))
+        inner = self.into(node, 0, side_by_side(parts, [1] * len(parts)).on_axis(axis))
         self._forks -= 1
         if inner is None:
             return None

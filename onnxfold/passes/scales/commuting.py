@@ -12,8 +12,7 @@ from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops.accessors import is_padded, permutation
 from onnxfold.ops.axes import acted_axes
 from onnxfold.ops.traits import COPYING, EXTREMES, MEANS, RESHAPES
-from onnxfold.passes.common.affine import Affine
-from onnxfold.passes.scales.scaling import affine_of, along, is_scalar, mapped, on_axis, shifts, varying_axes
+from onnxfold.passes.common.affine import Affine, affine_of
 
 # These only move elements, so they are as safe in float16 as in any type.
 MOVES = COPYING - {"Split"}
@@ -30,21 +29,21 @@ def carried(node: Node, affine: Affine, forward: bool) -> Affine | None:
     op = node.op
     if len(node.outputs) > 1 or not _commutes(node, affine):
         return None
-    if is_scalar(affine) or op in _RECTIFIERS:
+    if affine.is_scalar or op in _RECTIFIERS:
         return affine
     before, after = node.inputs[0].shape, node.output.shape
     if before is None or after is None:
         return None
     if op == "Transpose" and (perm := permutation(node)) is not None:
         order = perm if forward else np.argsort(perm).tolist()
-        return mapped(affine, lambda part: part[(None,) * (len(order) - part.ndim)].transpose(order))
+        return affine.mapped(lambda part: part[(None,) * (len(order) - part.ndim)].transpose(order))
     if op in RESHAPES:
         return _regrouped(affine, before, after) if forward else _regrouped(affine, after, before)
     if not (axes := acted_axes(node)):
         return None
     # Counted from the back, the earlier axes keep their place only while the rank stays.
     touched = axes if len(before) == len(after) else range(max(axes) + 1)
-    return affine if varying_axes(affine).isdisjoint(axis - len(before) for axis in touched) else None
+    return affine if affine.varying_axes.isdisjoint(axis - len(before) for axis in touched) else None
 
 
 def _commutes(node: Node, affine: Affine) -> bool:
@@ -52,18 +51,18 @@ def _commutes(node: Node, affine: Affine) -> bool:
     if op in MOVES:
         return True
     if op in _RECTIFIERS or op in EXTREMES:
-        return bool((affine.scale > 0).all()) and not (op in _RECTIFIERS and shifts(affine))
+        return bool((affine.scale > 0).all()) and not (op in _RECTIFIERS and affine.shifts)
     if op == "AveragePool":
-        return not (shifts(affine) and node.attr("count_include_pad") and is_padded(node))
+        return not (affine.shifts and node.attr("count_include_pad") and is_padded(node))
     if op in ("Resize", "Upsample"):
         return bool(node.attr("coordinate_transformation_mode") != "tf_crop_and_resize")
-    return op == "GlobalAveragePool" or not shifts(affine)
+    return op == "GlobalAveragePool" or not affine.shifts
 
 
 def _regrouped(affine: Affine, source: Shape, target: Shape) -> Affine | None:
     """Find the axis of a reshaped tensor whose index decides the channel, such as heads within features."""
-    axis = min(varying_axes(affine))
-    vectors, count = along(affine, axis), source[axis]
+    axis = min(affine.varying_axes)
+    vectors, count = affine.along(axis), source[axis]
     if vectors is None or not isinstance(count, int):
         return None
     stride = product(source[len(source) + axis + 1 :])
@@ -74,12 +73,12 @@ def _regrouped(affine: Affine, source: Shape, target: Shape) -> Affine | None:
         repeats = exact_div(stride, step)
         if isinstance(repeats, int) and repeats and size % (count * repeats) == 0:
             channels = np.arange(size) // repeats % count
-            return on_axis(_picked(vectors, channels), place)
+            return _picked(vectors, channels).on_axis(place)
     return None
 
 
 def _picked(vectors: Affine, channels: Array | slice) -> Affine:
-    return mapped(vectors, lambda part: part[channels])
+    return vectors.mapped(lambda part: part[channels])
 
 
 def pieces_of(node: Node, pieces: Sequence[Value]) -> tuple[int, list[int] | None]:
@@ -100,7 +99,7 @@ def is_wide(node: Node) -> bool:
 def is_same_for_all_pieces(affine: Affine, node: Node) -> bool:
     """Tell whether it is constant along the axis of a Split or Concat."""
     rank = node.output.rank
-    return node.attr("axis") % rank - rank not in varying_axes(affine) if rank else is_scalar(affine)
+    return node.attr("axis") % rank - rank not in affine.varying_axes if rank else affine.is_scalar
 
 
 def cut(vectors: Affine, sizes: Sequence[int]) -> list[Affine]:

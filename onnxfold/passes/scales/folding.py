@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import reduced_axes
-from onnxfold.passes.common.affine import Affine
+from onnxfold.passes.common.affine import Affine, affine_of
 from onnxfold.passes.common.matching import base_of_square, keeps_shape, operand_orders, with_constant
 from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.users import ends_gelu, is_quantized
@@ -16,15 +16,7 @@ from onnxfold.passes.common.weights import is_recentred, rounds
 from onnxfold.passes.scales import absorbing
 from onnxfold.passes.scales.backward import absorb_backward, may_absorb_backward
 from onnxfold.passes.scales.forward import absorb_forward, may_absorb_forward
-from onnxfold.passes.scales.scaling import (
-    AFFINE_OPERATORS,
-    ONE,
-    ZERO,
-    affine_of,
-    fits_shape,
-    is_half,
-    read_affine,
-)
+from onnxfold.passes.scales.scaling import AFFINE_OPERATORS, ONE, ZERO, is_half, read_affine
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 SCALES = define_pass(
@@ -113,7 +105,7 @@ def fold_bias_into_shortcut(node: Node, build: Builder) -> Outcome:
         ):
             continue
         found = _without_bias(last, build)
-        if found is None or not fits_shape(found[1], shortcut):
+        if found is None or not found[1].fits_shape(shortcut):
             continue
         shifted = _with_bias(source, found[1], build)
         if shifted is not None:
@@ -139,7 +131,7 @@ def _with_bias(source: Node, bias: Affine, build: Builder) -> Value | None:
     if source.op != "Add":
         return absorbing.into_norm_output(source, bias, build)
     operands = with_constant(source)
-    if operands is None or operands[1].scalar is not None or not fits_shape(bias, operands[1]):
+    if operands is None or operands[1].scalar is not None or not bias.fits_shape(operands[1]):
         return None
     beta = absorbing.into_constant(operands[1], bias, build)
     return None if beta is None else build.like(source, operands[0], beta)

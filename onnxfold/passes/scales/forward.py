@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import SHAPE_READERS
-from onnxfold.passes.common.affine import Affine, scaled_weight
+from onnxfold.passes.common.affine import Affine, affine_of, scaled_weight
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.scales import absorbing
 from onnxfold.passes.scales.backward import absorb_backward
@@ -27,21 +27,14 @@ from onnxfold.passes.scales.scaling import (
     IDENTITY,
     ONE,
     ZERO,
-    affine_of,
-    along,
     as_one_node,
     can_centre_later,
-    fits_shape,
     has_extreme_factor,
     is_half,
-    is_scalar,
     is_tame,
     joined,
-    on_axis,
     read_affine,
-    scales,
     shift_before_scale,
-    shifts,
 )
 from onnxfold.rewrite import Builder
 
@@ -102,7 +95,7 @@ class _Flow:
         new, affine = result
         if old in self._owed:
             return False
-        if not (scales(affine) or shifts(affine)):
+        if not (affine.scales or affine.shifts):
             self._settled[old] = new
             return True
         if len(old.uses) > _MAX_READERS or not is_tame(affine, old.dtype):
@@ -151,7 +144,7 @@ class _Flow:
         (x, affine), bias = operands[index], add.inputs[not index]
         if add.inputs[index].made_by("MatMul") is None or bias.const is None or bias.const.size == 1:
             return None
-        if scales(affine) or not fits_shape(affine, bias):
+        if affine.scales or not affine.fits_shape(bias):
             return None
         shifted = absorbing.into_constant(bias, affine, self._build)
         return None if shifted is None else self._build.like(add, x, shifted)
@@ -163,20 +156,20 @@ class _Flow:
             return None
         if (merged := as_one_node(x, both, self._build)) is not None:
             return merged, IDENTITY
-        if shifts(own):
-            kept, passed = shift_before_scale(both, x.dtype), absorbing.only_scale(both)
+        if own.shifts:
+            kept, passed = shift_before_scale(both, x.dtype), both.only_scale()
         else:
-            kept, passed = absorbing.only_scale(both), Affine(ONE, both.shift)
+            kept, passed = both.only_scale(), Affine(ONE, both.shift)
         result = None if kept is None or is_half(x.dtype) else as_one_node(x, kept, self._build)
         return None if result is None else (result, passed)
 
     def _weighted(self, node: Node, x: Value, affine: Affine) -> Owed | None:
         """A MatMul's weights take the scale. What the shift becomes is left for a bias."""
-        weight, vectors = node.inputs[1], along(affine, -1)
+        weight, vectors = node.inputs[1], affine.along(-1)
         if vectors is None or weight.const is None or weight.rank != 2:
             return None
         shift = ZERO
-        if shifts(affine):
+        if affine.shifts:
             if node.output.sole_user("Add") is None:
                 return None
             if not can_centre_later(affine.shift, weight.const.max_abs, x.dtype):
@@ -186,27 +179,27 @@ class _Flow:
                 shift = np.einsum(
                     "k,kn->n", np.broadcast_to(vectors.shift, len(matrix)), matrix.astype(float)
                 )
-        factor = on_axis(vectors, -2).scale
+        factor = vectors.on_axis(-2).scale
         if weight.dtype == dtypes.FLOAT:
             factor = factor.astype(np.float32)  # Several times faster over a large model.
-        scaled = scaled_weight(weight, factor, self._build) if scales(affine) else weight
+        scaled = scaled_weight(weight, factor, self._build) if affine.scales else weight
         return None if scaled is None else (self._build.like(node, x, scaled), affine_of(ONE, shift))
 
     def _arithmetic(self, node: Node, operands: list[Owed]) -> Owed | None:
         (a, left), (b, right) = operands
-        if shifts(left) or shifts(right):
+        if left.shifts or right.shifts:
             cancels = node.op == "Add" and np.array_equal(left.shift, -right.shift)
             return (
                 (self._build.like(node, a, b), IDENTITY)
-                if cancels and not (scales(left) or scales(right))
+                if cancels and not (left.scales or right.scales)
                 else None
             )
         if node.op in ("Add", "Sub"):
             return (self._build.like(node, a, b), left) if np.array_equal(left.scale, right.scale) else None
-        if not (is_scalar(left) or is_scalar(right)) or has_extreme_factor(node):
+        if not (left.is_scalar or right.is_scalar) or has_extreme_factor(node):
             return None
         both = affine_of(left.scale * right.scale, ZERO)
-        if node.op == "MatMul" and not is_scalar(both):
+        if node.op == "MatMul" and not both.is_scalar:
             return None
         crossed = self._into_other_operand(node, a, b, both) if node.op == "MatMul" else None
         return (self._build.like(node, a, b), both) if crossed is None else (crossed, IDENTITY)
@@ -225,19 +218,19 @@ class _Flow:
     def _concat(self, node: Node, operands: list[Owed]) -> Owed | None:
         parts = [affine for _, affine in operands]
         whole = parts[0]
-        if not all(is_scalar(part) and part == whole for part in parts):
+        if not all(part.is_scalar and part == whole for part in parts):
             axis, sizes = pieces_of(node, node.inputs)
-            vectors = [vector for part in parts if (vector := along(part, axis)) is not None]
+            vectors = [vector for part in parts if (vector := part.along(axis)) is not None]
             if sizes is None or len(vectors) < len(parts):
                 return None
-            whole = on_axis(side_by_side(vectors, sizes), axis)
+            whole = side_by_side(vectors, sizes).on_axis(axis)
         return self._build.like(node, *[value for value, _ in operands]), whole
 
     def _split(self, node: Node, x: Value, affine: Affine) -> list[Owed] | None:
         parts = [affine] * len(node.outputs)
         if not is_same_for_all_pieces(affine, node):
             axis, sizes = pieces_of(node, node.outputs)
-            if sizes is None or (vectors := along(affine, axis)) is None:
+            if sizes is None or (vectors := affine.along(axis)) is None:
                 return None
-            parts = [on_axis(piece, axis) for piece in cut(vectors, sizes)]
+            parts = [piece.on_axis(axis) for piece in cut(vectors, sizes)]
         return list(zip(self._build.like_all(node, x, *node.inputs[1:]), parts, strict=True))

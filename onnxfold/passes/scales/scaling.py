@@ -1,18 +1,13 @@
-"""Constant scales and shifts: reading them from nodes, joining them, and knowing when that is safe.
-
-Here an `Affine` broadcasts against the tensor as ONNX operands do, and a uniform part is a scalar.
-"""
+"""Constant scales and shifts: reading them from nodes, joining them, and knowing when that is safe."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
-from onnxfold.ir.dim_math import broadcasts_into
-from onnxfold.passes.common.affine import Affine, batchnorm_affine
+from onnxfold.passes.common.affine import Affine, affine_of, batchnorm_affine, collapsed
 from onnxfold.passes.common.matching import keeps_shape
 from onnxfold.passes.common.weights import can_rewrite, loses_digits
 from onnxfold.rewrite import Builder
@@ -51,58 +46,6 @@ def largest(array: Array) -> float:
     return float(np.abs(array).max(initial=0)) if array.ndim else abs(float(array))
 
 
-def affine_of(scale: Array | float, shift: Array | float) -> Affine:
-    return Affine(_collapsed(scale), _collapsed(shift))
-
-
-def _collapsed(part: Array | float) -> Array:
-    array = np.asarray(part, np.float64)
-    if not array.ndim:
-        return array
-    first = array.flat[0]
-    if array.flat[-1] == first and (array == first).all():
-        return np.asarray(first)
-    while array.ndim > 1 and len(array) == 1:
-        array = array[0]
-    return array
-
-
-def mapped(affine: Affine, change: Callable[[Array], Array]) -> Affine:
-    """Rearrange the parts that are not scalars."""
-    return affine_of(*(change(part) if part.ndim else part for part in affine))
-
-
-def scales(affine: Affine) -> bool:
-    return bool(affine.scale.ndim or affine.scale != 1)
-
-
-def shifts(affine: Affine) -> bool:
-    return bool(affine.shift.ndim or affine.shift != 0)
-
-
-def is_scalar(affine: Affine) -> bool:
-    return not (affine.scale.ndim or affine.shift.ndim)
-
-
-def varying_axes(affine: Affine) -> set[int]:
-    """Return the axes along which it varies, counted from the end as negative numbers."""
-    return {axis - part.ndim for part in affine for axis, size in enumerate(part.shape) if size != 1}
-
-
-def along(affine: Affine, axis: int) -> Affine | None:
-    """Return it as vectors, if it varies along no other than this negative axis."""
-    return mapped(affine, np.ravel) if varying_axes(affine) <= {axis} else None
-
-
-def on_axis(vectors: Affine, axis: int) -> Affine:
-    """Undo `along`."""
-    return mapped(vectors, lambda part: part.reshape(-1, *[1] * (-axis - 1)))
-
-
-def fits_shape(affine: Affine, value: Value) -> bool:
-    return all(not part.ndim or broadcasts_into(part.shape, value.shape) for part in affine)
-
-
 def is_tame(affine: Affine, dtype: int) -> bool:
     limits, scale = limits_of(dtype), affine.scale
     if not (
@@ -134,7 +77,7 @@ def read_affine(node: Node, build: Builder) -> tuple[int, Affine] | None:
     if node.op == "Neg":
         return 0, Affine(-ONE, ZERO)
     found = _read_batchnorm(node, build) if node.op == "BatchNormalization" else _read_arithmetic(node)
-    if found is None or not (scales(found[1]) or shifts(found[1])):
+    if found is None or not (found[1].scales or found[1].shifts):
         return None
     return found if is_tame(found[1], dtype) else None
 
@@ -147,7 +90,7 @@ def _read_arithmetic(node: Node) -> tuple[int, Affine] | None:
         return None
     if (node.op == "Div" and index) or not can_rewrite(operand) or not keeps_shape(operand, x):
         return None
-    numbers = _collapsed(const.numpy())
+    numbers = collapsed(const.numpy())
     if node.op == "Mul":
         return index, Affine(numbers, ZERO)
     if node.op == "Div":
@@ -163,7 +106,7 @@ def _read_batchnorm(node: Node, build: Builder) -> tuple[int, Affine] | None:
     affine = batchnorm_affine(node) if is_wanted and rank is not None and rank >= 2 else None
     if affine is None or rank is None or affine.scale.ndim != 1 or not affine.scale.size:
         return None
-    return 0, on_axis(affine, 1 - rank)
+    return 0, affine.on_axis(1 - rank)
 
 
 def joined(first: Affine, second: Affine, dtype: int) -> Affine | None:
@@ -174,9 +117,9 @@ def joined(first: Affine, second: Affine, dtype: int) -> Affine | None:
     limits, carried = limits_of(dtype), first.shift * second.scale
     result = affine_of(first.scale * second.scale, carried + second.shift)
     # `(x - m) * s` subtracts exactly near m, and `x * s - m * s` does not.
-    if scales(second) and largest(carried) > limits.centring:
+    if second.scales and largest(carried) > limits.centring:
         return None
-    if shifts(first) and shifts(second) and not _adds_safely(carried, second.shift, limits):
+    if first.shifts and second.shifts and not _adds_safely(carried, second.shift, limits):
         return None
     return result if is_tame(result, dtype) and not loses_digits(result.shift, dtype) else None
 
@@ -193,9 +136,9 @@ def _adds_safely(first: Array, second: Array, limits: Limits) -> bool:
 
 def as_one_node(x: Value, affine: Affine, build: Builder) -> Value | None:
     """Stage it as at most one Mul, Add or Sub."""
-    if not shifts(affine):
-        return build.op("Mul", x, build.const(affine.scale, x.dtype, "scale")) if scales(affine) else x
-    if not scales(affine):
+    if not affine.shifts:
+        return build.op("Mul", x, build.const(affine.scale, x.dtype, "scale")) if affine.scales else x
+    if not affine.scales:
         return build.op("Add", x, build.const(affine.shift, x.dtype, "shift"))
     if not affine.scale.ndim and affine.scale == -1:
         return build.op("Sub", build.const(affine.shift, x.dtype, "shift"), x)
