@@ -1,3 +1,7 @@
+import ast
+import inspect
+import sys
+
 from onnxfold.passes.order import PASS_ORDER, RULE_ORDER, put_in_order
 from onnxfold.pipeline.selection import all_passes
 from onnxfold.rewrite.registry import PASSES
@@ -26,3 +30,13 @@ def test_the_order_of_registration_has_no_say():
     put_in_order()
     assert tuple(rule.name for rule in PASSES["shorten-formulas"].rules) == RULE_ORDER["shorten-formulas"]
     assert list(PASSES).index("inline-if") < list(PASSES).index("remove-no-ops")
+
+
+def test_no_file_of_rules_imports_from_another():
+    functions = [f for each in builtin() for f in (*each.steps, *[rule.function for rule in each.rules])]
+    files = {function.__module__ for function in functions}
+    for name in files:
+        statements = ast.walk(ast.parse(inspect.getsource(sys.modules[name])))
+        imports = [item for item in statements if isinstance(item, ast.ImportFrom)]
+        sources = {m for i in imports for a in i.names for m in (i.module, f"{i.module}.{a.name}")}
+        assert sources & files == set(), name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from onnxfold.infer.shapes_indexing import Cut, reaches_the_end
+from onnxfold.infer.shapes_indexing import Cut, listed_cuts, reaches_the_end
 from onnxfold.ir import Dim, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ops.accessors import from_front, pad_amounts, pad_fill, permutation, window_of
@@ -13,7 +13,6 @@ from onnxfold.ops.traits import UNARY
 from onnxfold.passes.algebra.definitions import PADS
 from onnxfold.passes.common.ranges import NUMBERS, range_of
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import Builder, Outcome
 
 _WINDOWED = ("Conv", "AveragePool", "MaxPool")

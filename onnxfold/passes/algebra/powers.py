@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfold.infer.shapes_indexing import cut_span
+from onnxfold.infer.shapes_indexing import cut_span, listed_cuts
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.algebra.definitions import FORMULAS
@@ -15,7 +15,6 @@ from onnxfold.passes.common.matching import (
     with_constant,
 )
 from onnxfold.passes.common.ranges import range_of
-from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.passes.scales.scaling import FULL_FLOATS, is_tame
 from onnxfold.rewrite import Builder, Outcome
 

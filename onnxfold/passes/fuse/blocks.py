@@ -6,14 +6,13 @@ import math
 
 import numpy as np
 
-from onnxfold.infer.shapes_indexing import reaches_the_end
+from onnxfold.infer.shapes_indexing import listed_cuts, reaches_the_end
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.fuse.savings import if_smaller
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import View, origins, whole
-from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass("fuse-pixel-shuffle", Phase.FUSE, "Fuse SpaceToDepth and DepthToSpace.")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import cut_span, slice_cuts
+from onnxfold.infer.shapes_indexing import cut_span, listed_cuts
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
@@ -143,9 +142,7 @@ def _repeated(view: View, shape: Shape) -> View | None:
 
 
 def _sliced(view: View, node: Node, sizes: Sizes) -> View | None:
-    try:
-        cuts = slice_cuts(node)
-    except (UnknownError, ValueError):
+    if (cuts := listed_cuts(node)) is None:
         return None
     for cut in cuts:
         regular = cut._replace(start=sizes.dim(cut.start), end=sizes.dim(cut.end))

@@ -12,8 +12,3 @@ from onnxfold.passes.layout import (
     stream,
     transposes,
 )
-
-__all__ = [
-    "attention", "chains", "concats", "parallel_work", "reductions", "reshapes", "slices", "splits", "stream",
-    "transposes",
-]  # fmt: skip

@@ -42,10 +42,10 @@ class _Lanes:
         """Take in one more node of every lane, if there is one."""
         readers = {reader for value in self.across for reader in readers_among(value, _PER_PIECE)}
         for node in sorted(readers - self._nodes, key=lambda reader: reader.order):
-            if self._keeps_pieces_apart(node) and (twins := self._twins(node)) is not None:
-                self.steps.append(twins)
-                self._nodes.update(twins)
-                for outputs in zip(*[twin.outputs for twin in twins], strict=True):
+            if self._keeps_pieces_apart(node) and (peers := self._peers(node)) is not None:
+                self.steps.append(peers)
+                self._nodes.update(peers)
+                for outputs in zip(*[peer.outputs for peer in peers], strict=True):
                     self.across[outputs[0]] = list(outputs)
                     self._values.update(outputs)
                 return True
@@ -76,20 +76,20 @@ class _Lanes:
         axes = acted_axes(node)
         return axes is not None and self._axis not in axes
 
-    def _twins(self, node: Node) -> list[Node] | None:
+    def _peers(self, node: Node) -> list[Node] | None:
         lanes = next(self.across[value] for value in node.inputs if value in self.across)
-        twins = [node]
+        peers = [node]
         for lane in range(1, len(lanes)):
             inputs = [self.across[value][lane] if value in self.across else value for value in node.inputs]
             for other in readers_among(lanes[lane], (node.op,)):
                 if same_work(other, node) and all(
                     map(partial(_correspond, node, self._length), other.inputs, inputs)
                 ):
-                    twins.append(other)
+                    peers.append(other)
                     break
             else:
                 return None
-        return None if any(twin in self._nodes or is_quantized(twin) for twin in twins) else twins
+        return None if any(peer in self._nodes or is_quantized(peer) for peer in peers) else peers
 
 
 def _correspond(node: Node, length: int, first: Value, second: Value) -> bool:
@@ -153,9 +153,9 @@ def _share(
     outer = outer[: group.start] + outer[group.start + 1 :]
     replacements = dict(zip(split.outputs[: group.start] + split.outputs[group.stop :], outer, strict=True))
     back = (pieces[0].rank or 0) - axis
-    for twins in lanes.steps[:best_steps]:
-        node, inputs = twins[0], []
-        for first, *others in zip(*[twin.inputs for twin in twins], strict=True):
+    for peers in lanes.steps[:best_steps]:
+        node, inputs = peers[0], []
+        for first, *others in zip(*[peer.inputs for peer in peers], strict=True):
             differs = first.const is not None and any(other is not first for other in others)
             inputs.append(
                 _side_by_side([first, *others], sizes[group], back, build)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnxfold.infer.registry import UnknownError
-from onnxfold.infer.shapes_indexing import Cut, cut_span, slice_cuts
+from onnxfold.infer.shapes_indexing import Cut, cut_span, listed_cuts
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ops.accessors import axis_of
@@ -20,14 +19,6 @@ class Piece(NamedTuple):
     axis: int
     start: Dim
     stop: Dim
-
-
-def listed_cuts(node: Node) -> list[Cut] | None:
-    """Return what a Slice asks of each axis that it names."""
-    try:
-        return slice_cuts(node)
-    except (UnknownError, ValueError):
-        return None
 
 
 def cuts_of(node: Node) -> list[Cut] | None:

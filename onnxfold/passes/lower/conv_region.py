@@ -28,7 +28,7 @@ class _Earlier:
     dead_ends: set[Node] = field(default_factory=set)
 
 
-class Region:
+class ConvRegion:
     """The nodes that share one layout, from a first product on."""
 
     def __init__(self, build: Builder, first: Product, data: Value, layout: Layout) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from onnxfold.ir import Node
 from onnxfold.passes.lower.conv_layout import Layout
 from onnxfold.passes.lower.conv_product import PRODUCTS, read_product
-from onnxfold.passes.lower.conv_region import Region
+from onnxfold.passes.lower.conv_region import ConvRegion
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 
@@ -44,6 +44,6 @@ def product_to_conv(node: Node, build: Builder) -> Outcome:
         view = replace(product, addend=None).convolve(build, layout.enter(build, data), layout)
         return build.op("Add", layout.leave(build, view), product.scaled_addend(build))
     if product.keeps_rank:
-        return Region(build, product, data, layout).rewrite()
+        return ConvRegion(build, product, data, layout).rewrite()
     view = product.convolve(build, layout.enter(build, data), layout)
     return product.finished(build, layout.leave(build, view))

@@ -8,12 +8,11 @@ from onnxfold.infer import known_elements
 from onnxfold.infer.elements import RANGES
 from onnxfold.infer.registry import ELEMENTS
 from onnxfold.infer.reshape_target import constant_target, expand_factors, with_copies
-from onnxfold.infer.shapes_indexing import Cut
+from onnxfold.infer.shapes_indexing import Cut, listed_cuts
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least, is_nonzero
 from onnxfold.ops.accessors import resize_scales
-from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import END, Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(

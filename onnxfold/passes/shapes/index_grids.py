@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.infer import known_elements
-from onnxfold.infer.shapes_indexing import cut_span
+from onnxfold.infer.shapes_indexing import cut_span, listed_cuts
 from onnxfold.ir import Array, Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import bounds
 from onnxfold.ops.traits import RESHAPES
-from onnxfold.passes.layout.pieces import listed_cuts
 
 _MAX_DEPTH = 10
 _MAX_CONSTANT_SIZE = 2**20

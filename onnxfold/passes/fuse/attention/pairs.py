@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxfold.infer.shapes_indexing import cut_span
+from onnxfold.infer.shapes_indexing import cut_span, listed_cuts
 from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.ops.traits import REORDERING
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import Run, origins
-from onnxfold.passes.layout.pieces import listed_cuts
 from onnxfold.rewrite import Builder
 
 _MAX_DEPTH = 10
