@@ -111,6 +111,8 @@ POSITIVE = named("Cosh Exp Softmax Softplus")
 SQUASHING = named("Atan Cos Erf HardSigmoid Sigmoid Sign Sin Softmax Softsign Tanh")
 # These are 0 at 0, and level off at no other number.
 RECTIFIERS = named("Abs Gelu HardSwish LeakyRelu Mish PRelu Relu Swish")
+# The result is the same at -0 as at 0. Any other unary operator may pass the sign on.
+UNSIGNED_AT_ZERO = named("Abs Acos Acosh Cos Cosh Exp HardSigmoid IsInf IsNaN Log Sigmoid Softplus")
 # They give a whole number near their input.
 ROUNDING = named("Ceil Floor Round")
 

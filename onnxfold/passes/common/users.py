@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.ops.traits import EXTREMES, MOVING
+from onnxfold.ops.traits import EXTREMES, MOVING, PLAIN_REDUCTIONS, UNARY, UNSIGNED_AT_ZERO, named
 
 _MAX_VISITS = 48
 # These pass a zero on with its sign, or with the opposite one.
-_SIGN_KEEPING = MOVING | EXTREMES | {"Cast", "Div", "Mul", "Neg", "Sqrt", "Where"}
+_SIGN_KEEPING = (
+    MOVING
+    | EXTREMES
+    | PLAIN_REDUCTIONS
+    | (UNARY - UNSIGNED_AT_ZERO)
+    | named("Div Max Min Mod Mul Pow PRelu Where")
+)
 
 
 def reads_dequantized(node: Node) -> bool:

@@ -55,9 +55,10 @@ def test_a_neutral_operand_that_enlarges_stays(shape):
 
 
 @pytest.mark.parametrize(
-    "move", ["DepthToSpace<blocksize=2>(a)", "Trilu(a)", "Compress(a, first)", "ReduceMin(a)"]
+    "move",
+    ["DepthToSpace<blocksize=2>(a)", "Trilu(a)", "Compress(a, first)", "ReduceMin(a)", "Sinh(a)", "Atan(a)"],
 )
-def test_a_divisor_shows_the_sign_of_a_zero_that_was_moved(move):
+def test_a_divisor_shows_the_sign_of_a_zero_that_was_passed_on(move):
     body = f"a = Add(x, zero) b = {move} t = Reciprocal(b) u = Atan(t) y = Flatten(u)"
     text = f"(float[1,4,1,1] x) => (float[?,?] y) <float zero = {{0}}, bool[1] first = {{1}}> {{ {body} }}"
     becomes(None, text, feeds=[{"x": np.full((1, 4, 1, 1), -0.0, np.float32)}])
