@@ -17,13 +17,13 @@ from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.passes.edit.fix_shapes import editable, fix_input_shapes
 from onnxfold.report.schema import SCHEMA
 from onnxfold.settings.options import Options
-from onnxfold.target import load_target
+from onnxfold.target import chosen_target
 from onnxfold.version import __version__
 
 
 def inspect_model(path: Path, options: Options) -> dict[str, Any]:
     """Return plain data. `input_shape` and `dim` give the sizes for the target and the FLOPs."""
-    target = load_target(options.target) if options.target else None
+    target = chosen_target(options.target, options.deny) if options.target or options.deny else None
     model = load_model(path, allow_outside_weights=options.allow_outside_weights)
     counts = model.operator_counts()
     description: dict[str, Any] = {

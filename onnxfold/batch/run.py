@@ -59,7 +59,7 @@ def _refuse_bad_plans(tasks: Sequence[Task]) -> None:
     """A misspelt pass ends the batch before it starts. Looking loads onnx, so it needs a reason."""
     for options in {task.key: task.options for task in tasks}.values():
         names = (options.enable, options.disable, options.only, options.pipeline, options.passes)
-        if any(names) or options.save_after or options.target or options.opset is not None:
+        if any(names) or options.deny or options.save_after or options.target or options.opset is not None:
             from onnxfold.pipeline.selection import make_plan
 
             make_plan(options)

@@ -6,10 +6,11 @@ from onnxfold.errors import GateError, UnverifiedError
 from onnxfold.infer import Inference
 from onnxfold.pipeline.search import Candidate
 from onnxfold.report.schema import ModelReport, Remark
+from onnxfold.rewrite import Phase, Plan
 from onnxfold.settings.options import Options
 
 
-def enforce_target(candidate: Candidate, report: ModelReport) -> None:
+def enforce_target(candidate: Candidate, options: Options, report: ModelReport) -> None:
     """The first judge, as it runs nothing. It has no other plan to offer."""
     model, target = candidate.model, candidate.plan.target
     if not target.is_gate:
@@ -17,6 +18,7 @@ def enforce_target(candidate: Candidate, report: ModelReport) -> None:
     if not model.rewritten:
         Inference(model).infer_all()
     excuses = {remark["node"]: remark for remark in report["left_alone"]}
+    report["violations"] = []  # Those of an earlier candidate.
     for node, operator, reason in target.violations(model):
         if excuse := excuses.get(node):
             reason += f"; {excuse['source']} left it alone: {excuse['reason']}"
@@ -25,7 +27,21 @@ def enforce_target(candidate: Candidate, report: ModelReport) -> None:
         first = violations[0]
         where = f"{first['node']!r}: " if first["node"] else ""
         more = f" (and {len(violations) - 1} more)" if len(violations) > 1 else ""
-        raise GateError(f"the target {target.name} is not met: {where}{first['reason']}{more}")
+        target_unmet(f"the target {target.name} is not met: {where}{first['reason']}{more}", options, report)
+
+
+def target_unmet(message: str, options: Options, report: ModelReport) -> None:
+    """Fail the run; under --best-effort, only warn."""
+    if not options.best_effort:
+        raise GateError(message)
+    report["warnings"].append(message)
+
+
+def without_target_opset(plan: Plan, options: Options) -> Plan | None:
+    """Return the plan that --best-effort falls back on if the model cannot reach the target's opset."""
+    passes = [selected for selected in plan.passes if selected.definition.phase is not Phase.OPSET]
+    may_stay = options.best_effort and options.opset is None and len(passes) < len(plan.passes)
+    return plan._replace(passes=passes) if may_stay else None
 
 
 def enforce_limits(result: Candidate, options: Options, report: ModelReport) -> None:

@@ -13,7 +13,7 @@ from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Array, Model
 from onnxfold.pipeline.calibration import calibrate
 from onnxfold.pipeline.checking import LazyCheck
-from onnxfold.pipeline.gates import enforce_limits, enforce_target
+from onnxfold.pipeline.gates import enforce_limits, enforce_target, without_target_opset
 from onnxfold.pipeline.rollback import Rollback
 from onnxfold.pipeline.search import Candidate, Judge, Replay, search
 from onnxfold.pipeline.selection import make_plan
@@ -21,6 +21,7 @@ from onnxfold.pipeline.watch import Watch
 from onnxfold.report.figures import record_figures, record_log, warn_of_unknown_operators
 from onnxfold.report.schema import ModelReport
 from onnxfold.rewrite import Plan
+from onnxfold.rewrite.log import Log
 from onnxfold.settings.options import Options
 
 
@@ -53,7 +54,7 @@ class Optimization:
         options, report = self._options, self._report
         plan = self._load()
         check = lazy_check.start(self._pins()) if options.verify else None
-        judges: list[Judge] = [lambda candidate: enforce_target(candidate, report)]
+        judges: list[Judge] = [lambda candidate: enforce_target(candidate, options, report)]
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
         with search(plan, self._make, judges) as result:
@@ -92,14 +93,24 @@ class Optimization:
         """Editing comes first in the rewrite, and reducing the precision last."""
         report = self._report
         self._progress("rewriting")
-        plan = calibrate(plan, self.replay, self._options)
-        model, log = self._watch.rewrite(plan)
+        plan, model, log = self._rewrite(plan)
         record_figures(report, "after", model)
         record_log(report, log, model)
         warn_of_unknown_operators(report, self._options.keep_ops)
         report["status"], report["message"] = "unverified", "the check was turned off"
         with ExitStack() as files:
             yield Candidate(plan, model, log, cache(lambda: self._stage(model, files)))
+
+    def _rewrite(self, plan: Plan) -> tuple[Plan, Model, Log]:
+        try:
+            plan = calibrate(plan, self.replay, self._options)
+            return plan, *self._watch.rewrite(plan)
+        except GateError as error:
+            if (lesser := without_target_opset(plan, self._options)) is None:
+                raise
+            plan, model, log = self._rewrite(lesser)
+            log.warnings[str(error)] = None
+            return plan, model, log
 
     def _stage(self, model: Model, files: ExitStack) -> StagedOutput:
         self._progress("writing")

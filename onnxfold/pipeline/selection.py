@@ -15,7 +15,7 @@ from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
 from onnxfold.settings import parsing
 from onnxfold.settings.options import Edits, Options, declared_in, flag_of
-from onnxfold.target import DEFAULT_TARGET, Target, load_target
+from onnxfold.target import Target, chosen_target
 
 ENTRY_POINTS = "onnxfold.passes"
 # Passes that a flag turns on, and that make no sense without what it says.
@@ -55,7 +55,7 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
         if not name.isdecimal():
             _find(name)
     passes = [_select(name, options.passes) for name in _chosen_names(options)]
-    target = DEFAULT_TARGET if options.target is None else load_target(options.target)
+    target = chosen_target(options.target, options.deny)
     for selected in _asked_by_flags(options, target, source_opset):
         _insert(passes, selected)
     _refuse_rival_lowerings(passes)

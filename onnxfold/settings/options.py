@@ -116,6 +116,10 @@ class Options(CheckOptions, Edits):
         "NAME-OR-FILE", parsing.text, "Lower what it lacks; fail on what remains.",
         commands=_INSPECTING, help_in={"inspect": "List what it lacks for the model."},
         completes="targets", files="read", is_file=parsing.is_target_file)
+    deny: tuple[str, ...] = names(
+        "OP", "Lower these operators, as a target that lacks them would.",
+        commands=_INSPECTING, help_in={"inspect": "List the nodes of these operators."})
+    best_effort: bool = switch("Write the model although the target is not met, and list what is left.")
 
     weights: Literal["auto", "inline", "external"] = choice(
         "auto|inline|external", "Where the weights go; auto is as in the source.", default="auto")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onnxfold.errors import OptionError, did_you_mean
-from onnxfold.target.target import BUILTIN, Target
+from onnxfold.target.target import BUILTIN, DEFAULT_TARGET, Target
 from onnxfold.toml import read_toml
 
 
@@ -32,3 +34,18 @@ def load_target(name_or_path: str | os.PathLike[str]) -> Target:
         return parse_target(read_toml(path), path.stem, check_names=not is_builtin)
     except BadSettingError as error:
         raise OptionError(f"{path}: {error}") from None
+
+
+def chosen_target(name_or_path: str | None, deny: Sequence[str]) -> Target:
+    """Return the target that `--target` and `--deny` describe together."""
+    target = DEFAULT_TARGET if name_or_path is None else load_target(name_or_path)
+    if not deny:
+        return target
+    from onnxfold.target.parsing import BadSettingError, operator_name
+
+    try:
+        denied = target.denied | set(map(operator_name, deny))
+    except BadSettingError as error:
+        raise OptionError(f"--deny {error}") from None
+    name = "--deny" if name_or_path is None else f"{target.name} with --deny"
+    return replace(target, name=name, denied=denied, is_gate=True)

@@ -186,15 +186,22 @@ def _operator_names(top: _Table, key: str) -> frozenset[str] | None:
 
 
 def _operator_name(top: _Table, key: str, text: str) -> str:
+    try:
+        return operator_name(text, top.check_names)
+    except BadSettingError as error:
+        raise top.bad(key, str(error)) from None
+
+
+def operator_name(text: str, check: bool = True) -> str:
     """Check a bare name against ONNX's. One with a domain is taken as it is, `ai.onnx::Newer` too."""
     domain, separator, name = text.rpartition("::")
-    if separator or not top.check_names or defs.has(name):
+    if separator or not check or defs.has(name):
         return qualified_name(domain, name)
     known = {qualified_name(schema.domain, schema.name) for schema in defs.get_all_schemas()}
     by_case = {other.rpartition("::")[2].lower(): other for other in sorted(known, reverse=True)}
     hint = did_you_mean(by_case.get(name.lower(), name), sorted(known))
-    raise top.bad(
-        key, f"names {text!r}, which is no ONNX operator.{hint or ' Write others as DOMAIN::NAME.'}"
+    raise BadSettingError(
+        f"names {text!r}, which is no ONNX operator.{hint or ' Write others as DOMAIN::NAME.'}"
     )
 
 
