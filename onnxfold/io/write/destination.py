@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,21 +47,41 @@ def usual_weight_file(output: Path) -> Path:
     return output.parent / f"{output.name}.data"
 
 
+def wanted_weight_file(model: Model, output: Path) -> Path:
+    """Keep the name by which clients, scripts and `.gitattributes` know the source's weights."""
+    usual = usual_weight_file(output)
+    if model.path is None or not model.weight_files:
+        return usual
+    # transformers.js fetches this name, whatever the model says.
+    if model.path.name == output.name and f"{output.name}_data" in (f.name for f in model.weight_files):
+        return output.parent / f"{output.name}_data"
+    if len(model.weight_files) > 1 or not replaces_source(model, output):
+        return usual
+    (file,) = model.weight_files
+    home, folder = (Path(os.path.realpath(path.parent)) for path in (output, file))
+    if folder.name.startswith(PREFIX) or not folder.is_relative_to(home) or leads_through(file, output):
+        return usual
+    location = folder.relative_to(home) / file.name
+    can_move_there = folder.stat().st_dev == home.stat().st_dev and os.access(folder, os.W_OK)
+    return output.parent / location if can_move_there and is_utf8(str(location)) else usual
+
+
 def check_data_output(data: Path) -> None:
     if not is_utf8(data.name):
         raise OutputError("a name that is not UTF-8 cannot refer to external data. Choose another output.")
     _check_is_file(data)
 
 
-def place_weights(model: Model, output: Path, staged: Path) -> WeightPlace:
-    """Take the first of NAME.data, NAME.1.data and so on that costs no other model its weights."""
+def place_weights(model: Model, output: Path, staged: Path, wanted: Path) -> WeightPlace:
+    """Take the first of `wanted`, NAME.data, NAME.1.data and so on that costs no other model its weights."""
     old = weights_of(output)
     has_weights = any(not file.parent.name.startswith(PREFIX) for file in old or ())
     is_apart = model.path is not None and not replaces_source(model, output)
     sources = [model.path, *model.weight_files] if model.path and is_apart else []
     numbered = (output.parent / f"{output.name}.{number}.data" for number in count(1))
-    path = usual_weight_file(output)
+    names = chain([wanted, usual_weight_file(output)], numbered)
     while True:
+        path = next(names)
         is_named = old is None or any(file == path or leads_through(file, path) for file in old)
         if not os.path.lexists(path):
             return WeightPlace(path, False, is_named)
@@ -71,7 +91,6 @@ def place_weights(model: Model, output: Path, staged: Path) -> WeightPlace:
             is_there = _holds_the_same(path, staged)
             if is_there or not _is_needed(path, output):
                 return WeightPlace(path, is_there, is_named)
-        path = next(numbered)
 
 
 def _is_needed(weights: Path, output: Path) -> bool:

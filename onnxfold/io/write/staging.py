@@ -19,6 +19,7 @@ from onnxfold.io.write.destination import (
     place_weights,
     replaces_source,
     usual_weight_file,
+    wanted_weight_file,
 )
 from onnxfold.io.write.export import Layout, WeightsMode, export_proto
 from onnxfold.io.write.locks import taking_turns
@@ -46,7 +47,7 @@ class StagedOutput:
 
     def __init__(self, model: Model, output: Path, weights: WeightsMode = "auto") -> None:
         self.output = output
-        self._data = usual_weight_file(output)
+        self._data = self._wanted = usual_weight_file(output)
         self._model = model
         self._weights = weights
         self._layout: Layout | None = None
@@ -55,7 +56,7 @@ class StagedOutput:
 
     def __enter__(self) -> StagedOutput:
         self._bridge = None
-        self._data = usual_weight_file(self.output)
+        self._data = self._wanted = usual_weight_file(self.output)
         try:
             with self._naming_errors():
                 self._stage()
@@ -101,10 +102,9 @@ class StagedOutput:
     @property
     def notice(self) -> str | None:
         """What to tell a user who would look for the weights under their usual name."""
-        usual = usual_weight_file(self.output)
-        if self._data == usual:
+        if self._data == self._wanted:
             return None
-        return f"The weights are in {self._data.name}, since another model may need {usual.name}."
+        return f"The weights are in {self._data.name}, since another model may need {self._wanted.name}."
 
     def _is_needed(self, folder: Path, is_source: bool) -> bool:
         def is_inside(file: Path) -> bool:
@@ -157,12 +157,14 @@ class StagedOutput:
         if not self.external:
             return [(self.path, self.output)]
         assert self._layout is not None
-        place = place_weights(self._model, self.output, self._staged_data)
+        self._wanted = wanted_weight_file(self._model, self.output)
+        place = place_weights(self._model, self.output, self._staged_data, self._wanted)
         if place.path != self._data:
             self._data = place.path
             self.nbytes -= self.path.stat().st_size
             self.path.unlink()
-            self.nbytes += _write(self.path, self._layout.relocated(self._data.name))
+            location = self._data.relative_to(self.output.parent).as_posix()
+            self.nbytes += _write(self.path, self._layout.relocated(location))
         if place.is_there:
             return [(self.path, self.output)]
         if not place.is_named:
