@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx import SparseTensorProto, TypeProto
+from onnx import SparseTensorProto
 
 from onnxfold.analysis.flops import Flops, count_flops
+from onnxfold.analysis.nodes import matching_nodes
+from onnxfold.analysis.ports import header, interface
 from onnxfold.errors import OptionError
 from onnxfold.infer import Inference
 from onnxfold.io import load_model
@@ -21,8 +24,8 @@ from onnxfold.target import chosen_target
 from onnxfold.version import __version__
 
 
-def inspect_model(path: Path, options: Options) -> dict[str, Any]:
-    """Return plain data. `input_shape` and `dim` give the sizes for the target and the FLOPs."""
+def inspect_model(path: Path, options: Options, nodes: Sequence[str] = ()) -> dict[str, Any]:
+    """Return plain data. `input_shape` and `dim` give the sizes for the target, the nodes and the FLOPs."""
     target = chosen_target(options.target, options.deny) if options.target or options.deny else None
     model = load_model(path, allow_outside_weights=options.allow_outside_weights)
     counts = model.operator_counts()
@@ -30,8 +33,8 @@ def inspect_model(path: Path, options: Options) -> dict[str, Any]:
         "schema": SCHEMA,
         "version": __version__,
         "source": str(path),
-        **_header(model),
-        **_interface(model),
+        **header(model),
+        **interface(model),
         "nodes": counts.total(),
         "operators": dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))),
         "bytes": sum(file.stat().st_size for file in (path, *model.weight_files)),
@@ -43,12 +46,15 @@ def inspect_model(path: Path, options: Options) -> dict[str, Any]:
         fix_input_shapes(model, options.input_shape, options.dim)
     except OptionError as error:
         raise OptionError(f"{path}: {error}") from None
-    if target is not None:
+    if is_inferred := target is not None or bool(nodes):
         Inference(model).infer_all()
+    if nodes:
+        description["matching_nodes"] = matching_nodes(model.graph, nodes)
+    if target is not None:
         violations = [violation._asdict() for violation in target.violations(model)]
         description["target"] = {"name": target.name, "violations": violations}
     assumed = _assume_size_one(model)
-    if target is not None and assumed:  # Facts about the dynamic model are in the way.
+    if is_inferred and assumed:  # Facts about the dynamic model are in the way.
         model = load_model(path, allow_outside_weights=options.allow_outside_weights)
         fix_input_shapes(model, options.input_shape, options.dim)
         _assume_size_one(model)
@@ -70,58 +76,6 @@ def _flops(model: Model) -> Flops:
 
         rewrite(model, make_plan(Options(only=("inline-functions",))))
     return count_flops(model.graph)
-
-
-def _text(value: str | bytes) -> str:
-    """Protobuf hands over free text that is not UTF-8 as bytes."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _header(model: Model) -> dict[str, Any]:
-    proto = model.proto
-    return {
-        "ir_version": model.ir_version,
-        "opsets": {domain or "ai.onnx": version for domain, version in model.opsets.items()},
-        "producer": f"{_text(proto.producer_name)} {_text(proto.producer_version)}".strip(),
-        "metadata": {_text(entry.key): _text(entry.value) for entry in proto.metadata_props},
-        "functions": len(model.functions),
-    }
-
-
-def _interface(model: Model) -> dict[str, Any]:
-    graph = model.graph
-    fed = [value for value in graph.inputs if value.stored is None]
-    return {
-        "inputs": [_port(value.name, editable(value.declared).type) for value in fed],
-        "inputs_with_defaults": [v.name for v in graph.inputs if v.stored is not None and v.const is None],
-        "outputs": [_port(info.name, info.type) for info in graph.output_infos],
-    }
-
-
-def _port(name: str, declared: TypeProto) -> dict[str, Any]:
-    tensor = declared.sparse_tensor_type if declared.HasField("sparse_tensor_type") else declared.tensor_type
-    dims = [
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-        for d in tensor.shape.dim
-    ]
-    return {"name": name, "type": _type_name(declared), "shape": dims if tensor.HasField("shape") else None}
-
-
-def _type_name(declared: TypeProto) -> str:
-    match declared.WhichOneof("value"):
-        case "tensor_type":
-            return dtypes.name(declared.tensor_type.elem_type)
-        case "sparse_tensor_type":
-            return f"sparse({dtypes.name(declared.sparse_tensor_type.elem_type)})"
-        case "sequence_type":
-            return f"sequence({_type_name(declared.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(declared.optional_type.elem_type)})"
-        case "map_type":
-            return (
-                f"map({dtypes.name(declared.map_type.key_type)}, {_type_name(declared.map_type.value_type)})"
-            )
-    return "unknown"
 
 
 def _weights(model: Model) -> dict[str, Any]:

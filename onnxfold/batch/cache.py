@@ -115,6 +115,20 @@ def record(task: Task, report: ModelReport, read: Fingerprints, written: Fingerp
     _store(task, report, read if is_final else {}, written)
 
 
+def copied(home: Path, copy: Path) -> str | None:
+    """Return the digest that a package's file had when we copied it there."""
+    try:
+        entry = json.loads(entry_path(home, copy).read_bytes())
+        return str(entry["copied"]) if entry["version"] == VERSION else None
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+
+
+def record_copy(home: Path, copy: Path, digest: str) -> None:
+    with suppress(OSError):  # The copy will only be taken for the user's own.
+        replace_text(entry_path(home, copy), json.dumps({"version": VERSION, "copied": digest}))
+
+
 def _store(task: Task, report: ModelReport, read: Fingerprints, written: Fingerprints) -> None:
     assert task.entry is not None
     entry = {

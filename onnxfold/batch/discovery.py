@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from onnxfold.batch.cache import entry_path
 from onnxfold.errors import OptionError, OutputError
+from onnxfold.settings.globs import has_wildcards
 from onnxfold.settings.output_names import OUTPUT_SUFFIX, default_output, is_glob
 
 _MODEL_SUFFIX = ".onnx"
@@ -21,12 +22,14 @@ class Found(NamedTuple):
     path: Path
     root: Path  # The folder that was named, the fixed start of the glob, or the named file's folder.
     named: bool = False
+    in_folder: bool = False  # Its root was named, and so is meant as a whole.
 
 
 class Placed(NamedTuple):
     source: Path
     output: Path
     home: Path  # The folder that holds the output's cache.
+    root: Path | None = None  # The folder that was named, if one was.
 
 
 class Discovery(NamedTuple):
@@ -39,7 +42,7 @@ def discover(sources: Sequence[str], output: str | None) -> Discovery:
     problems: dict[str, str] = {}
     found: dict[Path, Found] = {}
     for source in sources:
-        models = [item for item in _expand(source, problems) if item.named or not _is_ours(item, folder)]
+        models = [item for item in _expand(source, problems) if item.named or not is_ours(item, folder)]
         if not models:
             cause = "no model matches it" if is_glob(source) else "it holds no .onnx file"
             problems.setdefault(source, f"{source}: {cause}, leaving aside onnxfold's own outputs.")
@@ -56,6 +59,20 @@ def discover(sources: Sequence[str], output: str | None) -> Discovery:
     return Discovery(placed, problems)
 
 
+def find_models(sources: Sequence[str]) -> tuple[list[Path], dict[str, str]]:
+    """Return every model, our own outputs too, and why a source gave none."""
+    problems: dict[str, str] = {}
+    found: dict[Path, Path] = {}
+    for source in sources:
+        models = [item.path for item in _expand(source, problems)]
+        if not models:
+            cause = "no model matches it" if is_glob(source) else "it holds no .onnx file"
+            problems.setdefault(source, f"{source}: {cause}.")
+        for model in models:
+            found.setdefault(_identity(model), model)
+    return list(found.values()), problems
+
+
 def _output_folder(output: str) -> Path:
     folder = Path(output)
     if not os.path.isdir(folder):
@@ -70,14 +87,14 @@ def _expand(source: str, problems: dict[str, str]) -> Iterator[Found]:
     path = Path(source)
     if is_glob(source):
         path = Path(os.path.expanduser(source))
-        fixed = list(takewhile(lambda part: not any(letter in part for letter in "*?["), path.parts))
+        fixed = list(takewhile(lambda part: not has_wildcards(part), path.parts))
         root, patterns = Path(*fixed), path.parts[len(fixed) :]
     elif os.path.isdir(path):
         root, patterns = path, ()
     else:
         yield Found(path, path.parent, named=True)
         return
-    yield from (Found(file, root) for file in _walk(root, patterns, problems, set()))
+    yield from (Found(file, root, in_folder=not patterns) for file in _walk(root, patterns, problems, set()))
 
 
 def _walk(
@@ -111,7 +128,7 @@ def _is_model_name(name: str, pattern: str) -> bool:
     return name.lower().endswith(_MODEL_SUFFIX) or Path(pattern).suffix[1:].isalnum()
 
 
-def _is_ours(item: Found, folder: Path | None) -> bool:
+def is_ours(item: Found, folder: Path | None) -> bool:
     """Tell whether a file that nobody named is an output, of this run or an earlier one."""
     if item.path.name.lower().endswith(OUTPUT_SUFFIX):
         return True
@@ -133,21 +150,25 @@ def _identity(path: Path) -> Path:
 
 def _place(items: Sequence[Found], folder: Path | None) -> list[Placed]:
     if folder is None or not items:
-        return [Placed(item.path, default_output(item.path), item.path.parent) for item in items]
+        return [_placed(item, default_output(item.path), item.path.parent) for item in items]
     try:
         common = os.path.commonpath([os.path.abspath(item.root) for item in items])
     except ValueError:
         raise OptionError(
             "The sources lie on several drives, so no tree holds them. Run each apart."
         ) from None
-    return [Placed(item.path, folder / os.path.relpath(item.path, common), folder) for item in items]
+    return [_placed(item, folder / os.path.relpath(item.path, common), folder) for item in items]
+
+
+def _placed(item: Found, output: Path, home: Path) -> Placed:
+    return Placed(item.path, output, home, item.root if item.in_folder else None)
 
 
 def _refuse_clashes(placed: Sequence[Placed]) -> None:
     sources = {Path(os.path.realpath(item.source)): item.source for item in placed}  # Behind a link too.
     sources |= {_identity(item.source): item.source for item in placed}
     taken: dict[str, Path] = {}
-    for source, output, _ in placed:
+    for source, output, *_ in placed:
         if (victim := sources.get(_identity(output))) is not None:
             raise OptionError(
                 f"The output of {source} would replace the source {victim}. "

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from onnxfold.batch import cache
 from onnxfold.batch.discovery import Placed, discover
+from onnxfold.batch.packages import complete_packages
 from onnxfold.batch.task import Task
 from onnxfold.pipeline import Options
-from onnxfold.report.schema import ModelReport, new_report
+from onnxfold.report.schema import ModelReport, PackageReport, new_report
 from onnxfold.settings.options import RunOptions
 
 DEFAULT_TIMEOUT = 1800.0
@@ -23,7 +24,7 @@ Progress = Callable[[int, int, str], None]  # Models done, models in all, and th
 
 def run_batch(
     sources: Sequence[str], run: RunOptions, options_for: Callable[[Path], Options], progress: Progress
-) -> list[ModelReport]:
+) -> tuple[list[ModelReport], list[PackageReport]]:
     """Return a report for each model, in the order of the sources. A model's failure is only reported."""
     found = discover(sources, run.output)
     keys = cache.Keys()
@@ -45,7 +46,9 @@ def run_batch(
                 reports[task.source] = report
                 say(f"{task.source}: {report['status']}")
     problems = [new_report(source, message) for source, message in found.problems.items()]
-    return [*(reports[task.source] for task in tasks), *problems]
+    packages = complete_packages(found.models, reports, mirrored=run.output is not None)
+    problems += [new_report(each["source"], each["errors"][0]) for each in packages if each["errors"]]
+    return [*(reports[task.source] for task in tasks), *problems], packages
 
 
 def run_elsewhere(source: Path, output: Path, options: Options, run: RunOptions) -> ModelReport:

@@ -42,7 +42,7 @@ def optimize(sources: tuple[str, ...], config: str | None, no_config: bool, **ty
         def options_for(source: Path | None) -> Options:
             return options_from(*found.layers_for(source), model_flags)
 
-        if typed["output"] is None:
+        if typed["output"] is None and not typed["check"]:
             _mind_the_habit_of_two_files(sources)
         with ProgressLine(run.quiet) as progress:
             if is_batch(sources):
@@ -50,10 +50,10 @@ def optimize(sources: tuple[str, ...], config: str | None, no_config: bool, **ty
 
                 gc.enable()  # This process holds no graph, and may run for hours.
 
-                models = run_batch(sources, run, options_for, progress.show_batch)
+                models, packages = run_batch(sources, run, options_for, progress.show_batch)
             else:
-                models = [_run_single(sources[0], run, options_for(Path(sources[0])), progress)]
-        outcome.finish(models, run.quiet, is_batch(sources), found.path)
+                models, packages = [_run_single(sources[0], run, options_for(Path(sources[0])), progress)], []
+        outcome.finish(models, run.quiet, is_batch(sources), found.path, packages)
 
 
 def _run_single(source: str, run: RunOptions, options: Options, progress: ProgressLine) -> ModelReport:

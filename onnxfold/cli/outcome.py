@@ -15,7 +15,7 @@ from onnxfold.pipeline import CompletedRun, Options
 from onnxfold.report.blocks import Line
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run, warnings_of
-from onnxfold.report.schema import ModelReport, new_report
+from onnxfold.report.schema import ModelReport, PackageReport, new_report
 from onnxfold.report.text import capped
 
 _WARNINGS_SHOWN = 12  # For each model. A rule that fails may do so on every node.
@@ -52,9 +52,14 @@ class Outcome:
             self._write(Run([new_report(name, message, status) for name in self._sources], self._command))
 
     def finish(
-        self, models: Sequence[ModelReport], quiet: bool, is_batch: bool = False, config: Path | None = None
+        self,
+        models: Sequence[ModelReport],
+        quiet: bool,
+        is_batch: bool = False,
+        config: Path | None = None,
+        packages: Sequence[PackageReport] = (),
     ) -> NoReturn:
-        run = Run(models, self._command, is_batch)
+        run = Run(models, self._command, is_batch, packages)
         self._write(run)  # First, since a reader of the output may go away.
         if not quiet:
             from onnxfold.report.content import terminal_blocks
@@ -66,6 +71,9 @@ class Outcome:
         for model in models:
             for warning in capped(warnings_of(model), _WARNINGS_SHOWN):
                 print_warning(f"{model['source']}: {warning}")
+        for package in packages:
+            for warning in capped(package["warnings"], _WARNINGS_SHOWN):
+                print_warning(warning)
         for message in dict.fromkeys(model["message"] for model in models if model["exit_status"]):
             print_error(message)
         raise click.exceptions.Exit(run.exit_status)

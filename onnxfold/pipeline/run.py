@@ -6,15 +6,24 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxfold.collector import collector_paused
-from onnxfold.errors import GateError, MismatchError, ModelError, OnnxfoldError, OutputError, UnverifiedError
+from onnxfold.errors import (
+    GateError,
+    MismatchError,
+    ModelError,
+    OnnxfoldError,
+    OptionError,
+    OutputError,
+    UnverifiedError,
+)
 from onnxfold.installation import broken_mix
 from onnxfold.pipeline.checking import LazyCheck, as_file
 from onnxfold.report.schema import ModelReport, Status, document, new_report
+from onnxfold.settings.globs import has_wildcards
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check
 
@@ -48,6 +57,8 @@ def optimize_model(
     """Optimize, verify and, given an output, write. `progress` is told each stage as it starts."""
     done = CompletedRun(new_report(_label(source)))
     with _reporting(done, options), collector_paused(), ExitStack() as resources:
+        if any(map(has_wildcards, (*options.inputs, *options.outputs))):
+            options = _without_globs(source, options)
         # The worker starts first, so that it loads and runs the source while we import and rewrite.
         check = resources.enter_context(LazyCheck(source, options))
         from onnxfold.pipeline.optimization import Optimization
@@ -59,6 +70,19 @@ def optimize_model(
         if options.verify and (mix := broken_mix()):
             done.report["warnings"].append(mix)
     return done
+
+
+def _without_globs(source: ModelSource, options: Options) -> Options:
+    """The edit and the check both get plain names."""
+    from onnxfold.io import load_model
+    from onnxfold.passes.edit.cut import expand_globs
+
+    graph = load_model(source, allow_outside_weights=options.allow_outside_weights).graph
+    try:
+        inputs, outputs = expand_globs(graph, options.inputs, options.outputs)
+    except OptionError as error:
+        raise OptionError(f"{_label(source)}: {error}") from None
+    return replace(options, inputs=inputs, outputs=outputs)
 
 
 def verify_models(first: ModelSource, second: ModelSource, options: Options) -> CompletedRun:

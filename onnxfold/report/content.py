@@ -17,7 +17,7 @@ _NAMES_SHOWN = 3
 def terminal_blocks(run: Run) -> list[Block]:
     """The verdict comes last, where the eye is. Warnings and errors are left to standard error."""
     if run.is_batch:
-        return [batch_table(run.models), batch_verdict(run)]
+        return [batch_table(run.models), *package_lists(run, TERMINAL_ROWS // 2), batch_verdict(run)]
     (model,) = run.models
     if model["nodes_after"] is None or model["status"] == "error":
         return []
@@ -162,6 +162,19 @@ def batch_table(models: Sequence[ModelReport]) -> Table:
     header = ("Model", "Status", "Nodes", "After", "Change", "Size", "After", "Error", "Time")
     tones = ["" if (tone := tone_of(model)) == "good" else tone for model in models]
     return Table("Models", header, rows, range(2, len(header)), tones)
+
+
+def package_lists(run: Run, limit: int) -> list[Items]:
+    lists = []
+    for package in run.packages:
+        groups = {"Copied": package["copied"]}
+        for name, reason in package["left_out"].items():
+            groups.setdefault(f"Left out ({reason})", []).append(name)
+        lines = [f"{what}: {', '.join(text.capped(names, limit))}" for what, names in groups.items() if names]
+        lists.append(Items(f"Other files of {package['source']}", lines))
+    if len(lists) > limit + 1:
+        lists[limit:] = [Items("Other folders", [f"{len(lists) - limit:,} more, which a JSON report lists"])]
+    return lists
 
 
 def batch_verdict(run: Run) -> Line:

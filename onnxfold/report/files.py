@@ -39,7 +39,7 @@ def write_report(path: Path, run: Run) -> None:
     else:
         import json
 
-        text = json.dumps(document(run.models), indent=2) + "\n"
+        text = json.dumps(document(run.models, run.packages), indent=2) + "\n"
     try:
         replace_text(Path(os.path.realpath(path)), text)
     except OSError as error:

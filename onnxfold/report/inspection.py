@@ -14,6 +14,8 @@ _ROWS = 40
 
 
 def inspection_blocks(model: Mapping[str, Any]) -> list[Block]:
+    if "matching_nodes" in model:
+        return [*_nodes(model), *(_target(**model["target"]) if model["target"] else [])]
     flops = model["flops_by_operator"]
     operators = [
         (name, f"{count:,}", text.scaled(flops[name], "FLOP") if flops.get(name) else "")
@@ -31,6 +33,59 @@ def inspection_blocks(model: Mapping[str, Any]) -> list[Block]:
     ]
 
 
+def overview_blocks(models: Sequence[Mapping[str, Any]]) -> list[Block]:
+    """A row for each of many models."""
+    header = ["Model", "Opset", "Inputs", "Outputs", "Nodes", "Size", "Parameters", "FLOPs"]
+    header += ["Target"] * any(model["target"] for model in models)
+    rows = [
+        [
+            model["source"],
+            text.count(model["opsets"].get("ai.onnx")),
+            *map(text.count, (len(model["inputs"]), len(model["outputs"]), model["nodes"])),
+            text.size(model["bytes"]),
+            text.count(model["parameters"]),
+            _flops(model),
+            *(["not met" if model["target"]["violations"] else "met"] if model["target"] else []),
+        ]
+        for model in models
+    ]
+    assumed = any(model["flops_at_size_one"] for model in models)
+    return [
+        Table("", header, rows, range(1, len(header))),
+        Line("FLOPs are for a size of 1 in each dynamic dim." if assumed else ""),
+        *(block for model in models if model.get("matching_nodes") for block in _nodes(model)),
+    ]
+
+
+def _nodes(model: Mapping[str, Any]) -> list[Block]:
+    """Nothing is left out here: the glob is what narrows it."""
+    nodes, rows = model["matching_nodes"], []
+    for node in nodes:
+        first = [node["name"] + (f" (in {node['inside']})" if node["inside"] else ""), node["operator"]]
+        for side, values in (("in", node["inputs"]), ("out", node["outputs"])):
+            for value in values:
+                remark = " constant" * value["constant"] + " as declared" * value["declared"]
+                rows.append(
+                    [
+                        *first,
+                        side,
+                        value["name"],
+                        value["type"],
+                        (text.shape(value["shape"]) + remark).strip(),
+                    ]
+                )
+                first = ["", ""]
+    hint = "" if nodes else " A glob must match a whole name, as '*attn*' does."
+    return [
+        Table("", ("Node", "Operator", "", "Value", "Type", "Shape"), rows),
+        Line(f"{model['source']}: {text.counted(len(nodes), 'matching node')}.{hint}"),
+    ]
+
+
+def _flops(model: Mapping[str, Any]) -> str:
+    return ("at least " if model["flops_uncounted"] else "") + text.scaled(model["flops"], "FLOP")
+
+
 def _summary(model: Mapping[str, Any]) -> list[tuple[str, str]]:
     files = len(model["weight_files"])
     weights = ", ".join(f"{text.size(size)} {dtype}" for dtype, size in model["weight_bytes"].items())
@@ -45,7 +100,7 @@ def _summary(model: Mapping[str, Any]) -> list[tuple[str, str]]:
             text.count(model["bytes"]) + (f", with {text.counted(files, 'weight file')}" if files else ""),
         ),
         ("Parameters", text.count(model["parameters"]) + (f" ({weights})" if weights else "")),
-        ("FLOPs", ("at least " if model["flops_uncounted"] else "") + text.scaled(model["flops"], "FLOP")),
+        ("FLOPs", _flops(model)),
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from onnxfold.report.blocks import Tone
-from onnxfold.report.schema import ModelReport, RolledBack
+from onnxfold.report.schema import ModelReport, PackageReport, RolledBack
 
 Command = Literal["optimize", "verify"]
 
@@ -15,6 +15,7 @@ class Run(NamedTuple):
     models: Sequence[ModelReport]
     command: Command = "optimize"
     is_batch: bool = False
+    packages: Sequence[PackageReport] = ()
 
     @property
     def exit_status(self) -> int:

@@ -62,6 +62,17 @@ class ModelReport(TypedDict):
     warnings: list[str]
 
 
+class PackageReport(TypedDict):
+    """The files that lie with a batch's models. Their names lead from `source`."""
+
+    source: str
+    output: str
+    copied: list[str]  # With those that were there already.
+    left_out: dict[str, str]  # The reason for each.
+    warnings: list[str]
+    errors: list[str]
+
+
 def new_report(source: str, message: str = "", exit_status: int = 3) -> ModelReport:
     """Return the report of a model that has not been started, or that failed before it could be."""
     return ModelReport(
@@ -72,6 +83,7 @@ def new_report(source: str, message: str = "", exit_status: int = 3) -> ModelRep
     )  # fmt: skip
 
 
-def document(models: Sequence[ModelReport]) -> dict[str, Any]:
+def document(models: Sequence[ModelReport], packages: Sequence[PackageReport] = ()) -> dict[str, Any]:
     """Return the whole JSON report."""
-    return {"schema": SCHEMA, "version": __version__, "models": list(models)}
+    whole = {"schema": SCHEMA, "version": __version__, "models": list(models)}
+    return whole | {"packages": list(packages)} if packages else whole

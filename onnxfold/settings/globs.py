@@ -1,9 +1,22 @@
-"""Match a path against a glob, as `PurePath.full_match` does from Python 3.13 on."""
+"""Globs for paths, as `PurePath.full_match` has them from Python 3.13 on, and for the names in a model."""
 
 from __future__ import annotations
 
-from fnmatch import fnmatch
+from collections.abc import Collection
+from fnmatch import fnmatch, fnmatchcase
 from pathlib import Path
+
+
+def has_wildcards(text: str) -> bool:
+    return any(letter in text for letter in "*?[")
+
+
+def matching_names(glob: str, names: Collection[str]) -> list[str]:
+    """A name that exists is no pattern. Brackets are plain too where nothing else fits, as in `x[0]/*`."""
+    if glob in names:
+        return [glob]
+    found = [name for name in names if fnmatchcase(name, glob)]
+    return found or [name for name in names if fnmatchcase(name, glob.replace("[", "[[]"))]
 
 
 def matches(path: Path, glob: Path) -> bool:

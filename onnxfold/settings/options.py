@@ -61,8 +61,8 @@ class Edits:
         commands=_INSPECTING, help_in={"inspect": "Count FLOPs with a named dim of this size."})
     pin: Mapping[str, Any] = table(
         "NAME=VALUE", parsing.pins, "Make an input a constant.", files="read", is_file=parsing.is_npy_file)
-    inputs: tuple[str, ...] = names("NAME", "Cut the graph so that it starts at these values.")
-    outputs: tuple[str, ...] = names("NAME", "Cut the graph so that it ends at these values.")
+    inputs: tuple[str, ...] = names("NAME-OR-GLOB", "Cut the graph so that it starts at these values.")
+    outputs: tuple[str, ...] = names("NAME-OR-GLOB", "Cut the graph so that it ends at these values.")
     freeze_initializers: bool = switch("Make constants of initializers that are inputs.")
 
     @property
@@ -94,7 +94,7 @@ class CheckOptions:
         "SIZE", positive(parsing.byte_count), "Memory limit of the check. Default: half of the machine's.",
         commands=_CHECKING)
     allow_outside_weights: bool = switch(
-        "Read external data from outside the model's folder.", commands=(*_RUNNING, "inspect"))
+        "Read external data from outside the model's folder.", commands=(*_RUNNING, "inspect", "diff"))
 
 
 @dataclass(repr=False)

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnxfold.errors import OptionError
+from onnxfold.settings.globs import has_wildcards
 
 OUTPUT_SUFFIX = ".opt.onnx"
 
 
 def is_glob(source: str) -> bool:
     """A file that exists is no pattern, whatever its name."""
-    return any(letter in source for letter in "*?[") and not os.path.lexists(source)
+    return has_wildcards(source) and not os.path.lexists(source)
 
 
 def is_batch(sources: Sequence[str]) -> bool:

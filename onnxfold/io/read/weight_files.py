@@ -79,13 +79,13 @@ def _check_inside(folder: Path, location: str) -> None:
         raise ModelError(f"the weight location {location!r} is outside the model's folder. {_ALLOW}")
     home = Path(os.path.realpath(folder))
     target = Path(os.path.realpath(folder / location))
-    if not any(target.is_relative_to(allowed) for allowed in [home, *_blob_folders(home)]):
+    if not any(target.is_relative_to(allowed) for allowed in [home, *blob_folders(home)]):
         raise ModelError(
             f"its weight file {location!r} is a link to {str(target)!r}, outside the model's folder. {_ALLOW}"
         )
 
 
-def _blob_folders(folder: Path) -> list[Path]:
+def blob_folders(folder: Path) -> list[Path]:
     """In a Hugging Face cache, the files under REPO/snapshots/REVISION are links into REPO/blobs.
 
     Those may be links in turn, into the blobs that all the repositories of the cache share.

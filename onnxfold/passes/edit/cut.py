@@ -11,6 +11,49 @@ from onnxfold.ir import Dim, Graph, Model, Value
 from onnxfold.ir.value_types import inferred_type
 from onnxfold.passes.edit.fix_shapes import editable
 from onnxfold.rewrite.removal import sweep
+from onnxfold.settings.globs import has_wildcards, matching_names
+
+Names = tuple[str, ...]
+
+
+def expand_globs(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[Names, Names]:
+    """Return the `inputs` and `outputs` of a cut, with names in place of globs."""
+    values = {value.name: value for value in (*graph.inputs, *graph.outputs, *graph.values())}
+    ends = _expanded(graph, values, outputs, "--outputs")
+    starts = _expanded(graph, values, inputs, "--inputs")
+    # Of a chain of matches, only the last is read, and the others would be inputs for nothing.
+    pending = [values[name] for name in ends if name in values] if ends else list(graph.outputs)
+    read = set(pending)
+    for value in pending:
+        if value.producer is not None and value.name not in starts:
+            fresh = [v for v in (*value.producer.inputs, *value.producer.captures()) if v not in read]
+            read.update(fresh)
+            pending += fresh
+    needed = tuple(name for name in starts if name in inputs or values[name] in read)
+    if inputs and not needed:
+        raise OptionError(f"--inputs: the outputs depend on nothing that {inputs[0]!r} matches.")
+    return needed, tuple(ends)
+
+
+def _expanded(graph: Graph, values: dict[str, Value], globs: Sequence[str], flag: str) -> dict[str, None]:
+    """Globs pass over constants, and for outputs over the model's inputs."""
+    computed = [
+        name
+        for name, value in values.items()
+        if (value.const is None and value.stored is None and (value.producer or flag == "--inputs"))
+        or (value.is_output and flag == "--outputs")
+    ]
+    names: dict[str, None] = {}
+    for glob in globs:
+        found = [glob] if glob in values or not has_wildcards(glob) else matching_names(glob, computed)
+        if not found:
+            if any(glob == node.name or glob in (v.name for v in node.outputs) for node in graph.all_nodes()):
+                _find(graph, values, glob, flag)  # It says what else that name is.
+            raise OptionError(
+                f"{flag}: no value of the main graph matches {glob!r}. See `onnxfold inspect --nodes`."
+            )
+        names |= dict.fromkeys(found)
+    return names
 
 
 def cut_at_names(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -34,11 +34,13 @@ def render(run: Run) -> str:
         models = sorted(models, key=lambda model: not model["exit_status"])[:MAX_MODELS]
     failures = [f"{model['source']}: {message_of(model)}" for model in models if model["exit_status"]]
     warnings = [f"{model['source']}: {warning}" for model in models for warning in warnings_of(model)]
+    warnings += [warning for package in run.packages for warning in package["warnings"]]
     blocks: list[Block] = [
         content.batch_verdict(run),
         Items("Failures", capped(failures, 100)),
         Items("Warnings", capped(warnings, 100)),
         content.batch_table(models),
+        *content.package_lists(run, ROWS),
         Line(f"{hidden:,} more are in the JSON and HTML reports." if hidden else ""),
     ]
     return "\n\n".join([f"## onnxfold {run.command}", *_parts(blocks)]) + "\n"
