@@ -1,4 +1,4 @@
-"""The calls of onnxsim and onnxslim. A keyword that cannot be honoured raises OptionError."""
+"""The calls of onnxsim and onnxslim. What would silently give another result raises OptionError."""
 
 from onnxfold.compat.like_onnxsim import simplify
 from onnxfold.compat.like_onnxslim import slim

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import csv
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
+from onnxfold.analysis.inspection import inspect_model
+from onnxfold.analysis.ports import interface
 from onnxfold.api import optimize
-from onnxfold.compat.keywords import cannot_honour, pass_on_warnings, refuse_others, skipping
+from onnxfold.compat.keywords import cannot_honour, listed, pass_on_warnings, refuse_unknown
+from onnxfold.compat.pass_names import skipping
+from onnxfold.compat.precision import widen, with_interface
 from onnxfold.errors import OptionError
 from onnxfold.infer import Inference
-from onnxfold.io import ModelSource, load_model
+from onnxfold.io import ModelSource, export_proto, load_model
 from onnxfold.ir import Model, dtypes
-from onnxfold.ir.model import walk_protos
+from onnxfold.pipeline.checking import as_file
+from onnxfold.report.formats.terminal import render
+from onnxfold.report.inspection import inspection_blocks
+from onnxfold.settings.layers import options_from
 
-_HARMLESS = dict.fromkeys(("dump_to_disk", "inspect", "no_shape_infer", "verbose"), (None, False))
+_MACHINERY = ("inspect", "no_shape_infer", "verbose")  # They steer onnxslim, and not what a model computes.
 _TYPES = {
     "fp16": TensorProto.FLOAT16,
     "fp32": TensorProto.FLOAT,
@@ -28,7 +38,7 @@ _HALF, _SINGLE = ("fp16", "float16"), ("fp32", "float32")
 
 
 def slim(
-    model: ModelSource,
+    model: ModelSource | list[ModelSource],
     output_model: str | os.PathLike[str] | None = None,
     *,
     input_shapes: Sequence[str] | Mapping[str, Sequence[int]] | None = None,
@@ -41,45 +51,86 @@ def slim(
     skip_fusion_patterns: Sequence[str] | None = None,
     size_threshold: int | None = None,
     save_as_external_data: bool = False,
+    dump_to_disk: bool = False,
+    no_constant_folding: bool = False,
     **others: Any,
 ) -> ModelProto | None:
     """Return the optimized model; or write it to `output_model` and, like onnxslim, return None.
 
     The result is always checked, and a mismatch raises. With `model_check`, so does a check that cannot run.
+    A list of models is only described.
     """
-    refuse_others(others, _HARMLESS)
+    refuse_unknown(others, _MACHINERY)
     if isinstance(model, list):
-        raise cannot_honour("a list of models", "`onnxfold inspect` describes one.")
-    if dtype not in (None, *_HALF, *_SINGLE) or (dtype in _SINGLE and _has_float16(model)):
-        raise cannot_honour(f"dtype={dtype!r}", "It converts only from float32 to float16.")
-    if save_as_external_data and not output_model:
-        raise cannot_honour("save_as_external_data without output_model")
+        for each in model:
+            _describe(each, dump_to_disk)
+        return None
+    if dtype and dtype not in (*_HALF, *_SINGLE):
+        raise cannot_honour(f"dtype={dtype!r}", "It converts only between float32 and float16.")
+    starts, ends = _typed(inputs), _typed(outputs)
+    types = {name: kind for name, kind in (starts | ends).items() if kind is not None}
+    is_cast = bool(types) or dtype in _HALF
+    if dtype in _SINGLE and _has_float16(model):
+        widen(model := export_proto(load_model(model)))
     saving: dict[str, Any] = {
         "output": output_model or None,
-        "weights": "external" if save_as_external_data else None,
+        "weights": "external" if save_as_external_data and output_model else None,
     }
+    skipped = [*listed(skip_optimizations), *listed(skip_fusion_patterns)]
     result = optimize(
         model,
-        **({} if dtype in _HALF else saving),
-        **skipping([*(skip_optimizations or ()), *(skip_fusion_patterns or ())]),
-        **_check_inputs(model_check_inputs or ()),
+        **({} if is_cast else saving),
+        **skipping(skipped + ["constant_folding"] * bool(no_constant_folding)),
+        **_check_inputs(listed(model_check_inputs)),
+        inputs=list(starts),
+        outputs=list(ends),
         passes={"fold-constants": {"max_growth": int(size_threshold)}} if size_threshold else None,
-        input_shape=input_shapes,
-        inputs=_without_types(model, inputs),
-        outputs=_without_types(model, outputs),
+        input_shape=_shapes(model, input_shapes) if input_shapes else None,
         freeze_initializers=True,
         fp16=dtype in _HALF,
         strict=bool(model_check),
     )
     pass_on_warnings(result)
-    if dtype in _HALF:  # All that this run does is to drop Casts that undo each other.
+    if is_cast:  # All that this run does is to drop Casts that undo each other.
         result = optimize(
-            _with_half_interface(result.model),
+            with_interface(result.model, types, half=dtype in _HALF),
             **saving,
             only=["simplify-casts", "remove-no-ops"],
+            keep_ops=skipping(skipped)["keep_ops"],
             verify=False,
         )
     return None if output_model else result.model
+
+
+def _describe(source: ModelSource, dump_to_disk: bool) -> None:
+    name = Path(source).name if isinstance(source, str | os.PathLike) else "OnnxModel"
+    with as_file(source) as path:
+        description: dict[str, Any] = inspect_model(path, options_from(), ["*"] * dump_to_disk) | {
+            "source": name
+        }
+    nodes = description.pop("matching_nodes", ())
+    click.echo(render(inspection_blocks(description)) + "\n")
+    if dump_to_disk:  # In onnxslim's file and columns. It appends too.
+        with open(f"{name}_model_info.csv", "a", newline="", encoding="utf-8") as file:
+            rows = [
+                [*(("", "") if index else (node["name"], node["operator"])), value["type"], value["shape"]]
+                for node in nodes
+                for index, value in enumerate(node["outputs"])
+            ]
+            header = [] if file.tell() else [["NodeName", "OpType", "OutputDtype", "OutputShape"]]
+            csv.writer(file).writerows(header + rows)
+
+
+def _shapes(source: ModelSource, given: Any) -> dict[str, list[Any]]:
+    """onnxslim's -1 makes a fixed dim dynamic, for which ours needs a name."""
+    shapes = {name: list(dims) for name, dims in options_from({"input_shape": given}).input_shape.items()}
+    if any(None in dims for dims in shapes.values()):
+        for port in interface(load_model(source))["inputs"]:
+            dims = shapes.get(port["name"], [])
+            for axis, size in enumerate((port["shape"] or ())[: len(dims)]):
+                if dims[axis] is None and isinstance(size, int):
+                    dims[axis] = f"dim_{axis}" if axis else "batch"
+    return shapes
 
 
 def _inferred(source: ModelSource) -> Model:
@@ -93,17 +144,12 @@ def _has_float16(source: ModelSource) -> bool:
     return any(value.dtype == TensorProto.FLOAT16 for graph in graphs for value in graph.values())
 
 
-def _without_types(source: ModelSource, specs: Sequence[str] | None) -> list[str]:
-    """Read `NAME` or `NAME:fp32`. The type must be the one that the value has."""
-    names = []
-    for spec in [specs] if isinstance(specs, str) else specs or ():
-        name, _, suffix = spec.rpartition(":")
-        if name and suffix in _TYPES:
-            found = {value.dtype for value in _inferred(source).graph.values() if value.name == name}
-            if found - {_TYPES[suffix]}:
-                raise cannot_honour(f"{spec!r}, as the value has another type", "Leave the type out.")
-        names.append(name if name and suffix in _TYPES else spec)
-    return names
+def _typed(specs: Sequence[str] | None) -> dict[str, int | None]:
+    """Read `NAME` or `NAME:fp32`."""
+    parts = ((spec, *spec.rpartition(":")[::2]) for spec in listed(specs))
+    return dict(
+        (name, _TYPES[kind]) if name and kind in _TYPES else (spec, None) for spec, name, kind in parts
+    )
 
 
 def _check_inputs(specs: Sequence[str]) -> dict[str, Any]:
@@ -118,37 +164,3 @@ def _check_inputs(specs: Sequence[str]) -> dict[str, Any]:
                 raise OptionError(f"model_check_inputs: {spec!r} names no file, as NAME:data.npy does.")
             data[name] = np.load(path, allow_pickle=False)
     return {"data": data or None, "test_shape": [spec for spec in specs if not spec.endswith(".npy")]}
-
-
-def _with_half_interface(model: ModelProto) -> ModelProto:
-    """onnxslim's callers feed and read float16, where --fp16 keeps the interface in float32."""
-    graph = model.graph
-    nodes = list(walk_protos(graph.node))
-    taken = {name for node in nodes for name in (*node.input, *node.output)}
-    inner: dict[str, str] = {}
-    casts: tuple[list[NodeProto], list[NodeProto]] = ([], [])
-    for is_output, infos in enumerate((graph.input, graph.output)):
-        for info in infos:
-            if info.type.tensor_type.elem_type != TensorProto.FLOAT:
-                continue
-            info.type.tensor_type.elem_type = TensorProto.FLOAT16
-            if info.name not in inner:
-                name = f"{info.name}_float32"
-                while name in taken:
-                    name += "_"
-                taken.add(inner.setdefault(info.name, name))
-                ends = ([name], [info.name]) if is_output else ([info.name], [name])
-                to = TensorProto.FLOAT16 if is_output else TensorProto.FLOAT
-                casts[is_output].append(helper.make_node("Cast", *ends, to=to))
-    for node in nodes:
-        node.input[:] = [inner.get(name, name) for name in node.input]
-        node.output[:] = [inner.get(name, name) for name in node.output]
-    for body in [
-        graph,
-        *(attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")),
-    ]:
-        ports = [] if body is graph else [*body.input, *body.output]
-        for item in (*ports, *body.value_info, *body.initializer):
-            item.name = inner.get(item.name, item.name)  # type: ignore[attr-defined]
-    graph.node.extend(casts[0] + casts[1])  # Loading sorts them.
-    return model

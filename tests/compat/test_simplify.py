@@ -4,6 +4,7 @@ import pytest
 from onnxfold import OptionError
 from onnxfold.compat import like_onnxsim, simplify
 from onnxfold.errors import MismatchError
+from scripts.shim_probes import dense_model, probe
 from tests.commands import MODELS, small_model, unrunnable_model
 from tests.support import assert_same, make_feed, normal, operators, parse, run
 
@@ -13,7 +14,7 @@ def unchecked(monkeypatch):
     """The keywords' effects need no check, which is slow."""
     optimize = like_onnxsim.optimize
     monkeypatch.setattr(
-        like_onnxsim, "optimize", lambda *given, **named: optimize(*given, **named, verify=False)
+        like_onnxsim, "optimize", lambda *given, **named: optimize(*given, **named | {"verify": False})
     )
 
 
@@ -95,9 +96,83 @@ def test_size_threshold_opset_and_output_path(unchecked, tmp_path):
     assert set(operators(written)) <= {"Identity"} and written.opset_import[0].version == 19
 
 
+def test_what_steers_only_onnxsim_changes_nothing(unchecked):
+    source = probe("eliminate_if_with_const_cond")
+    machinery = {
+        "skip_shape_inference": True,
+        "include_subgraph": False,
+        "providers": ["CUDAExecutionProvider"],
+    }
+    assert simplify(source, **machinery, input_fill="ones") == simplify(source)
+    with pytest.warns(RuntimeWarning, match="profile asks for a report") as heard:
+        simplify(source, profile="")
+    assert heard[0].filename == __file__
+
+
+def test_onnxsims_default_tolerances_count_only_with_check_n(monkeypatch):
+    seen, optimize = [], like_onnxsim.optimize
+
+    def spy(*given, **named):
+        seen.append((named.get("rtol"), named.get("atol")))
+        return optimize(*given, **named | {"verify": False})
+
+    monkeypatch.setattr(like_onnxsim, "optimize", spy)
+    for check_n in (0, 1):
+        simplify(small_model(), check_n, check_rtol=1e-4, check_atol=0.5)
+    assert seen == [(None, 0.5), (1e-4, 0.5)]
+
+
+def test_weights_that_are_not_constants_survive_as_they_are(tmp_path):
+    source = probe("fuse_bn_into_conv")
+    model, ok = simplify(source, 1, initializers_as_constants=False, output_path=tmp_path / "o.onnx")
+    assert ok and operators(model) == operators(source) and model == onnx.load(tmp_path / "o.onnx")
+    assert list(model.graph.input) == list(source.graph.input)
+    assert list(model.graph.initializer) == list(source.graph.initializer)
+
+
+def test_dead_ends_stay_without_becoming_outputs():
+    model, ok = simplify(probe("eliminate_deadend"), 1, skipped_optimizers=["eliminate_deadend"])
+    onnx.checker.check_model(model, full_check=True)
+    assert ok and "Cos" in operators(model) and [info.name for info in model.graph.output] == ["y"]
+
+
+def replacing(old, new):
+    def rewriter(model):
+        for node in model.graph.node:
+            node.op_type = new if node.op_type == old else node.op_type
+
+    return rewriter
+
+
+def test_a_custom_rewriter_takes_effect_and_check_n_judges_it():
+    source = parse("(float[4] x) => (float[4] y) { a = Identity(x) b = Sin(a) y = Sum(a, b) }")
+    model, ok = simplify(source, 1, custom_rewriter=replacing("Sum", "Add"))
+    assert ok and operators(model) == ["Sin", "Add"]
+    with pytest.warns(RuntimeWarning, match="mismatch"):
+        assert simplify(source, 1, custom_rewriter=replacing("Sin", "Cos"))[1] is False
+
+
+@pytest.mark.parametrize(("threshold", "files"), [("1KB", 2), ("100MB", 1)])
+def test_external_data_threshold(unchecked, tmp_path, threshold, files):
+    simplify(MODELS / "gru.onnx", output_path=tmp_path / "o.onnx", external_data_threshold=threshold)
+    assert len(list(tmp_path.iterdir())) == files
+
+
+def test_extra_optimizers_with_a_counterpart(unchecked):
+    extras = ["fuse_matmul_into_conv", "set_unique_name_for_nodes"]
+    model, _ = simplify(dense_model(), extra_optimizers=extras)
+    names = {node.name for node in model.graph.node} - {""}
+    assert "Conv" in operators(model) and len(names) == len(model.graph.node)
+
+
 @pytest.mark.parametrize(
     "keywords",
-    [{"skip_shape_inference": True}, {"custom_rewriter": print}, {"skipped_optimizers": ["x"]}, {"novel": 0}],
+    [
+        {"function_rewrite_rules": [(None, None)]},
+        {"extra_optimizers": ["nf4"]},
+        {"skipped_optimizers": ["fuse_bn_in_conv"]},
+        {"novel": 0},
+    ],
 )
 def test_what_cannot_be_honoured_raises(keywords):
     with pytest.raises(OptionError, match="cannot honour"):

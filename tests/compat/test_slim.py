@@ -15,7 +15,7 @@ WEIGHTS = {"w": normal(32, 32) / 8}
 def unchecked(monkeypatch):
     optimize = like_onnxslim.optimize
     monkeypatch.setattr(
-        like_onnxslim, "optimize", lambda *given, **named: optimize(*given, **named, verify=False)
+        like_onnxslim, "optimize", lambda *given, **named: optimize(*given, **named | {"verify": False})
     )
 
 
@@ -65,23 +65,41 @@ def test_skipping_gemm_leaves_matmul(unchecked):
     assert operators(slim(source, skip_fusion_patterns=["FusionGemm"])) == ["MatMul", "Add"]
 
 
-def test_each_name_of_theirs_stands_for_passes_of_ours():
-    from onnxfold.compat.keywords import _PASSES
-    from onnxfold.rewrite.registry import PASSES
+def test_what_steers_only_onnxslim_changes_nothing(unchecked):
+    machinery = {"no_shape_infer": True, "verbose": True, "inspect": True, "save_as_external_data": True}
+    assert slim(small_model(), **machinery, dump_to_disk=True) == slim(small_model())
 
-    assert {name for names in _PASSES.values() for name in names} <= PASSES.keys()
+
+def test_a_type_after_a_name_is_the_one_that_the_caller_feeds_or_gets(unchecked):
+    model = slim(parse(CHAIN, WEIGHTS), inputs=["a:int32"], outputs=["y:fp16"])
+    onnx.checker.check_model(model, full_check=True)
+    a = np.arange(64, dtype=np.int32).reshape(2, 32) % 3
+    assert_same([-np.tanh(a).astype(np.float16)], run(model, {"a": a}))
+
+
+def test_fp32_widens_a_float16_model():
+    weights = {"w": WEIGHTS["w"].astype(np.float16)}
+    source = parse(
+        """(float16[N,32] x) => (float16[N,32] y) { a = MatMul(x, w) b = Cast<to=1>(a) c = Tanh(b)
+        d = Cast<to=10>(c) k = Constant<value = float16[1] {16384}>() y = Mul(d, k) }""",
+        weights,
+    )
+    model, x = slim(source, dtype="fp32"), normal(2, 32)
+    onnx.checker.check_model(model, full_check=True)
+    assert "Cast" not in operators(model)
+    assert_same([2 * np.tanh(x @ weights["w"].astype(np.float32))], run(model, {"x": x}))
+
+
+def test_a_list_of_models_is_described(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert slim([small_model(), str(MODELS / "gru.onnx")], dump_to_disk=True) is None
+    assert "GRU" in capsys.readouterr().out
+    rows = (tmp_path / "OnnxModel_model_info.csv").read_text().splitlines()
+    assert (len(rows), rows[2]) == (3, """,Relu,float,"['N', 4]\"""")
 
 
 @pytest.mark.parametrize(
-    "keywords",
-    [
-        {"dtype": "int8"},
-        {"outputs": ["y:fp16"]},
-        {"no_shape_infer": True},
-        {"skip_optimizations": ["dead_node_elimination"]},
-        {"save_as_external_data": True},
-        {"novel": None},
-    ],
+    "keywords", [{"dtype": "int8"}, {"skip_fusion_patterns": ["Fusion"]}, {"novel": None}]
 )
 def test_what_cannot_be_honoured_raises(keywords):
     with pytest.raises(OptionError, match="cannot honour"):
