@@ -39,7 +39,7 @@ runs:
   using: composite
   steps:
     - id: python
-      uses: actions/setup-python@v5
+      uses: actions/setup-python@v7
       with:
         python-version: ${{ inputs.python-version }}
         update-environment: false
@@ -50,6 +50,10 @@ runs:
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
+        # On Linux this Python may not find its own libpython, and setup-python exports nothing here.
+        libraries="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        export LD_LIBRARY_PATH="$libraries"
+        echo "libraries=$libraries" >> "$GITHUB_OUTPUT"
         home=$(mktemp -d "$RUNNER_TEMP/onnxfold-XXXXXX")
         "$PYTHON" -m venv "$home"
         python="$home/bin/python"
@@ -63,6 +67,7 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ steps.install.outputs.python }}
+        LD_LIBRARY_PATH: ${{ steps.install.outputs.libraries }}
         MODELS: ${{ inputs.models }}
         OUTPUT: ${{ inputs.output }}
         CONFIG: ${{ inputs.config }}

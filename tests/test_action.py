@@ -53,7 +53,12 @@ def test_the_main_step_passes_its_inputs_as_they_are(tmp_path, monkeypatch):
         "CHECK": "true",
         "ARGS": "--no-verify\n--max-nodes 0 --input-shape 'x:[1, 4]'",
     }
-    runner = {"PYTHON": str(python), "GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
+    runner = {
+        "LD_LIBRARY_PATH": "",
+        "PYTHON": str(python),
+        "GITHUB_OUTPUT": "outputs",
+        "GITHUB_STEP_SUMMARY": "summary",
+    }
     assert step["env"].keys() <= inputs.keys() | runner.keys()
     ran = subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], env=ENVIRONMENT | inputs | runner)
     assert ran.returncode == 4 and Path("outputs").read_text() == "exit-status=4\n"
@@ -69,3 +74,23 @@ def test_an_unmatched_quote_is_a_bad_option(tmp_path):
     ran = subprocess.run(command, env=ENVIRONMENT | inputs, cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 2 and "the input args has an unmatched quote" in ran.stderr
     assert (tmp_path / "outputs").read_text() == "exit-status=2\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+def test_a_python_that_needs_its_library_path_gets_it_in_both_steps(tmp_path):
+    python = tmp_path / "tool cache" / "bin" / "python"
+    python.parent.mkdir(parents=True)
+    wanted = f"{tmp_path}/tool cache/lib:/theirs"
+    python.write_text(
+        f'#!/bin/sh\n[ "$LD_LIBRARY_PATH" = "{wanted}" ] || exit 127\n'
+        'if [ "$2" = venv ]; then mkdir "$3/bin" && cp "$0" "$3/bin"; fi\n'
+    )
+    python.chmod(0o755)
+    _, install, optimize = ACTION["runs"]["steps"]
+    runner = {"PYTHON": str(python), "RUNNER_TEMP": str(tmp_path), "GITHUB_OUTPUT": "outputs"}
+    command = ["bash", "-eo", "pipefail", "-c", install["run"]]
+    subprocess.run(
+        command, env=ENVIRONMENT | runner | {"LD_LIBRARY_PATH": "/theirs"}, cwd=tmp_path, check=True
+    )
+    assert f"libraries={wanted}\n" in (tmp_path / "outputs").read_text()
+    assert optimize["env"]["LD_LIBRARY_PATH"] == "${{ steps.install.outputs.libraries }}"

@@ -22,10 +22,10 @@ jobs:
       matrix:
         dependencies: [newest, oldest]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - id: floors
         run: .ci/floors | sed -n 's/^python==/python=/p' >> "$GITHUB_OUTPUT"
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.dependencies == 'oldest' && steps.floors.outputs.python || '3.13' }}
       - name: Install actionlint
