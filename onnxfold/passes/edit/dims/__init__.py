@@ -1,0 +1,1 @@
+"""Make fixed dims of the inputs dynamic, by rewriting the nodes in which an exporter baked their sizes."""

@@ -1,0 +1,368 @@
+"""Make fixed lengths dynamic, such as an image's sides or a sequence's.
+
+No run of the source shows what another length should give. So the model is read as its exporter most likely
+meant it: a number that equals a size which now moves follows that size, and each choice is reported.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from onnxfold.infer import known_elements
+from onnxfold.infer.control import taken_branch
+from onnxfold.ir import Dim, Graph, Node, Shape, Tensor, Value
+from onnxfold.ir.dim import Poly
+from onnxfold.ir.dim_math import exact_div
+from onnxfold.ops import traits
+from onnxfold.ops.traits import named
+from onnxfold.passes.edit.dims.editor import BakedError, Editor, shape_of
+from onnxfold.passes.edit.dims.extents import Extent, Extents, fixed, joined, new_sizes, regrouped
+from onnxfold.passes.edit.dims.lanes import Lane, lanes_of
+from onnxfold.passes.edit.dims.length_cuts import Cuts
+from onnxfold.passes.edit.dims.regrow import Regrower
+from onnxfold.rewrite import Context
+
+Known = Mapping[tuple[int, int], Extent]  # By output and axis.
+_PER_CHANNEL = named(
+    """BatchNormalization Conv ConvInteger ConvTranspose DeformConv GroupNormalization InstanceNormalization
+    QLinearConv"""
+)
+
+
+def open_lengths(context: Context, sizes: Mapping[Value, Mapping[int, Dim]], subject: str) -> Extents:
+    """Rewrite a traced model in which these axes of the inputs get these sizes. Return the values that move."""
+    follower = _LengthFollower(context, subject)
+    for value in context.model.graph.inputs:
+        follower.editor.offer_all(value)
+    for value, axes in sizes.items():
+        follower.move(value, [Extent(size, axes.get(axis, size)) for axis, size in enumerate(shape_of(value))])
+    follower.walk(context.model.graph)
+    return follower.extents
+
+
+class _Before:
+    """What is known of a value in the source."""
+
+    def __init__(self, value: Value) -> None:
+        self.shape, self.symbolic, self.const = value.shape, value.symbolic, value.const
+
+
+class _LengthFollower:
+    """Facts become those of the edited model as the walk passes."""
+
+    def __init__(self, context: Context, subject: str) -> None:
+        self.editor, self.extents = Editor(context, subject), Extents()
+        self._build, self._inference = self.editor.build, context.inference
+        self._regrower, cuts = Regrower(self.editor, self.extents), Cuts(self.editor, self.extents)
+        self._cuts = cuts
+        self._changed: set[Value] = set()  # In shape, or in contents that follow from shapes.
+        self._seen: dict[tuple[int, int, Dim], Extent] = {}  # The latest, by rank, axis and old size.
+        self._rules: dict[str, Callable[[Node], Known | None]] = {
+            **dict.fromkeys(traits.RESHAPES, self._reshape),
+            **dict.fromkeys(traits.POOLS, self._pool),
+            **dict.fromkeys(traits.RECURRENT, self._recurrent),
+            **dict.fromkeys(("Gather", "GatherElements", "GatherND", "ScatterND"), self._index),
+            "Concat": self._concat,
+            "Expand": self._expand,
+            "Resize": self._resize,
+            "Slice": cuts.slice,
+            "Split": cuts.split,
+            "TopK": self._top_k,
+        }
+
+    def move(self, value: Value, extents: Sequence[Extent]) -> None:
+        value.shape, value.symbolic, value.const = new_sizes(extents), None, None
+        if any(extent.moves for extent in extents):
+            self.extents[value] = tuple(extents)
+            self._changed.add(value)
+            self._seen.update({(len(extents), a, e.old): e for a, e in enumerate(extents) if e.moves})
+        self.editor.offer_all(value)
+
+    def walk(self, graph: Graph) -> None:
+        for node in graph:
+            if not self._changed.isdisjoint((*node.inputs, *(node.captures() if node.subgraphs else ()))):
+                self._visit(node)
+            for value in node.outputs:
+                self.editor.offer_all(value)
+
+    def _visit(self, node: Node) -> None:
+        before = [_Before(value) for value in node.outputs]
+        known: Known = {}
+        lanes: Sequence[Lane] = ()
+        if node.subgraphs:
+            self._enter_bodies(node)
+        elif any(value in self.extents for value in node.inputs):
+            with self.editor.before(node):
+                if all(value.shape is not None for value in (*node.inputs, *node.outputs) if value.name):
+                    lanes = lanes_of(node) or ()
+                    self._match_operands(node, lanes)
+                    self._refuse_fixed_axes(node)
+                known = self._rules.get(node.op, lambda _: None)(node) or {}
+        for value in node.outputs:
+            value.shape = value.symbolic = value.const = None
+        outputs = [self.editor.successors.pop(value, value) for value in node.outputs]
+        if outputs == node.outputs:
+            self._infer(node)
+        for index, (value, old) in enumerate(zip(outputs, before, strict=True)):
+            inherited = {lane.outputs[index]: self._extent_on(node, lane) for lane in lanes}
+            hints = {axis: extent for (output, axis), extent in known.items() if output == index}
+            self._settle(node, value, old, {a: e for a, e in inherited.items() if e is not None} | hints)
+
+    def _infer(self, node: Node) -> None:
+        """Inference solves for a size that a node can take only one of, which shows that it is baked."""
+        self._inference.infer(node)
+        with self.editor.before(node):
+            for value in node.inputs:
+                for extent, size in zip(self.extents.get(value, ()), value.shape or (), strict=False):
+                    if extent.moves and size == extent.old:
+                        raise BakedError(f"takes {value.name!r} only with an axis of {size}")
+
+    def _settle(self, node: Node, value: Value, old: _Before, known: Mapping[int, Extent]) -> None:
+        if old.shape is None or value.rank not in (None, len(old.shape)):
+            self._changed.add(value)
+            return
+        if value.shape is None:  # An operator that only its declaration describes.
+            value.shape = self._supposed(node, old.shape)
+        symbolic, extents = value.symbolic, []
+        sources = [extent for operand in node.inputs for extent in self.extents.get(operand, ())]
+        for axis, (was, size) in enumerate(zip(old.shape, shape_of(value), strict=True)):
+            like = known.get(axis) or next((e for e in sources if e[:2] == (was, size)), None)
+            if like is not None and like.old == was:
+                extents.append(like)
+            else:
+                extents.append(Extent(was, size) if isinstance(size, Poly) else fixed(size))
+        self.move(value, extents)
+        value.symbolic = symbolic
+        if value in self.extents:
+            return
+        contents = old.symbolic if old.const is None else _elements(old.const)
+        if symbolic is not None and symbolic == contents:
+            value.const = old.const
+        elif old.const is not None or old.symbolic is not None:
+            self._changed.add(value)
+            if old.const is not None:
+                self._regrower.contents[value] = old.const
+
+    def _supposed(self, node: Node, shape: Shape) -> Shape:
+        moving = {e.old: e.new for value in node.inputs for e in self.extents.get(value, ()) if e.moves}
+        first = self.extents.get(node.inputs[0], ()) if node.inputs else ()
+        if tuple(extent.old for extent in first[:-1]) == shape[:-1] and len(first) == len(shape):
+            return (*new_sizes(first[:-1]), first[-1].new if first[-1].old == shape[-1] else shape[-1])
+        self.editor.guessed(node, "its results' sizes follow those of its inputs that they equal")
+        return tuple(moving.get(size, size) for size in shape)
+
+    def _extent_on(self, node: Node, lane: Lane) -> Extent | None:
+        found = [
+            self.extents[value][axis]
+            for index, axis in lane.inputs.items()
+            if axis >= 0 and (value := node.inputs[index]) in self.extents and self.extents[value][axis].moves
+        ]
+        return max(found, key=lambda e: (e.old != 1, len(e.factors) + len(e.pieces)), default=None)
+
+    def _match_operands(self, node: Node, lanes: Sequence[Lane]) -> None:
+        """Regrow the operands that have the old size on an axis where another one moves."""
+        ties, is_settled = [*lanes, *_summed_axes(node)], False
+        while not is_settled:
+            is_settled = True
+            extents = [self._extent_on(node, tie) for tie in ties]
+            for index, value in enumerate(node.inputs):
+                wanted = {
+                    axis: extent
+                    for tie, extent in zip(ties, extents, strict=True)
+                    if extent is not None
+                    and (axis := tie.inputs.get(index, -1)) >= 0
+                    and self.extents.of(value)[axis] == fixed(extent.old)
+                    and not (index in tie.broadcast and extent.old == 1)
+                }
+                if wanted and value.const is not None and node.op in ("Gemm", "MatMul", "Einsum"):
+                    size = next(iter(wanted.values())).old
+                    raise BakedError(f"has weights for exactly {size} features, as after a Flatten")
+                if wanted:
+                    node.set_input(index, self._regrower.regrown(value, wanted))
+                    is_settled = False
+
+    def _refuse_fixed_axes(self, node: Node) -> None:
+        extents = self.extents.get(node.inputs[0], ())
+        axes: Iterable[int] = ()
+        if node.op in _PER_CHANNEL:
+            axes = range(len(extents) if node.attr("output_shape") else 2)[1:]
+        elif node.op in traits.RECURRENT:
+            axes = [2]
+        elif node.op in traits.LAYER_NORMS and extents:
+            scale = shape_of(node.inputs[1])
+            axes = [len(extents) - len(scale) + axis for axis, size in enumerate(scale) if size != 1]
+        for axis in axes if extents else ():
+            if extents[axis].moves:
+                raise BakedError(f"is made for exactly {extents[axis].old} along axis {axis}")
+
+    def _reshape(self, node: Node) -> Known | None:
+        x, target = node.inputs[0], node.input(1) if node.op == "Reshape" else None
+        entries = known_elements(target) if target else ()
+        if x not in self.extents or entries is None:
+            return None
+        open_axes = [axis for axis, size in enumerate(entries) if size == -1 or isinstance(size, Poly)]
+        after, is_guess = regrouped(self.extents[x], shape_of(node.output), open_axes)
+        if is_guess:
+            self.editor.guessed(node, "of the two parts that an axis is cut into, the outer one grows")
+        had, wanted = new_sizes(self.extents[x]), new_sizes(after)
+        if node.op == "Squeeze":
+            self.editor.take_over(node.output, self._build.reshape(x, self.editor.target(had, wanted)))
+        elif target and any(
+            extent.moves and isinstance(entry, int) and entry > 0
+            for extent, entry in zip(after, entries, strict=True)
+        ):
+            node.set_input(1, self.editor.target(had, wanted))
+            node.set_attribute("allowzero", None)
+        elif target and is_guess:
+            return None
+        return {(0, axis): extent for axis, extent in enumerate(after)}
+
+    def _concat(self, node: Node) -> Known:
+        axis = node.attr("axis") % len(shape_of(node.output))
+        return {(0, axis): joined([self.extents.of(value)[axis] for value in node.inputs])}
+
+    def _expand(self, node: Node) -> None:
+        x, target = node.inputs
+        pairs = zip(enumerate(reversed(known_elements(target) or ())), self.extents.of(x)[::-1], strict=False)
+        count = len(known_elements(target) or ())
+        baked = {count - 1 - back: 1 for (back, size), extent in pairs if extent.moves and size == extent.old}
+        if baked:
+            node.set_input(1, self.editor.with_entries(target, baked))
+
+    def _resize(self, node: Node) -> Known | None:
+        sizes, extents = node.input(3), self.extents.of(node.inputs[0])
+        axes = [axis % len(extents) for axis in node.attr("axes") or range(len(extents))]
+        found = {
+            axis: self._resized(node, extents[axis], size, (len(extents), axis, size))
+            for axis, size in zip(axes, (sizes and known_elements(sizes)) or (), strict=False)
+            if extents[axis].moves and isinstance(size, int)
+        }
+        if sizes is None or not found:
+            return None
+        node.set_input(3, self.editor.with_entries(sizes, {axes.index(a): e.new for a, e in found.items()}))
+        return {(0, axis): extent for axis, extent in found.items()}
+
+    def _resized(self, node: Node, extent: Extent, size: int, key: tuple[int, int, Dim]) -> Extent:
+        if size == extent.old:
+            return extent
+        if key in self._seen:
+            self.editor.guessed(node, "it resizes to an earlier tensor of that size, as in a skip connection")
+            return self._seen[key]
+        if (ratio := exact_div(size, extent.old)) is not None:
+            self.editor.guessed(node, "it enlarges by the same whole factor")
+            return Extent(size, extent.new * ratio)
+        self.editor.guessed(node, "it resizes to the same fixed size")
+        return fixed(size)
+
+    def _pool(self, node: Node) -> None:
+        """An exporter spells an adaptive pool to 1 as a window that covers the whole tensor."""
+        x = node.inputs[0]
+        spatial = self.extents.of(x)[2:]
+        is_whole = tuple(node.attr("kernel_shape")) == tuple(extent.old for extent in spatial)
+        if not is_whole or not any(e.moves for e in spatial) or any(node.attr("pads", ())) or node.outputs[1:]:
+            return
+        if set(shape_of(node.output)[2:]) == {1} and set(node.attr("kernel_shape")) != {1}:
+            self.editor.guessed(node, "a window that covered the whole tensor still does")
+            self.editor.take_over(node.output, self._build.op(f"Global{node.op}", x, p=node.attributes.get("p")))
+
+    def _recurrent(self, node: Node) -> None:
+        steps, lengths = self.extents.of(node.inputs[0])[node.attr("layout", 0)], node.input(4)
+        if steps.moves and lengths and lengths.const is not None:
+            if lengths.const.uniform != steps.old:
+                raise BakedError("has constant lengths for its sequences")
+            node.set_input(4, Value("", node.graph))
+
+    def _top_k(self, node: Node) -> None:
+        extent = self.extents.of(node.inputs[0])[node.attr("axis")]
+        if extent.moves and node.input(1) and node.inputs[1].scalar == extent.old:
+            self.editor.guessed(node, "it sorts the whole axis")
+            node.set_input(1, self.editor.numbers([extent.new]))
+
+    def _index(self, node: Node) -> Known | None:
+        data, indices = node.inputs[:2]
+        extents = self.extents.of(data)
+        if node.op in ("Gather", "GatherElements"):
+            indexed = [extents[node.attr("axis")]]
+        else:
+            indexed = list(extents[node.attr("batch_dims", 0) :][: int(shape_of(indices)[-1])])  # type: ignore[arg-type]
+        moving = [extent for extent in indexed if extent.moves]
+        if not moving or (indices.const is None and indices not in self._regrower.contents):
+            return None
+        if node.op == "Gather" and indices.rank is not None and indices.scalar is not None:
+            node.set_input(1, self._cuts.index(node, moving[0], indices))
+            return None
+        if indices in self._changed and indices.symbolic is not None and indices.rank == 0:
+            return None
+        wanted = self._spanning(node, indices, moving)
+        node.set_input(1, self._regrower.regrown(indices, wanted))
+        if node.op == "ScatterND":
+            node.set_input(2, self._regrower.regrown(node.inputs[2], wanted))
+            return {(0, axis): extent for axis, extent in enumerate(extents)}
+        lead = node.attr("axis") % len(extents) if node.op == "Gather" else 0
+        return {(0, lead + axis): extent for axis, extent in wanted.items()}
+
+    def _spanning(self, node: Node, indices: Value, moving: Sequence[Extent]) -> dict[int, Extent]:
+        """Find for each indexed axis the axis of the indices that runs along the whole of it."""
+        shape = shape_of(indices)[: -1 if node.op.endswith("ND") else None]
+        wanted: dict[int, Extent] = {}
+        for extent in reversed(moving):
+            axes = [axis for axis, size in enumerate(shape) if size == extent.old and axis not in wanted]
+            if not axes:
+                raise BakedError(f"has constant indices into an axis of {extent.old}")
+            wanted[axes[-1]] = extent
+        return wanted
+
+    def _enter_bodies(self, node: Node) -> None:
+        bodies = node.subgraphs
+        with self.editor.before(node):
+            if node.op == "If":
+                bodies = [taken] if (taken := taken_branch(node)) else bodies
+            elif node.op == "Loop":
+                self._enter_loop(node)
+            elif node.op == "Scan" and node.version >= 9:
+                self._enter_scan(node)
+            else:
+                raise BakedError("has no rule by which to follow a size")
+        for body in bodies:
+            self.walk(body)
+
+    def _enter_loop(self, node: Node) -> None:
+        self._carry(node.inputs[2:], node.subgraphs[0].inputs[2:])
+        trips = node.inputs[0]
+        read = [extent for value in (*node.inputs, *node.captures()) for extent in self.extents.get(value, ())]
+        steps = next((extent for extent in read if extent.moves and extent.old == trips.scalar), None)
+        if steps is not None:
+            self.editor.guessed(node, "it makes one trip for each position")
+            node.set_input(0, self.editor.scalar(steps.new, trips.dtype))
+        if steps is not None or trips in self._changed:
+            node.subgraphs[0].inputs[0].symbolic = None
+
+    def _enter_scan(self, node: Node) -> None:
+        inner, states = node.subgraphs[0].inputs, len(node.inputs) - node.attr("num_scan_inputs")
+        self._carry(node.inputs[:states], inner[:states])
+        axes = node.attr("scan_input_axes") or [0] * len(node.inputs)
+        for value, step, axis in zip(node.inputs[states:], inner[states:], axes, strict=False):
+            if value in self.extents:
+                extents = list(self.extents[value])
+                del extents[axis]
+                self.move(step, extents)
+
+    def _carry(self, starts: Sequence[Value], inner: Sequence[Value]) -> None:
+        for start, value in zip(starts, inner, strict=True):
+            if start in self.extents and value.shape is not None:
+                pairs = zip(self.extents[start], value.shape, strict=True)
+                self.move(value, [extent if extent.old == size else fixed(size) for extent, size in pairs])
+
+
+def _elements(tensor: Tensor) -> tuple[Dim, ...] | None:
+    return tuple(tensor.numpy().reshape(-1).tolist()) if tensor.size <= 64 else None
+
+
+def _summed_axes(node: Node) -> list[Lane]:
+    """Return the axes that a product sums over, which must agree like those of a lane."""
+    if node.op == "Gemm":
+        return [Lane({0: 1 - node.attr("transA"), 1: node.attr("transB")}, ())]
+    if node.op in ("MatMul", "MatMulInteger"):
+        left, right = (len(shape_of(value)) for value in node.inputs[:2])
+        return [Lane({0: left - 1, 1: max(right - 2, 0)}, ())]
+    return []
