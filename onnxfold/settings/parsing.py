@@ -141,16 +141,22 @@ def sizes(value: Any) -> dict[str, int]:
 
 
 def shapes(value: Any) -> dict[str, ShapeSpec]:
-    """Read a table, or items such as `x:1,3,8,8`, `x:1x3x8x8` and `x:[1, 3, 8, 8]`. Names may hold colons."""
+    """Read a table, or items such as `x:1,3,8,8`, `x:1x3x8x8` and `x:[1, 3, 8, 8]`. Names may hold colons.
+
+    A shape without a name, which is for a model's only input, gets the name "".
+    """
     if isinstance(value, Mapping):
         return {name: _shape(dims) for name, dims in value.items()}
-    pairs = (_split(text(item), ":", "NAME:1,3,224,224") for item in _items(value))
+    items = map(text, _items(value))
+    pairs = (_split(item, ":", "NAME:1,3,224,224") if ":" in item else ("", item) for item in items)
     return _without_conflicts((name, _shape(dims)) for name, dims in pairs)
 
 
 def fixed_shapes(value: Any) -> dict[str, ShapeSpec]:
     parsed = shapes(value)
     for name, dims in parsed.items():
+        if not name:
+            raise ValueError("expected NAME:1,3,224,224, with the input's name")
         if not all(isinstance(dim, int) for dim in dims):
             raise ValueError(f"every dim of {name!r} needs a size")
     return parsed

@@ -62,10 +62,7 @@ def _fix_input(value: Value, wanted: Sequence[int | str | None]) -> None:
         )
     for axis, (dim, size) in enumerate(zip(tensor.shape.dim, wanted, strict=True)):
         if _is_fixed(dim) and size not in (None, dim.dim_value):
-            raise OptionError(
-                f"--input-shape: axis {axis} of {value.name!r} is fixed at {dim.dim_value}, so it cannot be "
-                f"{size}. The graph may rely on that size: export it again with the axis dynamic."
-            )
+            raise OptionError(f"--input-shape and --dim give axis {axis} of {value.name!r} two sizes.")
         if isinstance(size, int):
             dim.dim_value = size
         elif size is not None:

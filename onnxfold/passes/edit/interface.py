@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from onnxfold.ir import ArrayTensor, Tensor
+from dataclasses import replace
+
+from onnxfold.ir import ArrayTensor, Model, Tensor
+from onnxfold.passes.edit.change_shapes import (
+    ShapeChange,
+    fix_dynamic_dims,
+    fix_new_dims,
+    named_shapes,
+    open_fixed_dims,
+)
 from onnxfold.passes.edit.contradictions import refuse_contradictions
 from onnxfold.passes.edit.cut import cut_at_names
-from onnxfold.passes.edit.fix_shapes import (
-    declare_known_output_dims,
-    fix_input_shapes,
-    forget_wrong_body_shapes,
-)
+from onnxfold.passes.edit.fix_shapes import declare_known_output_dims, forget_wrong_body_shapes
 from onnxfold.passes.edit.pin import make_constant, pinned_arrays
-from onnxfold.rewrite import Context, Phase, define_pass
+from onnxfold.rewrite import Context, Phase, Plan, Selected, define_pass, rewrite
 from onnxfold.settings.options import Edits
 
 PASS = define_pass(
     "edit-interface",
     Phase.EDIT,
-    "Fix shapes, pin inputs, freeze initializers or cut the graph, as the flags ask.",
+    "Fix or change shapes, pin inputs, freeze initializers or cut the graph, as the flags ask.",
     default=False,
     options=Edits,
 )
@@ -30,8 +35,8 @@ def fix_shapes(context: Context) -> bool:
     if not (edits.input_shape or edits.dim):
         return False
     made_by_cut = set(edits.inputs).difference(value.name for value in context.model.graph.inputs)
-    shapes = {name: dims for name, dims in edits.input_shape.items() if name not in made_by_cut}
-    fix_input_shapes(context.model, shapes, edits.dim)
+    shapes = named_shapes(context.model, edits)
+    fix_dynamic_dims(context, {n: dims for n, dims in shapes.items() if n not in made_by_cut}, edits.dim)
     context.reset_facts()
     return True
 
@@ -57,10 +62,39 @@ def cut_graph(context: Context) -> bool:
     if not (edits.inputs or edits.outputs):
         return False
     context.reset_facts()
+    shapes, done = named_shapes(context.model, edits), context.state(ShapeChange).wishes
     cut_at_names(context.model, edits.inputs, edits.outputs)
-    fix_input_shapes(
-        context.model, {n: dims for n, dims in edits.input_shape.items() if n in edits.inputs}, {}
+    fix_dynamic_dims(context, {n: dims for n, dims in shapes.items() if n in edits.inputs and n not in done}, {})
+    context.reset_facts()
+    return True
+
+
+@PASS.step
+def open_dims(context: Context) -> bool:
+    """`--input-shape`: a fixed dim that changes becomes dynamic, with every size that was baked from it."""
+    if not open_fixed_dims(context):
+        return False
+    context.reset_facts()
+    return True
+
+
+def open_only(model: Model, plan: Plan, edits: Edits) -> ShapeChange:
+    """Make the edits up to `open_dims`, and no other change. The check needs this model between the two."""
+    states: list[ShapeChange] = []
+    first = replace(
+        PASS,
+        steps=PASS.steps[: PASS.steps.index(open_dims) + 1],
+        finishers=[lambda context: states.append(context.state(ShapeChange))],
     )
+    rewrite(model, Plan([Selected(first, edits)], plan.target))
+    return states[0]
+
+
+@PASS.step
+def fix_opened_dims(context: Context) -> bool:
+    """`--input-shape` and `--dim`: such a dim then gets its new size, if one is given."""
+    if not fix_new_dims(context):
+        return False
     context.reset_facts()
     return True
 

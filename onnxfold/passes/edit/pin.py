@@ -49,7 +49,7 @@ def pinned_arrays(
                     for d in tensor.shape.dim
                 ]
                 for axis, size in enumerate((shapes or {}).get(name, ())[: len(dims)]):
-                    dims[axis] = size if isinstance(size, int) else dims[axis]
+                    dims[axis] = size if isinstance(size, int) and dims[axis] is None else dims[axis]
                 array = _shaped(array, dims)
         except (ValueError, TypeError, OverflowError, OSError) as error:
             raise OptionError(f"--pin {name!r}: {error}.") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.passes.edit.dims.editor import Editor, shape_of
 from onnxfold.passes.edit.dims.places import Place, Places
@@ -22,6 +23,8 @@ def for_each_item(node: Node, places: Places, editor: Editor) -> Value | None:
     if node.attr("batch_dims"):
         raise BakedError("has the batch outside its batch_dims")
     items = places.in_front(data)
+    if node.op == "GatherND" and (picked := _by_offsets(items, indices, places, editor)) is not None:
+        return without_front(picked, node.output, places)
     if node.op != "Gather":
         numbered = _numbered(indices, places, editor)
         result = build.like(node, items, numbered, *map(places.in_front, updates))
@@ -45,6 +48,20 @@ def without_front(result: Value, like: Value, places: Places) -> Value:
         raise BakedError("drops the batch's axis, and leaves no other")
     item = (exact_div(shape[0], places.old) or 0, *shape[1:])
     return places.moved(places.put(result, (places.old, *item), Place(0)), shape, Place(0))
+
+
+def _by_offsets(items: Value, indices: Value, places: Places, editor: Editor) -> Value | None:
+    """Constant coordinates are offsets into each item, for a plain Gather."""
+    coordinates, shape = indices.array, places.sizes(shape_of(items), Place(0))
+    if coordinates is None:
+        return None
+    depth = coordinates.shape[-1]
+    sizes = [size for size in shape[1 : depth + 1] if isinstance(size, int)]
+    if len(sizes) < depth or (np.abs(coordinates + 0.5) > sizes).any():
+        return None
+    offsets = np.ravel_multi_index(tuple(np.moveaxis(coordinates, -1, 0)), sizes, mode="wrap")
+    flat = editor.reshape(items, shape, (places.new, product(sizes), *shape[depth + 1 :]))
+    return editor.build.op("Gather", flat, editor.build.const(offsets, dtypes.INT64), axis=1)
 
 
 def _numbered(indices: Value, places: Places, editor: Editor) -> Value:

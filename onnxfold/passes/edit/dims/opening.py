@@ -11,26 +11,13 @@ from onnxfold.ir.dim import symbol
 from onnxfold.passes.edit.dims.batch import open_batch
 from onnxfold.passes.edit.dims.editor import Guesses
 from onnxfold.passes.edit.dims.lengths import open_lengths
-from onnxfold.passes.edit.dims.request import Change, declared_sizes
+from onnxfold.passes.edit.dims.request import Change
 from onnxfold.passes.edit.dims.trace import expose_tensors, traced
 from onnxfold.passes.edit.fix_shapes import editable
 from onnxfold.rewrite import Context
 from onnxfold.rewrite.removal import sweep
 
 _MOST_NAMED = 3
-
-
-def dim_names(changes: Sequence[Change], inputs: Sequence[Value]) -> list[str]:
-    """Return the name of each dim while it is dynamic. One that gets a size has a name that no other has."""
-    taken = {size for value in inputs for size in declared_sizes(value)} | {change.new for change in changes}
-    names = []
-    for change in changes:
-        value, axis = change.axes[0]
-        name = change.new if isinstance(change.new, str) else "batch" if change.is_batch else f"{value.name}_{axis}"
-        while name in taken and name != change.new:
-            name += "_"
-        names.append(name)
-    return names
 
 
 def open_dims(context: Context, changes: dict[str, Change]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import permutations
 
 import numpy as np
 
@@ -72,6 +73,9 @@ class Patterns:
             return None
         if first.any() and (self._are_angles or any((slope < 0).any() for slope in slopes.values())):
             return None
+        for outer, inner in permutations(slopes, 2):  # So has a count through the rows of a grid.
+            if ((slopes[inner] != 0) & (slopes[outer] == slopes[inner] * array.shape[inner])).any():
+                return None
         expected = first
         for axis, slope in slopes.items():
             expected = expected + _counts(array, axis).astype(array.dtype) * slope

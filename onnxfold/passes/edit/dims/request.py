@@ -105,3 +105,16 @@ def _dynamic_twins(
             is_same = (wished.get(axis) or size) == new
             if isinstance(size, str) and is_same and (isinstance(new, str) or axis in dict(axes).values()):
                 yield value, axis
+
+
+def dim_names(changes: Sequence[Change], inputs: Sequence[Value]) -> list[str]:
+    """Return the name of each dim while it is dynamic. One that gets a size has a name that no other has."""
+    taken = {size for value in inputs for size in declared_sizes(value)} | {change.new for change in changes}
+    names = []
+    for change in changes:
+        value, axis = change.axes[0]
+        name = change.new if isinstance(change.new, str) else "batch" if change.is_batch else f"{value.name}_{axis}"
+        while name in taken and name != change.new:
+            name += "_"
+        names.append(name)
+    return names
