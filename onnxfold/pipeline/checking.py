@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
@@ -14,6 +14,7 @@ from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource
     from onnxfold.ir import Model
+    from onnxfold.pipeline.opened_check import Opened
 
 
 @contextmanager
@@ -40,29 +41,32 @@ def as_file(source: ModelSource) -> Iterator[Path]:
 
 
 class LazyCheck:
-    """Starts at once, unless the check is off, or pins must first get their types from the model."""
+    """Starts at once, unless the check is off, or pins and shapes must first be read against the model."""
 
     def __init__(self, source: ModelSource, options: Options) -> None:
         self._source = source
         self._options = options
         self._resources = ExitStack()
         self._check: Check | None = None
+        self._acceptance = FLOAT16 if options.fp16 else EQUAL
 
     def __enter__(self) -> LazyCheck:
-        if self._options.verify and not self._options.pin:
-            self.start({})
+        options = self._options
+        if options.verify and not (options.pin or options.input_shape):
+            self.start(options.part(InterfaceEdits, trust_dim_names=options.trust_dim_names))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def start(self, pins: Mapping[str, Any]) -> Check:
+    def start(self, edits: InterfaceEdits) -> Check:
         if self._check is None:
-            options = self._options
-            edits = options.part(InterfaceEdits, pin=pins, trust_dim_names=options.trust_dim_names)
             path = self._resources.enter_context(as_file(self._source))
-            check = Check(
-                path, options.part(CheckOptions), edits, acceptance=FLOAT16 if options.fp16 else EQUAL
-            )
+            check = Check(path, self._options.part(CheckOptions), edits, acceptance=self._acceptance)
             self._check = self._resources.enter_context(check)
         return self._check
+
+    def start_opened(self, edits: InterfaceEdits, opened: Opened) -> Check:
+        """Start the check of a model whose fixed dims change."""
+        path = self._resources.enter_context(as_file(self._source))
+        return opened.start_check(path, edits, self._acceptance, self._resources)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from onnxfold.errors import GateError, InternalError, MismatchError, OptionError, UnverifiedError
 from onnxfold.io import ModelSource, StagedOutput, scratch_folder
 from onnxfold.io.stamps import Stamps
-from onnxfold.ir import Array, Model
+from onnxfold.ir import Model
 from onnxfold.pipeline.calibration import calibrate
 from onnxfold.pipeline.checking import LazyCheck
 from onnxfold.pipeline.gates import enforce_limits, enforce_target, without_target_opset
@@ -22,7 +23,8 @@ from onnxfold.report.figures import record_figures, record_log, warn_of_unknown_
 from onnxfold.report.schema import ModelReport
 from onnxfold.rewrite import Plan
 from onnxfold.rewrite.log import Log
-from onnxfold.settings.options import Options
+from onnxfold.settings.options import CheckOptions, Options
+from onnxfold.verification import Check, InterfaceEdits
 
 
 class Optimization:
@@ -40,6 +42,7 @@ class Optimization:
         self._options, self._report, self._progress = options, report, progress
         self.replay = Replay(source, options.allow_outside_weights)
         self._watch = Watch(self.replay, options, report, output)
+        self._fitted: CheckOptions | None = None  # The user's test inputs, where they were cut to new sizes.
         self.written: Stamps = {}
 
     def run(self, check: LazyCheck) -> Model:
@@ -53,7 +56,7 @@ class Optimization:
     def _run(self, lazy_check: LazyCheck) -> Model:
         options, report = self._options, self._report
         plan = self._load()
-        check = lazy_check.start(self._pins()) if options.verify else None
+        check = self._start_check(lazy_check, plan)
         judges: list[Judge] = [lambda candidate: enforce_target(candidate, options, report)]
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
@@ -80,13 +83,30 @@ class Optimization:
         # Without outputs every node is dead, and an empty graph does not load.
         return plan if source.graph.outputs or self._options.outputs else plan._replace(passes=[])
 
-    def _pins(self) -> Mapping[str, Array]:
+    def _start_check(self, lazy_check: LazyCheck, plan: Plan) -> Check | None:
+        options, opened = self._options, None
+        if options.input_shape and (
+            options.verify or any(each.definition.calibrated for each in plan.passes)
+        ):
+            from onnxfold.pipeline.opened_check import open_source
+
+            if (opened := open_source(self.replay, plan, options)) is not None:
+                self._fitted = opened.options
+        if not options.verify:
+            return None
+        return lazy_check.start_opened(self._edits(), opened) if opened else lazy_check.start(self._edits())
+
+    def _edits(self) -> InterfaceEdits:
         options = self._options
-        if not options.pin:
-            return {}
+        edits = options.part(InterfaceEdits, trust_dim_names=options.trust_dim_names)
+        if not (options.pin or options.input_shape):
+            return edits
+        from onnxfold.passes.edit.change_shapes import named_shapes
         from onnxfold.passes.edit.pin import pinned_arrays
 
-        return pinned_arrays(self.replay.source(), options.pin, options.input_shape, options.dim)
+        shapes = named_shapes(self.replay.source(), edits)
+        pins = pinned_arrays(self.replay.source(), options.pin, shapes, options.dim)
+        return replace(edits, input_shape=shapes, pin=pins)
 
     @contextmanager
     def _make(self, plan: Plan) -> Iterator[Candidate]:
@@ -103,7 +123,7 @@ class Optimization:
 
     def _rewrite(self, plan: Plan) -> tuple[Plan, Model, Log]:
         try:
-            plan = calibrate(plan, self.replay, self._options)
+            plan = calibrate(plan, self.replay, self._options, self._fitted)
             return plan, *self._watch.rewrite(plan)
         except GateError as error:
             if (lesser := without_target_opset(plan, self._options)) is None:

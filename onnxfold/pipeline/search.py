@@ -61,10 +61,15 @@ class Replay:
     def source(self) -> Model:
         """Return the source, only to look at: the next rewrite uses up this copy."""
         if self._loaded is None:
-            confirm_unchanged(self.stamps)
-            self._loaded = load_model(self._source, allow_outside_weights=self._allow_outside_weights)
-            self._loaded.stamps = self.stamps = self._loaded.stamps | self.stamps
+            self._loaded = self.load()
         return self._loaded
+
+    def load(self) -> Model:
+        """Return a copy of the source that is the caller's to change."""
+        confirm_unchanged(self.stamps)
+        model = load_model(self._source, allow_outside_weights=self._allow_outside_weights)
+        model.stamps = self.stamps = model.stamps | self.stamps
+        return model
 
     def rewrite(self, plan: Plan) -> tuple[Model, Log]:
         model, self._loaded = self.source(), None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 from onnxfold.errors import UnverifiedError
 from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import EQUAL, Acceptance
-from onnxfold.verification.options import InterfaceEdits
+from onnxfold.verification.options import InterfaceEdits, OpenedDim
 from onnxfold.verification.verdict import Verdict
 from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
 
@@ -80,9 +80,15 @@ class Check:
         Raises OptionError for bad data, test shapes or providers, and ModelError for an unreadable
         source or foreign candidate. A bug in the check is an InternalError.
         """
-        path = Path(candidate).absolute()
+        return self._verdict("compare", Path(candidate).absolute())
+
+    def compare_opened(self, opened: Path, dims: Sequence[OpenedDim]) -> Verdict:
+        """Compare the source with itself after these dims were made dynamic."""
+        return self._verdict("compare_opened", Path(opened).absolute(), dims)
+
+    def _verdict(self, question: str, path: Path, *details: object) -> Verdict:
         try:
-            return cast(Verdict, self._ask("compare", path))
+            return cast(Verdict, self._ask(question, path, *details))
         except WorkerLostError as lost:
             if (verdict := self._note.verdict) is not None:
                 return verdict._replace(reason=f"{verdict.reason}, and before that was explained {lost}")

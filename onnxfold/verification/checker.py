@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification.check import CheckSetup, IfLost
 from onnxfold.verification.compare.candidate import Comparison
 from onnxfold.verification.inputs.search import MisfitError
+from onnxfold.verification.options import OpenedDim
 from onnxfold.verification.probes.model import read_proto
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.verdict import Verdict
@@ -66,6 +67,14 @@ class Checker:
         if verdict.status == "unverified" and (fault := _load_fault(setup, self._runtime, path)):
             return Verdict("mismatch", f"{second} {fault}")
         return verdict
+
+    def compare_opened(self, path: Path, dims: Sequence[OpenedDim]) -> Verdict:
+        from onnxfold.verification.compare.opened import OpenedComparison
+
+        if self._reference is None:
+            return self._why_not("the source")
+        proto, folder = read_proto(path, self._setup.options.allow_outside_weights)
+        return OpenedComparison(self._reference, dims).verdict(proto, folder)
 
     def _why_not(self, source: str) -> Verdict:
         error = self._failure

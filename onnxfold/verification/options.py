@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnxfold.settings.options import DataSource, Edits
 
@@ -14,6 +16,7 @@ class InterfaceEdits(Edits):
     """How an edited result maps to its source. Each pin is an array of its input's type by now."""
 
     trust_dim_names: bool = False  # The result need only hold where dims of one name are equal.
+    test_sizes: Sequence[Mapping[str, int]] = ()  # Sizes of named dims that must be among the runs.
 
     @property
     def fixed_shapes(self) -> dict[str, tuple[int | None, ...]]:
@@ -22,3 +25,26 @@ class InterfaceEdits(Edits):
             name: tuple(dim if isinstance(dim, int) else None for dim in dims)
             for name, dims in self.input_shape.items()
         }
+
+
+class OpenedDim(NamedTuple):
+    """A dim that is fixed in the source, and dynamic in the edited model."""
+
+    name: str
+    old: int
+    new: int | None  # The size that it is then fixed at, if any.
+    pairs: Sequence[tuple[str, int]]  # The inputs and axes that have it.
+    is_batch: bool
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return dict(self.pairs)
+
+    @property
+    def label(self) -> str:
+        return f"axis {self.pairs[0][1]} of {self.pairs[0][0]!r}"
+
+    @property
+    def test_sizes(self) -> tuple[int, ...]:
+        """For a batch: the source's, and two that share no factor with it or with each other."""
+        return (self.old, self.old + 1, 4 * self.old + 1) if self.new is None else (self.new,)

@@ -264,7 +264,7 @@ class Reference:
 
         is_light = self._is_light and not self.setup.cautious
         self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
-        search.find_basics()
+        search.find_basics(edits.test_sizes)
         search.find_branches([] if self.setup.cautious else self.branches)
         # Large values may overflow float16 unseen, which only the comparison of edge cases allows for.
         has_float16 = search.is_light and rounding_of(dtypes.FLOAT16) in self.source.flow.rounding.values()

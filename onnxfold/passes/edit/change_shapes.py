@@ -34,7 +34,9 @@ def named_shapes(model: Model, edits: Edits) -> Shapes:
         names = [name for name in names if name not in edits.pin]
         if len(names) != 1:
             listed = ", ".join(map(repr, names[:8]))
-            raise OptionError(f"--input-shape needs a name before the shape, as the model has the inputs {listed}.")
+            raise OptionError(
+                f"--input-shape needs a name before the shape, as the model has the inputs {listed}."
+            )
         nameless = shapes.pop("")
         if shapes.setdefault(names[0], nameless) != nameless:
             raise OptionError(f"--input-shape: {names[0]!r} is given twice, with different shapes.")
@@ -54,7 +56,9 @@ def fix_dynamic_dims(context: Context, shapes: Shapes, sizes: Mapping[str, int])
     wishes = {find_input(model, name, "--input-shape"): list(dims) for name, dims in shapes.items()}
     for value, wished in wishes.items():
         _warn_of_idle_wishes(context, value, wished)
-    later = {wish for wished in named_shapes(model, edits).values() for wish in wished if isinstance(wish, str)}
+    later = {
+        wish for wished in named_shapes(model, edits).values() for wish in wished if isinstance(wish, str)
+    }
     sizes = {name: size for name, size in sizes.items() if name not in later}
     for value in model.graph.inputs:
         declared = declared_sizes(value)
@@ -74,7 +78,9 @@ def fix_dynamic_dims(context: Context, shapes: Shapes, sizes: Mapping[str, int])
 
 def _warn_of_idle_wishes(context: Context, value: Value, wished: Sequence[Wish]) -> None:
     declared = declared_sizes(value)
-    idle = [a for a, wish in enumerate(wished[: len(declared)]) if wish is None and isinstance(declared[a], int)]
+    idle = [
+        a for a, wish in enumerate(wished[: len(declared)]) if wish is None and isinstance(declared[a], int)
+    ]
     if idle:
         axis = idle[0]
         named = [*declared[:axis], "length" if axis else "batch", *declared[axis + 1 :]]
@@ -101,7 +107,10 @@ def open_fixed_dims(context: Context) -> bool:
 def fix_new_dims(context: Context) -> bool:
     """Fix the dims that got their names only now."""
     graph, opened = context.model.graph, context.state(ShapeChange).opened
-    sizes = {**context.options(Edits).dim, **{name: c.new for name, c in opened.items() if isinstance(c.new, int)}}
+    sizes = {
+        **context.options(Edits).dim,
+        **{name: c.new for name, c in opened.items() if isinstance(c.new, int)},
+    }
     names: Collection[object] = {size for value in graph.inputs for size in declared_sizes(value)}
     sizes = {name: size for name, size in sizes.items() if name in names}
     fix_input_shapes(context.model, {}, sizes)

@@ -64,7 +64,9 @@ def cut_graph(context: Context) -> bool:
     context.reset_facts()
     shapes, done = named_shapes(context.model, edits), context.state(ShapeChange).wishes
     cut_at_names(context.model, edits.inputs, edits.outputs)
-    fix_dynamic_dims(context, {n: dims for n, dims in shapes.items() if n in edits.inputs and n not in done}, {})
+    fix_dynamic_dims(
+        context, {n: dims for n, dims in shapes.items() if n in edits.inputs and n not in done}, {}
+    )
     context.reset_facts()
     return True
 

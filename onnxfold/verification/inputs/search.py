@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,8 +68,17 @@ class Search:
         self.is_light, self.tried_wide = is_light, False
         self.cases: list[Case] = []
 
-    def find_basics(self) -> None:
-        """Find two feeds that differ in every size that can. Raises RunError if none runs."""
+    def find_basics(self, test_sizes: Sequence[Mapping[str, int]] = ()) -> None:
+        """Find two feeds that differ in every size that can, and one with each of these sizes.
+
+        Raises RunError if none runs.
+        """
+        free = self.signature.free
+        wanted = [{key: size for key, size in sizes.items() if key in free} for sizes in test_sizes]
+        if wanted:
+            self._start |= wanted[0]
+            largest = max(self.maker.elements(FeedSpec(self._start | sizes)) for sizes in wanted)
+            self._most_elements = max(self._most_elements, largest)
         start = FeedSpec(self._start)
         first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
@@ -78,6 +87,9 @@ class Search:
         has_mask = any(info.role.is_mask for info in self.signature.inputs)
         if self.signature.free or (self.signature.inputs and (self.is_light or has_mask)):
             self._keep(self._second())
+        for sizes in wanted[1:]:
+            if not any(case.spec and sizes.items() <= case.spec.sizes.items() for case in self.cases):
+                self._keep(self.attempt(replace(self.base, sizes=self.base.sizes | sizes, draw=2)))
         for info in self.signature.inputs:
             for setting in () if info.name in self.maker.pins else settings_of(info):
                 if not any(np.all(case.feed[info.name] == setting) for case in self.cases):

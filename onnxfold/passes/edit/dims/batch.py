@@ -24,7 +24,9 @@ from onnxfold.rewrite.builder import END
 _MIXES = "mixes the items of a batch"
 
 
-def open_batch(context: Context, axes: Mapping[Value, int], old: int, hint: str) -> dict[int, tuple[int, bool]]:
+def open_batch(
+    context: Context, axes: Mapping[Value, int], old: int, hint: str
+) -> dict[int, tuple[int, bool]]:
     """Rewrite a traced model whose inputs have a batch on these axes.
 
     Return for each output that holds the batch its axis, and whether the batch is alone on it.
@@ -67,7 +69,9 @@ class BatchFollower:
         self._offer(graph.inputs)
         for node in graph:
             if node.subgraphs:
-                batch_bodies.follow(node, taken_branch(node) if node.op == "If" else None, self.places, self.walk)
+                batch_bodies.follow(
+                    node, taken_branch(node) if node.op == "If" else None, self.places, self.walk
+                )
             elif self._batched(node) or node.op in traits.RANDOM:
                 with self.editor.before(node):
                     self._rules.get(node.op, self._follow)(node)
@@ -95,10 +99,15 @@ class BatchFollower:
         if not self._batched(node):
             self._draw_for_each_item(node)
         elif node.op in traits.DATA_SIZED:
-            raise BakedError("gives results whose number differs from item to item. --outputs can cut before it")
+            raise BakedError(
+                "gives results whose number differs from item to item. --outputs can cut before it"
+            )
         elif any(value.container is not None for value in node.outputs) and node.operator.name != "ZipMap":
             raise BakedError("puts the batch into a sequence")
-        elif any(node.inputs[i].shape is None for i in self._batched(node)) or (lanes := lanes_of(node)) is None:
+        elif (
+            any(node.inputs[i].shape is None for i in self._batched(node))
+            or (lanes := lanes_of(node)) is None
+        ):
             self._assume_batch_first(node)
         else:
             self._by_lanes(node, lanes)
@@ -107,8 +116,10 @@ class BatchFollower:
         batched, old = self._batched(node), self.places.old
         shapes = [value.shape for value in (*node.outputs, *[node.inputs[i] for i in batched]) if value.name]
         is_standard = node.operator.schema is not None and not node.operator.domain and None not in shapes
-        if is_standard or any(place.axis for place in batched.values()) or any(
-            shape is not None and shape[:1] != (old,) for shape in shapes
+        if (
+            is_standard
+            or any(place.axis for place in batched.values())
+            or any(shape is not None and shape[:1] != (old,) for shape in shapes)
         ):
             raise BakedError("has no rule by which to follow the batch")
         self.editor.guessed(node, "it keeps the items apart, along the first axis")
@@ -124,7 +135,9 @@ class BatchFollower:
         if place is None:
             return  # The items of the old batch shared the draws too.
         if node.inputs:
-            node.set_input(0, places.spread(node.inputs[0], shape_of(node.inputs[0]), place, shape[place.axis]))
+            node.set_input(
+                0, places.spread(node.inputs[0], shape_of(node.inputs[0]), place, shape[place.axis])
+            )
             places.put(node.output, shape, place)
             return
         like = self.editor.expand(self.build.const(0, node.output.dtype), places.sizes(shape, place))
@@ -255,7 +268,9 @@ class BatchFollower:
                         bounds = node.attr(name)
                         node.set_attribute(name, (*bounds[:index], bound, *bounds[index + 1 :]))
                     else:
-                        node.set_input(operand, self.editor.with_entries(node.inputs[operand], {index: bound}))
+                        node.set_input(
+                            operand, self.editor.with_entries(node.inputs[operand], {index: bound})
+                        )
         self._by_lanes(node, lanes)
 
     def _resize(self, node: Node) -> None:
@@ -302,7 +317,9 @@ def _kept_place(node: Node, source: Place, had: Shape) -> Place | None:
 
 
 def _is_known(node: Node) -> bool:
-    return all(value.const is not None or value.symbolic is not None for value in node.inputs[1:] if value.name)
+    return all(
+        value.const is not None or value.symbolic is not None for value in node.inputs[1:] if value.name
+    )
 
 
 def _reaching(value: Value, axis: int) -> Shape:

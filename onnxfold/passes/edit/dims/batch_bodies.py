@@ -104,7 +104,11 @@ def _batched_states(node: Node, first: int, skipped: int, count: int, places: Pl
     states = {index for index in range(count) if node.inputs[first + index] in places}
     while True:
         reached = _reached(body, {body.inputs[first + index] for index in states}, places)
-        more = {i for i in range(count) if body.outputs[skipped + i] in reached or body.outputs[skipped + i] in places}
+        more = {
+            i
+            for i in range(count)
+            if body.outputs[skipped + i] in reached or body.outputs[skipped + i] in places
+        }
         if more <= states:
             return sorted(states)
         states |= more

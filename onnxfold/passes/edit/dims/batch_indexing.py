@@ -7,9 +7,8 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
-from onnxfold.passes.edit.dims.editor import Editor, shape_of
+from onnxfold.passes.edit.dims.editor import BakedError, Editor, shape_of
 from onnxfold.passes.edit.dims.places import Place, Places
-from onnxfold.passes.edit.dims.editor import BakedError
 
 
 def for_each_item(node: Node, places: Places, editor: Editor) -> Value | None:
@@ -37,7 +36,12 @@ def for_each_item(node: Node, places: Places, editor: Editor) -> Value | None:
     items = build.transpose(items, [0, axis + 1, *range(1, axis + 1), *range(axis + 2, rank + 1)])
     column = places.moved(indices, (*shape_of(indices), 1), places[indices])
     picked = build.op("GatherND", items, _numbered(column, places, editor))
-    order = [0, *range(count + 1, count + axis + 1), *range(1, count + 1), *range(count + axis + 1, count + rank)]
+    order = [
+        0,
+        *range(count + 1, count + axis + 1),
+        *range(1, count + 1),
+        *range(count + axis + 1, count + rank),
+    ]
     return without_front(build.transpose(picked, order), node.output, places)
 
 

@@ -59,7 +59,9 @@ def regrouped(
 
     Where an axis that moves is cut in two, the outer part moves, unless the target leaves the inner one open.
     """
-    left = [factor for extent in extents for factor in extent.factors or (extent,) if factor != fixed(1)][::-1]
+    left = [factor for extent in extents for factor in extent.factors or (extent,) if factor != fixed(1)][
+        ::-1
+    ]
     result, is_guess = [], False
     for axis, size in enumerate(shape):
         taken: list[Extent] = []

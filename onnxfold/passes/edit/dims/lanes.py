@@ -62,7 +62,9 @@ def _broadcast(node: Node, operands: Iterable[int], rank: int, count: int | None
     """Return the first lanes of operands that are aligned at their last axis."""
     ranks = {index: _rank(node, index) for index in _given(node, operands)}
     return [
-        Lane({i: axis - rank + own for i, own in ranks.items()}, (axis,) * len(node.outputs), frozenset(ranks))
+        Lane(
+            {i: axis - rank + own for i, own in ranks.items()}, (axis,) * len(node.outputs), frozenset(ranks)
+        )
         for axis in range(rank if count is None else count)
     ]
 
@@ -197,7 +199,9 @@ def _resize(node: Node) -> list[Lane]:
     before, after, scales = shape_of(node.inputs[0]), shape_of(node.output), resize_scales(node)
     axes = [axis % len(before) for axis in node.attr("axes") or range(len(before))]
     if scales:
-        return _alike(node, _other_axes(node, [a for a, scale in zip(axes, scales, strict=True) if scale != 1]))
+        return _alike(
+            node, _other_axes(node, [a for a, scale in zip(axes, scales, strict=True) if scale != 1])
+        )
     is_plain = node.attr("keep_aspect_ratio_policy", "stretch") == "stretch"
     # Kernels interpolate only along the last axes, so the first alone is sure to be left as it is.
     return _alike(node, _other_axes(node, [a for a in axes if a or not is_plain or before[a] != after[a]]))
@@ -218,16 +222,22 @@ def _gemm(node: Node) -> list[Lane]:
     if _rank(node) != 2:
         raise BakedError("has an operand that is no matrix")
     own = ({0: node.attr("transA")}, {1: 1 - node.attr("transB")})
-    return [lane._replace(inputs=own[axis] | lane.inputs) for axis, lane in enumerate(_broadcast(node, [2], 2))]
+    return [
+        lane._replace(inputs=own[axis] | lane.inputs) for axis, lane in enumerate(_broadcast(node, [2], 2))
+    ]
 
 
 @_rule(named("Einsum"))
 def _einsum(node: Node) -> Iterable[Lane]:
     given, arrow, wanted = node.attr("equation").replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
-        wanted = "." + "".join(sorted(label for label in given if label.isalpha() and given.count(label) == 1))
+        wanted = "." + "".join(
+            sorted(label for label in given if label.isalpha() and given.count(label) == 1)
+        )
     ranks = [*(_rank(node, index) for index in range(len(node.inputs))), len(shape_of(node.output))]
-    *terms, result = (_labels(term, rank) for term, rank in zip([*given.split(","), wanted], ranks, strict=True))
+    *terms, result = (
+        _labels(term, rank) for term, rank in zip([*given.split(","), wanted], ranks, strict=True)
+    )
     for axis, label in enumerate(result):
         if all(term.count(label) < 2 for term in terms):
             inputs = {index: term.index(label) for index, term in enumerate(terms) if label in term}

@@ -35,7 +35,9 @@ def open_lengths(context: Context, sizes: Mapping[Value, Mapping[int, Dim]], sub
     for value in context.model.graph.inputs:
         follower.editor.offer_all(value)
     for value, axes in sizes.items():
-        follower.move(value, [Extent(size, axes.get(axis, size)) for axis, size in enumerate(shape_of(value))])
+        follower.move(
+            value, [Extent(size, axes.get(axis, size)) for axis, size in enumerate(shape_of(value))]
+        )
     follower.walk(context.model.graph)
     return follower.extents
 
@@ -259,11 +261,18 @@ class _LengthFollower:
         x = node.inputs[0]
         spatial = self.extents.of(x)[2:]
         is_whole = tuple(node.attr("kernel_shape")) == tuple(extent.old for extent in spatial)
-        if not is_whole or not any(e.moves for e in spatial) or any(node.attr("pads", ())) or node.outputs[1:]:
+        if (
+            not is_whole
+            or not any(e.moves for e in spatial)
+            or any(node.attr("pads", ()))
+            or node.outputs[1:]
+        ):
             return
         if set(shape_of(node.output)[2:]) == {1} and set(node.attr("kernel_shape")) != {1}:
             self.editor.guessed(node, "a window that covered the whole tensor still does")
-            self.editor.take_over(node.output, self._build.op(f"Global{node.op}", x, p=node.attributes.get("p")))
+            self.editor.take_over(
+                node.output, self._build.op(f"Global{node.op}", x, p=node.attributes.get("p"))
+            )
 
     def _recurrent(self, node: Node) -> None:
         steps, lengths = self.extents.of(node.inputs[0])[node.attr("layout", 0)], node.input(4)
@@ -329,7 +338,9 @@ class _LengthFollower:
     def _enter_loop(self, node: Node) -> None:
         self._carry(node.inputs[2:], node.subgraphs[0].inputs[2:])
         trips = node.inputs[0]
-        read = [extent for value in (*node.inputs, *node.captures()) for extent in self.extents.get(value, ())]
+        read = [
+            extent for value in (*node.inputs, *node.captures()) for extent in self.extents.get(value, ())
+        ]
         steps = next((extent for extent in read if extent.moves and extent.old == trips.scalar), None)
         if steps is not None:
             self.editor.guessed(node, "it makes one trip for each position")

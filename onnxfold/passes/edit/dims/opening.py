@@ -33,7 +33,9 @@ def open_dims(context: Context, changes: dict[str, Change]) -> None:
     _forget_inner_sizes(model)
     for what, nodes in context.state(Guesses).items():
         more = f" and {len(nodes) - _MOST_NAMED} more" * (len(nodes) > _MOST_NAMED)
-        context.warn(f"--input-shape: at {', '.join(list(nodes)[:_MOST_NAMED])}{more}, it is assumed that {what}.")
+        context.warn(
+            f"--input-shape: at {', '.join(list(nodes)[:_MOST_NAMED])}{more}, it is assumed that {what}."
+        )
 
 
 def _open_lengths(context: Context, changes: dict[str, Change]) -> None:
@@ -79,7 +81,9 @@ def _open_batch(context: Context, name: str, change: Change) -> None:
         if axis < len(_dims(info)):
             _set_name(_dims(info)[axis], name if is_alone else "")
         if not is_alone:
-            context.note(f"The output {info.name!r} has no axis for the batch: the items lie along axis {axis}.")
+            context.note(
+                f"The output {info.name!r} has no axis for the batch: the items lie along axis {axis}."
+            )
     shared = [v.name for v in graph.inputs if v.uses and v.stored is None and v not in dict(change.axes)]
     if shared:
         context.note(f"All items of a batch share the input {', '.join(map(repr, shared))}.")

@@ -78,7 +78,9 @@ class Places(dict[Value, Place]):
         moved = self.editor.reshape(moved, sizes, self.sizes(shape, place))
         return self.put(self._build.op("Identity", value) if moved is value else moved, shape, place)
 
-    def _transposed(self, value: Value, sizes: Shape, start: Dim, end: Dim, count: Dim) -> tuple[Value, Shape]:
+    def _transposed(
+        self, value: Value, sizes: Shape, start: Dim, end: Dim, count: Dim
+    ) -> tuple[Value, Shape]:
         if (passed := exact_div(end, start)) is not None:
             blocks = (start, self.new, passed, self._divided(count, end))
         else:

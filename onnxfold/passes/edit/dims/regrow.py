@@ -74,7 +74,9 @@ class Regrower:
 
     def _grown(self, old: Value, new: Value, wanted: Wanted) -> Value:
         if new not in self._extents:
-            self._extents[new] = tuple(wanted.get(a, extent) for a, extent in enumerate(self._extents.of(old)))
+            self._extents[new] = tuple(
+                wanted.get(a, extent) for a, extent in enumerate(self._extents.of(old))
+            )
         new.shape = new_sizes(self._extents[new])
         return new
 
@@ -83,12 +85,16 @@ class Regrower:
             raise BakedError(f"reads {value.name!r}, which is computed at the old size")
         axis, extent = next(iter(wanted.items()))
         # A causal mask has two axes of one size, of which a reader may ask for only one at first.
-        twins = [{**wanted, a: extent} for a, size in enumerate(tensor.shape) if a != axis and size == extent.old]
+        twins = [
+            {**wanted, a: extent} for a, size in enumerate(tensor.shape) if a != axis and size == extent.old
+        ]
         for axes in [wanted, *twins] if len(wanted) == 1 else [wanted]:
             patterns = Patterns(self._editor, any(node.op in ("Cos", "Sin") for node in self._path))
             if (found := patterns.continued(tensor.numpy(), axes)) is not None:
                 if not patterns.is_plain:
-                    self._editor.guessed(self._build.root, "a constant of positions or a mask goes on as it began")
+                    self._editor.guessed(
+                        self._build.root, "a constant of positions or a mask goes on as it began"
+                    )
                 return self._grown(value, found, axes)
         raise BakedError(
             f"reads the constant {value.name!r} of shape {list(tensor.shape)}, whose {extent.old} entries along "
@@ -154,7 +160,9 @@ class Regrower:
         x = self.regrown(x, {a - lead: e for a, e in wanted.items() if a >= lead and shape[a - lead] != 1})
         axes = {a + lead: e for a, e in enumerate(self._extents.of(x)) if e.moves} | dict(wanted)
         entries = {axis - skipped: extent.new for axis, extent in axes.items() if axis >= skipped}
-        return self._grown(node.output, self._build.like(node, x, self._editor.with_entries(target, entries)), axes)
+        return self._grown(
+            node.output, self._build.like(node, x, self._editor.with_entries(target, entries)), axes
+        )
 
     def _tile(self, node: Node, wanted: Wanted) -> Value:
         x, repeats = node.inputs

@@ -26,7 +26,9 @@ class Change(NamedTuple):
 def declared_sizes(value: Value) -> list[int | str]:
     """Return numbers and names, with "" for a dim that has neither."""
     dims = value.declared.type.tensor_type.shape.dim if value.declared else ()
-    return [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in dims]
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in dims
+    ]
 
 
 def find_changes(wishes: Mapping[Value, Sequence[Wish]], inputs: Sequence[Value]) -> list[Change]:
@@ -43,13 +45,17 @@ def find_changes(wishes: Mapping[Value, Sequence[Wish]], inputs: Sequence[Value]
     for value, axes in changed.items():
         # A recurrent state has the batch of the data, on another axis.
         batch = batch_axes[value]
-        batch = next((axis for axis, sizes in axes.items() if sizes in batches), None) if batch is None else batch
+        batch = (
+            next((axis for axis, sizes in axes.items() if sizes in batches), None) if batch is None else batch
+        )
         for axis, (old, new) in axes.items():
             groups.setdefault((old, new, axis == batch), []).append((value, axis))
     names = [new for _, new, _ in groups if isinstance(new, str)]
     for name in names:
         if names.count(name) > 1:
-            raise OptionError(f"--input-shape: {name!r} names axes that do not go together. Give each its own name.")
+            raise OptionError(
+                f"--input-shape: {name!r} names axes that do not go together. Give each its own name."
+            )
     return [
         Change(old, new, (*axes, *_dynamic_twins(new, axes, wishes, inputs)), is_batch)
         for (old, new, is_batch), axes in groups.items()
@@ -61,7 +67,9 @@ def _changed_axes(value: Value, wished: Sequence[Wish]) -> Iterator[tuple[int, t
     for axis, (old, new) in enumerate(zip(sizes, wished, strict=True) if len(sizes) == len(wished) else ()):
         if isinstance(old, int) and new is not None and new != old:
             if 0 in (old, new):
-                raise OptionError(f"--input-shape: axis {axis} of {value.name!r} cannot change from {old} to {new}.")
+                raise OptionError(
+                    f"--input-shape: axis {axis} of {value.name!r} cannot change from {old} to {new}."
+                )
             yield axis, (old, new)
 
 
@@ -96,7 +104,10 @@ def _is_sequence_first(value: Value) -> bool:
 
 
 def _dynamic_twins(
-    new: int | str, axes: Sequence[tuple[Value, int]], wishes: Mapping[Value, Sequence[Wish]], inputs: Sequence[Value]
+    new: int | str,
+    axes: Sequence[tuple[Value, int]],
+    wishes: Mapping[Value, Sequence[Wish]],
+    inputs: Sequence[Value],
 ) -> Iterator[tuple[Value, int]]:
     """Yield the dims of other inputs that are dynamic already, and get the same name or the same size."""
     for value in inputs:
@@ -113,7 +124,13 @@ def dim_names(changes: Sequence[Change], inputs: Sequence[Value]) -> list[str]:
     names = []
     for change in changes:
         value, axis = change.axes[0]
-        name = change.new if isinstance(change.new, str) else "batch" if change.is_batch else f"{value.name}_{axis}"
+        name = (
+            change.new
+            if isinstance(change.new, str)
+            else "batch"
+            if change.is_batch
+            else f"{value.name}_{axis}"
+        )
         while name in taken and name != change.new:
             name += "_"
         names.append(name)

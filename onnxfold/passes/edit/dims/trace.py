@@ -34,7 +34,9 @@ def expose_tensors(context: Context) -> None:
                     build.start(node)
                     outcome = rule.function(node, build)
                     if outcome is not None and not isinstance(outcome, str):
-                        patch = Patch(build, {node.output: outcome} if isinstance(outcome, Value) else outcome)
+                        patch = Patch(
+                            build, {node.output: outcome} if isinstance(outcome, Value) else outcome
+                        )
                         if patch.is_acceptable(lowering=True):
                             patch.commit()
                             changed = True
