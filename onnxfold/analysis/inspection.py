@@ -17,9 +17,10 @@ from onnxfold.errors import OptionError
 from onnxfold.infer import Inference
 from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
+from onnxfold.passes.edit.change_shapes import may_open_dims, named_shapes
 from onnxfold.passes.edit.fix_shapes import editable, fix_input_shapes
 from onnxfold.report.schema import SCHEMA
-from onnxfold.settings.options import Options
+from onnxfold.settings.options import Edits, Options
 from onnxfold.target import chosen_target
 from onnxfold.version import __version__
 
@@ -43,7 +44,7 @@ def inspect_model(path: Path, options: Options, nodes: Sequence[str] = ()) -> di
         "target": None,
     }
     try:
-        fix_input_shapes(model, options.input_shape, options.dim)
+        _give_shapes(model, options)
     except OptionError as error:
         raise OptionError(f"{path}: {error}") from None
     if is_inferred := target is not None or bool(nodes):
@@ -56,7 +57,7 @@ def inspect_model(path: Path, options: Options, nodes: Sequence[str] = ()) -> di
     assumed = _assume_size_one(model)
     if is_inferred and assumed:  # Facts about the dynamic model are in the way.
         model = load_model(path, allow_outside_weights=options.allow_outside_weights)
-        fix_input_shapes(model, options.input_shape, options.dim)
+        _give_shapes(model, options)
         _assume_size_one(model)
     flops = _flops(model)
     return description | {
@@ -65,6 +66,17 @@ def inspect_model(path: Path, options: Options, nodes: Sequence[str] = ()) -> di
         "flops_uncounted": dict(flops.uncounted.most_common()),
         "flops_at_size_one": assumed,
     }
+
+
+def _give_shapes(model: Model, options: Options) -> None:
+    edits = Edits(options.input_shape, options.dim)
+    if may_open_dims(model, edits):
+        from onnxfold.passes.edit.interface import PASS
+        from onnxfold.rewrite import Plan, Selected, rewrite
+
+        rewrite(model, Plan([Selected(PASS, edits)]))
+    else:
+        fix_input_shapes(model, named_shapes(model, edits), edits.dim)
 
 
 def _flops(model: Model) -> Flops:

@@ -1,7 +1,7 @@
 """The check of a model whose fixed dims change. The source cannot run at the new sizes, so it has two links.
 
-First the model with those dims made dynamic, and nothing optimized, is compared with the source. Then it stands
-in for the source. So a fault of the edit shows before any rule has run, and a rule is blamed only for its own.
+First the model with those dims made dynamic, and nothing optimized, is compared with the source. Then it
+stands in for the source. So a fault of the edit shows before any rule has run, and no rule is blamed for it.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from onnxfold.passes.edit.interface import open_only
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.search import Replay
 from onnxfold.rewrite import Plan
-from onnxfold.settings.options import Edits, Options
-from onnxfold.verification import Acceptance, Check, CheckOptions, InterfaceEdits, Verdict
+from onnxfold.settings.options import CheckOptions, Edits, Options
+from onnxfold.verification import Acceptance, Check, InterfaceEdits, Verdict
 from onnxfold.verification.inputs.user_data import read_feeds
 from onnxfold.verification.options import OpenedDim
 

@@ -54,7 +54,7 @@ class Edits:
     """Changes to the interface. Any of them turns on the pass `edit-interface`, and the check is told."""
 
     input_shape: Mapping[str, ShapeSpec] = table(
-        "NAME:1,3,224,224", parsing.shapes, "Fix an input's shape.",
+        "NAME:1,3,224,224", parsing.shapes, "Give an input this shape. A name makes a dim dynamic.",
         commands=_INSPECTING, help_in={"inspect": "Count FLOPs with an input of this shape."})
     dim: Mapping[str, int] = table(
         "NAME=SIZE,...", parsing.sizes, "Fix a named dim.",

@@ -12,7 +12,7 @@ from onnxfold.passes.edit.pin import find_input
 from onnxfold.rewrite import Context
 from onnxfold.settings.options import Edits
 
-Shapes = Mapping[str, Sequence[Wish]]
+Shapes = Mapping[str, tuple[Wish, ...]]
 
 
 class ShapeChange:
@@ -85,8 +85,9 @@ def _warn_of_idle_wishes(context: Context, value: Value, wished: Sequence[Wish])
         axis = idle[0]
         named = [*declared[:axis], "length" if axis else "batch", *declared[axis + 1 :]]
         context.warn(
-            f"--input-shape: -1 changed nothing, as axis {axis} of {value.name!r} is fixed at {declared[axis]}. "
-            f"A name makes it dynamic: {value.name}:{','.join(str(size or -1) for size in named)}"
+            f"--input-shape: -1 changed nothing, as axis {axis} of {value.name!r} is fixed at "
+            f"{declared[axis]}. A name makes it dynamic: "
+            f"{value.name}:{','.join(str(size or -1) for size in named)}"
         )
 
 

@@ -30,7 +30,7 @@ class _DifferenceError(Exception):
 
 
 class OpenedComparison:
-    """It finds from the results themselves where each output has its items, and so trusts nothing of the edit."""
+    """It finds from the results where each output has its items, and so trusts nothing of the edit."""
 
     def __init__(self, reference: Reference, dims: Sequence[OpenedDim]) -> None:
         self._reference, self._tolerances = reference, Tolerances(reference.setup.options)
@@ -42,7 +42,7 @@ class OpenedComparison:
         self._doubt = ""
 
     def verdict(self, proto: ModelProto, folder: str | None) -> Verdict:
-        """Raises OptionError if the edited model does not run at the new lengths."""
+        """Raises OptionError if the edited model does not run at the new sizes."""
         reference = self._reference
         if reference.stubs.operators:
             return Verdict("unverified", f"onnxruntime lacks {', '.join(reference.stubs.operators)}")
@@ -161,7 +161,12 @@ class OpenedComparison:
         yield {n: np.roll(v, 1) if isinstance(v, np.ndarray) else v for n, v in first.feed.items()}
 
     def _compare_batch(self, runs: Sequence[Case], size: int, batch: OpenedDim) -> None:
-        results = self._run(_stacked(runs, size, batch))
+        try:
+            results = self._run(_stacked(runs, size, batch))
+        except RunError as error:
+            if error.exhausted:
+                raise
+            raise OptionError(f"--input-shape: a batch of {size} stops at {error}") from None
         for name, whole in results.items():
             for index, case in enumerate(runs):
                 want, got = _parts(case.outputs[name], whole, index, size, batch.old)
@@ -169,12 +174,13 @@ class OpenedComparison:
                     continue
                 if not self._is_rounding(name, case, index, got, size, batch):
                     raise _DifferenceError(
-                        f"does not give each of {size} items what the source gives it: the output {name!r} has {gap}"
+                        f"does not give each of {size} items what the source gives it: "
+                        f"the output {name!r} has {gap}"
                     )
                 self._doubt = f"in a batch of {size}, a step magnifies rounding, and {name!r} has {gap}"
 
     def _is_rounding(self, name: str, case: Case, index: int, got: Any, size: int, batch: OpenedDim) -> bool:
-        """Kernels round otherwise in a batch. That is all, if behind a step the other items make no difference."""
+        """Kernels round otherwise in a batch. Behind a step that shows, whatever the other items are."""
         flow = self._reference.source.flow
         if self._tolerances.is_strict or name not in flow.steps.keys() | flow.below(flow.steps):
             return False
@@ -198,8 +204,8 @@ class OpenedComparison:
                 failure = failure or f"at {' by '.join(map(str, sizes))} it stops at {error}"
                 continue
             self._not_covered += [
-                f"what the model should give where {dim.label} is not {dim.old}, which the source cannot show: "
-                f"the edited model ran at {size}"
+                f"what the model should give where {dim.label} is not {dim.old}, which the source cannot "
+                f"show: the edited model ran at {size}"
                 for dim, size in zip(self._lengths, sizes, strict=True)
             ]
             return

@@ -19,18 +19,31 @@ LOOP = """y, z = Loop(trips, , start) <body = b (int64 i, bool c, float[{n},8] s
 
 # The shape of an item, the nodes, and the constants as the exporter bakes them for a batch of n.
 BAKED = {
-    "flatten": (IMAGE, "c = Conv(x, w) g = GlobalMaxPool(c) f = Reshape(g, s) y = Gemm(f, v)", lambda n: {"s": [n, 6]}),
+    "flatten": (
+        IMAGE,
+        "c = Conv(x, w) g = GlobalMaxPool(c) f = Reshape(g, s) y = Gemm(f, v)",
+        lambda n: {"s": [n, 6]},
+    ),
     "swallowing -1": (IMAGE, "f = Reshape(x, s) y = Softmax(f)", lambda n: {"s": [n, -1]}),
     "shuffle": (
         TOKENS,
         "a = Reshape(x, s) t = Transpose<perm=[0,2,1,3]>(a) y = Reshape(t, u)",
         lambda n: {"s": [n, 2, 2, -1], "u": [n, 4, 8]},
     ),
-    "rows": (TOKENS, "a = Reshape(x, s) g = Gemm(a, m) y = Reshape(g, u)", lambda n: {"s": [4 * n, 8], "u": [n, 4, 8]}),
+    "rows": (
+        TOKENS,
+        "a = Reshape(x, s) g = Gemm(a, m) y = Reshape(g, u)",
+        lambda n: {"s": [4 * n, 8], "u": [n, 4, 8]},
+    ),
     "heads merged with the batch": (
         TOKENS,
         ATTENTION,
-        lambda n: {"a": [4, 2 * n, 4], "b": [4 * n, 8], "c": [4, n, 8], "bias": np.tile(normal(2, 4, 4), (n, 1, 1))},
+        lambda n: {
+            "a": [4, 2 * n, 4],
+            "b": [4 * n, 8],
+            "c": [4, n, 8],
+            "bias": np.tile(normal(2, 4, 4), (n, 1, 1)),
+        },
     ),
     "resize": (IMAGE, 'y = Resize<mode="linear">(x, , , s)', lambda n: {"s": [n, 3, 8, 6]}),
     "class token": (
@@ -38,8 +51,16 @@ BAKED = {
         "e = Expand(token, s) y = Concat<axis=1>(e, x)",
         lambda n: {"token": normal(1, 1, 8), "s": [n, 1, 8]},
     ),
-    "repeated constant": (TOKENS, "y = Concat<axis=1>(c, x)", lambda n: {"c": np.tile(normal(2, 8), (n, 1, 1))}),
-    "tiled constant": (TOKENS, "t = Tile(c, r) y = Concat<axis=2>(x, t)", lambda n: {"c": normal(1, 4, 2), "r": [n, 1, 1]}),
+    "repeated constant": (
+        TOKENS,
+        "y = Concat<axis=1>(c, x)",
+        lambda n: {"c": np.tile(normal(2, 8), (n, 1, 1))},
+    ),
+    "tiled constant": (
+        TOKENS,
+        "t = Tile(c, r) y = Concat<axis=2>(x, t)",
+        lambda n: {"c": normal(1, 4, 2), "r": [n, 1, 1]},
+    ),
     "fill": (ROW, "z = ConstantOfShape(s) y = Concat<axis=1>(x, z)", lambda n: {"s": [n, 2]}),
     "expand": (ROW, "u = Unsqueeze(x, one) y = Expand(u, s)", lambda n: {"s": [n, 3, 6]}),
     "split": (TOKENS, "a, b = Split<axis=2>(x, s) y = Concat<axis=2>(b, a)", lambda n: {"s": [3, 5]}),
@@ -52,12 +73,19 @@ BAKED = {
     "division by the batch": (ROW, "s = Shape<end=1>(x) f = Cast<to=1>(s) y = Div(x, f)", lambda n: {}),
     "recurrent state": (
         TOKENS,
-        "t = Transpose<perm=[1,0,2]>(x) , h = GRU<hidden_size=2>(t, a, b, , l, c) y = Squeeze(h, zero)".replace(
-            ") , h", ") o, h"
-        ),
-        lambda n: {"a": normal(1, 6, 8), "b": normal(1, 6, 2), "c": np.ones((1, n, 2), "f"), "l": np.full(n, 4, "i")},
+        "t = Transpose<perm=[1,0,2]>(x) o, h = GRU<hidden_size=2>(t, a, b, , l, c) y = Squeeze(h, zero)",
+        lambda n: {
+            "a": normal(1, 6, 8),
+            "b": normal(1, 6, 2),
+            "c": np.ones((1, n, 2), "f"),
+            "l": np.full(n, 4, "i"),
+        },
     ),
-    "coordinates": (ROW, "y = GatherND(x, i)", lambda n: {"i": [[[item, 4], [item, -1]] for item in range(n)]}),
+    "coordinates": (
+        ROW,
+        "y = GatherND(x, i)",
+        lambda n: {"i": [[[item, 4], [item, -1]] for item in range(n)]},
+    ),
     "offsets": (
         ROW,
         "f = Reshape(x, s) y = Gather(f, i)",
@@ -72,8 +100,8 @@ BAKED = {
     "einsum": (TOKENS, 'y = Einsum<equation="...ik,...jk->...ij">(x, x)', lambda n: {}),
     "branches": (
         TOKENS,
-        """c = Greater(r, r) y = If(flag) <then_branch = a () => (float[?,?] p) { p = Reshape(x, s) },
-            else_branch = b () => (float[?,?] q) { q = ConstantOfShape(s) }>""".replace("c = Greater(r, r) ", ""),
+        """y = If(flag) <then_branch = a () => (float[?,?] p) { p = Reshape(x, s) },
+            else_branch = b () => (float[?,?] q) { q = ConstantOfShape(s) }>""",
         lambda n: {"s": [n, 32]},
     ),
 }
@@ -212,7 +240,9 @@ def test_other_dims_stay_dynamic():
 def test_old_opsets(opset):
     cut = "Slice<starts=[0,1], ends=[1,3]>(a)" if opset < 10 else "Slice(a, starts, ends)"
     constants = {"c": normal(1, 1, 8), "starts": [0, 1], "ends": [1, 3], "s": [1, -1]}
-    model = static(TOKENS, f"a = Concat<axis=1>(c, x) b = {cut} y = Reshape(b, s)", constants, opset=opset, ir=6)
+    model = static(
+        TOKENS, f"a = Concat<axis=1>(c, x) b = {cut} y = Reshape(b, s)", constants, opset=opset, ir=6
+    )
     assert_item_by_item(model, changed(model, "batch,4,8"), normal(3, *TOKENS))
 
 
@@ -236,16 +266,17 @@ def test_each_item_gets_its_own_random_numbers():
     ("nodes", "constants", "old", "message"),
     [
         ("y = Softmax<axis=0>(x)", {}, 1, "Softmax 'Softmax -> y' mixes the items"),
-        ("m = ReduceMean(x) y = Sub(x, m)", {}, 1, "ReduceMean .* mixes"),
+        ("r = ReduceMean(x) y = Sub(x, r)", {}, 1, "ReduceMean .* mixes"),
         ("t = Transpose(x) y = MatMul(x, t)", {}, 1, "MatMul .* mixes"),
         ("q, s, z = DynamicQuantizeLinear(x) y = Cast<to=1>(q)", {}, 1, "DynamicQuantizeLinear .* mixes"),
         ("f = Reshape(x, s) y = Softmax(f)", {"s": [-1]}, 2, "Softmax .* mixes"),
         ("y = Gather(x, i)", {"i": [1, 0]}, 2, "Gather .* mixes"),
         ("y = Add(x, c)", {"c": normal(2, 6)}, 2, "'c', which differs between the 2 items"),
         ("y = Reshape(x, s)", {"s": [3, 4]}, 2, "cuts the batch up"),
+        ("y = Tile(x, r)", {"r": [2, 1]}, 2, "interleaves the items"),
         ("n = NonZero(x) y = Cast<to=1>(n)", {}, 1, "NonZero .* --outputs can cut"),
         (
-            """m = ReduceMax(x, one) c = Cast<to=9>(m) y = If(c) <then_branch = a () => (float[1,6] p) {
+            """r = ReduceMax(x, one) c = Cast<to=9>(r) y = If(c) <then_branch = a () => (float[1,6] p) {
             p = Neg(x) }, else_branch = b () => (float[1,6] q) { q = Abs(x) }>""",
             {},
             1,

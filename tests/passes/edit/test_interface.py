@@ -80,7 +80,7 @@ def test_pins_as_people_type_them(text, expected):
     [
         ({"input_shape": "xx:1,4,9"}, "no input 'xx'. Did you mean 'x'"),
         ({"input_shape": "x:1,4"}, "has 3 dims, not 2"),
-        ({"input_shape": "x:1,5,9"}, "axis 1 of 'x' is fixed at 4"),
+        ({"input_shape": "x:1,5,9"}, "axis 1 of 'x' cannot change, since Conv .* exactly 4"),
         ({"input_shape": "x:1,4,2"}, "Conv .* window does not fit"),
         (
             {"input_shape": ["x:2,4,9", "gain:3,1,1"], "pin": "rate=16000"},

@@ -47,8 +47,14 @@ IMAGES = {
         "g = GlobalMaxPool(x) u = Resize(g, , , s) c = Relu(u) y = Concat<axis=1>(x, c)",
         lambda h, w: {"s": [1, 2, h, w]},
     ),
-    "expanded context": ("g = GlobalMaxPool(x) e = Expand(g, s) y = Mul(x, e)", lambda h, w: {"s": [1, 2, h, w]}),
-    "tiled context": ("g = GlobalMaxPool(x) e = Tile(g, s) y = Concat<axis=1>(x, e)", lambda h, w: {"s": [1, 1, h, w]}),
+    "expanded context": (
+        "g = GlobalMaxPool(x) e = Expand(g, s) y = Mul(x, e)",
+        lambda h, w: {"s": [1, 2, h, w]},
+    ),
+    "tiled context": (
+        "g = GlobalMaxPool(x) e = Tile(g, s) y = Concat<axis=1>(x, e)",
+        lambda h, w: {"s": [1, 1, h, w]},
+    ),
     "fill": ("z = ConstantOfShape(s) y = Concat<axis=1>(z, x)", lambda h, w: {"s": [1, 1, h, w]}),
     "crop": ("y = Slice(x, a, b)", lambda h, w: {"a": [0, 0, 1, 0], "b": [1, 2, h - 1, w]}),
     "anchors": (
@@ -81,10 +87,27 @@ SEQUENCES = {
     "first token": ("y = Gather<axis=1>(x, i)", lambda n: {"i": 0}),
     "halves": ("a, b = Split<axis=1>(x, s) y = Sub(a, b)", lambda n: {"s": [n // 2, n // 2]}),
     "all but one": ("a, y = Split<axis=1>(x, s)", lambda n: {"s": [1, n - 1]}),
+    "mean": ("s = ReduceSum(x, one) y = Div(s, c)", lambda n: {"c": np.float32(n)}),
+    "elements": ("y = GatherElements<axis=2>(x, i)", lambda n: {"i": np.tile([3, 1], (1, n, 1))}),
+    "coordinates": ("y = GatherND(x, i)", lambda n: {"i": [[[0, step] for step in range(n)]]}),
+    "assignment": (
+        "u = ReduceMax<keepdims=0>(x, two) y = ScatterND(x, i, u)",
+        lambda n: {"i": [[[0, step, 2] for step in range(n)]]},
+    ),
+    "recurrent": (
+        "t = Transpose<perm=[1,0,2]>(x) y = RNN<hidden_size=2>(t, a, b, , l)",
+        lambda n: {"a": normal(1, 2, 4), "b": normal(1, 2, 2), "l": np.int32([n])},
+    ),
+    "scan": (
+        """y = Scan<num_scan_inputs=1, scan_input_axes=[2], body = b (float[1,?] e) => (float[?,1] o) {
+        o = Reshape(e, s) }>(x)""",
+        lambda n: {"s": [n, 1]},
+    ),
+    "repeated summary": ("g = ReduceMax(x, one) y = Tile(g, r)", lambda n: {"r": [1, n, 1]}),
     "sort": ("y, i = TopK<axis=1>(x, k)", lambda n: {"k": [n]}),
     "branch": (
         """y = If(flag) <then_branch = a () => (float[?,?] p) { p = Reshape(x, s) },
-        else_branch = b () => (float[?,?] q) { n = Neg(x) q = Reshape(n, s) }>""",
+        else_branch = b () => (float[?,?] q) { q = ConstantOfShape(s) }>""",
         lambda n: {"s": [n, 4]},
     ),
     "loop": (
@@ -138,7 +161,7 @@ def test_a_sequence_gets_another_length(name):
     def export(shape):
         return exported(shape, nodes, constants(shape[1]))
 
-    assert_like_exports(export, [1, 6, 4], [[1, 10, 4], [1, 4, 4]], "1,length,4")
+    assert_like_exports(export, [1, 6, 4], [[1, 10, 4], [1, 4, 4]], "x:1,length,4")
 
 
 def test_an_adaptive_pool_still_covers_the_image():
@@ -152,7 +175,7 @@ def test_a_split_of_an_old_opset_becomes_slices():
     def export(shape):
         return exported(shape, f"a, y = Split<axis=1, split=[2,{shape[1] - 2}]>(x)", {}, opset=11)
 
-    assert_like_exports(export, [1, 6, 4], [[1, 9, 4]], "1,length,4")
+    assert_like_exports(export, [1, 6, 4], [[1, 9, 4]], "x:1,length,4")
 
 
 def test_a_dynamic_batch_is_not_taken_for_the_new_size():
@@ -170,10 +193,20 @@ def test_lengths_and_the_batch_change_together():
     assert_same([np.concatenate([run(single, {"x": item[None]})[0] for item in x])], run(result, {"x": x}))
 
 
-def test_what_is_assumed_is_said():
-    nodes, constants = SEQUENCES["last token"]
-    result = onnxfold.optimize(exported([1, 6, 4], nodes, constants(6)), input_shape="1,9,4", verify=False)
-    assert "at Gather 'Gather -> y', it is assumed that" in result.report["models"][0]["warnings"][0]
+@pytest.mark.parametrize(
+    ("nodes", "constants", "words"),
+    [
+        ("y = Gather<axis=1>(x, i)", {"i": 5}, "counts from its end"),
+        ("y = Reshape(x, s)", {"s": [1, 2, 3, 4]}, "the outer one grows"),
+        ("y = Expand(x, s)", {"s": [6, 1, 1]}, "an output that had the size"),
+        ("y = Div(x, c)", {"c": np.float32(6)}, "its scaling by 6"),
+    ],
+)
+def test_what_is_assumed_is_said(nodes, constants, words):
+    result = onnxfold.optimize(exported([1, 6, 4], nodes, constants), input_shape="1,9,4", verify=False)
+    (warning,) = result.report["models"][0]["warnings"]
+    assert "-> y', it is assumed that" in warning
+    assert words in warning
 
 
 @pytest.mark.parametrize(
@@ -187,7 +220,7 @@ def test_what_is_assumed_is_said():
         ("y = LayerNormalization<axis=1>(x, g)", {"g": normal(6, 4)}, "exactly 6 along axis 1"),
         ("y = Conv(x, g)", {"g": normal(2, 6, 1)}, "Conv .* exactly 6 along axis 1"),
         ("y = Gather<axis=1>(x, i)", {"i": [4, 1]}, "constant indices"),
-        ("p = Gather(g, i) y = Add(x, p)", {"g": normal(8, 4), "i": np.arange(6)}, "outside an axis of 8|Gather"),
+        ("p = Gather(g, i) y = Add(x, p)", {"g": normal(8, 4), "i": np.arange(6)}, "outside an axis of 8"),
     ],
 )
 def test_a_size_that_the_model_depends_on_is_refused(nodes, constants, message):

@@ -15,7 +15,7 @@ from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops import traits
 from onnxfold.passes.edit.dims import batch_bodies, batch_indexing
-from onnxfold.passes.edit.dims.editor import BakedError, Editor, shape_of
+from onnxfold.passes.edit.dims.editor import BakedError, Editor, number, shape_of
 from onnxfold.passes.edit.dims.lanes import Lane, lanes_of
 from onnxfold.passes.edit.dims.places import Place, Places
 from onnxfold.rewrite import Context
@@ -79,7 +79,7 @@ class BatchFollower:
 
     def _offer(self, values: Iterable[Value]) -> None:
         for value in values:
-            if value not in self.places:
+            if value not in self.places and value not in self.editor.successors:
                 self.editor.offer_all(value)
 
     def _batched(self, node: Node) -> dict[int, Place]:
@@ -87,13 +87,14 @@ class BatchFollower:
         return {index: self.places[value] for index, value in enumerate(operands) if value in self.places}
 
     def as_output(self, value: Value) -> Value:
-        """Callers take an output's items one after another, along the first axis unless the source says otherwise."""
+        """An output has its items one after another, on the first axis unless the source shows another."""
         place, shape = self.places[value], value.shape
         if shape is None or place.is_sure or place[:2] == (0, 1):
             return value
-        if self.places.old > 1 or (shape[place.axis] == 1 != shape[0]):
-            return self.places.moved(value, shape, Place(place.axis))
-        return self.places.moved(value, shape, Place(0))
+        if self.places.old > 1 and place.outer != 1:
+            raise BakedError(f"interleaves the items of a batch in {value.name!r}")
+        stays = self.places.old > 1 or shape[place.axis] == 1 != shape[0]
+        return value if stays else self.places.moved(value, shape, Place(0))
 
     def _follow(self, node: Node) -> None:
         if not self._batched(node):
@@ -157,8 +158,8 @@ class BatchFollower:
         if sure and node.op not in traits.MOVING:
             usable = [lane for lane in usable if sure.items() & lane.inputs.items()]
         if not usable:
-            if any(not any(index in lane.inputs for lane in lanes) for index in batched) and 0 not in batched:
-                raise BakedError("takes the batch in an operand that all items must share")
+            for index in batched.keys() - {0}.union(*[lane.inputs for lane in lanes]):
+                raise BakedError(f"needs one {node.inputs[index].name!r} for all items of a batch")
             raise BakedError(self._mixes)
         _, lane, size, outer = min((self._priced(node, lane) for lane in usable), key=lambda offer: offer[0])
         if places.old > 1 and any(place.outer != outer for place in batched.values()):
@@ -241,7 +242,7 @@ class BatchFollower:
     def _expand(self, node: Node) -> None:
         place = self._by_lanes(node, lanes_of(node) or ())
         target = node.inputs[1]
-        index = place.axis - len(shape_of(node.output)) + int(shape_of(target)[0])  # type: ignore[arg-type]
+        index = place.axis - len(shape_of(node.output)) + number(shape_of(target)[0])
         if index >= 0:
             node.set_input(1, self.editor.with_entries(target, {index: 1}))
 

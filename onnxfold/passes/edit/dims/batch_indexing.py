@@ -80,7 +80,7 @@ def _numbered(indices: Value, places: Places, editor: Editor) -> Value:
 
 
 def _first_items_indices(node: Node, places: Places, editor: Editor) -> Value | None:
-    """Return constant indices for one item, if each item of the old batch has those, shifted to its own rows."""
+    """Return one item's constant indices, if each item of the old batch has them, shifted to its rows."""
     indices, rows = node.inputs[1].array, exact_div(shape_of(node.inputs[0])[0], places.old)
     if indices is None or indices.shape[:1] != (places.old,) or not isinstance(rows, int):
         return None

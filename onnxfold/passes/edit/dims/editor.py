@@ -25,6 +25,12 @@ def shape_of(value: Value) -> Shape:
     return value.shape
 
 
+def number(size: Dim) -> int:
+    if not isinstance(size, int):
+        raise BakedError("needs a size that is not fixed in the source either")
+    return size
+
+
 def describe(node: Node) -> str:
     return f"{node.op} {node.label!r}" if node.op else "an output"
 
@@ -70,7 +76,7 @@ class Editor:
 
     def guessed(self, node: Node, what: str) -> None:
         """Say what was taken for granted, where the graph could be read in another way."""
-        self.context.state(Guesses).setdefault(what, {})[describe(node)] = None
+        self.context.state(Guesses).add(node, what)
 
     def offer(self, value: Value, axis: int, size: Dim) -> None:
         """Record that an axis has this size at run time."""
@@ -121,7 +127,7 @@ class Editor:
         return value if had == wanted else self.build.reshape(value, self.target(had, wanted))
 
     def target(self, had: Shape, wanted: Shape) -> Value:
-        """Spell a Reshape's target. A -1 stands only among fixed or copied sizes, whose errors it cannot hide."""
+        """Spell a Reshape's target. A -1 stands only among fixed or copied sizes, so it hides no error."""
         entries: list[Entry] = [
             0 if isinstance(size, Poly) and had[axis : axis + 1] == (size,) else size
             for axis, size in enumerate(wanted)
@@ -196,3 +202,6 @@ class Guesses(dict[str, dict[str, None]]):
     """For each thing taken for granted, the nodes at which it was."""
 
     outlives_facts = True
+
+    def add(self, node: Node, what: str) -> None:
+        self.setdefault(what, {})[describe(node)] = None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnxfold.ir import Dim, Shape, Value
 from onnxfold.ir.dim import product, total
 from onnxfold.ir.dim_math import exact_div, floor_div
-from onnxfold.passes.edit.dims.editor import BakedError, shape_of
+from onnxfold.passes.edit.dims.editor import BakedError, number, shape_of
 
 
 class Extent(NamedTuple):
@@ -62,7 +62,8 @@ def regrouped(
     left = [factor for extent in extents for factor in extent.factors or (extent,) if factor != fixed(1)][
         ::-1
     ]
-    result, is_guess = [], False
+    result: list[Extent] = []
+    is_guess = False
     for axis, size in enumerate(shape):
         taken: list[Extent] = []
         while size != 1:
@@ -114,15 +115,14 @@ def _cut(factor: Extent, outer: Dim, inner: Dim, inner_moves: bool) -> tuple[Ext
 
 def boundary(extent: Extent, offset: int) -> Dim | None:
     """Return where an offset now lies, if it is at an end of the axis or of a piece, or in a fixed piece."""
-    old: Dim = 0
-    new: Dim = 0
+    start: Dim = 0
     for piece in extent.pieces or (extent,):
-        inside = offset - old
-        if inside == 0 or (not piece.moves and isinstance(inside, int) and inside <= piece.old):  # type: ignore[operator]
-            return new + inside
-        if not isinstance(piece.old, int) or inside < piece.old:  # type: ignore[operator]
-            return None
-        old, new = old + piece.old, new + piece.new
+        if offset == 0:
+            return start
+        size = number(piece.old)
+        if offset < size:
+            return None if piece.moves else start + offset
+        offset, start = offset - size, start + piece.new
     return extent.new
 
 

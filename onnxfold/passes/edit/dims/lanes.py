@@ -128,8 +128,9 @@ def _concat(node: Node) -> list[Lane]:
 def _pad(node: Node) -> list[Lane]:
     rank, pads = _rank(node), node.inputs[1].symbolic if node.input(1) and not node.input(3) else None
     amounts = pad_amounts(node) or pads
-    padded = amounts and [axis for axis in range(rank) if (amounts[axis], amounts[axis + rank]) != (0, 0)]
-    return _alike(node, _other_axes(node, padded))
+    if amounts is None:
+        raise BakedError("works along axes that are not known")
+    return _alike(node, [axis for axis in range(rank) if amounts[axis] == amounts[axis + rank] == 0])
 
 
 @_rule(named("Tile"))
@@ -303,6 +304,25 @@ def _recurrent(node: Node) -> list[Lane]:
 def _attention(node: Node) -> list[Lane]:
     inputs = {index: _rank(node, 3) - 4 if index == 3 else 0 for index in _given(node, range(7))}
     return [Lane(inputs, (0,) * len(node.outputs), frozenset({3}))]
+
+
+# The operands that start with the batch, and the one among them that may broadcast.
+_VENDOR_OPERANDS = {
+    "Attention": ((0, 3, 5), 5),
+    "EmbedLayerNormalization": ((0, 1, 7, 8), 8),
+    "GroupQueryAttention": ((0, 1, 2, 3, 4, 5, 9, 10), 10),
+    "MultiHeadAttention": ((0, 1, 2, 4, 5, 6, 7), 5),
+}
+
+
+@_rule(named(" ".join(_VENDOR_OPERANDS), MICROSOFT))
+def _vendor_layer(node: Node) -> list[Lane]:
+    operands, broadcast = _VENDOR_OPERANDS[node.operator.name]
+    inputs, outputs = dict.fromkeys(_given(node, operands), 0), [0] * len(node.outputs)
+    if node.operator.name == "Attention":  # Its cache stacks keys and values before the batch.
+        inputs |= dict.fromkeys(_given(node, [4]), 1)
+        outputs[1:] = [1] * len(outputs[1:])
+    return [Lane(inputs, tuple(outputs), frozenset({broadcast}))]
 
 
 @_rule(named("RotaryEmbedding"))

@@ -6,23 +6,25 @@ meant it: a number that equals a size which now moves follows that size, and eac
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from onnxfold.infer import known_elements
 from onnxfold.infer.control import taken_branch
 from onnxfold.ir import Dim, Graph, Node, Shape, Tensor, Value
-from onnxfold.ir.dim import Poly
+from onnxfold.ir.dim import Atom, Poly, symbols_of
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops import traits
+from onnxfold.ops.accessors import reduced_axes
 from onnxfold.ops.traits import named
 from onnxfold.passes.edit.dims.editor import BakedError, Editor, shape_of
-from onnxfold.passes.edit.dims.extents import Extent, Extents, fixed, joined, new_sizes, regrouped
+from onnxfold.passes.edit.dims.extents import Extent, Extents, fixed, joined, merged, new_sizes, regrouped
 from onnxfold.passes.edit.dims.lanes import Lane, lanes_of
-from onnxfold.passes.edit.dims.length_cuts import Cuts
+from onnxfold.passes.edit.dims.length_cuts import Cuts, Known
 from onnxfold.passes.edit.dims.regrow import Regrower
 from onnxfold.rewrite import Context
 
-Known = Mapping[tuple[int, int], Extent]  # By output and axis.
 _PER_CHANNEL = named(
     """BatchNormalization Conv ConvInteger ConvTranspose DeformConv GroupNormalization InstanceNormalization
     QLinearConv"""
@@ -30,7 +32,7 @@ _PER_CHANNEL = named(
 
 
 def open_lengths(context: Context, sizes: Mapping[Value, Mapping[int, Dim]], subject: str) -> Extents:
-    """Rewrite a traced model in which these axes of the inputs get these sizes. Return the values that move."""
+    """Rewrite a traced model whose inputs get these sizes, by axis. Return the values that move."""
     follower = _LengthFollower(context, subject)
     for value in context.model.graph.inputs:
         follower.editor.offer_all(value)
@@ -38,15 +40,18 @@ def open_lengths(context: Context, sizes: Mapping[Value, Mapping[int, Dim]], sub
         follower.move(
             value, [Extent(size, axes.get(axis, size)) for axis, size in enumerate(shape_of(value))]
         )
+    lengths = {extent for value in sizes for extent in follower.extents[value] if extent.moves}
     follower.walk(context.model.graph)
+    follower.regrow_outputs(context.model.graph, lengths)
     return follower.extents
 
 
-class _Before:
+class _Before(NamedTuple):
     """What is known of a value in the source."""
 
-    def __init__(self, value: Value) -> None:
-        self.shape, self.symbolic, self.const = value.shape, value.symbolic, value.const
+    shape: Shape | None
+    symbolic: Shape | None
+    const: Tensor | None
 
 
 class _LengthFollower:
@@ -55,15 +60,18 @@ class _LengthFollower:
     def __init__(self, context: Context, subject: str) -> None:
         self.editor, self.extents = Editor(context, subject), Extents()
         self._build, self._inference = self.editor.build, context.inference
-        self._regrower, cuts = Regrower(self.editor, self.extents), Cuts(self.editor, self.extents)
-        self._cuts = cuts
+        self._regrower = Regrower(self.editor, self.extents)
+        cuts = Cuts(self.editor, self.extents, self._regrower)
+        self._moving: set[Atom] = set()  # The symbols of sizes that are fixed in the source.
         self._changed: set[Value] = set()  # In shape, or in contents that follow from shapes.
         self._seen: dict[tuple[int, int, Dim], Extent] = {}  # The latest, by rank, axis and old size.
         self._rules: dict[str, Callable[[Node], Known | None]] = {
             **dict.fromkeys(traits.RESHAPES, self._reshape),
             **dict.fromkeys(traits.POOLS, self._pool),
             **dict.fromkeys(traits.RECURRENT, self._recurrent),
-            **dict.fromkeys(("Gather", "GatherElements", "GatherND", "ScatterND"), self._index),
+            **dict.fromkeys(named("Gather GatherND ScatterND"), cuts.index),
+            **dict.fromkeys(named("GatherElements Scatter ScatterElements"), cuts.elements),
+            "ReduceSum": self._sum,
             "Concat": self._concat,
             "Expand": self._expand,
             "Resize": self._resize,
@@ -77,6 +85,7 @@ class _LengthFollower:
         if any(extent.moves for extent in extents):
             self.extents[value] = tuple(extents)
             self._changed.add(value)
+            self._moving |= symbols_of(extent.new for extent in extents if isinstance(extent.old, int))
             self._seen.update({(len(extents), a, e.old): e for a, e in enumerate(extents) if e.moves})
         self.editor.offer_all(value)
 
@@ -87,8 +96,23 @@ class _LengthFollower:
             for value in node.outputs:
                 self.editor.offer_all(value)
 
+    def regrow_outputs(self, graph: Graph, lengths: Collection[Extent]) -> None:
+        """An output that is repeated or resized to the size of an input has no reader to ask for the new one."""
+        for index, value in enumerate(list(graph.outputs)):
+            for axis, size in enumerate(value.shape or ()):
+                alike = [extent for extent in lengths if extent.old == size != 1]
+                seen = self._seen.get((value.rank or 0, axis, size))
+                if value.producer is None or not alike or (len(alike) > 1 and seen not in alike):
+                    continue
+                with self.editor.before(graph.sink), suppress(BakedError):
+                    wanted = {axis: seen if seen in alike and seen else alike[0]}
+                    graph.sink.set_input(index, self._regrower.regrown(graph.outputs[index], wanted))
+                    self.editor.guessed(
+                        value.producer, "an output that had the size of an input still has it"
+                    )
+
     def _visit(self, node: Node) -> None:
-        before = [_Before(value) for value in node.outputs]
+        before = [_Before(value.shape, value.symbolic, value.const) for value in node.outputs]
         known: Known = {}
         lanes: Sequence[Lane] = ()
         if node.subgraphs:
@@ -100,6 +124,9 @@ class _LengthFollower:
                     self._match_operands(node, lanes)
                     self._refuse_fixed_axes(node)
                 known = self._rules.get(node.op, lambda _: None)(node) or {}
+        elif node.op == "Reshape" and node.inputs[0].shape is None and node.inputs[1].const is not None:
+            with self.editor.before(node):
+                shape_of(node.inputs[0])  # Its -1 might swallow the change.
         for value in node.outputs:
             value.shape = value.symbolic = value.const = None
         outputs = [self.editor.successors.pop(value, value) for value in node.outputs]
@@ -131,8 +158,11 @@ class _LengthFollower:
             like = known.get(axis) or next((e for e in sources if e[:2] == (was, size)), None)
             if like is not None and like.old == was:
                 extents.append(like)
-            else:
-                extents.append(Extent(was, size) if isinstance(size, Poly) else fixed(size))
+            elif not isinstance(size, Poly):
+                extents.append(fixed(size))
+            else:  # A size that was dynamic anyway has a new symbol, and moves only with another.
+                is_same = isinstance(was, Poly) and size.symbols.isdisjoint(self._moving)
+                extents.append(fixed(was) if is_same else Extent(was, size))
         self.move(value, extents)
         value.symbolic = symbolic
         if value in self.extents:
@@ -176,12 +206,23 @@ class _LengthFollower:
                     and self.extents.of(value)[axis] == fixed(extent.old)
                     and not (index in tie.broadcast and extent.old == 1)
                 }
-                if wanted and value.const is not None and node.op in ("Gemm", "MatMul", "Einsum"):
-                    size = next(iter(wanted.values())).old
-                    raise BakedError(f"has weights for exactly {size} features, as after a Flatten")
                 if wanted:
-                    node.set_input(index, self._regrower.regrown(value, wanted))
+                    is_weight = (
+                        node.op in traits.FLOAT_PRODUCTS - {"Attention"} and index < 2 and _is_constant(value)
+                    )
+                    regrown = self._mask_not_weights if is_weight else self._regrower.regrown
+                    node.set_input(index, regrown(value, wanted))
                     is_settled = False
+
+    def _mask_not_weights(self, value: Value, wanted: Mapping[int, Extent]) -> Value:
+        """Of the constants in a product, only a triangle of ones is made for any size."""
+        size = next(iter(wanted.values())).old
+        if shape_of(value)[-2:] == (size, size):
+            with suppress(BakedError):
+                mask = self._regrower.regrown(value, wanted)
+                if all(extent.moves for extent in self.extents[mask][-2:]):
+                    return mask
+        raise BakedError(f"has weights for exactly {size} features, as after a Flatten")
 
     def _refuse_fixed_axes(self, node: Node) -> None:
         extents = self.extents.get(node.inputs[0], ())
@@ -239,10 +280,12 @@ class _LengthFollower:
             for axis, size in zip(axes, (sizes and known_elements(sizes)) or (), strict=False)
             if extents[axis].moves and isinstance(size, int)
         }
-        if sizes is None or not found:
-            return None
-        node.set_input(3, self.editor.with_entries(sizes, {axes.index(a): e.new for a, e in found.items()}))
-        return {(0, axis): extent for axis, extent in found.items()}
+        if sizes is not None and found:
+            entries = {axes.index(axis): extent.new for axis, extent in found.items()}
+            node.set_input(3, self.editor.with_entries(sizes, entries))
+        pairs = enumerate(zip(extents, shape_of(node.output), strict=True))
+        kept = {axis: extent for axis, (extent, size) in pairs if extent == fixed(size)}
+        return {(0, axis): extent for axis, extent in (kept | found).items()}
 
     def _resized(self, node: Node, extent: Extent, size: int, key: tuple[int, int, Dim]) -> Extent:
         if size == extent.old:
@@ -281,45 +324,22 @@ class _LengthFollower:
                 raise BakedError("has constant lengths for its sequences")
             node.set_input(4, Value("", node.graph))
 
+    def _sum(self, node: Node) -> None:
+        """A mean that is spelt as a sum over a count."""
+        extents = self.extents.of(node.inputs[0])
+        count = merged([extents[axis] for axis in reduced_axes(node) or ()])
+        for reader, index in list(node.output.uses) if count.moves and count.old != 1 else ():
+            if (reader.op, index) == ("Div", 0) and reader.inputs[1].scalar == count.old:
+                self.editor.guessed(reader, "it divides a sum by the number of its terms")
+                divisor = reader.inputs[1]
+                size = self.editor.scalar(count.new, divisor.dtype)
+                reader.set_input(1, self._build.unsqueeze(size, range(divisor.rank or 0)))
+
     def _top_k(self, node: Node) -> None:
         extent = self.extents.of(node.inputs[0])[node.attr("axis")]
         if extent.moves and node.input(1) and node.inputs[1].scalar == extent.old:
             self.editor.guessed(node, "it sorts the whole axis")
             node.set_input(1, self.editor.numbers([extent.new]))
-
-    def _index(self, node: Node) -> Known | None:
-        data, indices = node.inputs[:2]
-        extents = self.extents.of(data)
-        if node.op in ("Gather", "GatherElements"):
-            indexed = [extents[node.attr("axis")]]
-        else:
-            indexed = list(extents[node.attr("batch_dims", 0) :][: int(shape_of(indices)[-1])])  # type: ignore[arg-type]
-        moving = [extent for extent in indexed if extent.moves]
-        if not moving or (indices.const is None and indices not in self._regrower.contents):
-            return None
-        if node.op == "Gather" and indices.rank is not None and indices.scalar is not None:
-            node.set_input(1, self._cuts.index(node, moving[0], indices))
-            return None
-        if indices in self._changed and indices.symbolic is not None and indices.rank == 0:
-            return None
-        wanted = self._spanning(node, indices, moving)
-        node.set_input(1, self._regrower.regrown(indices, wanted))
-        if node.op == "ScatterND":
-            node.set_input(2, self._regrower.regrown(node.inputs[2], wanted))
-            return {(0, axis): extent for axis, extent in enumerate(extents)}
-        lead = node.attr("axis") % len(extents) if node.op == "Gather" else 0
-        return {(0, lead + axis): extent for axis, extent in wanted.items()}
-
-    def _spanning(self, node: Node, indices: Value, moving: Sequence[Extent]) -> dict[int, Extent]:
-        """Find for each indexed axis the axis of the indices that runs along the whole of it."""
-        shape = shape_of(indices)[: -1 if node.op.endswith("ND") else None]
-        wanted: dict[int, Extent] = {}
-        for extent in reversed(moving):
-            axes = [axis for axis, size in enumerate(shape) if size == extent.old and axis not in wanted]
-            if not axes:
-                raise BakedError(f"has constant indices into an axis of {extent.old}")
-            wanted[axes[-1]] = extent
-        return wanted
 
     def _enter_bodies(self, node: Node) -> None:
         bodies = node.subgraphs
@@ -334,6 +354,17 @@ class _LengthFollower:
                 raise BakedError("has no rule by which to follow a size")
         for body in bodies:
             self.walk(body)
+        if len(bodies) == 2:
+            self._match_branches(*bodies)
+            self._match_branches(*bodies[::-1])
+
+    def _match_branches(self, branch: Graph, other: Graph) -> None:
+        """Regrow the results that have the old size where those of the other branch move."""
+        for index, (value, like) in enumerate(zip(list(branch.outputs), other.outputs, strict=True)):
+            if like in self.extents and value.shape is not None and value.rank == like.rank:
+                wanted = {a: e for a, e in enumerate(self.extents[like]) if e.old == value.shape[a] != 1}
+                with self.editor.before(branch.sink):
+                    branch.sink.set_input(index, self._regrower.regrown(value, wanted))
 
     def _enter_loop(self, node: Node) -> None:
         self._carry(node.inputs[2:], node.subgraphs[0].inputs[2:])
@@ -363,6 +394,10 @@ class _LengthFollower:
             if start in self.extents and value.shape is not None:
                 pairs = zip(self.extents[start], value.shape, strict=True)
                 self.move(value, [extent if extent.old == size else fixed(size) for extent, size in pairs])
+
+
+def _is_constant(value: Value) -> bool:
+    return value.const is not None or value.made_by(*traits.DEQUANTIZE) is not None
 
 
 def _elements(tensor: Tensor) -> tuple[Dim, ...] | None:

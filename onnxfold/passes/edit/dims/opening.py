@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 from onnx import TensorShapeProto, ValueInfoProto
 
-from onnxfold.ir import Dim, Model, Value
+from onnxfold.ir import Dim, Model, Value, dtypes
 from onnxfold.ir.dim import symbol
 from onnxfold.passes.edit.dims.batch import open_batch
 from onnxfold.passes.edit.dims.editor import Guesses
@@ -18,6 +19,7 @@ from onnxfold.rewrite import Context
 from onnxfold.rewrite.removal import sweep
 
 _MOST_NAMED = 3
+_BOX = 4  # Numbers.
 
 
 def open_dims(context: Context, changes: dict[str, Change]) -> None:
@@ -47,8 +49,8 @@ def _open_lengths(context: Context, changes: dict[str, Change]) -> None:
             sizes.setdefault(value, {})[axis] = size
         if change.old == 1:
             context.warn(
-                f"--input-shape: {_spelt(change)} was 1, so the graph cannot show what the exporter left out for "
-                "longer inputs, such as a mask or positions."
+                f"--input-shape: {_spelt(change)} was 1, so the graph cannot show what the exporter "
+                "left out for longer inputs, such as a mask or positions."
             )
     with traced(context):
         graph = context.model.graph
@@ -60,9 +62,32 @@ def _open_lengths(context: Context, changes: dict[str, Change]) -> None:
                     _set_name(dim, dim.dim_param)
                 elif value in extents and extents[value][axis].moves:
                     _set_name(dim, names.get(value.shape[axis], ""))
+        for value, axes in extents.items():  # The batch is followed next, and may need these claims.
+            if value.producer is not None and value.declared is not None:
+                value.declared = editable(value.declared)
+                for dim, extent in zip(_dims(value.declared), axes, strict=False):
+                    if extent.moves:
+                        _set_name(dim, "")
     for name, change in changes.items():
         _declare(change, name)
     sweep(graph)
+    _report_numbers_like_sizes(context, {change.old for change in changes.values()} - {1, 2})
+
+
+def _report_numbers_like_sizes(context: Context, sizes: set[int]) -> None:
+    """Nothing in the graph tells whether a model divides boxes by its width, or by the same number."""
+    for node in context.model.graph.all_nodes():
+        if node.op in ("ConstantOfShape", "Expand", "Tile"):
+            had = () if node.op == "ConstantOfShape" else node.inputs[0].shape or ()
+            for size in sizes.intersection(node.output.shape or ()).difference(had):
+                context.state(Guesses).add(node, f"its size of {size} has nothing to do with the old size")
+        for value in node.inputs if node.op in ("Div", "Mul") and node.output.dtype in dtypes.FLOATS else ():
+            if value.const is not None and value.const.size <= _BOX:
+                factors = value.const.numpy().astype(float).ravel()
+                for size in sizes:
+                    if (factors == size).any() or np.isclose(factors * size, 1, rtol=1e-6).any():
+                        what = f"its scaling by {size} has nothing to do with the old size"
+                        context.state(Guesses).add(node, what)
 
 
 def _open_batch(context: Context, name: str, change: Change) -> None:

@@ -1,4 +1,4 @@
-"""Continue a constant along axes that grow: a fill, a ramp such as positions or a grid, or a triangular mask."""
+"""Continue a constant along axes that grow: a fill, a ramp of positions, a grid or a triangular mask."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Where in each tensor the batch lies, and how to put it elsewhere.
 
-A value's `shape` stays the one that it has in the source. At run time, one of its axes is longer: it holds the
+A value's `shape` stays the one that it has in the source. At run time, one of its axes holds the
 new batch in place of the old, perhaps merged with other sizes.
 """
 
@@ -13,8 +13,8 @@ import numpy as np
 from onnxfold.ir import Dim, Shape, Value
 from onnxfold.ir.dim import product, symbol
 from onnxfold.ir.dim_math import exact_div
-from onnxfold.ops.traits import ELEMENTWISE
-from onnxfold.passes.edit.dims.editor import BakedError, Editor, shape_of
+from onnxfold.ops.traits import DEQUANTIZE, ELEMENTWISE, QUANTIZE
+from onnxfold.passes.edit.dims.editor import BakedError, Editor, number, shape_of
 
 
 class Place(NamedTuple):
@@ -55,7 +55,7 @@ class Places(dict[Value, Place]):
         return quotient
 
     def after_reshape(self, lead: Dim, shape: Shape) -> list[Place]:
-        """Return the places that a Reshape to this shape can mean. Those with an axis of their own are first."""
+        """Return the places that a Reshape to this shape can mean. Axes of the batch's own are first."""
         found = []
         for axis, size in enumerate(shape):
             outer = exact_div(lead, product(shape[:axis]))
@@ -81,6 +81,7 @@ class Places(dict[Value, Place]):
     def _transposed(
         self, value: Value, sizes: Shape, start: Dim, end: Dim, count: Dim
     ) -> tuple[Value, Shape]:
+        blocks: Shape
         if (passed := exact_div(end, start)) is not None:
             blocks = (start, self.new, passed, self._divided(count, end))
         else:
@@ -117,7 +118,7 @@ class Places(dict[Value, Place]):
         blocks = (*shape[:axis], parts[0], self.old, parts[2], *shape[axis + 1 :])
         item = (*blocks[: axis + 1], 1, *blocks[axis + 2 :])
         if value.const is not None:
-            array = value.const.numpy().reshape(blocks)  # type: ignore[arg-type]
+            array = value.const.numpy().reshape([number(size) for size in blocks])
             first = array.take([0], axis + 1)
             if np.array_equal(np.broadcast_to(first, array.shape), array, equal_nan=array.dtype.kind == "f"):
                 return self._build.const(first, stem=value.name), item
@@ -148,6 +149,8 @@ def _is_repeated(value: Value, axis: int, depth: int = 16) -> bool:
         return False
     if node.op in ("Expand", "Tile", "Identity"):
         return _is_repeated(node.inputs[0], axis, depth - 1)
+    if node.op in DEQUANTIZE | QUANTIZE:
+        return node.inputs[1].rank == 0 and _is_repeated(node.inputs[0], axis, depth - 1)
     if node.op in ELEMENTWISE:
         return all(_is_repeated(operand, axis, depth - 1) for operand in node.inputs if operand.name)
     return node.op == "ConstantOfShape"

@@ -1,4 +1,4 @@
-"""Compute again, at a new size, a value that has the old size baked in: a mask, positions, a grid, a state."""
+"""Compute at a new size a value that has the old one baked in: a mask, positions, a grid, a state."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnxfold.infer.registry import UnknownError
 from onnxfold.infer.shapes_indexing import slice_cuts
 from onnxfold.ir import Dim, Node, Tensor, Value
 from onnxfold.ops import traits
-from onnxfold.passes.edit.dims.editor import BakedError, Editor, shape_of
+from onnxfold.passes.edit.dims.editor import BakedError, Editor, number, shape_of
 from onnxfold.passes.edit.dims.extents import Extents, between, new_sizes, regrouped
 from onnxfold.passes.edit.dims.lanes import lanes_of
 from onnxfold.passes.edit.dims.patterns import Patterns, Wanted
@@ -36,6 +36,10 @@ class Regrower:
             "Tile": self._tile,
             "Trilu": self._triangle,
         }
+
+    def is_constant(self, value: Value) -> bool:
+        """Tell whether a value is the same on every run of the source."""
+        return value.const is not None or value in self.contents
 
     def regrown(self, value: Value, wanted: Wanted) -> Value:
         """Return the value with these axes at their new sizes. Those that already move stay as they are."""
@@ -97,8 +101,8 @@ class Regrower:
                     )
                 return self._grown(value, found, axes)
         raise BakedError(
-            f"reads the constant {value.name!r} of shape {list(tensor.shape)}, whose {extent.old} entries along "
-            f"axis {axis} follow no pattern that could be continued, as in a learned position table"
+            f"reads the constant {value.name!r} of shape {list(tensor.shape)}, whose {extent.old} entries "
+            f"along axis {axis} follow no pattern to continue, as in a learned position table"
         )
 
     def _by_lanes(self, node: Node, wanted: Wanted) -> Value:
@@ -156,7 +160,7 @@ class Regrower:
     def _expand(self, node: Node, wanted: Wanted) -> Value:
         (x, target), rank = node.inputs, len(shape_of(node.output))
         shape, (count,) = shape_of(x), shape_of(target)
-        lead, skipped = rank - len(shape), rank - int(count)  # type: ignore[arg-type]
+        lead, skipped = rank - len(shape), rank - number(count)
         x = self.regrown(x, {a - lead: e for a, e in wanted.items() if a >= lead and shape[a - lead] != 1})
         axes = {a + lead: e for a, e in enumerate(self._extents.of(x)) if e.moves} | dict(wanted)
         entries = {axis - skipped: extent.new for axis, extent in axes.items() if axis >= skipped}
@@ -204,7 +208,7 @@ class Regrower:
             for index, cut in enumerate(cuts)
             if cut.axis in wanted and cut.step == 1 and isinstance(cut.start, int) and cut.start >= 0
         }
-        if not ends or node.version < 10:
+        if not ends or node.version < 10 or not self.is_constant(node.inputs[0]):
             return self._by_lanes(node, wanted)
         longer = {cuts[index].axis for index in ends}
         inputs, _ = self._operands(node, {a: extent for a, extent in wanted.items() if a not in longer})

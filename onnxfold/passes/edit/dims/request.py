@@ -1,4 +1,4 @@
-"""Work out from `--input-shape` which fixed dims change, which of them go together, and which is the batch."""
+"""Work out from `--input-shape` which fixed dims change, which go together, and which is the batch."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def find_changes(wishes: Mapping[Value, Sequence[Wish]], inputs: Sequence[Value]
     if len(batches) > 1:
         spelt = " and ".join(sorted(f"{old} to {new}" for old, new in batches))
         raise OptionError(
-            f"--input-shape: the inputs' batches would change from {spelt}, but a model has one. Name an axis "
-            "that is no batch `length`, and fix it with --dim."
+            f"--input-shape: the inputs' batches would change from {spelt}, but a model has one. Name an "
+            "axis that is no batch `length`, and fix it with --dim."
         )
     for value, axes in changed.items():
         # A recurrent state has the batch of the data, on another axis.

@@ -12,39 +12,44 @@ from onnxfold.infer.facts import refine_shape
 from onnxfold.infer.types import adopt_type
 from onnxfold.ir import ArrayTensor, Graph, Node, Tensor, Value, dtypes
 from onnxfold.ops.accessors import is_pure
+from onnxfold.ops.traits import SEQUENCE_MOVES
+from onnxfold.passes.cleanup.fold_cost import is_quantization
 from onnxfold.passes.cleanup.fold_values import Folder
 from onnxfold.passes.cleanup.inline import FUNCTIONS, import_function_domains
-from onnxfold.passes.control_flow.sequences import SEQUENCES
+from onnxfold.passes.control_flow.definitions import SEQUENCES
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context
 from onnxfold.rewrite.patch import Patch
+from onnxfold.rewrite.registry import Rule
 
 _MOST_ELEMENTS = 1 << 20  # Masks and grids are worked out; layers of weights are not.
 
 
 def expose_tensors(context: Context) -> None:
     """Inline functions and resolve sequences, in which no dim could be followed."""
+    model, build = context.model, Builder(context)
     import_function_domains(context)
-    build, changed = Builder(context), True
-    while changed:
+    while nodes := [n for n in model.graph.all_nodes() if n.op in SEQUENCE_MOVES or model.function_of(n)]:
         context.reset_facts()
-        changed = False
-        for node in context.model.graph.all_nodes():
-            for rule in (*FUNCTIONS.rules, *SEQUENCES.rules):
-                if node.attached and (node.op in rule.operators or ANY_OPERATOR in rule.operators):
-                    build.start(node)
-                    outcome = rule.function(node, build)
-                    if outcome is not None and not isinstance(outcome, str):
-                        patch = Patch(
-                            build, {node.output: outcome} if isinstance(outcome, Value) else outcome
-                        )
-                        if patch.is_acceptable(lowering=True):
-                            patch.commit()
-                            changed = True
+        if not sum(
+            _apply(rule, node, build) for node in nodes for rule in (*FUNCTIONS.rules, *SEQUENCES.rules)
+        ):
+            return
+
+
+def _apply(rule: Rule, node: Node, build: Builder) -> bool:
+    if not node.attached or not {node.op, ANY_OPERATOR} & set(rule.operators):
+        return False
+    build.start(node)
+    outcome = rule.function(node, build)
+    if outcome is None or isinstance(outcome, str):
+        return False
+    patch = Patch(build, {node.output: outcome} if isinstance(outcome, Value) else outcome)
+    return patch.is_acceptable(lowering=True) and bool(patch.commit())
 
 
 @contextmanager
 def traced(context: Context) -> Iterator[None]:
-    """Within the block, each small value that is the same on every run has a `const`, and keeps its producer."""
+    """Within the block, each small value that is the same on every run has a `const` beside its producer."""
     context.reset_facts()
     _trace(context.model.graph, context, Folder())
     yield
@@ -81,7 +86,7 @@ def _contents(node: Node, context: Context, folder: Folder) -> dict[Value, Tenso
             array = np.array(elements, dtypes.to_numpy(node.output.dtype)).reshape(shape)
             return {node.output: ArrayTensor(array)}
     given = [value for value in node.inputs if value.name]
-    if not given or any(value.const is None for value in given) or not is_pure(node):
+    if not given or any(value.const is None for value in given) or not is_pure(node) or is_quantization(node):
         return {}
     shapes = [value.static_shape for value in (*given, *node.outputs) if value.name]
     if any(shape is None or math.prod(shape) > _MOST_ELEMENTS for shape in shapes):
