@@ -256,6 +256,16 @@ def test_a_state_input_has_the_batch_on_its_own_axis():
     assert_same([np.concatenate(want, 1)], run(result, {"x": x, "h": h}))
 
 
+def test_a_state_comes_back_as_it_went_in():
+    model = parse(
+        "(float[2,1,4] x) => (float[2,1,4] y) { f = Reshape(x, a) p = Softmax(f) y = Reshape(p, b) }",
+        {"a": [1, 8], "b": [2, 1, 4]},
+    )
+    x = normal(2, 3, 4)
+    want = np.concatenate([run(model, {"x": x[:, [item]]})[0] for item in range(3)], 1)
+    assert_same([want], run(changed(model, "2,batch,4"), {"x": x}))
+
+
 def test_each_item_gets_its_own_random_numbers():
     model = static(ROW, "r = RandomNormal<shape=[1,6]>() y = Add(x, r)", {})
     first, second = run(changed(model, "2,6"), {"x": np.zeros((2, 6), "f")})[0]

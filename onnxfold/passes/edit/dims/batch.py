@@ -89,7 +89,13 @@ class BatchFollower:
     def as_output(self, value: Value) -> Value:
         """An output has its items one after another, on the first axis unless the source shows another."""
         place, shape = self.places[value], value.shape
-        if shape is None or place.is_sure or place[:2] == (0, 1):
+        if shape is None or place.is_sure:
+            return value
+        inputs = self.build.model.graph.inputs
+        states = [self.places[given] for given in inputs if given in self.places and given.shape == shape]
+        if states and self.places.old == 1:  # Such an output may be fed back.
+            return self.places.moved(value, shape, states[0])
+        if place[:2] == (0, 1):
             return value
         if self.places.old > 1 and place.outer != 1:
             raise BakedError(f"interleaves the items of a batch in {value.name!r}")

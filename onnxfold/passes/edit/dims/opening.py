@@ -92,7 +92,8 @@ def _report_numbers_like_sizes(context: Context, sizes: set[int]) -> None:
 
 def _open_batch(context: Context, name: str, change: Change) -> None:
     graph = context.model.graph
-    hint = "" if "batch" in str(change.new).lower() else ". If that axis is no batch, name it `length`"
+    is_plain = change.old == 1 or "batch" in str(change.new).lower()
+    hint = "" if is_plain else ". If that axis is no batch, name it `length`"
     with traced(context):
         found = open_batch(context, dict(change.axes), change.old, hint)
     _declare(change, name)
