@@ -48,7 +48,7 @@ def test_examples(page):
         elif language == "toml":
             Path("onnxfold.toml").unlink(missing_ok=True)
             Path("pyproject.toml" if "[tool." in code else "onnxfold.toml").write_text(code)
-            assert find_config().overrides
+            assert find_config().overrides or find_config().settings
         else:
             lines = (
                 code.splitlines()

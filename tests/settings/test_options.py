@@ -48,7 +48,7 @@ def test_sizes(text, size):
         ({"enable": "convert-fp16"}, "--fp16 turns it on"),
         ({"passes": {"fold-constants": {"max-grwth": 1}}}, "Did you mean 'max-growth'"),
         ({"passes": {"fold-constants": {"max-growth": "lots"}}}, "expected a size"),
-        ({"input_shape": "1,3,8,8"}, "expected NAME:"),
+        ({"test_shape": "1,3,8,8"}, "expected NAME:"),
         ({"input_shape": "x:1,,8"}, "'' is no dim"),
         ({"input_shape": "x:Nx3x8x8"}, "is no dim"),
         ({"input_shape": ["x:1", "x:2"]}, "given twice"),

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onnxfold
+from scripts.random_graphs.trial import random_model
 from tests.support import assert_same, normal, operators, parse, plain_session, run, session
 
 W = {"w": normal(6, 3, 3, 3), "v": normal(6, 5), "m": normal(8, 8), "one": [1], "zero": [0], "first": 0}
@@ -112,8 +113,16 @@ SINGLE = {
         "a = Reshape(x, s) p = Softmax<axis=0>(a) y = Reshape(p, u)",
         {"s": [4, 1, 8], "u": [1, 4, 8]},
     ),
-    "batch behind other ones": (ROW, "a = Reshape(x, s) b = ReduceMax(a, zero) y = Reshape(b, u)", {"s": [1, 1, 6], "u": [1, 6]}),
-    "squeeze of all": (IMAGE, "c = Conv(x, w) g = GlobalMaxPool(c) s = Squeeze(g) p = MatMul(s, v) y = Unsqueeze(p, zero)", {}),
+    "batch behind other ones": (
+        ROW,
+        "a = Reshape(x, s) b = ReduceMax(a, zero) y = Reshape(b, u)",
+        {"s": [1, 1, 6], "u": [1, 6]},
+    ),
+    "squeeze of all": (
+        IMAGE,
+        "c = Conv(x, w) g = GlobalMaxPool(c) s = Squeeze(g) p = MatMul(s, v) y = Unsqueeze(p, zero)",
+        {},
+    ),
     "first item": (TOKENS, "g = Gather(x, first) p = Softmax<axis=0>(g) y = Unsqueeze(p, zero)", {}),
     "no batch in the output": (TOKENS, "s = Squeeze(x, zero) y = Transpose(s)", {}),
     "mask for each head": (
@@ -121,15 +130,23 @@ SINGLE = {
         "h = Reshape(x, s) k = ReduceMax(x, one) g = Add(h, k) y = Reshape(g, u)",
         {"s": [2, 2, 8], "u": [1, 4, 8]},
     ),
-    "two passes": (IMAGE, "n = Neg(x) b = Concat<axis=0>(x, n) c = Conv(b, w) p, q = Split<num_outputs=2>(c) y = Max(p, q)", {}),
-    "copies": (ROW, "t = Tile(x, r) a = Add(t, c) y = Reshape(a, s)", {"r": [3, 1], "c": normal(3, 6), "s": [1, 18]}),
+    "two passes": (
+        IMAGE,
+        "n = Neg(x) b = Concat<axis=0>(x, n) c = Conv(b, w) p, q = Split<num_outputs=2>(c) y = Max(p, q)",
+        {},
+    ),
+    "copies": (
+        ROW,
+        "t = Tile(x, r) a = Add(t, c) y = Reshape(a, s)",
+        {"r": [3, 1], "c": normal(3, 6), "s": [1, 18]},
+    ),
     "own index": (
         TOKENS,
         "r = ReduceSum<keepdims=0>(x, two) i = ArgMax<axis=1, keepdims=0>(r) y = Gather<axis=1>(x, i)",
         {"two": [2]},
     ),
     "lower rank": (TOKENS, "r = ReduceSum<keepdims=0>(x, one) y = Add(x, r)", {}),
-}  # fmt: skip
+}
 
 
 def static(item, nodes, constants, n=1, outputs="y", **settings):
@@ -226,7 +243,8 @@ def test_other_dims_stay_dynamic():
     model = parse(
         """(float[1,S,8] x) => (float[1,S,8] y) {
         n = Shape<start=1, end=2>(x) a = Concat<axis=0>(n, heads) h = Reshape(x, a)
-        t = Transpose<perm=[1,0,2]>(h) p = Softmax<axis=1>(t) u = Transpose<perm=[1,0,2]>(p) y = Reshape(u, b) }""",
+        t = Transpose<perm=[1,0,2]>(h) p = Softmax<axis=1>(t) u = Transpose<perm=[1,0,2]>(p)
+        y = Reshape(u, b) }""",
         {"heads": [2, 4], "b": [1, -1, 8]},
     )
     result = changed(model, "batch,-1,8")
@@ -234,6 +252,29 @@ def test_other_dims_stay_dynamic():
     for length in (1, 5):
         x = normal(3, length, 8)
         assert_same([np.concatenate([run(model, {"x": item[None]})[0] for item in x])], run(result, {"x": x}))
+
+
+def test_random_graphs_keep_their_items_apart_or_are_refused():
+    compared = 0
+    for seed in range(40):
+        model, _ = random_model(seed)
+        first, *others = dims(model.graph.input[0])
+        if first != "N" or len(model.graph.input) > 2:
+            continue
+        item = [size if isinstance(size, int) else 6 for size in others]
+        # Optimizing at one size bakes it in, as an exporter does.
+        source = onnxfold.optimize(model, input_shape={"x": [1, *item]}, verify=False).model
+        try:
+            result = changed(source, {"x": ["batch", *item]})
+        except onnxfold.OptionError:
+            continue
+        x, flag = normal(3, *item), np.array(seed % 2 == 0)
+        parts = [run(source, {"x": one[None], "flag": flag}) for one in x]
+        for got, *items in zip(run(result, {"x": x, "flag": flag}), *parts, strict=True):
+            axes = [axis for axis, size in enumerate(got.shape) if size != items[0].shape[axis]]
+            assert_same(np.concatenate(items, axes[0]) if axes else items[-1], got, rtol=1e-3)
+        compared += 1
+    assert compared >= 10
 
 
 @pytest.mark.parametrize("opset", [7, 9, 11])

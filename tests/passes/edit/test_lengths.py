@@ -26,7 +26,8 @@ IMAGES = {
         lambda h, w: {"a": [1, 2, h * w], "b": [1, 2, h, w]},
     ),
     "class token": (
-        "f = Reshape(x, a) j = Concat<axis=2>(c, f) p = Softmax(j) s = Slice(p, one, e, two) y = Reshape(s, b)",
+        "f = Reshape(x, a) j = Concat<axis=2>(c, f) p = Softmax(j) "
+        "s = Slice(p, one, e, two) y = Reshape(s, b)",
         lambda h, w: {"a": [1, 2, -1], "c": normal(1, 2, 1), "e": [h * w + 1], "b": [1, 2, h, w]},
     ),
     "group norm": (
@@ -71,14 +72,18 @@ IMAGES = {
 }
 SEQUENCES = {
     "heads": (
-        """h = Reshape(x, a) q = Transpose<perm=[0,2,1,3]>(h) k = Transpose<perm=[0,2,3,1]>(h) s = MatMul(q, k)
-        u = Add(s, mask) p = Softmax(u) o = MatMul(p, q) t = Transpose<perm=[0,2,1,3]>(o) y = Reshape(t, b)""",
+        """h = Reshape(x, a) q = Transpose<perm=[0,2,1,3]>(h) k = Transpose<perm=[0,2,3,1]>(h)
+        s = MatMul(q, k) u = Add(s, mask) p = Softmax(u) o = MatMul(p, q)
+        t = Transpose<perm=[0,2,1,3]>(o) y = Reshape(t, b)""",
         lambda n: {"a": [1, n, 2, 2], "b": [1, n, 4], "mask": np.triu(np.full((n, n), -np.inf, "f"), 1)},
     ),
     "positions": ("p = Gather(table, i) y = Add(x, p)", lambda n: {"i": np.arange(2, n + 2)[None]}),
     "range": ("i = Range(a, b, c) p = Gather(table, i) y = Add(x, p)", lambda n: {"a": 0, "b": n, "c": 1}),
     "start of a table": ("p = Slice(table, zero, e) y = Add(x, p)", lambda n: {"e": [n]}),
-    "angles": ("c = Cos(a) y = Mul(x, c)", lambda n: {"a": np.arange(n, dtype="f")[:, None] * np.float32([1, 0.3, 0.1, 0.01])}),
+    "angles": (
+        "c = Cos(a) y = Mul(x, c)",
+        lambda n: {"a": np.arange(n, dtype="f")[:, None] * np.float32([1, 0.3, 0.1, 0.01])},
+    ),
     "computed mask": (
         "o = ConstantOfShape<value=float[1] {1}>(s) m = Trilu<upper=0>(o) y = MatMul(m, x)",
         lambda n: {"s": [n, n]},
@@ -115,7 +120,7 @@ SEQUENCES = {
         d = Identity(c) g = Gather<axis=1>(x, i) f = Reshape(s, a) u = Add(f, g) t = Reshape(u, b) }>""",
         lambda n: {"n": n, "a": [n, 4], "b": [1, n, 4]},
     ),
-}  # fmt: skip
+}
 
 
 def exported(shape, nodes, constants, **settings):

@@ -97,7 +97,7 @@ class _LengthFollower:
                 self.editor.offer_all(value)
 
     def regrow_outputs(self, graph: Graph, lengths: Collection[Extent]) -> None:
-        """An output that is repeated or resized to the size of an input has no reader to ask for the new one."""
+        """An output that is repeated or resized to an input's size has no reader to ask for the new one."""
         for index, value in enumerate(list(graph.outputs)):
             for axis, size in enumerate(value.shape or ()):
                 alike = [extent for extent in lengths if extent.old == size != 1]

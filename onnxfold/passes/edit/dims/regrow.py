@@ -137,8 +137,8 @@ class Regrower:
         if is_guess:
             raise BakedError(f"reads {node.output.name!r}, which is merged from axes of the old size")
         x = self.regrown(x, dict(enumerate(before)))
-        if [extent.moves for extent in self._extents.of(x)] != [extent.moves for extent in before]:
-            raise BakedError(f"reads {node.output.name!r}, which is a mask of the old size")
+        if new_sizes(self._extents.of(x)) != new_sizes(before):
+            raise BakedError(f"reads {node.output.name!r}, which is reshaped from other sizes")
         if node.op == "Unsqueeze":
             return self._build.like(node, x, *node.inputs[1:])
         return self._build.reshape(x, self._editor.target(new_sizes(before), new_sizes(after)))
