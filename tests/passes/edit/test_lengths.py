@@ -109,6 +109,7 @@ SEQUENCES = {
         lambda n: {"s": [n, 1]},
     ),
     "repeated summary": ("g = ReduceMax(x, one) y = Tile(g, r)", lambda n: {"r": [1, n, 1]}),
+    "sizes swapped": ("y = Reshape(x, s)", lambda n: {"s": [1, -1, n]}),
     "sort": ("y, i = TopK<axis=1>(x, k)", lambda n: {"k": [n]}),
     "branch": (
         """y = If(flag) <then_branch = a () => (float[?,?] p) { p = Reshape(x, s) },

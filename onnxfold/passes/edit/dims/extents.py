@@ -82,6 +82,9 @@ def regrouped(
                 size = 1
             elif left:
                 both = merged([factor, left.pop()])
+                if both.moves and (swapped := _by_equal_sizes(extents, shape)):
+                    return swapped, False
+                is_guess |= both.moves
                 left.append(Extent(both.old, both.new))
             else:
                 raise BakedError("regroups its axes in a way that cannot be followed")
@@ -93,6 +96,14 @@ def regrouped(
     if left:
         raise BakedError("drops an axis that now has another size")
     return result, is_guess
+
+
+def _by_equal_sizes(extents: Sequence[Extent], shape: Shape) -> list[Extent] | None:
+    """A Reshape that does not regroup, as from [steps, width] to [width, steps], may still name each size."""
+    moving = {extent.old: extent for extent in extents if extent.moves}
+    if all(shape.count(old) == sum(extent.old == old for extent in extents) == 1 for old in moving):
+        return [moving.get(size, fixed(size)) for size in shape]
+    return None
 
 
 def _opens_within(size: Dim, shape: Shape, start: int, open_axes: Collection[int]) -> bool:
