@@ -13,9 +13,9 @@ from onnx import ModelProto
 
 from onnxfold.errors import OptionError
 from onnxfold.runtimes import RunError, Values
+from onnxfold.verification.check import IfLost
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.inputs.signature import declared_dims
-from onnxfold.verification.messages import IfLost
 from onnxfold.verification.options import OpenedDim
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Gap, Tolerances, is_void
