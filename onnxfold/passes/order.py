@@ -13,7 +13,7 @@ PASS_ORDER = (
     "inline-functions", "inline-if", "remove-no-ops", "merge-constants", "merge-twins", "fold-constants",
     "fold-batchnorm", "fold-shapes", "drop-broadcasts", "simplify-indexing", "share-shapes",
     "simplify-arithmetic", "simplify-casts", "simplify-logic", "fold-pads", "simplify-quantization",
-    "fold-preprocessing", "merge-layout", "resolve-sequences", "prune-control-flow",
+    "fold-preprocessing", "merge-layout", "simplify-einsum", "resolve-sequences", "prune-control-flow",
     # Opset
     "convert-opset",
     # Lower
@@ -24,7 +24,7 @@ PASS_ORDER = (
     "fuse-unguarded", "fuse-normalization", "fuse-group-norm",
     # Compact
     "guard-targets", "fold-lookups", "fold-scales", "merge-layers", "merge-siblings", "shorten-formulas",
-    "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies",
+    "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies", "reduce-ranks",
     # Precision
     "convert-fp16",
 )
