@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from onnxfold.infer import shapes_layout, shapes_nn, shapes_vendor  # noqa: F401  (They register functions.)
 from onnxfold.infer.constraints import Solver
@@ -105,6 +105,28 @@ class Inference:
         """Tell whether a run fails if this If takes this branch: there, or soon after by its shapes."""
         if self.cannot_run(branch):
             return True
+        return self._speculate(node, branch, self._fails)
+
+    def breaks_the_interface(self, node: Node, branch: Graph) -> bool:
+        """Tell whether this branch of an If gives an output of the model a rank that it does not declare."""
+        graph = node.graph
+        declared = {
+            value: len(info.type.tensor_type.shape.dim)
+            for value, info in zip(graph.outputs, graph.output_infos, strict=True)
+            if graph.owner is None and info.type.tensor_type.HasField("shape")
+        }
+
+        def breaks(values: list[Value], results: list[Value]) -> bool:
+            pairs = zip(values, results, strict=False)
+            return any(
+                value in declared and result.rank not in (None, declared[value]) for value, result in pairs
+            )
+
+        return breaks(node.outputs, branch.outputs) or self._speculate(
+            node, branch, lambda reader: breaks(reader.outputs, reader.outputs)
+        )
+
+    def _speculate(self, node: Node, branch: Graph, fails: Callable[[Node], bool]) -> bool:
         ranks = [
             result.rank
             for value, result in zip(node.outputs, branch.outputs, strict=False)
@@ -115,7 +137,7 @@ class Inference:
         self._speculations_left -= 1
         failing, self._failing, self._speculating = self._failing, set(), True
         try:
-            return fails_after(node, branch, self.infer, self._fails)
+            return fails_after(node, branch, self.infer, fails)
         finally:
             self._failing, self._speculating = failing, False
 

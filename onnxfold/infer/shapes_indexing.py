@@ -20,9 +20,10 @@ from onnxfold.infer.registry import (
     shapes_rule,
 )
 from onnxfold.ir import Dim, Node, Value, dtypes
-from onnxfold.ir.dim import MAX_SIZE, Poly
+from onnxfold.ir.dim import MAX_SIZE, Poly, product
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, maximum, minimum
+from onnxfold.ops.accessors import is_filled_with_nonzero
 
 _INT32_MAX = 2**31 - 1
 
@@ -142,7 +143,9 @@ def gather_nd(node: Node, constraints: Constraints) -> Partial:
 
 @shape_rule("NonZero")
 def non_zero(node: Node, constraints: Constraints) -> Partial:
-    return [node.inputs[0].rank or None, None]  # Runtimes disagree about a scalar.
+    x = node.inputs[0]
+    count = product(x.shape) if x.shape and is_filled_with_nonzero(x) else None
+    return [x.rank or None, count]  # Runtimes disagree about a scalar.
 
 
 @shape_rule("Compress")

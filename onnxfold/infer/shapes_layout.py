@@ -58,7 +58,7 @@ def reshape(node: Node, constraints: Constraints) -> Partial:
 
 def _requested(node: Node, size: Dim, axis: int) -> Dim | None:
     source = node.inputs[0].shape
-    if not at_least(size, 0):
+    if size not in (source or ()) and not at_least(size, 0):  # A size need not show that it is one.
         return None
     if node.attributes.get("allowzero") or is_nonzero(size):
         return size

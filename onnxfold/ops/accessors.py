@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnxfold.ir import Dim, Node, Value
+from onnxfold.ir import Dim, Node, Value, dtypes
 from onnxfold.ops.traits import ARG_REDUCTIONS, GLOBAL_POOLS, RANDOM, VARIADIC
 
 
@@ -114,16 +114,23 @@ def resize_scales(node: Node) -> list[float] | None:
     return None if scales is None else [float(scale) for scale in scales] or None
 
 
+def is_filled_with_nonzero(value: Value) -> bool:
+    """Tell whether a ConstantOfShape or an Expand repeats one number other than 0."""
+    node = value.made_by("ConstantOfShape", "Expand")
+    fill = node and (node.inputs[0].const if node.op == "Expand" else node.attr("value"))
+    return fill is not None and fill.dtype != dtypes.STRING and fill.uniform not in (None, 0)
+
+
 def output_channels(layer: Node) -> int | None:
-    """Return the size of axis 1 of a Conv's, ConvTranspose's or Gemm's result, from constant weights."""
-    weight = layer.inputs[1].const
-    if weight is None or len(weight.shape) < 2:
+    """Return the size of axis 1 of a Conv's, ConvTranspose's or Gemm's result, from its weights."""
+    shape = layer.inputs[1].static_shape
+    if shape is None or len(shape) < 2:
         return None
     if layer.op == "Gemm" and layer.version >= 29 and layer.output.rank != 2:
         return None  # It now takes any rank, and then its columns are not axis 1.
     if layer.op == "ConvTranspose":
-        return int(weight.shape[1] * layer.attr("group"))
-    return weight.shape[0 if layer.op == "Conv" or layer.attr("transB") else 1]
+        return int(shape[1] * layer.attr("group"))
+    return shape[0 if layer.op == "Conv" or layer.attr("transB") else 1]
 
 
 def is_training(bn: Node) -> bool:

@@ -27,6 +27,9 @@ COPYING = REORDERING | named(
 # The same, but an element may also come from another input or be a constant fill.
 MOVING = COPYING | named("CenterCropPad Concat Pad Trilu")
 
+# A copy of the first input, with the elements of the third put where the second says.
+SCATTERS = named("Scatter ScatterElements ScatterND")
+
 # --- Elementwise
 
 # Each output element depends on the same element of the first input alone.

@@ -11,7 +11,8 @@ PASS_ORDER = (
     "edit-interface",
     # Simplify
     "inline-functions", "inline-if", "remove-no-ops", "merge-constants", "merge-twins", "fold-constants",
-    "fold-batchnorm", "fold-shapes", "drop-broadcasts", "simplify-indexing", "share-shapes",
+    "fold-batchnorm", "fold-shapes", "simplify-operands", "resolve-squeezes",
+    "drop-broadcasts", "simplify-indexing", "share-shapes",
     "simplify-arithmetic", "simplify-casts", "simplify-logic", "fold-pads", "simplify-quantization",
     "fold-preprocessing", "merge-layout", "simplify-einsum", "resolve-sequences", "prune-control-flow",
     # Opset
@@ -35,9 +36,13 @@ RULE_ORDER = {
         "remove-neutral-operand", "drop-neutral-operands", "cancel-negation", "absorb-negated-term",
         "remove-idle-clip", "merge-clips", "merge-reductions",
     ),
+    "simplify-indexing": (
+        "gather-range-to-slice", "gather-flattened-to-slice", "fold-range-comparison",
+        "scatter-range-to-concat", "masked-scatter-to-where", "nonzero-of-ones-to-range",
+    ),
     "merge-layout": (
-        "merge-transposes", "merge-reshapes", "collapse-layout-chain", "flatten-concats", "rejoin-pieces",
-        "merge-slices", "cut-from-concat-operand", "merge-splits",
+        "merge-transposes", "merge-reshapes", "reshape-by-axes", "collapse-layout-chain", "flatten-concats",
+        "rejoin-pieces", "merge-slices", "cut-from-concat-operand", "merge-splits",
     ),
     "resolve-sequences": (
         "construct-edited-sequence", "read-constructed-sequence", "split-into-tensors", "read-unbound-tensor",

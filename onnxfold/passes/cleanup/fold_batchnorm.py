@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
+from onnxfold.passes.cleanup.fold_steps import scaled_steps
 from onnxfold.passes.common.affine import absorb_output_affine, batchnorm_affine
 from onnxfold.passes.common.weights import is_recentred
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
@@ -39,4 +40,5 @@ def fold_batchnorm_into_layer(bn: Node, build: Builder) -> Outcome:
         return None
     options = build.context.options(BatchNormOptions)
     limit = options.max_copy if len(layer.inputs[1].uses) <= 2 else options.max_copies
-    return absorb_output_affine(layer, affine, build, limit)
+    is_quantized = layer.op == "Conv" and layer.inputs[1].made_by("DequantizeLinear") is not None
+    return absorb_output_affine(layer, affine, build, limit, scaled_steps if is_quantized else None)

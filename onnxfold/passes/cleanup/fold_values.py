@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from onnxfold.evaluate import NodeEvaluator, numpy_kernel
 from onnxfold.ir import ArrayTensor, Model, Node, Tensor, Value, derive, dtypes
@@ -33,6 +34,21 @@ class Folder:
             self._refused.add(attempt)
             return None
         return {value: tensor for value, tensor in results.items() if value.uses}
+
+    def result_of(self, nodes: Sequence[Node], end: Value, model: Model) -> Tensor | None:
+        """Compute nodes that read only constants and each other, and return the tensor of one output."""
+        known: dict[Value, Value] = {}
+        for node in nodes:
+            inputs = [known.get(value, value) for value in node.inputs]
+            copy = Node(node.operator, node.graph, inputs, node.name, node.proto, node.overrides)
+            for value in node.outputs:
+                known[value] = twin = copy.add_output(value.name)
+                twin.dtype, twin.shape, twin.uses = value.dtype, value.shape, value.uses
+            if (results := self.outputs_of(copy, model)) is None:
+                return None
+            for twin, tensor in results.items():
+                twin.set_const(ArrayTensor(tensor.numpy()))  # Deferred, each reader would compute it again.
+        return known[end].const
 
     def _compute(self, node: Node, model: Model) -> dict[Value, Tensor] | None:
         sources = [value.const for value in node.inputs if value.const is not None]

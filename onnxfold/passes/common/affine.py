@@ -24,6 +24,9 @@ from onnxfold.rewrite import Builder
 # Below this, float16's steps are too coarse for the largest of a layer's weights.
 _SMALLEST_HALF_WEIGHT = 2.0**-12
 
+# Stages weights times a factor, as `scaled_weight` does.
+Scaler = Callable[[Value, Array, Builder, int], Value | None]
+
 
 class Affine(NamedTuple):
     """`y = x * scale + shift`, in float64. The parts broadcast; `affine_of` makes uniform ones scalars."""
@@ -83,7 +86,7 @@ def batchnorm_affine(bn: Node) -> Affine | None:
 
 
 def absorb_output_affine(
-    layer: Node, affine: Affine, build: Builder, max_copy: int = SMALL_BYTES
+    layer: Node, affine: Affine, build: Builder, max_copy: int = SMALL_BYTES, scaled_by: Scaler | None = None
 ) -> Value | None:
     """Stage a Conv, ConvTranspose or Gemm that also applies `affine` along axis 1 of its result.
 
@@ -108,7 +111,7 @@ def absorb_output_affine(
     if rounds(scale) and np.abs(shift).max(initial=0) > largest_offset(weight.dtype):
         return None
     if (scale != 1).any():
-        scaled = scaled_weight(weight, _spread_over_weight(layer, scale), build, max_copy)
+        scaled = (scaled_by or scaled_weight)(weight, _spread_over_weight(layer, scale), build, max_copy)
         if scaled is None:
             return None
         weight = scaled

@@ -8,7 +8,7 @@ from onnxfold.ops.traits import REORDERING, RESHAPES
 from onnxfold.passes.layout.definitions import MERGE, MOVE
 from onnxfold.passes.layout.neighbours import holds_sizes, producer_beside, siblings
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
-from onnxfold.passes.layout.spelling import Route, follow, measured_route, reshape_route
+from onnxfold.passes.layout.spelling import Route, extra_ones, follow, measured_route, reshape_route
 from onnxfold.rewrite import Builder, Outcome
 
 MAX_CHAIN = 6
@@ -46,6 +46,17 @@ def merge_reshapes(node: Node, build: Builder) -> Outcome:
     if route and holds_sizes(node.output) and len(first.output.uses) > 1:
         return None
     return follow(route, x, build)
+
+
+@MERGE.rule("Reshape", keeps_bits=True)
+def reshape_by_axes(node: Node, build: Builder) -> Outcome:
+    """A Reshape to a computed target that only adds or drops axes of size 1 is an Unsqueeze or a Squeeze."""
+    (x, target), wanted = node.inputs, node.output.shape
+    if target.const is not None or x.shape is None or wanted is None or holds_sizes(node.output):
+        return None
+    if added := extra_ones(wanted, x.shape):
+        return build.unsqueeze(x, added)
+    return build.squeeze(x, dropped) if (dropped := extra_ones(x.shape, wanted)) else None
 
 
 @MOVE.rule(*sorted(RESHAPES), keeps_bits=True)

@@ -1,3 +1,13 @@
 """Everything that computes shapes, index ranges and masks from dims."""
 
-from onnxfold.passes.shapes import broadcasts, fold, indexing, runtime_targets, shorten
+from onnxfold.passes.shapes import (
+    broadcasts,
+    fold,
+    indexing,
+    masks,
+    operands,
+    runtime_targets,
+    scatters,
+    shorten,
+    squeezes,
+)

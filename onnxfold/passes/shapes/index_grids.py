@@ -11,11 +11,12 @@ from onnxfold.infer.shapes_indexing import cut_span, listed_cuts
 from onnxfold.ir import Array, Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import bounds
+from onnxfold.ops.accessors import is_filled_with_nonzero
 from onnxfold.ops.traits import RESHAPES
 
 _MAX_DEPTH = 10
 _MAX_CONSTANT_SIZE = 2**20
-_READABLE = (*RESHAPES, "Add", "Cast", "Expand", "Mul", "Range", "Slice", "Sub")
+_READABLE = (*RESHAPES, "Add", "Cast", "Expand", "Mul", "NonZero", "Range", "Slice", "Sub")
 
 
 class Grid(NamedTuple):
@@ -65,6 +66,9 @@ def grid_of(value: Value, depth: int = _MAX_DEPTH) -> Grid | None:
     if node.op == "Range":
         start, step = known_elements(node.inputs[0]), known_elements(node.inputs[2])
         return Grid(start[0], (0,) if shape == (1,) else step, shape) if start and step else None
+    if node.op == "NonZero":
+        counts = node.inputs[0].rank == 1 and is_filled_with_nonzero(node.inputs[0])
+        return Grid(0, (0, int(shape[1] != 1)), shape) if counts else None
     first = grid_of(node.inputs[0], depth - 1)
     if first is None:
         return None

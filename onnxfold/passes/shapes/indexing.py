@@ -1,111 +1,49 @@
-"""Slice and Concat in place of gathering and scattering at indices that Range built."""
+"""Slices and constants in place of gathering and comparing at indices that Range built."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
-from onnxfold.ir.dim import Poly, operands_of, product
+from onnxfold.ir.dim import operands_of, product
 from onnxfold.ir.dim_bounds import at_least, is_nonzero, probes_the_limit
 from onnxfold.ops.traits import COMPARISONS, RESHAPES
+from onnxfold.passes.shapes.boxes import Run, box_shape, differ_by_ones, partial_runs, runs_of, with_ones
+from onnxfold.passes.shapes.definitions import INDEXING
 from onnxfold.passes.shapes.index_grids import Grid, coordinates_of, grid_of
 from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
-from onnxfold.passes.shapes.spreads import fill_of
-from onnxfold.rewrite import END, Builder, Outcome, Phase, define_pass
-
-PASS = define_pass(
-    "simplify-indexing",
-    Phase.SIMPLIFY,
-    "Replace index tensors and masks that are built from Range with slices and constants.",
-)
-
-_MAX_SHARED_SCATTERS = 4
+from onnxfold.rewrite import Builder, Outcome
 
 
-class _Run(NamedTuple):
-    """Neighbouring positions on one axis of the data."""
-
-    axis: int
-    start: Dim
-    length: Dim
-
-
-def _runs(coordinates: Sequence[Grid], first_axis: int = 0) -> list[_Run] | None:
-    """Return the box that the coordinates walk through, if they visit each position once and in order."""
-    runs, walked = [], []
-    for axis, grid in enumerate(coordinates, first_axis):
-        moving = [index for index, step in enumerate(grid.steps) if step != 0]
-        if len(moving) > 1 or any(grid.steps[index] != 1 for index in moving):
-            return None
-        walked += moving
-        runs.append(_Run(axis, grid.start, grid.shape[moving[0]] if moving else 1))
-    counting = [index for index, size in enumerate(coordinates[0].shape) if size != 1]
-    return runs if walked == counting else None
-
-
-def _is_inside(runs: Sequence[_Run], shape: Shape) -> bool:
+def _is_inside(runs: Sequence[Run], shape: Shape) -> bool:
     """An index beyond the axis is an error, unless another empty axis leaves no index at all."""
     return all(
         at_least(run.start, 0)
         and (
             at_least(shape[run.axis], run.start + run.length)
             or (
-                all(is_nonzero(size) for size in _box_shape(runs, shape)[: run.axis])
-                and all(is_nonzero(size) for size in _box_shape(runs, shape)[run.axis + 1 :])
+                all(is_nonzero(size) for size in box_shape(runs, shape)[: run.axis])
+                and all(is_nonzero(size) for size in box_shape(runs, shape)[run.axis + 1 :])
             )
         )
         for run in runs
     )
 
 
-def _box_shape(runs: Sequence[_Run], shape: Shape) -> Shape:
-    lengths = {run.axis: run.length for run in runs}
-    return tuple(lengths.get(axis, size) for axis, size in enumerate(shape))
-
-
-def _partial(runs: Sequence[_Run], shape: Shape) -> list[_Run]:
-    return [run for run in runs if (run.start, run.length) != (0, shape[run.axis])]
-
-
-def _differ_by_ones(first: Shape, second: Shape) -> bool:
-    return [size for size in first if size != 1] == [size for size in second if size != 1]
-
-
-def _with_ones(build: Builder, x: Value, had: Shape, wanted: Shape) -> tuple[Value, int]:
-    """Go between shapes that differ only in axes of size 1; also count the nodes that it takes."""
-    if had == wanted:
-        return x, 0
-    for longer, shorter, change in ((wanted, had, build.unsqueeze), (had, wanted, build.squeeze)):
-        rest, extra = list(shorter), []
-        for axis, size in enumerate(longer):
-            if rest[:1] == [size]:
-                del rest[0]
-            else:
-                extra.append(axis)
-        if not rest:
-            return change(x, extra), 1
-    if x.shape == had and (target := constant_target(had, wanted)) is not None:
-        return build.reshape(x, target), 1
-    bare = build.squeeze(x, [axis for axis, size in enumerate(had) if size == 1])
-    return build.unsqueeze(bare, [axis for axis, size in enumerate(wanted) if size == 1]), 2
-
-
-def _end(run: _Run, size: Dim) -> Dim:
+def _end(run: Run, size: Dim) -> Dim:
     """Return where a Slice ends, leaving it to clamp to the axis by itself."""
     end = run.start + run.length
     limits = [limit for limit in operands_of(end, "min") if limit != size]
     return limits[0] if len(limits) == 1 else end
 
 
-def _slice_instead(node: Node, data: Value, runs: Sequence[_Run], build: Builder) -> Value | None:
+def _slice_instead(node: Node, data: Value, runs: Sequence[Run], build: Builder) -> Value | None:
     shape, result = data.shape, node.output.shape
     if shape is None or result is None or build.opset < 10:
         return None
-    if not _differ_by_ones(_box_shape(runs, shape), result):
+    if not differ_by_ones(box_shape(runs, shape), result):
         return None
-    cut = _partial(runs, shape)
+    cut = partial_runs(runs, shape)
     doomed = doomed_with([node])
     planner = Planner(build, node, doomed, ())
     for bounds in ([run.start for run in cut], [_end(run, shape[run.axis]) for run in cut]):
@@ -115,14 +53,14 @@ def _slice_instead(node: Node, data: Value, runs: Sequence[_Run], build: Builder
     picked = (
         build.op("Slice", data, *map(planner.stage, planner.chosen), [r.axis for r in cut]) if cut else data
     )
-    picked, reshapes = _with_ones(build, picked, _box_shape(runs, shape), result)
+    picked, reshapes = with_ones(build, picked, box_shape(runs, shape), result)
     saved = len(doomed) - (len(planner.parts([data, *planner.chosen])) + bool(cut) + reshapes)
     # A Slice is the quicker of the two, but hides its length where it might have been clamped.
     exact = all(at_least(shape[run.axis], run.start + run.length) for run in cut)
     return picked if saved > 0 or (saved == 0 and exact and cut) else None
 
 
-@PASS.rule("Gather", "GatherND", keeps_bits=True)
+@INDEXING.rule("Gather", "GatherND", keeps_bits=True)
 def gather_range_to_slice(node: Node, build: Builder) -> Outcome:
     """Gathering at consecutive indices becomes a Slice, or nothing if they cover the axis."""
     data, indices = node.inputs
@@ -137,11 +75,11 @@ def gather_range_to_slice(node: Node, build: Builder) -> Outcome:
         if indices.const is not None and indices.const.size != data.shape[axis]:
             return None
         coordinates = None if (grid := grid_of(indices)) is None else [grid]
-    runs = _runs(coordinates, axis) if coordinates and axis + len(coordinates) <= len(data.shape) else None
+    runs = runs_of(coordinates, axis) if coordinates and axis + len(coordinates) <= len(data.shape) else None
     return _slice_instead(node, data, runs, build) if runs and _is_inside(runs, data.shape) else None
 
 
-@PASS.rule("Gather", keeps_bits=True)
+@INDEXING.rule("Gather", keeps_bits=True)
 def gather_flattened_to_slice(node: Node, build: Builder) -> Outcome:
     """`x[rows, columns]` on two ranges, spelt as a Gather from the flattened matrix, becomes a Slice."""
     flat, indices = node.inputs
@@ -156,50 +94,13 @@ def gather_flattened_to_slice(node: Node, build: Builder) -> Outcome:
     if [step for _, step in axes] != [width, 1]:
         return None
     (rows, _), (columns, _) = axes
-    runs = [_Run(0, 0, rows), _Run(1, 0, columns)]
+    runs = [Run(0, 0, rows), Run(1, 0, columns)]
     # Too many columns would wrap into the next row, and be out of range in the last.
     fits = at_least(width, columns) and (at_least(height, rows) or is_nonzero(columns))
     return _slice_instead(node, data, runs, build) if fits or (rows == height and is_nonzero(rows)) else None
 
 
-@PASS.rule("ScatterND", keeps_bits=True)
-def scatter_range_to_concat(node: Node, build: Builder) -> Outcome:
-    """Assigning to a slice of one axis becomes a Concat of the rest and the update, or a Pad."""
-    data, indices, updates = node.inputs
-    shape = data.shape
-    if shape is None or updates.shape is None or node.attr("reduction", "none") != "none":
-        return None
-    coordinates = coordinates_of(indices)
-    runs = _runs(coordinates) if coordinates and len(coordinates) <= len(shape) else None
-    if not runs or not _is_inside(runs, shape) or len(cut := _partial(runs, shape)) > 1:
-        return None
-    box = _box_shape(runs, shape)
-    if not _differ_by_ones(box, updates.shape):
-        return None
-    if (reshape := updates.made_by(*RESHAPES)) is not None and reshape.inputs[0].shape == box:
-        updates = reshape.inputs[0]
-    piece, added = _with_ones(build, updates, updates.shape or (), box)
-    if not cut:
-        return piece
-    axis, start, length = cut[0]
-    if isinstance(start, Poly) or isinstance(length, Poly):
-        return None
-    before = [build.slice(data, [0], [start], [axis])] if start else []
-    after = [] if start + length == shape[axis] else [build.slice(data, [start + length], [END], [axis])]
-    added += len(before) + len(after) + 1
-    # Neighbouring assignments share most of what builds their indices, so the last one frees it.
-    frees_later = added <= 2 and indices.const is None and len(indices.uses) <= _MAX_SHARED_SCATTERS
-    if not frees_later and added > len(doomed_with([], [indices])) + 1:
-        return None
-    fill = fill_of(updates)
-    if fill is None or (before and after) or data.dtype != dtypes.FLOAT:
-        return build.concat([*before, piece, *after], axis)
-    pads = [0] * (2 * len(shape))
-    pads[axis + (len(shape) if before else 0)] = length
-    return build.pad((before + after)[0], pads, fill.numpy().item())
-
-
-@PASS.rule(*COMPARISONS, keeps_bits=True)
+@INDEXING.rule(*COMPARISONS, keeps_bits=True)
 def fold_range_comparison(node: Node, build: Builder) -> Outcome:
     """A comparison that comes out the same for every index, as `positions >= 0` does, is a filled mask."""
     shape = node.output.shape
