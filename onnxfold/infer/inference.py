@@ -116,7 +116,7 @@ class Inference:
             if graph.owner is None and info.type.tensor_type.HasField("shape")
         }
 
-        def breaks(values: list[Value], results: list[Value]) -> bool:
+        def breaks(values: Sequence[Value], results: Sequence[Value]) -> bool:
             pairs = zip(values, results, strict=False)
             return any(
                 value in declared and result.rank not in (None, declared[value]) for value, result in pairs

@@ -117,7 +117,9 @@ def resize_scales(node: Node) -> list[float] | None:
 def is_filled_with_nonzero(value: Value) -> bool:
     """Tell whether a ConstantOfShape or an Expand repeats one number other than 0."""
     node = value.made_by("ConstantOfShape", "Expand")
-    fill = node and (node.inputs[0].const if node.op == "Expand" else node.attr("value"))
+    if node is None:
+        return False
+    fill = node.inputs[0].const if node.op == "Expand" else node.attr("value")
     return fill is not None and fill.dtype != dtypes.STRING and fill.uniform not in (None, 0)
 
 

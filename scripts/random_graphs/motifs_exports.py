@@ -36,6 +36,15 @@ def work_at_rank_five(make: Maker, x: Tensor) -> Tensor:
 
 
 @motif()
+def unbind_packed_heads(make: Maker, x: Tensor) -> Tensor:
+    need(x.rank == 3)
+    packed = make.value("Reshape", make.value("MatMul", x, make.weight(x.size(2), 12)), [0, 0, 2, 2, 3])
+    turned = make.value("Transpose", packed, perm=[2, 0, 3, 1, 4])
+    pieces = [make.value("Gather", turned, make.const(index, np.int64)) for index in (0, make.pick([1, -1]))]
+    return make.op("Mul", *pieces, shape=(x.shape[0], 2, x.shape[1], 3))
+
+
+@motif()
 def assign_in_steps(make: Maker, x: Tensor) -> Tensor:
     need(make.opset >= 11)
     axis = make.axis(x)

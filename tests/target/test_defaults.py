@@ -120,9 +120,9 @@ SWITCHED = {
         ["LogSoftmax"],
     ),
     "quirks.einsum-one-operand": (
-        """g (float[2, 3, 4] x) => (float[3, 2] y) {
+        """g (float[2, 3, 4] x) => (float[4, 3] y) {
             turned = Transpose <perm = [1, 0, 2]> (x)
-            y = Einsum <equation = "abc->ab"> (turned)
+            y = Einsum <equation = "abc->ca"> (turned)
         }""",
         ["Einsum"],
     ),

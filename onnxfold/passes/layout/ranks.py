@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node, Shape, Value
+from onnxfold.ops.accessors import axis_of, permutation
 from onnxfold.ops.axes import data_inputs
 from onnxfold.ops.traits import RESHAPES
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.merged_axes import MERGING, at_rank
-from onnxfold.passes.layout.neighbours import would_broadcast_slowly
+from onnxfold.passes.layout.neighbours import readers_among, would_broadcast_slowly
+from onnxfold.passes.layout.pieces import drops_axis
 from onnxfold.passes.layout.spelling import follow, reshape_route
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
@@ -24,8 +26,8 @@ def merge_axes_between_reshapes(node: Node, build: Builder) -> Outcome:
     """A node of rank 5 or more between changes of shape works on four axes, if it treats some as one."""
     if all((value.rank or 0) <= _RANK for value in (*node.inputs, node.output)):
         return None
-    ends = [_end_of(value) for value in node.outputs]
-    if None in ends or not all(map(_is_free_to_reshape, data_inputs(node))):
+    ends = [end for value in node.outputs if (end := _end_of(value)) is not None]
+    if len(ends) < len(node.outputs) or not all(map(_is_free_to_reshape, data_inputs(node))):
         return None
 
     def reshaped(x: Value, shape: Shape) -> Value | None:
@@ -38,12 +40,39 @@ def merge_axes_between_reshapes(node: Node, build: Builder) -> Outcome:
             continue
         found = {}
         for old, end, new in zip(node.outputs, ends, outputs, strict=True):
-            route = end and reshape_route(new.shape, end.shape, end.producer)
-            if end and route is not None and not (route and end is old):
+            route = reshape_route(new.shape, end.shape, end.producer)
+            if route is not None and not (route and end is old):
                 found[end] = follow(route, new, build)
         if len(found) == len(ends):
             return found
     return None
+
+
+@PASS.rule("Transpose", keeps_bits=True)
+def split_packed_heads(node: Node, build: Builder) -> Outcome:
+    """Queries, keys and values that are gathered from a fifth axis are split from the axis of the heads."""
+    packed, perm, picks = node.inputs[0], permutation(node), readers_among(node.output, ("Gather",))
+    if packed.rank != _RANK + 1 or perm is None or not picks or len(picks) != len(node.output.uses):
+        return None
+    if (reshape := packed.sole_producer(*RESHAPES)) is None or (axis := axis_of(picks[0])) is None:
+        return None
+    shape, place, count = packed.shape or (), perm[axis], len(picks)
+    indices = [
+        pick.inputs[1].scalar if drops_axis(pick) and axis_of(pick) == axis else None for pick in picks
+    ]
+    if shape[place] != count or place == _RANK or not isinstance(heads := shape[place + 1], int):
+        return None
+    if {index % count for index in indices if index in range(-count, count)} != set(range(count)):
+        return None
+    source = reshape.inputs[0]
+    route = reshape_route(source.shape, (*shape[:place], count * heads, *shape[place + 2 :]))
+    if route is None:
+        return None
+    order = [old - (old > place) for old in perm if old != place]
+    pieces = build.split(
+        build.transpose(follow(route, source, build), order), [heads] * count, order.index(place)
+    )
+    return {pick.output: pieces[pick.inputs[1].scalar] for pick in picks}
 
 
 def _is_free_to_reshape(x: Value) -> bool:

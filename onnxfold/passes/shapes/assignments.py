@@ -104,9 +104,11 @@ def _joined(data: Value, piece: Value, cuts: Sequence[Run], build: Builder) -> V
 def _after(data: Value, cut: Run, build: Builder) -> Value | None:
     """What follows `[1:-1]` takes two Slices, since on a short axis one would start inside the head."""
     size, stop = (data.shape or ())[cut.axis], cut.start + cut.length
-    if _as_number(stop, size) is None and _as_number(cut.length, size - cut.start) is not None:
-        rest = _sliced(data, cut.axis, cut.start, END, build)
-        return rest and _sliced(rest, cut.axis, cut.length, END, build)
+    first = _as_number(cut.start, size)
+    if first is not None and first >= 0 and _as_number(stop, size) is None:
+        last = _end_giving(cut.length, first, size)
+        if last is not None and last < 0:
+            return build.slice(build.slice(data, [first], [END], [cut.axis]), [last], [END], [cut.axis])
     return _sliced(data, cut.axis, stop, END, build)
 
 
@@ -130,11 +132,18 @@ def _sliced(data: Value, axis: int, start: Dim, stop: Dim, build: Builder) -> Va
 
 def _as_number(position: Dim, size: Dim) -> int | None:
     """Return the bound that a Slice would clamp to this position, as it does 2 to `min(2, size)`."""
-    if isinstance(position, int):
-        return position
-    operands = [dim for monomial in position.terms for atom in monomial for dim in atom.operands]
-    numbers = {terms_of(dim).get((), 0) for dim in (position, *operands)}
-    for number in sorted(numbers | {-number for number in numbers}):
-        if (span := cut_span(Cut(0, 0, number, 1), size)) is not None and span[1] == position:
-            return number
+    return position if isinstance(position, int) else _end_giving(position, 0, size)
+
+
+def _end_giving(length: Dim, start: int, size: Dim) -> int | None:
+    """Find the end with which a Slice has this length, among the numbers that the length is made of."""
+    for end in sorted({sign * number for number in _numbers_in(length) for sign in (1, -1)}):
+        if (span := cut_span(Cut(0, start, end, 1), size)) is not None and span[1] == length:
+            return end
     return None
+
+
+def _numbers_in(dim: Dim) -> set[int]:
+    terms = terms_of(dim)
+    operands = [operand for monomial in terms for atom in monomial for operand in atom.operands]
+    return {terms.get((), 0)}.union(*map(_numbers_in, operands))

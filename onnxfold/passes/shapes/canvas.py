@@ -40,7 +40,7 @@ class Canvas:
 
     def is_blank(self, start: int, stop: int) -> bool:
         hit = self._overlap(start, stop)
-        return hit.start == hit.stop
+        return bool(hit.start == hit.stop)
 
     def read(self, start: int, stop: int) -> Value | None:
         """Stage these positions, if one piece holds them all."""

@@ -46,7 +46,7 @@ def resize_by_scales(node: Node, build: Builder) -> Outcome:
         build.declare_exact()
     elif node.attr("mode") == "nearest" or node.attr("antialias"):
         return None  # A rounded scale could pick another neighbour.
-    return build.like(node, x, node.inputs[1], np.float32(scales), keep_aspect_ratio_policy=None)
+    return build.like(node, x, node.inputs[1], np.array(scales, np.float32), keep_aspect_ratio_policy=None)
 
 
 def _scale(had: Dim, size: Dim, may_step_up: bool) -> float | None:

@@ -120,7 +120,7 @@ def _join_steps(steps: list[_Step], build: Builder) -> dict[Value, Value] | None
     nodes = [step.assignment.node for step in steps]
     canvas, new = Canvas(nodes[0].inputs[0], steps[0].axis, build), dict[Value, Value]()
     for step, node, following in zip(steps, nodes, [*nodes[1:], None], strict=True):
-        piece = step.assignment.piece(build, node.inputs[2])
+        piece = step.assignment.piece(build, new.get(node.inputs[2], node.inputs[2]))
         canvas.write(step.start, step.stop, new.get(piece, piece), step.assignment.fits)
         readers = [reader for reader, index in node.output.uses if reader is not following or index]
         parts = {r: part for r in readers if following and (part := _read(r, node, step.axis, canvas, build))}

@@ -39,3 +39,22 @@ def test_axes_that_stay_together_merge(source, inner, work, final, weights):
 )
 def test_axes_that_part_stay(work, weights):
     assert highest_rank("N,6,4,5", [0, 2, 3, 4, 5], work, [0, 120], weights) == 5
+
+
+def attention(second=1):
+    text = """(float[N,5,8] x) => (float[?,?,?,?] y) {
+        p = MatMul(x, w) r = Reshape(p, inner) t = Transpose<perm=[2,0,3,1,4]>(r)
+        q = Gather(t, first) k = Gather(t, second) v = Gather(t, last)
+        scaled = Mul(q, scale) turned = Transpose<perm=[0,1,3,2]>(k)
+        scores = MatMul(scaled, turned) weights = Softmax(scores) y = MatMul(weights, v) }"""
+    numbers = {"first": 0, "second": second, "last": -1, "scale": np.float32(0.3), "inner": [0, 5, 3, 2, 4]}
+    return check(parse(text, numbers | {"w": normal(8, 24)}))
+
+
+def test_packed_heads_are_split_at_rank_four_and_their_scale_still_folds():
+    result = attention()
+    assert (result.counts["Gather"], result.counts["Split"], result.counts["Mul"]) == (0, 1, 0)
+
+
+def test_picks_that_leave_a_piece_out_stay():
+    assert "split-packed-heads" not in attention(second=2).rules

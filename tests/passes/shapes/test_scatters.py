@@ -45,7 +45,7 @@ def test_an_index_out_of_range_still_fails():
     assert rewritten(parse(text, {"at": [[2]]})).ops == ["ScatterND"]
 
 
-@pytest.mark.parametrize(("start", "stop"), [(1, END), (0, -1), (-2, END), (1, 3), (1, -1)])
+@pytest.mark.parametrize(("start", "stop"), [(1, END), (0, -1), (-2, END), (1, 3), (1, -1), (2, -3)])
 def test_a_slice_of_a_dynamic_axis(start, stop):
     text = """(float[T,3] x) => (float[?,?] y) {
         s = Shape(x) t = Gather(s, i0) all = Range(i0, t, i1) some = Slice(all, start, stop)
