@@ -62,7 +62,7 @@ def split_packed_heads(node: Node, build: Builder) -> Outcome:
     ]
     if shape[place] != count or place == _RANK or not isinstance(heads := shape[place + 1], int):
         return None
-    if {index % count for index in indices if index in range(-count, count)} != set(range(count)):
+    if {i % count for i in indices if i is not None and -count <= i < count} != set(range(count)):
         return None
     source = reshape.inputs[0]
     route = reshape_route(source.shape, (*shape[:place], count * heads, *shape[place + 2 :]))
