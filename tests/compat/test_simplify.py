@@ -177,3 +177,9 @@ def test_extra_optimizers_with_a_counterpart(unchecked):
 def test_what_cannot_be_honoured_raises(keywords):
     with pytest.raises(OptionError, match="cannot honour"):
         simplify(small_model(), **keywords)
+
+
+def test_another_shape_for_a_static_model():
+    with pytest.warns(RuntimeWarning, match="changed nothing"):
+        model, ok = simplify(dense_model(), 1, overwrite_input_shapes={"x": [3, 0]})
+    assert ok and dims(model) == [3, 8]

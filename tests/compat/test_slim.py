@@ -104,3 +104,14 @@ def test_a_list_of_models_is_described(tmp_path, monkeypatch, capsys):
 def test_what_cannot_be_honoured_raises(keywords):
     with pytest.raises(OptionError, match="cannot honour"):
         slim(small_model(), **keywords)
+
+
+@pytest.mark.parametrize(("shape", "size"), [("x:3,2,4", 3), ("x:-1,2,4", "batch")])
+def test_another_shape_for_a_static_model(shape, size):
+    source = parse(
+        "(float[1,2,4] x) => (float[1,8] y) <int64[2] s = {1, 8}> { a = Reshape(x, s) y = Neg(a) }"
+    )
+    model, x = slim(source, input_shapes=[shape], model_check=True), normal(3, 2, 4)
+    dim = model.graph.input[0].type.tensor_type.shape.dim[0]
+    assert (dim.dim_param or dim.dim_value) == size
+    assert_same([-x.reshape(3, 8)], run(model, {"x": x}))
