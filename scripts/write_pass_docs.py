@@ -34,6 +34,7 @@ PHASES = {
     Phase.LOWER: "Lower",
     Phase.FUSE: "Fuse",
     Phase.COMPACT: "Compact",
+    Phase.TUNE: "Tune",
     Phase.PRECISION: "Change the precision",
 }
 

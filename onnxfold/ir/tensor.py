@@ -189,19 +189,19 @@ class ProtoTensor(Tensor):
 class DeferredTensor(Tensor):
     """A function of other tensors, computed when it is read. Make one with `derive`."""
 
-    __slots__ = ("_compute", "_sources", "steps")
+    __slots__ = ("_compute", "sources", "steps")
 
     def __init__(
         self, dtype: int, shape: Sequence[int], compute: Callable[..., Any], sources: Sequence[Tensor]
     ) -> None:
         super().__init__(dtype, shape)
         self._compute = compute
-        self._sources = sources
+        self.sources = sources
         self.steps = 1 + sum(source.steps for source in sources)
 
     def _read(self) -> Array:
         with np.errstate(all="ignore"):
-            result = self._compute(*[source.numpy() for source in self._sources])
+            result = self._compute(*[source.numpy() for source in self.sources])
             array = np.asarray(result).astype(dtypes.to_numpy(self.dtype), copy=False)
         if array.shape != self.shape:
             raise ValueError(f"a deferred tensor promised shape {self.shape} and has {array.shape}")

@@ -15,6 +15,7 @@ PASS_ORDER = (
     "drop-broadcasts", "simplify-indexing", "share-shapes",
     "simplify-arithmetic", "simplify-casts", "simplify-logic", "fold-pads", "simplify-quantization",
     "fold-preprocessing", "merge-layout", "simplify-einsum", "resolve-sequences", "prune-control-flow",
+    "share-weights",
     # Opset
     "convert-opset",
     # Lower
@@ -26,8 +27,10 @@ PASS_ORDER = (
     # Compact
     "guard-targets", "fold-lookups", "fold-scales", "merge-layers", "merge-siblings", "shorten-formulas",
     "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies", "reduce-ranks",
+    # Tune
+    "unsigned-activations", "conv-to-gemm", "winograd-conv", "conv-to-2d", "pad-channels",
     # Precision
-    "convert-fp16",
+    "convert-fp16", "narrow-weights",
 )
 
 # For the passes whose rules lie in several files. The rules of any other are tried as they stand in its file.

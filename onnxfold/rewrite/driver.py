@@ -67,6 +67,7 @@ class _Driver:
         self._stale: set[Node] = set()
         self._skips: dict[Node, Skip] = {}
         self._rules = _RuleTable([])
+        self._guards = [guard for each in self._plan.passes for guard in each.definition.guards]
         self._is_selective = bool(self._plan.bans) or any(each.by_target for each in self._plan.passes)
 
     def run(self) -> None:
@@ -201,6 +202,8 @@ class _Driver:
         if not patch.is_acceptable(lowering=selected.definition.phase is Phase.LOWER):
             return None
         if rule.may_round and not selected.requested and not patch.may_round():
+            return None
+        if not selected.requested and not all(g(patch.new_constants(), self._context) for g in self._guards):
             return None
         if node.generation >= MAX_GENERATIONS:
             raise RuntimeError("rules keep rewriting this node")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnxfold.ir import Graph, Node, Value, dtypes
+from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.ops.accessors import broadcasts
 from onnxfold.rewrite.removal import drop_if_unused, remove_dead
 from onnxfold.rewrite.rounding.sensitivity import Sensitivity
@@ -63,6 +63,10 @@ class Patch:
         if self._context.sensitivity is None:
             self._context.sensitivity = Sensitivity(self._stage.model.graph)
         return self._context.sensitivity.allows(self.replacements, self.nodes)
+
+    def new_constants(self) -> list[Tensor]:
+        read = [value for node in self.nodes for inner in node.walk() for value in inner.inputs]
+        return [v.const for v in (*read, *self.replacements.values()) if v.const is not None and not v.uses]
 
     def _lacks_identity(self, old: Value, new: Value) -> bool:
         """Tell whether an output would need an Identity, which takes sequences and optionals only lately."""

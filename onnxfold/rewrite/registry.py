@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from onnxfold.errors import OptionError, did_you_mean
 
 if TYPE_CHECKING:
-    from onnxfold.ir import Node, Value
+    from onnxfold.ir import Node, Tensor, Value
     from onnxfold.rewrite.builder import Builder
     from onnxfold.rewrite.context import Context
 
@@ -21,6 +21,7 @@ ANY_OPERATOR = "*"
 Outcome: TypeAlias = "Value | Mapping[Value, Value] | str | None"
 RuleFunction: TypeAlias = "Callable[[Node, Builder], Outcome]"
 StepFunction: TypeAlias = "Callable[[Context], bool]"
+Guard: TypeAlias = "Callable[[Sequence[Tensor], Context], bool]"
 Finisher: TypeAlias = "Callable[[Context], None]"
 
 
@@ -33,7 +34,8 @@ class Phase(IntEnum):
     LOWER = 3
     FUSE = 4
     COMPACT = 5  # Saves nodes in ways that would hide a pattern from a fusion.
-    PRECISION = 6
+    TUNE = 6  # Other spellings of the finished graph, which only timing can choose among.
+    PRECISION = 7
 
 
 class Rule(NamedTuple):
@@ -63,6 +65,7 @@ class Pass:
     calibrated: bool = False  # It reads `Plan.ranges`, which the pipeline must first measure.
     rules: list[Rule] = field(default_factory=list)
     steps: list[StepFunction] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
     finishers: list[Finisher] = field(default_factory=list)
 
     def rule(
@@ -85,6 +88,11 @@ class Pass:
     def step(self, function: StepFunction) -> StepFunction:
         """Add a function that edits the whole graph as the pass starts, and says whether it did."""
         self.steps.append(function)
+        return function
+
+    def guard(self, function: Guard) -> Guard:
+        """Add a function that tells, from the first phase on, whether a rule may bring in these constants."""
+        self.guards.append(function)
         return function
 
     def finish(self, function: Finisher) -> Finisher:

@@ -1,5 +1,6 @@
 """Computing and storing in fewer bits."""
 
 from onnxfold.passes.precision.float16 import convert
+from onnxfold.passes.precision.storage import narrow, tied
 
-__all__ = ["convert"]
+__all__ = ["convert", "narrow", "tied"]

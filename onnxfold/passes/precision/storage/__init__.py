@@ -1,0 +1,1 @@
+"""Weights in fewer bytes, with no loss. `--shrink` turns these passes on."""

@@ -1,0 +1,102 @@
+"""Convs that move along one axis, as those over audio or text do: how to read one, and to respell it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ops.accessors import window_of
+from onnxfold.passes.common.users import is_quantized
+from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.rewrite import Builder
+
+
+class Line(NamedTuple):
+    """A Conv on which every spatial axis but `axis` has one element and one tap."""
+
+    conv: Node
+    axis: int
+    idle: list[int]  # The other spatial axes.
+    length: int | None
+    filters: int
+    channels: int  # Of one group.
+    taps: int
+    stride: int
+    dilation: int
+    pads: tuple[int, int]
+
+    @property
+    def weight(self) -> Value:
+        return self.conv.inputs[1]
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def positions(self) -> int | None:
+        """The length of the result."""
+        return None if self.length is None else (self.length + sum(self.pads) - self.reach) // self.stride + 1
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether a float32 matrix product can stand for it. Narrower floats would round before the bias."""
+        weight = self.weight.const
+        is_plain = self.conv.attr("group") == 1 and self.weight.dtype == dtypes.FLOAT
+        return is_plain and weight is not None and weight.all_finite  # The padding times Inf is NaN.
+
+
+def read_line(conv: Node) -> Line | None:
+    x, weight = conv.inputs[:2]
+    if weight.const is None or len(weight.const.shape) < 3 or not weight.const.size:
+        return None
+    if not can_rewrite(weight) or is_quantized(conv) or (window := window_of(conv)) is None:
+        return None
+    count = len(window.sizes)
+    if (len(window.pads), len(window.strides), len(window.dilations)) != (2 * count, count, count):
+        return None
+    if min(window.pads) < 0 or (any(window.pads) and conv.attr("auto_pad") == "VALID"):
+        return None
+    lengths = x.shape[2:] if x.shape is not None and x.rank == count + 2 else (None,) * count
+    pads = list(zip(window.pads[:count], window.pads[count:], strict=True))
+    moving = [at for at in range(count) if (lengths[at], window.sizes[at], pads[at]) != (1, 1, (0, 0))]
+    if len(moving) > 1:
+        return None
+    at = moving[0] if moving else count - 1
+    length = lengths[at]
+    line = Line(
+        conv,
+        axis=at + 2,
+        idle=[other + 2 for other in range(count) if other != at],
+        length=length if isinstance(length, int) else None,
+        filters=weight.const.shape[0],
+        channels=weight.const.shape[1],
+        taps=window.sizes[at],
+        stride=window.strides[at],
+        dilation=window.dilations[at],
+        pads=pads[at],
+    )
+    is_empty = line.positions is not None and (line.positions < 1 or not line.length)
+    return None if is_empty else line
+
+
+def channels_last(line: Line, build: Builder) -> Value:
+    """Stage the Conv's input as [batch, length, channels]."""
+    return build.transpose(build.squeeze(line.conv.inputs[0], line.idle), (0, 2, 1))
+
+
+def as_result(line: Line, product: Value, build: Builder) -> Value:
+    """Stage the Conv's result from [batch, positions, filters] without the bias."""
+    if (bias := line.conv.input(2)) is not None:
+        product = build.op("Add", product, bias)
+    return build.unsqueeze(build.transpose(product, (0, 2, 1)), line.idle)
+
+
+def rows_at(x: Value, places: Array, length: int, build: Builder) -> Value:
+    """Stage `x[:, places]`, with zeros for the places outside its length."""
+    outside = (places < 0) | (places >= length)
+    if outside.any():
+        x, places = build.pad(x, [0, 0, 0, 0, 1, 0]), np.where(outside, length, places)
+    return build.op("Gather", x, places.astype(np.int64), axis=1)
