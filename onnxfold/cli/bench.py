@@ -10,12 +10,13 @@ import click
 from onnxfold.cli import flags
 from onnxfold.cli.console import print_blocks, print_json
 from onnxfold.cli.progress import ProgressLine
+from onnxfold.errors import GateError, OptionError
 from onnxfold.report.schema import document
 from onnxfold.settings.layers import options_from
 from onnxfold.settings.options import CheckOptions
 
 _POSITIVE = click.IntRange(min=1)
-_TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level")
+_TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level", "profile")
 
 
 @flags.with_options
@@ -33,6 +34,7 @@ _TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level")
     type=click.Choice(["none", "basic", "extended", "all"]),
     help="onnxruntime's own graph optimizations. Default: all.",
 )
+@click.option("--profile", is_flag=True, help="Also show the time by operator and by node.")
 @flags.as_json
 def bench(first: str, second: str | None, as_json: bool, **typed: Any) -> None:
     """Time loading and running in onnxruntime, with two models taking turns."""
@@ -41,11 +43,17 @@ def bench(first: str, second: str | None, as_json: bool, **typed: Any) -> None:
 
     settings = flags.given(typed)
     timing = TimingOptions(**{name: settings.pop(name) for name in _TIMING_FLAGS if name in settings})
-    options = options_from(settings).part(CheckOptions)
+    options = options_from(settings)
+    if options.min_speedup is not None and second is None:
+        raise OptionError("--min-speedup compares two models, so it needs B.")
     paths = [Path(name) for name in (first, second) if name is not None]
     with ProgressLine(quiet=False) as progress:
-        result = time_models(paths, options, timing, progress.show)
+        result = time_models(paths, options.part(CheckOptions), timing, progress.show)
     if as_json:
         print_json(document([]) | result)
     else:
         print_blocks(timing_blocks(result))
+    if (least := options.min_speedup) is not None and (speedup := result["speedup"]["run"]["median"]) < least:
+        raise GateError(
+            f"{second} runs {speedup:.2f}x as fast as {first}, and --min-speedup asks for {least:g}x."
+        )

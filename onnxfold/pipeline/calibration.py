@@ -14,7 +14,7 @@ from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check
 
 
-def calibrate(plan: Plan, replay: Replay, options: Options, fitted: CheckOptions | None) -> Plan:
+def calibrate(plan: Plan, replay: Replay, options: Options, inputs: CheckOptions | None) -> Plan:
     """Return the plan with the ranges that its passes need, measured on what the other passes make."""
     others = [selected for selected in plan.passes if not selected.definition.calibrated]
     if len(others) == len(plan.passes):
@@ -26,14 +26,14 @@ def calibrate(plan: Plan, replay: Replay, options: Options, fitted: CheckOptions
     given = options.part(CheckOptions)
     with temporary_file(model) as path:
         try:
-            with Check(path, fitted or _fitted(given, options.pin, replay.source(), model)) as check:
+            with Check(path, inputs or fitted(given, options.pin, replay.source(), model)) as check:
                 return plan._replace(ranges=check.source_ranges())
         except OptionError:  # A cut made inputs for which the user has no data.
             with Check(path, replace(given, data=None, test_shape={})) as check:
                 return plan._replace(ranges=check.source_ranges())
 
 
-def _fitted(options: CheckOptions, pins: Collection[str], original: Model, edited: Model) -> CheckOptions:
+def fitted(options: CheckOptions, pins: Collection[str], original: Model, edited: Model) -> CheckOptions:
     """The user's inputs fit the source: leave out those that the edits took away."""
     names = {value.name for value in edited.graph.inputs}
     options = replace(options, test_shape={n: v for n, v in options.test_shape.items() if n in names})

@@ -56,5 +56,9 @@ def enforce_limits(result: Candidate, options: Options, report: ModelReport) -> 
 def _enforce_budget(unit: str, amount: int, limit: int | None, report: ModelReport) -> None:
     if limit is not None and amount > limit:
         reason = f"the result has {amount:,} {unit}, and --max-{unit} allows {limit:,}"
-        report["violations"].append(Remark(source=f"max-{unit}", node="", operator="", reason=reason))
-        raise GateError(reason)
+        budget_unmet(f"max-{unit}", reason, report)
+
+
+def budget_unmet(option: str, reason: str, report: ModelReport) -> None:
+    report["violations"].append(Remark(source=option, node="", operator="", reason=reason))
+    raise GateError(reason)

@@ -38,7 +38,7 @@ class Optimization:
         report: ModelReport,
         progress: Callable[[str], None],
     ) -> None:
-        self._output = None if options.check else output
+        self._source, self._output = source, None if options.check else output
         self._options, self._report, self._progress = options, report, progress
         self.replay = Replay(source, options.allow_outside_weights)
         self._watch = Watch(self.replay, options, report, output)
@@ -60,13 +60,31 @@ class Optimization:
         judges: list[Judge] = [lambda candidate: enforce_target(candidate, options, report)]
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
-        with search(plan, self._make, judges) as result:
+        with self._timing(plan, check, judges) as time_it, search(plan, self._make, judges) as result:
+            time_it(result)
             if check is not None:
                 check.close()  # Windows cannot replace or delete files that the worker has mapped.
             enforce_limits(result, options, report)
             if self._output is not None:
                 self._commit(result.staged())
             return result.model
+
+    @contextmanager
+    def _timing(
+        self, plan: Plan, check: Check | None, judges: list[Judge]
+    ) -> Iterator[Callable[[Candidate], None]]:
+        """Add the judge of speed, and yield the gate."""
+        options, report, progress = self._options, self._report, self._progress
+        if not options.tune and options.min_speedup is None:
+            yield lambda result: None
+            return
+        from onnxfold.pipeline.speed import Baseline, enforce_speedup
+        from onnxfold.pipeline.tuning.judge import Tuner
+
+        with Baseline(self._source, self.replay, plan, options, check, self._fitted) as baseline:
+            if options.tune:
+                judges.append(Tuner(baseline, check, self.replay, options, report, progress))
+            yield lambda result: enforce_speedup(result, baseline, options, report, progress)
 
     def _load(self) -> Plan:
         """Return the first plan to try."""

@@ -24,6 +24,7 @@ FLAGS = {
     "convert-opset": "--opset",
     "convert-fp16": "--fp16",
 }
+SHRINKING = ("share-weights", "narrow-weights")
 
 
 @cache
@@ -83,7 +84,8 @@ def _find(name: str) -> Pass:
 
 def _chosen_names(options: Options) -> list[str]:
     only = [name for name in options.only or () if name != "none"]
-    for name in (*only, *(options.pipeline or ()), *options.enable, *options.disable):
+    enabled = (*options.enable, *(SHRINKING if options.shrink else ()))
+    for name in (*only, *(options.pipeline or ()), *enabled, *options.disable):
         if name == DEAD_NODES:
             raise OptionError(f"{name!r} is not chosen by name: it goes along with every pass.")
         if _find(name).name in FLAGS:
@@ -95,7 +97,7 @@ def _chosen_names(options: Options) -> list[str]:
     else:
         wanted = defaults if options.pipeline is None else []
     for name in PASSES:
-        if name not in names and (name in wanted or name in options.enable):
+        if name not in names and (name in wanted or name in enabled):
             names.insert(_place_of(PASSES[name], [PASSES[other] for other in names]), name)
     return [name for name in names if name not in options.disable]
 

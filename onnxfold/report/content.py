@@ -9,6 +9,7 @@ from onnxfold.report import text
 from onnxfold.report.blocks import Block, Items, Line, Table, Tone
 from onnxfold.report.run import Command, Run, describe_rollback, message_of, tone_of
 from onnxfold.report.schema import ModelReport, Remark
+from onnxfold.report.speed import speed_blocks
 
 TERMINAL_ROWS = 16
 _NAMES_SHOWN = 3
@@ -27,6 +28,7 @@ def terminal_blocks(run: Run) -> list[Block]:
         pass_table(model),
         *([output_table(model, TERMINAL_ROWS)] if differs else []),
         *lists_of(model, TERMINAL_ROWS // 2, with_covered=run.command == "verify"),
+        *speed_blocks(model),
         verdict(model),
         Line(first_difference(model)),
         Line(delivery(model, run.command)),
@@ -195,6 +197,7 @@ def document_blocks(model: ModelReport, command: Command, limit: int) -> list[Bl
         Items("Warnings", text.capped(model["warnings"], limit)),
         operator_table(model, command, limit),
         pass_table(model),
+        *speed_blocks(model),
         output_table(model, limit),
         *lists_of(model, limit),
     ]

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from onnxfold.version import __version__
+
+if TYPE_CHECKING:
+    from onnxfold.verification.profile import Profile
 
 SCHEMA = 1
 DEAD_NODES = "remove-dead-nodes"  # Counted among the passes, though it is none.
@@ -33,6 +36,35 @@ class Remark(TypedDict):
     reason: str
 
 
+class SpeedReport(TypedDict):
+    """The result against the source. Times are those of one run."""
+
+    speedup: float
+    noise: float  # As a share of the speed-up.
+    seconds_before: float
+    seconds_after: float
+    runtime: str
+    threads: int
+    clock: str  # "processor" or "wall".
+    inputs: list[dict[str, list[int]]]  # The shapes of each feed. The profiles are of the first.
+    profile_before: Profile | None
+    profile_after: Profile | None
+
+
+class Trial(TypedDict):
+    alternative: str
+    outcome: str  # "kept", "no gain", "slower", "refused" or "untried".
+    speedup: float | None  # Over the best result before it.
+    noise: float | None
+    reason: str
+
+
+class Tuning(TypedDict):
+    config: dict[str, Any]  # With the run's other options, it gives the same result without timing.
+    trials: list[Trial]
+    seconds: float
+
+
 class ModelReport(TypedDict):
     """What happened to one model. A figure that the run did not reach is None."""
 
@@ -58,6 +90,8 @@ class ModelReport(TypedDict):
     left_alone: list[Remark]
     violations: list[Remark]
     check: dict[str, Any] | None  # See `Verdict.to_json`.
+    speed: SpeedReport | None
+    tuning: Tuning | None
     notes: list[str]
     warnings: list[str]
 
@@ -80,6 +114,7 @@ def new_report(source: str, message: str = "", exit_status: int = 3) -> ModelRep
         cached=False, nodes_before=None, nodes_after=None, bytes_before=None, bytes_after=None,
         opset_before=None, opset_after=None, operators_before={}, operators_after={}, rewrites={}, rules={},
         samples=[], rolled_back=[], left_alone=[], violations=[], check=None, notes=[], warnings=[],
+        speed=None, tuning=None,
     )  # fmt: skip
 
 

@@ -7,6 +7,9 @@ from typing import Any
 
 from onnxfold.report import text
 from onnxfold.report.blocks import Block, Line, Table
+from onnxfold.report.speed import profile_blocks
+
+_PROFILE_ROWS = 12
 
 
 def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
@@ -14,7 +17,9 @@ def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
     inputs = [f"{name} {text.shape(shape)}".strip() for name, shape in result["inputs"].items()]
     first = result["models"][0]
     threads = text.counted(result["threads"], "thread") if result["threads"] else "default threads"
+    profiled = [model for model in result["models"] if model.get("profile")]
     return [
+        *(block for m in profiled for block in profile_blocks(m["profile"], m["source"], _PROFILE_ROWS)),
         Table("", ("Model", "Load", "Middle half", "Run", "Middle half"), rows, (1, 2, 3, 4)),
         Line(
             f"Medians of {text.counted(first['load']['count'], 'load')} and "

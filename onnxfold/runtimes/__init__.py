@@ -6,9 +6,9 @@ Runtimes crash and hang, so whole models are loaded only in a worker.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -50,6 +50,25 @@ class Runtime(Protocol):
 
     def load(self, model: Path | ModelProto, options: LoadOptions) -> Session:
         """Raises RunError."""
+
+
+class NodeTime(NamedTuple):
+    """One call of one kernel. A node with a body has only the time that is not its nodes'."""
+
+    name: str
+    operator: str
+    seconds: float
+    shape: list[int] | None  # Of its first output.
+
+
+@runtime_checkable
+class Profiler(Protocol):
+    """What a runtime may offer besides."""
+
+    def profile(
+        self, model: Path, options: LoadOptions, feeds: Iterable[Mapping[str, Any]]
+    ) -> list[list[NodeTime]]:
+        """Run each feed, leaving out what the model does not take, and return each run's calls."""
 
 
 class RunError(Exception):

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from onnxfold.runtimes import (
     Level,
     LoadOptions,
     MissingOperatorError,
+    NodeTime,
     RunError,
     RunTimeoutError,
     TooNewError,
@@ -74,13 +75,13 @@ class OnnxRuntime:
         if custom_ops:
             self._settings(LoadOptions())
 
-    def load(self, model: Path | ModelProto, options: LoadOptions) -> _Session:
+    def load(self, model: Path | ModelProto, options: LoadOptions, trace: Path | None = None) -> _Session:
         opset = None
         while True:
             try:
                 session = ort.InferenceSession(
                     str(model) if isinstance(model, Path) else model.SerializeToString(),
-                    self._settings(options),
+                    self._settings(options, trace),
                     [(self.provider, self._provider_options)],
                     enable_fallback=0,
                 )
@@ -98,8 +99,28 @@ class OnnxRuntime:
         session.disable_fallback()
         return _Session(session, opset)
 
-    def _settings(self, options: LoadOptions) -> Any:
+    def profile(
+        self, model: Path, options: LoadOptions, feeds: Iterable[Mapping[str, Any]]
+    ) -> list[list[NodeTime]]:
+        from tempfile import TemporaryDirectory
+
+        from onnxfold.runtimes.ort_trace import read_trace
+
+        with TemporaryDirectory(prefix="onnxfold-") as folder:
+            session = self.load(model, options, trace=Path(folder, "trace"))
+            try:
+                for feed in feeds:
+                    session.run(
+                        {name: feed[name] for name in session.inputs if feed.get(name) is not None}, None
+                    )
+            finally:
+                trace = session.end_trace()
+            return read_trace(trace)
+
+    def _settings(self, options: LoadOptions, trace: Path | None = None) -> Any:
         settings = ort.SessionOptions()
+        if trace is not None:
+            settings.enable_profiling, settings.profile_file_prefix = True, str(trace)
         settings.log_severity_level = _FATAL
         settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[options.level])
         settings.intra_op_num_threads = options.threads
@@ -155,6 +176,9 @@ class _Session:
         finally:
             if alarm:
                 alarm.cancel()
+
+    def end_trace(self) -> Path:
+        return Path(self._session.end_profiling())
 
 
 def _typed(error: Exception, is_too_new: bool = False) -> RunError:

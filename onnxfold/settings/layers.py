@@ -24,6 +24,13 @@ def options_from(*layers: Mapping[str, Any]) -> Options:
     return options
 
 
+def overlaid(options: Options, settings: Mapping[str, Any]) -> Options:
+    """Return the options with one more layer, which takes away none of the passes that they add."""
+    merged = _overlay(vars(options), parse_settings(settings))
+    merged["enable"] = tuple(dict.fromkeys([*options.enable, *merged["enable"]]))
+    return Options(**merged)
+
+
 def split_run_options(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the parsed fields of `RunOptions`, and the other settings as they came."""
     run = {key: value for key, value in settings.items() if _SPELLINGS.get(key.replace("-", "_")) in PER_RUN}

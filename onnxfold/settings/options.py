@@ -112,6 +112,12 @@ class Options(CheckOptions, Edits):
     trust_dim_names: bool = switch("Take input dims of one name as equal.")
     opset: int | None = single("N", parsing.count, "Convert to this opset, and use the operators it adds.")
     fp16: bool = switch("Convert to float16, but for the interface and fragile operators.")
+    tune: bool = switch("Time exact alternatives on this machine, and keep the fastest.")
+    tune_seconds: float = single(
+        "SECONDS", positive(parsing.number), "Time for the trials of --tune. Default: 60.", default=60)
+    threads: int = single(
+        "N", positive(parsing.count), "Threads that --tune and --min-speedup time on. Default: 1.", default=1)
+    shrink: bool = switch("Store weights in fewer bytes, with no loss.")
     target: str | None = single(
         "NAME-OR-FILE", parsing.text, "Lower what it lacks; fail on what remains.",
         commands=_INSPECTING, help_in={"inspect": "List what it lacks for the model."},
@@ -125,6 +131,9 @@ class Options(CheckOptions, Edits):
         "auto|inline|external", "Where the weights go; auto is as in the source.", default="auto")
     max_nodes: int | None = single("N", parsing.count, "Fail if the result has more nodes.")
     max_bytes: int | None = single("SIZE", parsing.byte_count, "Fail if the result is larger, as in 25MB.")
+    min_speedup: float | None = single(
+        "X", parsing.factor, "Fail unless the result runs this many times as fast as the source.",
+        commands=("optimize", "bench"), help_in={"bench": "Fail unless B runs this many times as fast as A."})
     check: bool = switch("Do everything but write the model.", opposite="--write")
 
     verify: bool = switch("Compare the result's outputs with the source's.", default=True)

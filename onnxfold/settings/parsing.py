@@ -67,6 +67,11 @@ def positive(parse: Callable[[Any], float]) -> Callable[[Any], float]:
     return parse_positive
 
 
+def factor(value: Any) -> float:
+    """Read `1.2` or `1.2x`."""
+    return positive(number)(value.strip().removesuffix("x") if isinstance(value, str) else value)
+
+
 def byte_count(value: Any) -> int:
     """Read `5000000`, `5MB` or `1.5 GiB`."""
     if not isinstance(value, str):

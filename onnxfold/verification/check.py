@@ -29,6 +29,13 @@ class CheckSetup(NamedTuple):
     load_only: bool = False  # Earlier workers could not finish, so see only whether the candidate loads.
 
 
+class Sample(NamedTuple):
+    """Inputs of the source, and what it makes of them without the runtime's optimizer."""
+
+    feed: dict[str, Any]
+    outputs: dict[str, Any]
+
+
 class IfLost(NamedTuple):
     """What it means if the worker dies or is stopped from now on."""
 
@@ -119,6 +126,13 @@ class Check:
         """Return the inputs of the source's first run. Raises UnverifiedError if none runs."""
         try:
             return cast("dict[str, Any]", self._ask("first_feed"))
+        except WorkerLostError as lost:
+            raise UnverifiedError(str(lost)) from None
+
+    def source_samples(self) -> list[Sample]:
+        """Return runs to time: a few of the user's that differ in size, else the first. Raises as above."""
+        try:
+            return cast("list[Sample]", self._ask("samples"))
         except WorkerLostError as lost:
             raise UnverifiedError(str(lost)) from None
 

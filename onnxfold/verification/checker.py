@@ -12,7 +12,7 @@ from onnxfold.errors import ModelError, UnverifiedError
 from onnxfold.io import weightless_proto
 from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, TooNewError, Values
 from onnxfold.runtimes.ort import OnnxRuntime
-from onnxfold.verification.check import CheckSetup, IfLost
+from onnxfold.verification.check import CheckSetup, IfLost, Sample
 from onnxfold.verification.compare.candidate import Comparison
 from onnxfold.verification.inputs.search import MisfitError
 from onnxfold.verification.options import OpenedDim
@@ -50,6 +50,15 @@ class Checker:
         if self._reference is None:
             raise UnverifiedError(self._why_not("the model").reason)
         return self._reference.cases[0].feed
+
+    def samples(self) -> list[Sample]:
+        if self._reference is None:
+            raise UnverifiedError(self._why_not("the model").reason)
+        cases = self._reference.cases[: 1 if self._setup.options.data is None else None]
+        by_size = {tuple(getattr(v, "shape", ()) for v in case.feed.values()): case for case in cases[::-1]}
+        ordered = sorted(by_size.values(), key=lambda case: case.cost)
+        places = dict.fromkeys([len(ordered) // 2, 0, len(ordered) - 1])  # A typical size, then both ends.
+        return [Sample(ordered[place].feed, ordered[place].outputs) for place in places]
 
     def compare(self, path: Path) -> Verdict:
         setup = self._setup

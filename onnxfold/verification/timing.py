@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +13,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxfold.errors import ModelError, OptionError, UnverifiedError
-from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, Session, Values
+from onnxfold.runtimes import Level, LoadOptions, Profiler, RunError, Runtime, Session, Values
 from onnxfold.settings.options import CheckOptions
-from onnxfold.verification.check import Check
+from onnxfold.verification.check import Check, Sample
+from onnxfold.verification.profile import Profile, summarize
 from onnxfold.worker import Worker, WorkerLostError
 
 _WARM_UP_RUNS = 2
 _FEWEST_RUNS = 5
 _MOST_RUNS = 20_000
+_FEWEST_ROUNDS = 3  # Of a race, and runs of a profile. One less will do for a model that takes seconds.
+_SLOW_SECONDS = 2.0
+_MOST_PROFILED_RUNS = 30
+_COARSEST_TICK = 2e-5
 
 
 class TimingOptions(NamedTuple):
@@ -28,6 +34,17 @@ class TimingOptions(NamedTuple):
     loads: int = 3
     threads: int = 0  # 0 leaves it to the runtime.
     level: Level = "all"
+    profile: bool = False
+
+
+class Race(NamedTuple):
+    """Two models on new sessions."""
+
+    speedup: float  # The second's speed over the first's.
+    seconds: Sequence[float]  # The best time of each for one sample, on average.
+    drifts: Sequence[float]  # How far the outputs of each lie from those of the samples.
+    runtime: str
+    clock: str
 
 
 def time_models(
@@ -36,7 +53,7 @@ def time_models(
     """Return plain data, in seconds. `speedup` is the first model's time over the second's, turn by turn."""
     progress("choosing inputs")
     try:
-        with closing(Worker(f"{__name__}:stopwatch", options, "the timing")) as worker:
+        with closing(timing_worker(options)) as worker:
             with Check(paths[0], options, foreign=True) as check:
                 try:
                     feed = check.source_feed()
@@ -46,6 +63,10 @@ def time_models(
     except WorkerLostError as lost:
         raise ModelError(f"{' and '.join(map(str, paths))}: cannot be timed: {lost}") from None
     return result
+
+
+def timing_worker(options: CheckOptions) -> Worker:
+    return Worker(f"{__name__}:stopwatch", options, "the timing")
 
 
 def stopwatch(options: CheckOptions, progress: Callable[[str], None]) -> Stopwatch:
@@ -66,13 +87,14 @@ class Stopwatch:
         runtime = self._runtime
         if timing.level not in runtime.capabilities.levels:
             raise OptionError(f"{runtime.name} has no optimization level {timing.level!r}.")
+        if timing.profile and not isinstance(runtime, Profiler):
+            raise OptionError(f"{runtime.name} has no profiler that --profile could use.")
         for path in paths:  # Our own reader says better what is wrong with a file.
             weightless_proto(path, allow_outside_weights=self._options.allow_outside_weights)
         sessions: dict[int, Session] = {}
 
         def load(index: int) -> None:
-            with self._blaming(paths[index], "load it"):
-                sessions[index] = runtime.load(paths[index], LoadOptions(timing.level, timing.threads, True))
+            sessions[index] = self._load(paths[index], [feed], timing)
 
         def is_enough(done: int, spent: float) -> bool:
             if timing.runs is not None:
@@ -84,6 +106,8 @@ class Stopwatch:
         loads = _take_turns(loaders, lambda done, _: done >= timing.loads, before_round=sessions.clear)
         self._progress("running")
         runs = _take_turns([self._warmed(path, sessions[i], feed) for i, path in enumerate(paths)], is_enough)
+        sessions.clear()
+        profiles = [self.profile(path, feed, timing) if timing.profile else None for path in paths]
         return {
             runtime.name: runtime.version,
             "provider": runtime.provider,
@@ -91,14 +115,74 @@ class Stopwatch:
             "threads": timing.threads or None,
             "inputs": {name: list(v.shape) if hasattr(v, "shape") else None for name, v in feed.items()},
             "models": [
-                {"source": str(path), "load": spread(load_times), "run": spread(run_times)}
-                for path, load_times, run_times in zip(paths, loads, runs, strict=True)
+                {
+                    "source": str(path),
+                    "load": spread(load_times),
+                    "run": spread(run_times),
+                    "profile": profile,
+                }
+                for path, load_times, run_times, profile in zip(paths, loads, runs, profiles, strict=True)
             ],
             "speedup": {"load": _speedup(*loads), "run": _speedup(*runs)} if len(paths) == 2 else None,
         }
 
+    def race(self, paths: Sequence[Path], samples: Sequence[Sample], timing: TimingOptions) -> Race:
+        """A round runs each sample once."""
+        runtime, feeds = self._runtime, [sample.feed for sample in samples]
+        outputs: list[list[Values]] = [[] for _ in paths]
+
+        def round_of(index: int) -> Callable[[], None]:
+            session = self._load(paths[index], feeds, timing)
+            runs = [_runner(session, feed) for feed in feeds]
+
+            def run_all() -> None:
+                results = [run() for run in runs]
+                outputs[index] = outputs[index] or results
+
+            return run_all
+
+        # One thread's processor time leaves out the waits that other programs cause.
+        is_processor = (
+            timing.threads == 1 and "cpu" in runtime.provider.lower() and _has_fine_processor_clock()
+        )
+        actions = [round_of(index) for index in range(len(paths))]
+        with self._blaming(paths[-1], "run it"):
+            first, second = _take_turns(
+                actions, partial(_has_had, timing.seconds), clock=time.process_time if is_processor else None
+            )
+        # The best times suffer from a rare quiet moment, and the turns from a short burst of load.
+        speedup = math.sqrt(min(first) / min(second) * _speedup(first[1:], second[1:])["median"])
+        return Race(
+            speedup,
+            seconds=[min(times) / len(samples) for times in (first, second)],
+            drifts=[max(map(_drift, samples, results)) for results in outputs],
+            runtime=f"{runtime.name} {runtime.version} ({runtime.provider})",
+            clock="processor" if is_processor else "wall",
+        )
+
+    def profile(self, path: Path, feed: Values, timing: TimingOptions) -> Profile | None:
+        """Return None if the runtime has no profiler."""
+        if not isinstance(self._runtime, Profiler):
+            return None
+
+        def feeds() -> Iterator[Values]:
+            started = time.perf_counter()
+            for done in range(_MOST_PROFILED_RUNS):
+                if _has_had(min(timing.seconds, 1), done, time.perf_counter() - started):
+                    break
+                yield feed
+
+        with self._blaming(path, "profile it"):
+            return summarize(
+                self._runtime.profile(path, LoadOptions(timing.level, timing.threads, True), feeds())
+            )
+
+    def _load(self, path: Path, feeds: Sequence[Values], timing: TimingOptions) -> Session:
+        with self._blaming(path, "load it"):
+            return self._runtime.load(path, LoadOptions(timing.level, timing.threads, True))
+
     def _warmed(self, path: Path, session: Session, feed: Values) -> Callable[[], object]:
-        run = partial(session.run, {n: feed[n] for n in session.inputs if feed.get(n) is not None}, None)
+        run = _runner(session, feed)
         with self._blaming(path, "run it on the first model's inputs (--test-shape or --data give others)"):
             for _ in range(_WARM_UP_RUNS):
                 run()
@@ -110,6 +194,42 @@ class Stopwatch:
             yield
         except RunError as error:
             raise ModelError(f"{path}: {self._runtime.name} cannot {action}: {error}") from None
+
+
+def _runner(session: Session, feed: Values) -> Callable[[], Values]:
+    return partial(session.run, {n: feed[n] for n in session.inputs if feed.get(n) is not None}, None)
+
+
+def _has_had(seconds: float, done: int, spent: float) -> bool:
+    fewest = _FEWEST_ROUNDS - (spent > _SLOW_SECONDS)
+    return done >= _MOST_RUNS or (done >= fewest and spent >= seconds)
+
+
+def _has_fine_processor_clock() -> bool:
+    """On Windows it moves every 16 ms, whatever resolution it claims."""
+    ticks = []
+    for _ in range(3):
+        start = time.process_time()
+        while (now := time.process_time()) == start:
+            pass
+        ticks.append(now - start)
+    return min(ticks) <= _COARSEST_TICK
+
+
+def _drift(sample: Sample, got: Values) -> float:
+    """Return the largest relative L2 distance of a float output, where the sample's is finite."""
+    import numpy as np
+
+    distances = [0.0]
+    for name, want in sample.outputs.items():
+        if isinstance(want, np.ndarray) and want.dtype.kind == "f" and name in got:
+            if np.size(got[name]) != want.size:
+                return math.inf
+            finite = np.isfinite(want)
+            ours, theirs = np.reshape(got[name], want.shape)[finite], want[finite].astype(np.float64)
+            distance = float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1))
+            distances.append(math.inf if math.isnan(distance) else distance)
+    return max(distances)
 
 
 def spread(samples: Sequence[float]) -> dict[str, float]:
@@ -128,17 +248,18 @@ def _take_turns(
     actions: Sequence[Callable[[], object]],
     is_enough: Callable[[int, float], bool],
     before_round: Callable[[], None] = lambda: None,
+    clock: Callable[[], float] | None = None,
 ) -> list[list[float]]:
     """Return each action's times. Who goes first alternates, since the second finds the caches warm."""
     times: list[list[float]] = [[] for _ in actions]
     turns = list(zip(actions, times, strict=True))
-    started = time.perf_counter()
+    started, now = time.perf_counter(), clock or time.perf_counter
     for done in count(1):
         before_round()
         for action, samples in turns:
-            start = time.perf_counter()
+            start = now()
             action()
-            samples.append(max(time.perf_counter() - start, 1e-9))
+            samples.append(max(now() - start, 1e-9))
         turns.reverse()
         if is_enough(done, time.perf_counter() - started):
             break

@@ -33,7 +33,7 @@ PASS = define_pass(
 
 @PASS.rule("Conv")
 def pad_channels(node: Node, build: Builder) -> Outcome:
-    """A Conv repeats some filters, and the Convs that its channels reach divide their weights among the copies."""
+    """A Conv repeats some filters, and the Convs that they reach divide their weights among the copies."""
     multiple, weight = build.context.options(ChannelOptions).multiple, node.inputs[1].const
     if not 2 <= multiple <= _LARGEST_MULTIPLE:
         return f"its option multiple is not from 2 to {_LARGEST_MULTIPLE}"
@@ -98,7 +98,9 @@ class _Region:
             if _mixes(node):
                 return []
             is_apart = node.attr("group", self._channels) == self._channels
-            return given if is_apart and all((v.shape or (0,))[0] == self._channels for v in weights) else None
+            return (
+                given if is_apart and all((v.shape or (0,))[0] == self._channels for v in weights) else None
+            )
         if node.op in POOLS | GLOBAL_POOLS or (node.op == "Resize" and _keeps_channels(node)):
             return [0]
         if node.op in ELEMENTWISE or node.op == "PRelu":
@@ -146,5 +148,7 @@ class _Region:
 
 def _keeps_channels(resize: Node) -> bool:
     scales = resize_scales(resize)
-    is_plain = not resize.attr("axes") and resize.attr("coordinate_transformation_mode") != "tf_crop_and_resize"
+    is_plain = (
+        not resize.attr("axes") and resize.attr("coordinate_transformation_mode") != "tf_crop_and_resize"
+    )
     return is_plain and scales is not None and scales[1:2] == [1] and resize.input(3) is None

@@ -72,7 +72,9 @@ def _sliced_windows(x: Value, line: Line, build: Builder) -> Value:
     if line.taps == line.stride == 1:
         return x
     starts = range(0, line.reach, line.dilation)
-    shifted = [build.slice(x, [start], [start + 1 - line.reach or END], [1], [line.stride]) for start in starts]
+    shifted = [
+        build.slice(x, [start], [start + 1 - line.reach or END], [1], [line.stride]) for start in starts
+    ]
     return build.concat(shifted, 2)
 
 

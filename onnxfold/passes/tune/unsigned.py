@@ -15,7 +15,8 @@ _OFFSET = 128
 @dataclass(frozen=True)
 class UnsignedOptions:
     weights: bool = field(
-        default=False, metadata={"help": "Weights too. Slower, but no product saturates on a CPU without VNNI."}
+        default=False,
+        metadata={"help": "Weights too. Slower, but no product saturates on a CPU without VNNI."},
     )
 
 
@@ -47,7 +48,11 @@ def quantize_unsigned(node: Node, build: Builder) -> Outcome:
 def store_unsigned(node: Node, build: Builder) -> Outcome:
     """With `weights`, an int8 constant becomes uint8 in the same way."""
     weight = node.inputs[0]
-    if weight.const is None or weight.dtype != dtypes.INT8 or not build.context.options(UnsignedOptions).weights:
+    if (
+        weight.const is None
+        or weight.dtype != dtypes.INT8
+        or not build.context.options(UnsignedOptions).weights
+    ):
         return None
     zero = _unsigned_zero(node, build) if len(weight.uses) == 1 else None
     return zero and build.like(node, build.derive(_raised, weight, dtype=dtypes.UINT8), node.inputs[1], zero)

@@ -66,6 +66,13 @@ def _transforms(taps: int) -> tuple[Array, Array, Array]:
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    basis = [*(np.append(polynomial.polyfromroots(roots), 0) for roots in others), polynomial.polyfromroots(points)]
+    basis = [
+        *(np.append(polynomial.polyfromroots(roots), 0) for roots in others),
+        polynomial.polyfromroots(points),
+    ]
     divisors = [*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1]
-    return np.array(basis), evaluation(taps) / np.array(divisors)[:, None], evaluation(len(points) + 2 - taps).T
+    return (
+        np.array(basis),
+        evaluation(taps) / np.array(divisors)[:, None],
+        evaluation(len(points) + 2 - taps).T,
+    )

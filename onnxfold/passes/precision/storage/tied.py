@@ -31,7 +31,11 @@ def share_tied_weights(context: Context) -> bool:
     # A table stays as it is, since a Gather reads only a few of its rows.
     for value in sorted(main.initializers, key=lambda v: all(reader.op != "Gather" for reader, _ in v.uses)):
         tensor = value.const
-        if tensor is None or tensor.nbytes <= SMALL_BYTES or tensor.dtype not in dtypes.FLOATS | dtypes.INTEGERS:
+        if (
+            tensor is None
+            or tensor.nbytes <= SMALL_BYTES
+            or tensor.dtype not in dtypes.FLOATS | dtypes.INTEGERS
+        ):
             continue
         kept = alike[tensor.dtype, tensor.size, tensor.head()[: dtypes.bits(tensor.dtype) // 8]]
         build.start(main.sink.next)

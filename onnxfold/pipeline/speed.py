@@ -1,0 +1,147 @@
+"""Time a result against its source, for the report, `--tune` and `--min-speedup`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from onnxfold.errors import OptionError, UnverifiedError
+from onnxfold.io import ModelSource
+from onnxfold.pipeline.calibration import fitted
+from onnxfold.pipeline.checking import as_file, temporary_file
+from onnxfold.pipeline.gates import budget_unmet
+from onnxfold.pipeline.search import Candidate, Replay
+from onnxfold.report.schema import ModelReport, SpeedReport
+from onnxfold.rewrite import Phase, Plan
+from onnxfold.settings.options import CheckOptions, Options
+from onnxfold.verification import Check
+from onnxfold.verification.check import Sample
+from onnxfold.verification.profile import Profile
+from onnxfold.verification.speed import Speed, Speedometer, UntimedError
+
+_NODES_REPORTED = 50
+
+
+class Baseline:
+    """The source as the timing sees it: after the edits, so that it takes the same inputs as a result.
+
+    A context manager. Nothing is loaded or run until it is needed.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        replay: Replay,
+        plan: Plan,
+        options: Options,
+        check: Check | None,
+        inputs: CheckOptions | None,
+    ) -> None:
+        self._source, self._replay, self._options = source, replay, options
+        self._edits = plan._replace(passes=[p for p in plan.passes if p.definition.phase is Phase.EDIT])
+        self._check = None if self._edits.passes else check
+        self.inputs = self._fitted = inputs or options.part(CheckOptions)
+        self._resources = ExitStack()
+        self._measured: tuple[Plan, Speed] | None = None
+
+    def __enter__(self) -> Baseline:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    @cached_property
+    def path(self) -> Path:
+        if not self._edits.passes:
+            return self._resources.enter_context(as_file(self._source))
+        edited, _ = self._replay.rewrite(self._edits)
+        self._fitted = fitted(self.inputs, self._options.pin, self._replay.source(), edited)
+        return self._resources.enter_context(temporary_file(edited))
+
+    @cached_property
+    def meter(self) -> Speedometer:
+        """Raises UntimedError if the source does not run."""
+        try:
+            samples = self._check.source_samples() if self._check else self._own_samples()
+        except UnverifiedError as error:
+            raise UntimedError(str(error)) from None
+        meter = Speedometer(self._fitted, samples, self._options.threads)
+        return self._resources.enter_context(closing(meter))
+
+    def _own_samples(self) -> list[Sample]:
+        path = self.path
+        try:
+            with Check(path, self._fitted) as check:
+                return check.source_samples()
+        except OptionError:
+            if not self._edits.passes:
+                raise
+        with Check(path, replace(self._fitted, data=None, test_shape={})) as check:  # The user's fit no more.
+            return check.source_samples()
+
+    def speed_of(self, plan: Plan, path: Path) -> Speed:
+        """Raises UntimedError."""
+        if self._measured is None or self._measured[0]._replace(ranges={}) != plan._replace(ranges={}):
+            self._measured = plan, self.meter.compare(self.path, path, self._options.check_timeout)
+        return self._measured[1]
+
+    def report_on(self, result: Candidate) -> SpeedReport:
+        """Raises UntimedError."""
+        path = result.staged().path
+        try:
+            speed = self.speed_of(result.plan, path)
+            before, after = map(self._profile, (self.path, path))
+        finally:
+            self._resources.close()  # Windows cannot replace files that the worker has mapped.
+        race = sorted(speed.races, key=lambda each: each.speedup)[len(speed.races) // 2]
+        return SpeedReport(
+            speedup=speed.speedup,
+            noise=speed.noise,
+            seconds_before=race.seconds[0],
+            seconds_after=race.seconds[0] / speed.speedup,
+            runtime=race.runtime,
+            threads=self._options.threads,
+            clock=race.clock,
+            inputs=[
+                {name: list(getattr(v, "shape", ())) for name, v in s.feed.items()}
+                for s in self.meter.samples
+            ],
+            profile_before=before,
+            profile_after=after,
+        )
+
+    def _profile(self, path: Path) -> Profile | None:
+        profile = self.meter.profile(path, self._options.check_timeout)
+        return profile and profile | {"nodes": profile["nodes"][:_NODES_REPORTED]}
+
+
+def enforce_speedup(
+    result: Candidate,
+    baseline: Baseline,
+    options: Options,
+    report: ModelReport,
+    progress: Callable[[str], None],
+) -> None:
+    """Record the result's speed, and hold it to `--min-speedup`."""
+    progress("timing")
+    least = options.min_speedup
+    try:
+        speed = report["speed"] = baseline.report_on(result)
+    except UntimedError as error:
+        if least is not None:
+            budget_unmet(
+                "min-speedup", f"--min-speedup cannot be shown, as nothing was timed: {error}", report
+            )
+        report["warnings"].append(f"--tune could not time the model: {error}")
+        return
+    is_open = any(value.static_shape is None and value.stored is None for value in result.model.graph.inputs)
+    if is_open and options.data is None and not options.test_shape:
+        report["notes"].append(
+            "Dynamic dims were timed at small sizes: --data or --test-shape give your own."
+        )
+    if least is not None and speed["speedup"] < least:
+        found = f"the result runs {speed['speedup']:.2f}x as fast as the source (noise: {speed['noise']:.0%})"
+        budget_unmet("min-speedup", f"{found}, and --min-speedup asks for {least:g}x", report)

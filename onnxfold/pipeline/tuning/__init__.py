@@ -1,0 +1,1 @@
+"""`--tune`: time exact alternatives as whole plans, and keep those that win."""

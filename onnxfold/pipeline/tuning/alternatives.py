@@ -1,0 +1,93 @@
+"""What `--tune` may change in a run's options. A choice of these is also a config."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnxfold.ir.operators import NEWEST_OPSET
+from onnxfold.pipeline.search import Candidate
+from onnxfold.rewrite import Phase
+from onnxfold.settings.options import Options
+
+_FUSING_OPSETS = (23, 20, 17)  # They add Attention, Gelu and LayerNormalization.
+_CORRECTING = ("guard-targets",)  # They keep a runtime from wrong results, whatever that costs.
+
+
+class Alternative(NamedTuple):
+    """Of several with one `subject`, a choice holds the last."""
+
+    label: str
+    subject: str
+    settings: Mapping[str, Any]  # As a config spells them.
+    needs: str = ""  # An operator that the model must have.
+    speeds_up: str = ""  # Part of the name of each kernel whose time it can save. Empty for any.
+    grows: bool = False  # Whether it takes more weights.
+
+
+def _enabling(name: str, options: Mapping[str, Any] = {}, **details: Any) -> Alternative:
+    label = ", ".join([name, *(f"{key} = {str(value).lower()}" for key, value in options.items())])
+    settings = {"enable": [name], "passes": {name: options}} if options else {"enable": [name]}
+    return Alternative(label, name, settings, needs="Conv", speeds_up="Conv")._replace(**details)
+
+
+_RESPELLINGS = (
+    _enabling("unsigned-activations", needs="QuantizeLinear", speeds_up=""),
+    _enabling("unsigned-activations", {"weights": True}, needs="QuantizeLinear", speeds_up=""),
+    _enabling("conv-to-gemm"),
+    _enabling("winograd-conv", grows=True),
+    _enabling("conv-to-2d"),
+    _enabling("conv-to-2d", {"min-taps": 2}),
+    _enabling("conv-to-gemm", {"max-positions": 0}),
+    _enabling("pad-channels", grows=True),
+    _enabling("pad-channels", {"multiple": 8}, grows=True),
+)
+# The last resort, where all else is slower than the source.
+NO_REWRITES = Alternative("no rewrites", "none", {"only": ["none"]})
+
+
+def alternatives_for(default: Candidate, options: Options) -> list[Alternative]:
+    """Return the most promising first. What the user chose, on or off, stays so."""
+    operators = default.model.operator_counts()
+    found = [
+        each
+        for each in _RESPELLINGS
+        if operators[each.needs] and not (each.grows and options.shrink)
+        if not any(key.replace("-", "_") in options.passes.get(each.subject, {}) for key in _options_of(each))
+    ]
+    found += [Alternative(f"opset {n}", "opset", {"opset": n}) for n in _higher_opsets(default, options)]
+    found += [Alternative(f"without {name}", name, {"disable": [name]}) for name in _optional_passes(default)]
+    chosen = {*options.enable, *options.disable, *(options.only or ()), *(options.pipeline or ())}
+    return [each for each in found if each.subject not in chosen]
+
+
+def _options_of(alternative: Alternative) -> Collection[str]:
+    return list(alternative.settings.get("passes", {}).get(alternative.subject, ()))
+
+
+def _higher_opsets(default: Candidate, options: Options) -> list[int]:
+    """Only a target can say that a newer opset loads where the model is deployed."""
+    highest = default.plan.target.max_opset
+    if highest is None or options.opset is not None or "opset" in options.passes.get("convert-opset", {}):
+        return []
+    return [opset for opset in _FUSING_OPSETS if default.model.opset < opset <= min(highest, NEWEST_OPSET)]
+
+
+def _optional_passes(default: Candidate) -> list[str]:
+    """Fusing and compacting save nodes, which need not save time. The busiest pass comes first."""
+    counts = default.log.counts_by_pass()
+    passes = [each.definition for each in default.plan.passes]
+    names = [p.name for p in passes if p.phase in (Phase.FUSE, Phase.COMPACT) and p.name in counts]
+    return sorted((name for name in names if name not in _CORRECTING), key=lambda name: -counts[name])
+
+
+def settings_of(choice: Sequence[Alternative]) -> dict[str, Any]:
+    """Join the settings of a choice."""
+    joined: dict[str, Any] = {}
+    for alternative in {each.subject: each for each in choice}.values():
+        for key, value in alternative.settings.items():
+            if isinstance(value, list):
+                joined[key] = [*joined.get(key, ()), *value]
+            else:
+                joined[key] = {**joined.get(key, {}), **value} if isinstance(value, Mapping) else value
+    return joined

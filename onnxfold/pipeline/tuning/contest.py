@@ -1,0 +1,126 @@
+"""Climb from the default result: each alternative races the best so far, and joins it if it wins."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from onnxfold.pipeline.tuning.alternatives import Alternative
+from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, UnfitError
+from onnxfold.report.schema import Trial
+from onnxfold.verification.profile import Profile
+from onnxfold.verification.speed import Speed, Speedometer, UntimedError
+
+_LEAST_SHARE = 0.04  # Of the time, in the kernels that an alternative can speed up.
+_CLOSE = 0.97  # A loser that was this fast may win beside a later winner.
+# A runtime's kernels, such as 8-bit ones that saturate, may move the outputs only about as far as before.
+_DRIFT_FACTOR, _DRIFT_SLACK = 1.5, 0.01
+
+
+class Contest:
+    """`ladder` is the default result, and then each that beat the one before it."""
+
+    def __init__(
+        self, entrants: Entrants, meter: Speedometer, seconds: float, progress: Callable[[str], None]
+    ) -> None:
+        self._entrants, self._meter, self._progress = entrants, meter, progress
+        self._deadline = time.monotonic() + seconds
+        self.ladder = [entrants.default]
+        self.trials: dict[str, Trial] = {}  # The latest of each alternative.
+        self._profile: tuple[Entrant, Profile | None] | None = None
+
+    @property
+    def best(self) -> Entrant:
+        return self.ladder[-1]
+
+    @property
+    def _left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def climb(self, alternatives: Sequence[Alternative]) -> None:
+        """Go round until each alternative has met the best, or lost clearly, or the time is up."""
+        waiting, passed_over = list(alternatives), list[Alternative]()
+        raced = {self.best.graph}
+        while waiting:
+            alternative = waiting.pop(0)
+            if self._left <= 0:
+                if alternative.label not in self.trials:
+                    self.record(alternative, "untried", "the time was up")
+            elif not self._can_matter(alternative):
+                passed_over.append(alternative)
+            elif (speed := self._try(alternative, raced)) is None:
+                continue
+            elif self.best.choice[-1:] == (alternative,):
+                waiting, passed_over = waiting + passed_over, []
+            elif speed.speedup > _CLOSE:
+                passed_over.append(alternative)
+
+    def step_down(self, height: int, reason: str) -> Alternative:
+        """Take back the win that led to this rung, and all later ones. Return the winner."""
+        for entrant in self.ladder[height:]:
+            del self.trials[entrant.choice[-1].label]
+        guilty = self.ladder[height].choice[-1]
+        self.record(guilty, "refused", reason)
+        del self.ladder[height:]
+        return guilty
+
+    def record(
+        self, alternative: Alternative, outcome: str, reason: str = "", speed: Speed | None = None
+    ) -> None:
+        self.trials[alternative.label] = Trial(
+            alternative=alternative.label,
+            outcome=outcome,
+            speedup=speed and speed.speedup,
+            noise=speed.noise if speed and len(speed.races) > 1 else None,
+            reason=reason,
+        )
+
+    def _can_matter(self, alternative: Alternative) -> bool:
+        if not alternative.speeds_up:
+            return True
+        if self._profile is None or self._profile[0] is not self.best:
+            self._profile = self.best, None
+            with suppress(UntimedError):
+                self._profile = self.best, self._meter.profile(self.best.path, self._left)
+        if (profile := self._profile[1]) is None:
+            return True
+        kernels = [item for item in profile["operators"] if alternative.speeds_up in item["operator"]]
+        return sum(item["share"] for item in kernels) >= _LEAST_SHARE
+
+    def _try(self, alternative: Alternative, raced: set[object]) -> Speed | None:
+        """Return None if it was not timed, as where it changes nothing."""
+        self._progress(f"tuning: {alternative.label}, at most {self._left:.0f} s left")
+        entrant = None
+        try:
+            entrant = self._entrants.enter((*self.best.choice, alternative), unless=raced)
+            if entrant is None:
+                return None
+            raced.add(entrant.graph)
+            speed = self._meter.compare(
+                self.best.path, entrant.path, self._left, lambda so_far: so_far.may_win
+            )
+            self._decide(alternative, entrant, speed)
+            return speed
+        except (UnfitError, UntimedError) as error:
+            outcome = ("untried", "the time was up") if self._left <= 0 else ("refused", str(error))
+            self.record(alternative, *outcome)
+            return None
+        finally:
+            if entrant is not None and entrant is not self.best:
+                entrant.discard()
+            gc.collect()  # The collector is paused, and a graph is full of cycles.
+
+    def _decide(self, alternative: Alternative, entrant: Entrant, speed: Speed) -> None:
+        before, after = speed.races[0].drifts
+        if not speed.wins:
+            self.record(alternative, "slower" if speed.speedup < _CLOSE else "no gain", speed=speed)
+        elif after > _DRIFT_FACTOR * before + _DRIFT_SLACK:
+            reason = (
+                f"the runtime's kernels would move the outputs by {after:.1%}, and now do by {before:.1%}"
+            )
+            self.record(alternative, "refused", reason, speed)
+        else:
+            self.record(alternative, "kept", speed=speed)
+            self.ladder.append(entrant)

@@ -1,0 +1,92 @@
+"""The judge of speed. It objects once, with the fastest plan that also passes the check."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from onnxfold.pipeline.search import Candidate, Replay
+from onnxfold.pipeline.speed import Baseline
+from onnxfold.pipeline.tuning.alternatives import NO_REWRITES, alternatives_for, settings_of
+from onnxfold.pipeline.tuning.contest import Contest
+from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, UnfitError
+from onnxfold.report.schema import ModelReport, Tuning
+from onnxfold.rewrite import Plan
+from onnxfold.settings.options import Options
+from onnxfold.verification import Check
+from onnxfold.verification.speed import UntimedError
+
+
+class Tuner:
+    """It comes after the other judges, so it starts from a result that they accept."""
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        check: Check | None,
+        replay: Replay,
+        options: Options,
+        report: ModelReport,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._baseline, self._check, self._replay = baseline, check, replay
+        self._options, self._report, self._progress = options, report, progress
+        self._is_done = False
+
+    def __call__(self, default: Candidate) -> Plan | None:
+        if self._is_done or not default.plan.passes:
+            return None
+        self._is_done, started = True, time.monotonic()
+        self._progress("tuning")
+        try:
+            meter = self._baseline.meter
+        except UntimedError:  # The timing of the result meets it again, and reports it.
+            return None
+        with ExitStack() as files, closing(meter):
+            entrants = Entrants(default, self._replay, self._options, self._baseline.inputs, files)
+            contest = Contest(entrants, meter, self._options.tune_seconds, self._progress)
+            alternatives = alternatives_for(default, self._options)
+            contest.climb(alternatives)
+            while (fault := self._first_fault(contest.ladder)) is not None:
+                alternatives.remove(contest.step_down(*fault))
+                contest.climb([each for each in alternatives if each not in contest.best.choice])
+            with suppress(UnfitError, UntimedError):
+                self._keep_up_with_source(contest, entrants)
+        self._report["tuning"] = Tuning(
+            config={"tune": False} | settings_of(contest.best.choice),
+            trials=list(contest.trials.values()),
+            seconds=round(time.monotonic() - started, 3),
+        )
+        return contest.best.plan if contest.best.choice else None
+
+    def _first_fault(self, ladder: list[Entrant]) -> tuple[int, str] | None:
+        """If the best does worse in the check than the default, return the first rung that does, and why."""
+        found = None
+        for height in reversed(range(1, len(ladder))):
+            if (reason := self._fault_of(ladder[height])) is None:
+                break
+            found = height, reason
+        return found
+
+    def _fault_of(self, entrant: Entrant) -> str | None:
+        if self._check is None:
+            return None
+        self._progress("tuning: checking the fastest")
+        verdict = self._check.compare(entrant.path)
+        is_as_good = verdict.status in ("verified", self._report["status"])
+        return None if is_as_good else f"{verdict.status}: {verdict.reason}"
+
+    def _keep_up_with_source(self, contest: Contest, entrants: Entrants) -> None:
+        self._progress("tuning: timing the source")
+        best = contest.best
+        if not self._baseline.speed_of(best.plan, best.path).loses:
+            return
+        if (bare := entrants.enter((NO_REWRITES,), unless=[best.graph])) is None:
+            return
+        speed = self._baseline.meter.compare(best.path, bare.path, self._options.check_timeout)
+        if speed.speedup > 1 and self._fault_of(bare) is None:
+            if len(contest.ladder) > 1:
+                contest.step_down(1, "the source is faster still")
+            contest.record(NO_REWRITES, "kept", "the rewrites made the model slower", speed)
+            contest.ladder.append(bare)

@@ -1,0 +1,39 @@
+"""Read the trace that onnxruntime's profiler writes."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from onnxfold.runtimes import NodeTime
+
+# It looks like JSON, with one event to a line, but names are written without escapes.
+_EVENT = re.compile(
+    r'^\{"cat" ?: ?"(?P<kind>\w+)".*?"dur" ?: ?(?P<length>\d+), ?"ts" ?: ?(?P<start>\d+),.*?'
+    r'"name" ?: ?"(?P<name>.*?)", ?"args" ?: ?(?P<details>\{[^\n]*\})\},?$',
+    re.MULTILINE | re.DOTALL,
+)
+_OPERATOR = re.compile(r'"op_name" ?: ?"([^"]*)"')
+_SHAPE = re.compile(r'"output_type_shape" ?: ?\[\{"[^"]*":\[([\d,]*)\]')
+_KERNEL = "_kernel_time"
+_MICROSECOND = 1e-6
+
+
+def read_trace(path: Path) -> list[list[NodeTime]]:
+    """Return the calls of each run. Events come in the order in which they end, so bodies come first."""
+    runs: list[list[NodeTime]] = [[]]
+    outermost: list[tuple[int, int]] = []  # The start and length of the calls that no later one holds.
+    for event in _EVENT.finditer(path.read_text(encoding="utf-8", errors="replace")):
+        if (event["kind"], event["name"]) == ("Session", "model_run"):
+            runs.append([])
+            outermost = []
+        elif event["kind"] == "Node" and event["name"].endswith(_KERNEL):
+            start, length, inside = int(event["start"]), int(event["length"]), 0
+            while outermost and outermost[-1][0] >= start:
+                inside += outermost.pop()[1]
+            outermost.append((start, length))
+            operator, sizes = _OPERATOR.search(event["details"]), _SHAPE.search(event["details"])
+            shape = None if sizes is None else [int(size) for size in sizes[1].split(",") if size]
+            name, seconds = event["name"].removesuffix(_KERNEL), max(length - inside, 0) * _MICROSECOND
+            runs[-1].append(NodeTime(name, operator[1] if operator else "", seconds, shape))
+    return runs[:-1]
