@@ -14,7 +14,7 @@ from onnxfold.rewrite import registry
 from onnxfold.settings.config import find_config
 from tests.commands import MODELS, ROOT, cli
 
-PAGES = ["../README", "commands", "config", "editing", "batches", "ci", "python", "switching"]
+PAGES = ["../README", "commands", "config", "editing", "batches", "ci", "python", "switching", "tuning"]
 
 
 def text_of(page):
