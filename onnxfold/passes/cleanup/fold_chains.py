@@ -10,6 +10,8 @@ from onnxfold.ops.accessors import is_pure
 from onnxfold.ops.traits import COPYING
 from onnxfold.passes.cleanup.fold_cost import bytes_of, is_quantization, output_bytes
 
+# Each reader searches anew, so these keep the work linear.
+_MAX_DEPTH = 64
 _MAX_NODES = 256
 # A chain is computed in memory, where weights must not go.
 _MAX_SOURCE_BYTES = 2**20
@@ -35,24 +37,25 @@ class Chain(NamedTuple):
         return is_seeded and self.read - self.freed <= small
 
 
-class Unfolded(set[Value]):
-    """The results of such nodes, noted as they are visited. It only spares other values the search."""
+class Unfolded(dict[Value, int]):
+    """The results of such nodes, noted as they are visited, with the length of the longest path to each."""
 
     def admits(self, node: Node, small: int) -> bool:
         """Note a node's outputs if it belongs to a chain, and tell whether it does."""
         for value in node.inputs:
             if value.const is None and value.name and value not in self:
                 return False
-        is_link = _is_link(node) and (not self.isdisjoint(node.inputs) or output_bytes(node) > small)
+        depth = 1 + max((self.get(value, 0) for value in node.inputs), default=0)
+        is_link = _is_link(node) and (depth > 1 or output_bytes(node) > small)
         if is_link:
-            self.update(node.outputs)
+            self.update(dict.fromkeys(node.outputs, depth))
         return is_link
 
     def chain_to(self, end: Value) -> Chain | None:
         """Return what computes a value, short of a last broadcast. Mere repeats are best left so."""
         while (spread := end.made_by("Expand", "Tile")) is not None and spread.inputs[0] in self:
             end = spread.inputs[0]
-        nodes = _nodes_before(end)
+        nodes = _nodes_before(end) if self[end] <= _MAX_DEPTH else None
         if not nodes:
             return None
         if all(node.op in COPYING or node.op == "ConstantOfShape" for node in nodes) and not _shrinks(
