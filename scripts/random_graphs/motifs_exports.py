@@ -84,7 +84,8 @@ def count_by_nonzero(make: Maker, x: Tensor) -> Tensor:
 @motif()
 def resize_to_computed_sizes(make: Maker, x: Tensor) -> Tensor:
     need(make.opset >= 13 and x.rank == 4)
-    shape = (*x.shape[:2], *[make.pick([2 * x.size(axis), x.size(axis) + 1]) for axis in (2, 3)])
+    extra = make.pick([0, 0, 0, 1])
+    shape = (*x.shape[:2], 2 * x.size(2), 2 * x.size(3) + extra)
     mapping = make.pick(["half_pixel", "asymmetric", "align_corners"])
     attributes = {"mode": make.pick(["nearest", "linear"]), "coordinate_transformation_mode": mapping}
     return make.op("Resize", x, "", "", make.shape_of(shape), shape=shape, **attributes)

@@ -43,3 +43,15 @@ def test_no_mirror_no_step_and_one_step_for_all_stay(gamma, changes):
 def test_a_bias_needs_no_constant_weights():
     text = "(float[N,2,4,4] x, float[3,2,1,1] w) => (float[N,3,4,4] y) { c = Conv(x, w) y = Add(c, b) }"
     assert check(parse(text, {"b": normal(3, 1, 1)})).ops == ["Conv"]
+
+
+@pytest.mark.parametrize("between", ["Identity", "Relu"])
+def test_a_quantizer_after_it_keeps_the_normalization(between):
+    """It would magnify the rounding, and onnxruntime would round the new bias to an integer."""
+    text = f"""(float[N,2,5,5] x) => (float[N,3,3,3] y) {{
+        xq = QuantizeLinear(x, step) xd = DequantizeLinear(xq, step) {FAKE}
+        d = DequantizeLinear<axis=0>(q, steps, zeros) c = Conv(xd, d)
+        n = BatchNormalization(c, steps, beta, beta, steps) r = {between}(n)
+        yq = QuantizeLinear(r, step) y = DequantizeLinear(yq, step) }}"""
+    weights = {"w": normal(3, 2, 3, 3), "steps": STEPS, "zeros": np.zeros(3, np.int8), "beta": normal(3)}
+    assert "BatchNormalization" in check(parse(text, weights | {"step": np.float32(0.05)})).ops
