@@ -30,7 +30,7 @@ PASS_ORDER = (
     # Tune
     "unsigned-activations", "conv-to-gemm", "winograd-conv", "conv-to-2d", "pad-channels",
     # Precision
-    "convert-fp16", "narrow-weights",
+    "convert-fp16", "narrow-weights", "quantize",
 )
 
 # For the passes whose rules lie in several files. The rules of any other are tried as they stand in its file.

@@ -48,7 +48,7 @@ class LazyCheck:
         self._options = options
         self._resources = ExitStack()
         self._check: Check | None = None
-        self._acceptance = FLOAT16 if options.fp16 else EQUAL
+        self._acceptance = FLOAT16.within(options.max_error) if options.fp16 else EQUAL
 
     def __enter__(self) -> LazyCheck:
         options = self._options

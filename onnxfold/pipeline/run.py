@@ -25,7 +25,7 @@ from onnxfold.pipeline.checking import LazyCheck, as_file
 from onnxfold.report.schema import ModelReport, Status, document, new_report
 from onnxfold.settings.globs import has_wildcards
 from onnxfold.settings.options import CheckOptions, Options
-from onnxfold.verification import Check
+from onnxfold.verification import EQUAL, Check
 
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource
@@ -91,7 +91,10 @@ def verify_models(first: ModelSource, second: ModelSource, options: Options) -> 
     done.report["output"] = _label(second)
     with _reporting(done, options), ExitStack() as resources:
         paths = [resources.enter_context(as_file(source)) for source in (first, second)]
-        check = resources.enter_context(Check(paths[0], options.part(CheckOptions), foreign=True))
+        acceptance = EQUAL.within(options.max_error)
+        check = resources.enter_context(
+            Check(paths[0], options.part(CheckOptions), acceptance=acceptance, foreign=True)
+        )
         from onnxfold.io import load_model
         from onnxfold.report.figures import record_figures, record_verdict
 

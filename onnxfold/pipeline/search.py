@@ -73,7 +73,10 @@ class Replay:
 
     def rewrite(self, plan: Plan) -> tuple[Model, Log]:
         model, self._loaded = self.source(), None
-        return model, rewrite(model, plan)
+        log = rewrite(model, plan)
+        if plan.then:
+            log.rewrites += rewrite(model, plan._replace(passes=plan.then)).rewrites
+        return model, log
 
     def bisect(
         self, candidate: Candidate, fault: Fault, fault_of: Callable[[Path], Fault | None]

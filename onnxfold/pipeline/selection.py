@@ -23,6 +23,7 @@ FLAGS = {
     "edit-interface": " or ".join(", ".join(map(flag_of, declared_in(Edits))).rsplit(", ", 1)),
     "convert-opset": "--opset",
     "convert-fp16": "--fp16",
+    "quantize": "--quantize",
 }
 SHRINKING = ("share-weights", "narrow-weights")
 
@@ -130,6 +131,11 @@ def _select(name: str, settings: Mapping[str, Mapping[str, Any]], by_target: boo
                 f"Bad value for {key.replace('_', '-')} of the pass {name!r}: {error}."
             ) from None
     return Selected(definition, kind(**values) if kind else None, by_target)
+
+
+def lossy_step(options: Options) -> Selected:
+    """Return the pass of `--quantize`, which waits until the exact result is accepted."""
+    return _select("quantize", options.passes)
 
 
 def _asked_by_flags(options: Options, target: Target, source_opset: int) -> list[Selected]:

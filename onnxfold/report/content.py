@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnxfold.report import text
 from onnxfold.report.blocks import Block, Items, Line, Table, Tone
+from onnxfold.report.lossy import accuracy_table, budgeted_error, form_table
 from onnxfold.report.run import Command, Run, describe_rollback, message_of, tone_of
 from onnxfold.report.schema import ModelReport, Remark
 from onnxfold.report.speed import speed_blocks
@@ -26,7 +27,9 @@ def terminal_blocks(run: Run) -> list[Block]:
     return [
         operator_table(model, run.command, TERMINAL_ROWS),
         pass_table(model),
+        form_table(model),
         *([output_table(model, TERMINAL_ROWS)] if differs else []),
+        accuracy_table(model, TERMINAL_ROWS // 2),
         *lists_of(model, TERMINAL_ROWS // 2, with_covered=run.command == "verify"),
         *speed_blocks(model),
         verdict(model),
@@ -44,9 +47,14 @@ def verdict(model: ModelReport) -> Line:
     """A failure's cause is not in it, as each view has its own place for that."""
     if model["exit_status"]:
         return Line(model["status"], "bad")
-    check = model["check"]
-    error = f"; largest error {text.error(check['largest_error'])}" if check and check["outputs"] else ""
+    error = f"; largest error {found}" if (found := largest_error(model)) else ""
     return Line(f"{model['status']}: {message_of(model).rstrip('.')}{error}", tone_of(model))
+
+
+def largest_error(model: ModelReport) -> str:
+    """Under a budget, it is the error that the budget is about."""
+    check = model["check"]
+    return budgeted_error(model) or (text.error(check["largest_error"]) if check and check["outputs"] else "")
 
 
 def first_difference(model: ModelReport) -> str:
@@ -156,7 +164,7 @@ def batch_table(models: Sequence[ModelReport]) -> Table:
             text.change(model["nodes_before"], model["nodes_after"]),
             text.size(model["bytes_before"]),
             text.size(model["bytes_after"]),
-            text.error(check["largest_error"]) if (check := model["check"]) and check["outputs"] else "-",
+            largest_error(model) or "-",
             "cached" if model["cached"] else f"{model['seconds']:.1f} s",
         )
         for model in models
@@ -198,7 +206,9 @@ def document_blocks(model: ModelReport, command: Command, limit: int) -> list[Bl
         operator_table(model, command, limit),
         pass_table(model),
         *speed_blocks(model),
+        form_table(model),
         output_table(model, limit),
+        accuracy_table(model, limit),
         *lists_of(model, limit),
     ]
 

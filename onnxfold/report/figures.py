@@ -68,3 +68,4 @@ def warn_of_unknown_operators(report: ModelReport, kept: Iterable[str]) -> None:
 
 def record_verdict(report: ModelReport, verdict: Verdict) -> None:
     report["status"], report["message"], report["check"] = verdict.status, verdict.reason, verdict.to_json()
+    report["accuracy"] = verdict.accuracy and verdict.accuracy.to_json()

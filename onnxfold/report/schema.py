@@ -63,6 +63,24 @@ class Tuning(TypedDict):
     config: dict[str, Any]  # With the run's other options, it gives the same result without timing.
     trials: list[Trial]
     seconds: float
+class LayerReport(TypedDict):
+    """One weight of the exact result, with the form that `--quantize` gave it."""
+
+    weight: str
+    node: str  # Its first reader.
+    operator: str
+    shape: list[int]
+    form: str
+    error: float | None  # What this layer alone adds to an output, as far as the search could tell.
+    bytes_before: int
+    bytes_after: int
+    seconds_saved: float
+    reason: str  # Why it could not take another form.
+
+
+class Quantization(TypedDict):
+    speedup: float | None  # Over the exact result, if it was timed.
+    layers: list[LayerReport]
 
 
 class ModelReport(TypedDict):
@@ -92,6 +110,8 @@ class ModelReport(TypedDict):
     check: dict[str, Any] | None  # See `Verdict.to_json`.
     speed: SpeedReport | None
     tuning: Tuning | None
+    accuracy: dict[str, Any] | None  # Of a lossy model; see `Accuracy.to_json`.
+    quantization: Quantization | None
     notes: list[str]
     warnings: list[str]
 
@@ -114,7 +134,7 @@ def new_report(source: str, message: str = "", exit_status: int = 3) -> ModelRep
         cached=False, nodes_before=None, nodes_after=None, bytes_before=None, bytes_after=None,
         opset_before=None, opset_after=None, operators_before={}, operators_after={}, rewrites={}, rules={},
         samples=[], rolled_back=[], left_alone=[], violations=[], check=None, notes=[], warnings=[],
-        speed=None, tuning=None,
+        speed=None, tuning=None, accuracy=None, quantization=None,
     )  # fmt: skip
 
 

@@ -53,6 +53,13 @@ def error(number: float | None) -> str:
     return "inf" if number is None else f"{number:.2g}"
 
 
+def percent(share: float | None) -> str:
+    """Write a relative error, which a report holds as None where it is infinite."""
+    if share is None or share == float("inf"):
+        return "inf"
+    return f"{share:.0%}" if share >= 0.9995 else f"{100 * share:.3g}%" if share >= 1e-5 else f"{share:.3%}"
+
+
 def shape(dims: Sequence[int | str | None] | None) -> str:
     return "" if dims is None else f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
 

@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     strict: bool = False  # Fail the run on it.
     ranges: Mapping[str, float] = {}  # From calibration: the largest magnitude of each tensor, by name.
     trace: Callable[[str], None] | None = None  # Gets a line for each rewrite, as it is committed.
+    then: Sequence[Selected] = ()  # For a second run on the finished result, which no other pass joins.
 
     def banning(self, rule: str, origin: int) -> Plan:
         return self._replace(bans=self.bans | {(rule, origin)})

@@ -21,6 +21,8 @@ def options_from(*layers: Mapping[str, Any]) -> Options:
     options = Options(**merged)
     if options.strict and not options.verify:
         raise OptionError("--strict demands a verified model, so it cannot go with --no-verify.")
+    if options.quantize and options.fp16:
+        raise OptionError("--quantize chooses each layer's precision, so it cannot go with --fp16.")
     return options
 
 

@@ -118,6 +118,10 @@ class Options(CheckOptions, Edits):
     threads: int = single(
         "N", positive(parsing.count), "Threads that --tune and --min-speedup time on. Default: 1.", default=1)
     shrink: bool = switch("Store weights in fewer bytes, with no loss.")
+    quantize: bool = switch("Spend the error budget on speed and size. Best with --data.")
+    max_error: Mapping[str, float] = table(
+        "[NAME:]2%", parsing.error_budget, "The error budget of --quantize (default: 2%) or --fp16.",
+        commands=_CHECKING, help_in={"verify": "Pass if each output's mean relative error is within this."})
     target: str | None = single(
         "NAME-OR-FILE", parsing.text, "Lower what it lacks; fail on what remains.",
         commands=_INSPECTING, help_in={"inspect": "List what it lacks for the model."},

@@ -13,6 +13,8 @@ from typing import Any
 # A size, a new name for a dynamic dim, or None to leave the dim as it is.
 ShapeSpec = tuple[int | str | None, ...]
 
+EVERY_OUTPUT = "*"  # In an error budget.
+
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _LARGEST = 2**63 - 1
 
@@ -121,6 +123,28 @@ def assignments(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     return _without_conflicts(_split(text(item), "=", "NAME=VALUE") for item in _items(value))
+
+
+def error_budget(value: Any) -> dict[str, float]:
+    """Read `2%` or `0.02` for every output, and `logits:2%` or a table for single ones."""
+    if isinstance(value, Mapping):
+        return {text(name): _share(item) for name, item in value.items()}
+    pairs = [
+        _split(item, ":", "NAME:2%") if isinstance(item, str) and ":" in item else (EVERY_OUTPUT, item)
+        for item in _items(value)
+    ]
+    return _without_conflicts((name, _share(item)) for name, item in pairs)
+
+
+def _share(value: Any) -> float:
+    is_percent = isinstance(value, str) and value.strip().endswith("%")
+    try:
+        share = number(value.strip()[:-1]) / 100 if is_percent else number(value)
+    except ValueError:
+        share = math.nan
+    if not 0 < share < 1:
+        raise ValueError(f"expected an error above 0 and below 100%, such as 2% or 0.02, not {value!r}")
+    return share
 
 
 def is_npy_file(pin: str, folder: Path) -> bool:

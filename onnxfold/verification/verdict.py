@@ -19,6 +19,40 @@ class OutputDifference(NamedTuple):
     tolerance: float
 
 
+class OutputAccuracy(NamedTuple):
+    """One output of a lossy model. `error` and `cosine` are means over the samples."""
+
+    name: str
+    error: float
+    worst: float  # The error of the worst sample.
+    cosine: float | None
+    top1: float | None  # The share of rows whose largest element stays in its place, or of equal labels.
+    budget: float | None
+
+    @property
+    def share(self) -> float:
+        """How much of its budget the output uses."""
+        return self.error / self.budget if self.budget else 0.0
+
+
+class Accuracy(NamedTuple):
+    samples: int
+    generated: bool  # The inputs were not the user's.
+    outputs: tuple[OutputAccuracy, ...]
+
+    @property
+    def tightest(self) -> OutputAccuracy | None:
+        """The output that uses most of its budget."""
+        return max((each for each in self.outputs if each.budget), key=lambda each: each.share, default=None)
+
+    def to_json(self) -> dict[str, Any]:
+        outputs = [
+            each._asdict() | {"error": _finite(each.error), "worst": _finite(each.worst)}
+            for each in self.outputs
+        ]
+        return {"samples": self.samples, "generated": self.generated, "outputs": outputs}
+
+
 class Verdict(NamedTuple):
     """What a check found. Its lines quote names from the model, so show them as plain text."""
 
@@ -29,6 +63,7 @@ class Verdict(NamedTuple):
     covered: tuple[str, ...] = ()
     not_covered: tuple[str, ...] = ()
     cut_short: bool = False  # Time or memory ran out, so another try may get further.
+    accuracy: Accuracy | None = None  # Of a candidate that is lossy, by design or in fact.
 
     @property
     def largest_error(self) -> float | None:

@@ -12,7 +12,7 @@ from onnxfold.io import load_model
 from onnxfold.runtimes import RunError, RunTimeoutError, TooNewError, Values
 from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, QUANTIZED, Acceptance
 from onnxfold.verification.check import IfLost
-from onnxfold.verification.compare import coverage, default_session, long_sums
+from onnxfold.verification.compare import budgets, coverage, default_session, long_sums
 from onnxfold.verification.compare.edges import EdgeComparison, Fault
 from onnxfold.verification.compare.interface import interface_faults
 from onnxfold.verification.compare.parts import ModelPair
@@ -26,7 +26,7 @@ from onnxfold.verification.probes.ranges import first_overflow
 from onnxfold.verification.probes.stubs import NotComparableError
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Gap, Tolerances, is_void
-from onnxfold.verification.verdict import OutputDifference, Status, Verdict
+from onnxfold.verification.verdict import Accuracy, OutputDifference, Status, Verdict
 
 _SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
 
@@ -45,6 +45,7 @@ class Comparison:
         self._missed: list[str] = []
         self._extras: list[str] = []
         self._edges: list[EdgeCase] = []
+        self._accuracy: Accuracy | None = None
 
     def verdict(self, proto: ModelProto, folder: str | None) -> Verdict:
         reference = self._reference
@@ -67,7 +68,8 @@ class Comparison:
         self._tolerances = Tolerances(self._setup.options, self._setup.foreign, self._acceptance(candidate))
         try:
             with reference.risking(IfLost(blames_candidate=True)):
-                session = candidate.session()
+                # A budget is for what users get, and only the optimizer brings in the int8 kernels.
+                session = candidate.session(level="all" if self._setup.acceptance.budget else "none")
             self._opset_ran_as = session.opset_ran_as or reference.opset_ran_as
             suspects = self._compare_outputs(session)
         except RunError as error:
@@ -77,6 +79,8 @@ class Comparison:
             status: Status = "mismatch" if is_stuck or not (error.exhausted or is_too_new) else "unverified"
             verdict = self._concluded(status, f"{self._label} does not run where the other does: {error}")
             return verdict._replace(cut_short=status == "unverified" and error.exhausted)
+        if self._setup.acceptance.budget:
+            return self._against_budget(candidate, session)
         if objection := self._objection(candidate, suspects):
             return objection
         self._announce(IfLost())
@@ -139,7 +143,26 @@ class Comparison:
             session.rewind()
             self._cases.append(case)
             results.append(session.run(case.feed, self._outputs, seconds))
-        return [case for case, got in zip(self._cases, results, strict=True) if not self._agrees(case, got)]
+        runs = list(zip(self._cases, results, strict=True))
+        budget = self._setup.acceptance.budget
+        suspects = [] if budget else [case for case, got in runs if not self._agrees(case, got)]
+        if self._tolerances.acceptance != EQUAL or (suspects and self._setup.foreign):
+            self._accuracy = budgets.accuracy_on(runs, self._outputs, self._setup)
+        return suspects
+
+    def _against_budget(self, candidate: ModelUnderTest, session: ProbeSession) -> Verdict:
+        assert self._accuracy is not None
+        if self._tolerances.acceptance.rounding and (overflow := self._overflow(candidate)):
+            return self._concluded(
+                "mismatch", f"{self._label} loses {overflow[0]!r}: {overflow[1]}", overflow[0]
+            )
+        if fault := budgets.fault_on_sizes(self._reference, session, self._outputs):
+            return self._concluded("mismatch", f"{self._label} {fault}")
+        status, reason = budgets.judged(self._accuracy)
+        if status == "verified" and self._reference.stubs.operators:
+            return self._agreement(outputs_differ=False)
+        self._missed += [budgets.NO_DATA] * self._accuracy.generated
+        return self._concluded(status, reason)
 
     def _cases_for_changed_tables(self) -> list[Case]:
         search = self._reference.search
@@ -273,10 +296,10 @@ class Comparison:
             covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
         if regions := max((diagnosis.regions for diagnosis in self._diagnoses), default=0):
             covered.append(f"{coverage.counted(regions, 'region')}, each from the same inner inputs")
-        if self._tolerances.acceptance.rounding:
+        if self._tolerances.acceptance.rounding and not self._setup.acceptance.budget:
             covered.append("half precision: judged at its tolerance, with inner tensors checked for overflow")
         outputs = tuple(OutputDifference(name, gap.peak, limit) for name, (gap, limit) in self._worst.items())
         if opset := self._opset_ran_as:
             self._missed.append(f"what is new after opset {opset}, the newest that this onnxruntime knows")
         missed = (*coverage.not_covered(reference, self._cases), *self._missed)
-        return Verdict(status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed)
+        return Verdict(status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed, accuracy=self._accuracy)

@@ -1,6 +1,6 @@
 """Find the values that lead to a length, an index or another discrete step.
 
-There a small error does nothing on most samples, and anything on the rest, so no measurement can vouch for it.
+There a small error does nothing on most samples and anything on the rest, so no sample can vouch for it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _NO_STEPS = BLIND | QUANTIZE | {"DynamicQuantizeLinear", "IsInf"}
 
 
 def precise_values(main: Graph, held: Collection[str] = ()) -> set[Value]:
-    """Return all that feeds a discrete step. Given the names of outputs, only the steps before those count."""
+    """Return all that feeds a discrete step. If outputs are named, only the steps before those count."""
     named_outputs = zip(main.outputs, main.output_infos, strict=True)
     ends = [value for value, info in named_outputs if not held or info.name in held]
     nodes = {value.producer for value in _upstream(ends, stops=()) if value.producer is not None}

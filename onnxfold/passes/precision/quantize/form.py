@@ -37,6 +37,7 @@ class Form(ABC):
     def __init__(self, layer: Layer, recipe: Recipe, build: Builder) -> None:
         self.layer, self.recipe, self.build = layer, recipe, build
         self.shape = layer.tensor.shape
+        self.nbytes = 0  # Of what it has stored so far.
 
     @abstractmethod
     def fits(self) -> bool:
@@ -54,4 +55,10 @@ class Form(ABC):
 
     def stored(self, dtype: int, shape: tuple[int, ...], compute: Callable[[Array], Array]) -> Value:
         """Return a function of the weight as a constant, which is computed during export."""
-        return self.build.const(derive(dtype, shape, compute, self.layer.tensor), stem=self.layer.value.name)
+        tensor = derive(dtype, shape, compute, self.layer.tensor)
+        self.nbytes += tensor.nbytes
+        return self.build.const(tensor, stem=self.layer.value.name)
+
+    def factor(self, array: Array) -> Value:
+        self.nbytes += array.nbytes
+        return self.build.const(array, stem="scale")

@@ -64,8 +64,10 @@ def _outermost(node: Node) -> Node:
     return node
 
 
-def find_layers(context: Context, held: Collection[str] = (), fewest: int = FEWEST_ELEMENTS) -> dict[str, Layer]:
-    """Return the layers by the names of their weights. Biases come last, as a layer's form may absorb its own."""
+def find_layers(
+    context: Context, held: Collection[str] = (), fewest: int = FEWEST_ELEMENTS
+) -> dict[str, Layer]:
+    """Return the layers by the names of their weights. Biases come last, as a form may absorb one."""
     main = context.model.graph
     precise = precise_values(main, held)
     found = []

@@ -16,7 +16,7 @@ from onnxfold.ops.accessors import window_of
 from onnxfold.passes.precision.quantize.form import Form
 from onnxfold.passes.precision.quantize.integers import LARGEST, hadamard, in_rows, product_scales, rotated
 from onnxfold.passes.precision.quantize.layers import Read
-from onnxfold.rewrite.builder import END
+from onnxfold.rewrite import END
 
 _BLOCKS = (32, 16, 8)
 _PADDED_BLOCK = 16
@@ -93,7 +93,7 @@ class Int8Product(Form):
     def _lookup(self, rows: Value) -> Value:
         build, (table, scales) = self.build, self._weights
         found = build.cast(build.op("Gather", table, rows), dtypes.FLOAT)
-        found = build.op("Mul", found, build.op("Gather", build.const(scales[:, None], stem="scale"), rows))
+        found = build.op("Mul", found, build.op("Gather", self.factor(scales[:, None]), rows))
         return self._rotate(found, (rows.rank or 0) + 1, self._length, back=True)
 
     def _gemm(self, node: Node) -> Value:
@@ -119,7 +119,9 @@ class Int8Product(Form):
         offsets = [range(0, span + 1, step) for span, step in zip(spans, window.dilations, strict=True)]
         if any(spans) or max(window.strides) > 1:
             taps = [
-                build.slice(x, at, [a - b or END for a, b in zip(at, spans, strict=True)], axes, window.strides)
+                build.slice(
+                    x, at, [a - b or END for a, b in zip(at, spans, strict=True)], axes, window.strides
+                )
                 for at in itertools.product(*offsets)
             ]
             x = build.concat(taps, rank - 1)
@@ -145,7 +147,7 @@ class Int8Product(Form):
         rows = build.op("QuantizeLinear", build.op("Div", x, peak), self._number(1 / LARGEST), middle)
         weights = build.transpose(weights, (1, 0)) if self._is_table else weights
         y = build.cast(build.op("MatMulInteger", rows, weights, middle), dtypes.FLOAT)
-        y = build.op("Mul", y, build.const(scales * np.float32(factor / LARGEST), stem="scale"))
+        y = build.op("Mul", y, self.factor(scales * np.float32(factor / LARGEST)))
         return build.op("Mul", y, peak)
 
     def _number(self, number: float) -> Value:

@@ -8,10 +8,12 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value, derive, dtypes
 from onnxfold.ops.traits import COPYING, LINEAR_LAYERS, VARIADIC
+from onnxfold.passes.precision.quantize.discrete import precise_values
 from onnxfold.passes.precision.quantize.form import Form, Range
 from onnxfold.passes.precision.quantize.integers import in_rows, product_scales
 from onnxfold.passes.precision.quantize.layers import Read
-from onnxfold.rewrite import Builder
+from onnxfold.rewrite import Builder, Context
+from onnxfold.rewrite.stage import Operand
 
 _STEPS = 255
 _PER_AXIS_SINCE = 13
@@ -44,6 +46,28 @@ def range_source(value: Value) -> Value:
     while (node := value.made_by(*COPYING, "MaxPool")) is not None and node.inputs[0].const is None:
         value = node.inputs[0]
     return value
+
+
+def activations(context: Context, held: tuple[str, ...]) -> dict[Value, Value]:
+    """Return the values that get a Q/DQ pair throughout a model, each with the source of its range."""
+    main = context.model.graph
+    precise = precise_values(main, held)
+    return {
+        value: range_source(value)
+        for value in main.values()
+        if value.dtype == dtypes.FLOAT and value.container is None and value.uses
+        if value.const is None and value.stored is None and value not in precise
+        if not _is_of_constants(value) and value.producer not in context.kept
+        if not (value.producer and clamped(value) is not value)
+        if not value.made_by("DequantizeLinear") and not value.sole_user("QuantizeLinear")
+        if value.producer or not value.is_output
+    }
+
+
+def _is_of_constants(value: Value) -> bool:
+    while node := value.made_by("Cast", "Transpose"):
+        value = node.inputs[0]
+    return value.const is not None
 
 
 def data_constants(node: Node) -> list[int]:
@@ -101,7 +125,7 @@ class StaticInt8(Form):
             return [through_pair(build, y, after)]
         first, last = ([build.const(number) for number in grid_of(span)] for span in (before, after))
         weights, scales, bias = self._integers(node, first[0].scalar, 0)
-        operands = [build.op("QuantizeLinear", x, *first), *first, weights, scales, self._zeros(scales)]
+        operands: list[Operand] = [build.op("QuantizeLinear", x, *first), *first, weights, scales, self._zeros(scales)]
         y = build.op("QLinearConv", *operands, *last, bias, **node.attributes)
         return [build.op("DequantizeLinear", y, *last)]
 
@@ -121,7 +145,7 @@ class StaticInt8(Form):
         return np.zeros(scales.shape, np.int8)
 
     def _integers(self, node: Node, step: float, axis: int | None) -> tuple[Value, Array, Value | None]:
-        """Return the weights, their scales along an axis or as one, and the bias if it is a constant vector."""
+        """Return the weights, their scales along an axis or as one, and the bias if it is constant."""
         build, channels = self.build, _channel_axis(node) or 0
         # Kernels sum over the taps and, innermost, over the input channels.
         inner = 0 if channels else 1
@@ -148,7 +172,10 @@ class StaticInt8(Form):
         weights, whole = self.stored(dtypes.INT8, self.shape, integers), None
         if bias is not None:
             steps = scales * np.float32(step)
-            whole = build.const(derive(dtypes.INT32, bias.shape, lambda b: np.rint(b / steps), bias), stem="bias")
+            whole = build.const(
+                derive(dtypes.INT32, bias.shape, lambda b: np.rint(b / steps), bias), stem="bias"
+            )
+        self.nbytes += 2 * scales.nbytes
         return weights, np.asarray(scales[0]) if axis is None else scales, whole
 
 

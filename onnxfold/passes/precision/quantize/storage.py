@@ -44,7 +44,9 @@ class _Storage(Form):
         return build.like_all(node, *inputs)
 
     def widened(self, stored: Value, rows: Value | None) -> Value:
-        return self.build.cast(stored if rows is None else self.build.op("Gather", stored, rows), dtypes.FLOAT)
+        return self.build.cast(
+            stored if rows is None else self.build.op("Gather", stored, rows), dtypes.FLOAT
+        )
 
 
 class Float16Storage(_Storage):
@@ -107,7 +109,7 @@ class Int8Storage(_Storage):
         grid = laid_out(np.broadcast_to(np.int8(LARGEST), (count, blocks, length // blocks))).shape
         integers = self.stored(dtypes.INT8, grid, lambda weight: laid_out(in_blocks(rows_of(weight), scales)))
         factors = [scales.steps, scales.rows] if blocks > 1 else [scales.rows * scales.steps]
-        return [integers, *(self.build.const(laid_out(factor), stem="scale") for factor in factors)]
+        return [integers, *(self.factor(laid_out(factor)) for factor in factors)]
 
     def expanded(self, rows: Value | None) -> Value:
         build = self.build

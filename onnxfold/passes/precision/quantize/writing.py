@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from onnx import helper
 
-from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir import Model, Node, Value, dtypes
 from onnxfold.passes.precision.quantize import static
-from onnxfold.passes.precision.quantize.discrete import precise_values
 from onnxfold.passes.precision.quantize.form import Form, Recipe
 from onnxfold.passes.precision.quantize.layers import Layer, Read, find_layers
 from onnxfold.passes.precision.quantize.product import Int8Product
 from onnxfold.passes.precision.quantize.static import StaticInt8
 from onnxfold.passes.precision.quantize.storage import Float16Storage, Int8Storage
-from onnxfold.rewrite import Builder, Context, Phase, define_pass
+from onnxfold.rewrite import Builder, Context, Phase, Plan, Selected, define_pass, rewrite
 from onnxfold.rewrite.patch import Patch
 
 FORMS: dict[str, type[Form]] = {
@@ -26,10 +26,14 @@ _NODE_BYTES = 120  # About what a node takes, with its names and the type of its
 
 @dataclass(frozen=True)
 class QuantizeOptions:
-    forms: tuple[str, ...] = field(default=tuple(FORMS), metadata={"help": "The forms that a layer may take."})
+    forms: tuple[str, ...] = field(
+        default=tuple(FORMS), metadata={"help": "The forms that a layer may take."}
+    )
     timing: bool = field(
         default=True,
-        metadata={"help": "Time the forms here. Else take int8 arithmetic to be twice as fast, as with VNNI."},
+        metadata={
+            "help": "Time the forms here. Else take int8 arithmetic to be twice as fast, as with VNNI."
+        },
     )
     search_seconds: float = field(
         default=20.0, metadata={"help": "Processor time for measuring the errors of single layers."}
@@ -63,6 +67,11 @@ def quantize_layers(context: Context) -> bool:
     return True
 
 
+def quantized(model: Model, plan: Plan, recipe: Recipe) -> Model:
+    rewrite(model, plan._replace(passes=[Selected(PASS, QuantizeOptions(recipe=recipe))]))
+    return model
+
+
 def switch_name(layer: str, form: str) -> str:
     return f"{layer} (as {form})"
 
@@ -71,16 +80,18 @@ def bytes_in_form(form: Form) -> int | None:
     """Return what the layer would take in the file, or None if it or the target lacks the form."""
     if not form.fits():
         return None
-    build, nodes = form.build, {}
+    build, added = form.build, 0
     for read in form.layer.reads():
         build.start(read.node)
-        patch = Patch(build, dict(zip(read.node.outputs, form.write(read), strict=False)))
-        if any(build.context.is_unwanted(node) and node.op != read.node.op for node in patch.nodes):
+        nodes = Patch(build, dict(zip(read.node.outputs, form.write(read), strict=False))).nodes
+        if any(map(build.context.is_unwanted, nodes)) or not all(map(partial(_has_kernel, build), nodes)):
             return None
-        nodes |= {node: None for node in patch.nodes if node.op != read.node.op or node.op == "Gather"}
-    constants = {v for node in nodes for v in node.inputs if v.const is not None and not v.uses}
-    own = [tensor.nbytes for v in constants if (tensor := v.const) and not v.name.startswith("hadamard")]
-    return sum(own) + _NODE_BYTES * len(nodes)
+        added += len(nodes) - 1
+    return form.nbytes + _NODE_BYTES * added
+
+
+def _has_kernel(build: Builder, node: Node) -> bool:
+    return build.target.has_kernel(node.op, node.output.dtype or dtypes.FLOAT, build.opset)
 
 
 def _write(form: Form) -> None:
@@ -124,32 +135,13 @@ def _branches(build: Builder, read: Read, switches: list[tuple[Form, Value]]) ->
     return build.ops("If", switch, outputs=len(rest.outputs), then_branch=chosen, else_branch=rest)
 
 
-def activations(context: Context, held: tuple[str, ...]) -> dict[Value, Value]:
-    """Return the values that get a Q/DQ pair in a model quantized throughout, each with its range's source."""
-    main = context.model.graph
-    precise = precise_values(main, held)
-    return {
-        value: static.range_source(value)
-        for value in main.values()
-        if value.dtype == dtypes.FLOAT and value.container is None and value.uses
-        if value.const is None and value.stored is None and value not in precise
-        if not _is_of_constants(value) and value.producer not in context.kept
-        if not (value.producer and static.clamped(value) is not value)
-        if not value.made_by("DequantizeLinear") and not value.sole_user("QuantizeLinear")
-        if value.producer or not value.is_output
-    }
-
-
-def _is_of_constants(value: Value) -> bool:
-    while node := value.made_by("Cast", "Transpose"):
-        value = node.inputs[0]
-    return value.const is not None
-
-
 def _quantize_throughout(build: Builder, recipe: Recipe) -> None:
     context, main = build.context, build.model.graph
     layers: list[Layer] = list(find_layers(context, recipe.held, fewest=1).values())
-    spans = {value: recipe.ranges.get(source.name) for value, source in activations(context, recipe.held).items()}
+    spans = {
+        value: recipe.ranges.get(source.name)
+        for value, source in static.activations(context, recipe.held).items()
+    }
     for value, span in spans.items():
         if span is not None:
             build.start(value.producer or main.sink.next)
@@ -164,7 +156,9 @@ def _quantize_throughout(build: Builder, recipe: Recipe) -> None:
             inputs = list(node.inputs)
             for at in positions:
                 value = inputs[at]
-                inputs[at] = constants[value] = constants.get(value) or static.dequantized_constant(build, value)
+                inputs[at] = constants[value] = constants.get(value) or static.dequantized_constant(
+                    build, value
+                )
             _commit(build, dict(zip(node.outputs, build.like_all(node, *inputs), strict=True)))
 
 

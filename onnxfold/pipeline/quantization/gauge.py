@@ -1,0 +1,133 @@
+"""Measure a lossy model against the exact one's outputs, in units of the budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from onnxfold.pipeline.quantization import samples as sampling
+from onnxfold.pipeline.quantization.messages import Job, NothingFitsError
+from onnxfold.pipeline.quantization.runner import Runner
+from onnxfold.runtimes import RunError, Values
+from onnxfold.verification.acceptance import limit_of
+from onnxfold.verification.accuracy import Distances, distance, distances
+from onnxfold.verification.probes.model import ProbeSession
+
+WORST = 1.5  # Budgets that a single sample may cost.
+_MARGINS = {"real": 1.0, "tokens": 0.75, "noise": 0.5}  # The share of the budget that may be spent.
+_MOST_SAMPLES = 128
+_MOST_SECONDS = 4.0  # Past `ENOUGH` samples, for one run of them all.
+_MOST_BYTES = 200 << 20  # Past the fewest, for the exact outputs that are kept.
+_FEWEST_SAMPLES = 4
+
+
+class Sample(NamedTuple):
+    feed: Values
+    outputs: Values
+
+
+class Gauge:
+    """Making one runs the exact model. Raises NothingFitsError if it cannot be measured."""
+
+    def __init__(self, job: Job, runner: Runner) -> None:
+        self._job, self._runner = job, runner
+        self.seconds = math.inf  # Of one run.
+        given = sampling.given_feeds(job)
+        self.given = len(given)
+        try:
+            session = runner.load(job.exact)
+            if 0 < len(given) < sampling.ENOUGH // 2:
+                given = self._if_they_run(session, sampling.split_batches(job, given)) or given
+            samples = sampling.Samples(given, "real", generated=False)
+            if len(given) < 2:
+                samples = sampling.generated_samples(job, runner.runtime)
+            first, again = (runner.run(session, samples.feeds[0]) for _ in range(2))
+            runner.draws = any((found := distance(first[n], again[n])) and found.error > 1e-5 for n in first)
+            del first, again
+            ran = self._run_some(session, samples.feeds)
+            self.search, self.held_out = ran[::2], ran[1::2]
+            if len(given) == 1:
+                self.held_out = self._run_some(session, given)
+        except RunError as error:
+            raise NothingFitsError(f"onnxruntime cannot run it to measure errors ({error})") from None
+        self.kind, self.generated = samples.kind, not given
+        limits = {name: limit_of(job.budget, name) for name in ran[0].outputs}
+        self.limits = {name: limit * _MARGINS[self.kind] for name, limit in limits.items() if limit}
+        for part in (self.search, self.held_out):
+            if not any(self._shows(sample.outputs[name]) for sample in part for name in self.limits):
+                raise NothingFitsError("its outputs on the samples are empty, zero or NaN, and show no error")
+
+    @staticmethod
+    def _shows(value: object) -> bool:
+        found = distance(value, value)
+        return found is not None and (found.cosine is not None or _is_label(value))
+
+    def _if_they_run(self, session: ProbeSession, feeds: list[Values]) -> list[Values]:
+        try:
+            for feed in feeds:
+                self._runner.run(session, feed)
+        except RunError:
+            return []
+        return feeds
+
+    def _run_some(self, session: ProbeSession, feeds: list[Values]) -> list[Sample]:
+        """Of many feeds, take as many as time and memory allow, from all over the data."""
+        runner, spent, nbytes = self._runner, 0.0, 0
+        pairs = sorted(range(0, len(feeds), 2), key=lambda at: f"{at:032b}"[::-1])
+        samples: list[Sample] = []
+        for feed in [feed for at in pairs for feed in feeds[at : at + 2]][:_MOST_SAMPLES]:
+            start = runner.clock()
+            samples.append(Sample(feed, runner.run(session, feed)))
+            spent += runner.clock() - start
+            nbytes += sum(getattr(value, "nbytes", 0) for value in samples[-1].outputs.values())
+            if len(samples) >= sampling.ENOUGH and spent > _MOST_SECONDS:
+                break
+            if len(samples) >= _FEWEST_SAMPLES and nbytes > _MOST_BYTES:
+                break
+        self.seconds = max(spent / len(samples), 1e-6)
+        return samples
+
+    def measure(
+        self, session: ProbeSession, samples: Sequence[Sample], extra: Values | None = None
+    ) -> list[Distances]:
+        """With `extra` inputs, as a probe takes, only the outputs that have a budget are compared."""
+        run = self._runner.run
+        return [
+            distances(want, run(session, feed | (extra or {})), want if extra is None else self.limits)
+            for feed, want in samples
+        ]
+
+    def _shares(self, found: Sequence[Distances]) -> list[list[float]]:
+        by_output = (
+            [each.error / limit for sample in found if (each := sample[name]) is not None]
+            for name, limit in self.limits.items()
+        )
+        return list(filter(None, by_output))
+
+    def load(self, found: Sequence[Distances]) -> float:
+        """Return the mean squared share of the budget. Those of separate layers add up."""
+        return max((fmean(share * share for share in shares) for shares in self._shares(found)), default=0.0)
+
+    def mean(self, found: Sequence[Distances]) -> float:
+        return max(map(fmean, self._shares(found)), default=0.0)
+
+    def worst(self, found: Sequence[Distances]) -> float:
+        return max(map(max, self._shares(found)), default=0.0)
+
+    def bound(self, found: Sequence[Distances]) -> float:
+        """Return the share of the budget that other samples may need, given the scatter of these."""
+        count, bound = len(self.search) + len(self.held_out), 0.0
+        for shares in self._shares(found):
+            if not all(map(math.isfinite, shares)):
+                return math.inf
+            mean = fmean(shares)
+            scatter = max(stdev(shares) if len(shares) > 1 else 0.0, 0.25 * mean * (len(shares) < 3))
+            worst = max(*shares, mean + 2.5 * scatter)
+            bound = max(bound, mean + 2 * scatter / math.sqrt(count), worst / WORST)
+        return bound
+
+
+def _is_label(value: object) -> bool:
+    return getattr(getattr(value, "dtype", None), "kind", "f") != "f"

@@ -1,0 +1,249 @@
+"""The worker's side of `--quantize`: it proposes recipes, and puts each finished file to the proof."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfold.io import StagedOutput, load_model
+from onnxfold.ir import Model
+from onnxfold.passes.precision.quantize.form import Recipe
+from onnxfold.passes.precision.quantize.static import StaticInt8
+from onnxfold.passes.precision.quantize.storage import Float16Storage
+from onnxfold.passes.precision.quantize.writing import FORMS, quantized
+from onnxfold.pipeline.quantization import account
+from onnxfold.pipeline.quantization.gauge import WORST
+from onnxfold.pipeline.quantization.knapsack import Choice, Loads
+from onnxfold.pipeline.quantization.messages import Job, NothingFitsError, Proof, Proposal
+from onnxfold.pipeline.quantization.offers import Offers
+from onnxfold.pipeline.quantization.probe import Probe
+from onnxfold.pipeline.quantization.runner import Pace, Race, Runner
+from onnxfold.pipeline.quantization.survey import Survey
+from onnxfold.report import text
+from onnxfold.report.schema import Quantization
+from onnxfold.runtimes import RunError
+from onnxfold.runtimes.ort import OnnxRuntime
+from onnxfold.verification.accuracy import Distances, accuracy_of
+
+_FIRST_AIM = 0.95  # Of the budget, on the search's own samples.
+_MOST_MISSES = 3  # Each lets the search learn a little from the samples that judge it.
+_FLOAT16_NEEDS = 0.01  # The budget that float16 storage is taken to meet, where only noise can test it.
+_MOST_RUNS = 3000
+_RACE_SECONDS, _RACE_ROUNDS = 1.0, 5
+_SLOWER = 0.97  # Anything above is the same speed, as far as timing can tell.
+
+
+class Trial(NamedTuple):
+    """A recipe, with all that the search knows of it."""
+
+    recipe: Recipe
+    choice: Choice
+    offers: Offers
+    loads: Loads
+    errors: list[Distances]  # On the search's samples.
+
+    @property
+    def computes(self) -> bool:
+        return any(FORMS[form].computes for form in self.choice.values())
+
+
+class Failure(NamedTuple):
+    reason: str
+    excess: float | None = None  # In budgets. None if it was too slow, or did not run.
+
+
+Trials = Generator[Trial, Failure, str]  # It is sent why each failed, and returns why there is no other.
+
+
+class Search:
+    def __init__(self, job: Job, show: Callable[[str], None]) -> None:
+        np.seterr(all="ignore")
+        self._job, self._pace = job, Pace(show)
+        self._runner = Runner(OnnxRuntime(job.check.provider, job.check.custom_ops), job.check, self._pace)
+        self._survey = Survey(job, self._runner)
+        # The device that wants Q/DQ throughout is not this processor.
+        self._is_static = job.plan.target.is_slow_at("float-arithmetic")
+        self._is_timed = job.settings.timing and not self._is_static
+        self._notes: list[str] = []
+        self._trials = self._static_trials() if self._is_static else self._mixed_trials()
+        self._trial: Trial | None = None
+        self._failure = Failure("")
+
+    def propose(self) -> Proposal:
+        """Return the next recipe. The one before, if any, has failed its proof."""
+        try:
+            self._trial = next(self._trials) if self._trial is None else self._trials.send(self._failure)
+        except StopIteration as end:
+            reason = end.value
+        except NothingFitsError as error:
+            reason = str(error)
+        except RunError as error:
+            reason = f"onnxruntime failed on a probe ({error})"
+        else:
+            return Proposal(self._trial.recipe, [*self._notes, *account.notes_on_layers(self._survey)])
+        return Proposal(None, [*self._notes, *account.notes_on_layers(self._survey)], reason)
+
+    def prove(self, path: Path) -> Proof | None:
+        """Run the finished file as its users will, on the samples that the search did not use."""
+        trial, gauge = self._trial, self._survey.gauge
+        assert trial is not None
+        self._pace.begin(
+            "checking on unused samples", len(gauge.held_out) + 4 * _RACE_ROUNDS * self._is_timed
+        )
+        try:
+            found = gauge.measure(self._runner.load(path), gauge.held_out)
+            accuracy = accuracy_of(found, self._job.budget, gauge.generated)
+            excess = max(gauge.mean(found), gauge.worst(found) / WORST, gauge.bound([*trial.errors, *found]))
+            if excess > 1:
+                tightest = accuracy.tightest
+                error = f" ({text.percent(tightest.error)} on {tightest.name!r})" if tightest else ""
+                self._failure = Failure(f"on unused samples, the error{error} left too little margin", excess)
+                return None
+            race = self._race(path, needs=1.0 if trial.computes else _SLOWER) if self._is_timed else None
+        except RunError as error:
+            self._failure = Failure(f"onnxruntime cannot run the quantized model ({error})")
+            return None
+        if race is not None and race.speedup < (1.0 if trial.computes else _SLOWER):
+            self._failure = Failure(f"the quantized model ran at {race.speedup:.2f} times its speed")
+            return None
+        unit = gauge.limits[accuracy.tightest.name] if accuracy.tightest else 0.0
+        layers = account.layer_reports(self._survey, trial.offers, trial.choice, trial.loads, unit)
+        return Proof(accuracy, Quantization(speedup=race and race.speedup, layers=layers))
+
+    def _race(self, path: Path, needs: float) -> Race:
+        """A narrow loss may be noise, or the luck of where a session's memory lies, so it is timed anew."""
+        self._pace.begin("timing")
+        feeds = [sample.feed for sample in self._survey.gauge.held_out]
+        for _ in range(3):
+            sessions = [self._runner.load(each, timed=True) for each in (self._job.exact, path)]
+            (race,) = self._runner.race(sessions, feeds, _RACE_SECONDS, _RACE_ROUNDS)
+            del sessions
+            if not 0.9 * needs < race.speedup < needs:
+                break
+        return race
+
+    def _quantized(self, recipe: Recipe) -> Model:
+        return quantized(load_model(self._job.exact), self._job.plan, recipe)
+
+    def _written(self, model: Model, name: str) -> Path:
+        """The file lies beside the exact one, in a folder that the judge removes."""
+        path = self._job.exact.with_name(name)
+        with StagedOutput(model, path) as staged:
+            staged.commit()
+        return path
+
+    def _static_trials(self) -> Trials:
+        survey = self._survey
+        if not survey.free:
+            return _why_no_layer(survey)
+        if not survey.is_calibrated:
+            return (
+                f"{self._job.plan.target.name} needs static ranges, and those need real samples from --data"
+            )
+        trial, _ = self._throughout()
+        if survey.gauge.bound(trial.errors) > 1:
+            worst = accuracy_of(trial.errors, self._job.budget, False).tightest
+            cost = f"{text.percent(worst.error)} on {worst.name!r}" if worst else "too much"
+            return f"Q/DQ throughout costs {cost}, which leaves the budget no margin"
+        return (yield trial).reason
+
+    def _throughout(self) -> tuple[Trial, Path]:
+        survey, gauge = self._survey, self._survey.gauge
+        self._pace.begin("calibrating")
+        recipe = Recipe(ranges=survey.all_ranges(), held=survey.held, throughout=True)
+        model = self._quantized(recipe)
+        if faults := self._job.plan.target.violations(model):
+            raise NothingFitsError(f"with Q/DQ throughout, {faults[0].reason}")
+        path, offers = self._written(model, "throughout.onnx"), account.static_offers(survey)
+        errors = gauge.measure(self._runner.load(path), gauge.search)
+        return Trial(recipe, dict.fromkeys(offers, StaticInt8.name), offers, {}, errors), path
+
+    def _mixed_trials(self) -> Trials:
+        survey, settings = self._survey, self._job.settings
+        if not survey.free:
+            return _why_no_layer(survey)
+        self._pace.begin("running the exact model")
+        gauge = survey.gauge
+        runs = int(min(max(settings.search_seconds, 0) / gauge.seconds, _MOST_RUNS))
+        runs = min(runs, 3 * len(survey.free) * len(gauge.search))
+        self._pace.begin("timing layers", runs + 6 * len(gauge.search) + 4 * _RACE_ROUNDS)
+        offers = self._offers()
+        switched = {layer: tuple(forms) for layer, forms in offers.items()}
+        self._pace.begin("measuring layers")
+        path = self._written(self._quantized(replace(survey.recipe, switched=switched)), "probe.onnx")
+        probe = Probe(path, offers, self._runner, gauge)
+        probe.find_loads(offers, survey.layers, runs)
+        aim, misses, reason = _FIRST_AIM, 0, "no layer's error fits the budget"
+        is_first = True
+        while misses < _MOST_MISSES:
+            self._pace.begin("choosing forms", 4 * len(gauge.search) + 4 * _RACE_ROUNDS)
+            choice = probe.fill(offers, survey.totals, aim)
+            errors = probe.errors(choice) if choice else []
+            probe.release()
+            if is_first and (rival := self._faster_throughout(offers, choice)):
+                yield rival
+            is_first = False
+            if not choice:
+                break
+            trial = Trial(replace(survey.recipe, forms=choice), choice, offers, probe.loads, errors)
+            reason, excess = yield trial
+            if excess is not None:
+                aim, misses = min(aim, gauge.bound(errors)) * max(0.9 / excess, 0.3), misses + 1
+            elif trial.computes:
+                offers = _without_slow_forms(survey, offers, choice)
+            else:
+                break
+        return reason
+
+    def _offers(self) -> Offers:
+        survey, forms = self._survey, [form for form in FORMS if form in self._job.settings.forms]
+        offers = survey.make_offers(forms)
+        self._notes += [
+            *account.notes_on_data(survey, offers),
+            *account.notes_on_speed(survey, forms, offers),
+        ]
+        if survey.gauge.kind == "noise":
+            if min(self._job.budget.values()) < _FLOAT16_NEEDS:
+                raise NothingFitsError(f"a budget below {_FLOAT16_NEEDS:.0%} needs real samples from --data")
+            offers = _only(offers, lambda _, form: form == Float16Storage.name)
+        if not offers:
+            raise NothingFitsError("no layer gains from a form that is allowed here")
+        return offers
+
+    def _faster_throughout(self, offers: Offers, choice: Choice) -> Trial | None:
+        """Static Convs gain most when no float lies between them, which single layers cannot show."""
+        survey = self._survey
+        if not self._is_timed or not any(StaticInt8.name in forms for forms in offers.values()):
+            return None
+        try:
+            trial, path = self._throughout()
+            if survey.gauge.bound(trial.errors) > _FIRST_AIM:
+                return None
+            speedup = self._race(path, needs=0).speedup
+        except (NothingFitsError, RunError):
+            return None
+        exact = survey.totals
+        ours = exact.after(trial.offers, trial.choice)._replace(seconds=exact.seconds / speedup)
+        return trial if speedup > 1 and ours.cost < exact.after(offers, choice).cost else None
+
+
+def _why_no_layer(survey: Survey) -> str:
+    return "each weight must stay as it is" if survey.layers else "it has no float32 weights of any size"
+
+
+def _only(offers: Offers, is_kept: Callable[[str, str], bool]) -> Offers:
+    kept = {
+        name: {f: offer for f, offer in forms.items() if is_kept(name, f)} for name, forms in offers.items()
+    }
+    return {name: forms for name, forms in kept.items() if forms}
+
+
+def _without_slow_forms(survey: Survey, offers: Offers, choice: Choice) -> Offers:
+    """Convs are the first suspects, since they lose most by parting from their neighbours."""
+    convs = {name for name in offers if len(survey.layers[name].tensor.shape) > 2}
+    suspects = convs if any(FORMS[choice[name]].computes for name in convs & choice.keys()) else offers.keys()
+    return _only(offers, lambda name, form: not (FORMS[form].computes and name in suspects))

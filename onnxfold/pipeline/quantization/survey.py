@@ -1,0 +1,83 @@
+"""What the exact model has to offer: its layers, their ranges, and what each form would gain."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+from onnxfold.io import load_model, model_files
+from onnxfold.passes.precision.quantize.form import Range, Recipe
+from onnxfold.passes.precision.quantize.layers import find_layers
+from onnxfold.passes.precision.quantize.static import StaticInt8, activations, clamped
+from onnxfold.pipeline.quantization import offers
+from onnxfold.pipeline.quantization.gauge import Gauge
+from onnxfold.pipeline.quantization.knapsack import Totals
+from onnxfold.pipeline.quantization.layer_timing import LayerTimer
+from onnxfold.pipeline.quantization.messages import Job
+from onnxfold.pipeline.quantization.observation import Observation, observe
+from onnxfold.pipeline.quantization.runner import Runner
+from onnxfold.rewrite import Builder, Context, normal_form
+from onnxfold.settings.parsing import EVERY_OUTPUT
+
+
+class Survey:
+    def __init__(self, job: Job, runner: Runner) -> None:
+        self._job, self._runner = job, runner
+        self.context = Context(load_model(job.exact), job.plan)
+        normal_form.enter(self.context)
+        self.context.reset_facts()
+        self.held = () if EVERY_OUTPUT in job.budget else tuple(job.budget)
+        self.layers = find_layers(self.context, self.held)
+        self.free = {name: layer for name, layer in self.layers.items() if not layer.kept}
+        self.unreached: set[str] = set()  # Known once the offers are.
+        self.nbytes = sum(path.stat().st_size for path in model_files(job.exact))
+
+    @cached_property
+    def gauge(self) -> Gauge:
+        return Gauge(self._job, self._runner)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Ranges from noise are far off those of real inputs."""
+        return self.gauge.kind == "real" and StaticInt8.name in self._job.settings.forms
+
+    def _observe(self, shaped: set[str], ranged: set[str]) -> Observation:
+        feeds = [sample.feed for sample in self.gauge.search]
+        return observe(self._runner.model(self._job.exact), feeds, shaped, ranged)
+
+    @cached_property
+    def _seen(self) -> Observation:
+        reads = [read for layer in self.free.values() for read in layer.reads()]
+        products = [read.node for read in reads if read.node.op in ("Conv", "Gemm", "MatMul")]
+        shaped = {value.name for node in products for value in (node.inputs[0], node.output)}
+        convs = [node for node in products if node.op == "Conv" and self.is_calibrated]
+        seen = self._observe(
+            shaped, {v.name for node in convs for v in (node.inputs[0], clamped(node.output))}
+        )
+        for node in convs:
+            if span := seen.ranges.get(clamped(node.output).name):
+                seen.ranges[node.output.name] = span
+        return seen
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """Without forms. Those made from it share its scales."""
+        return Recipe(ranges=self._seen.ranges, held=self.held)
+
+    def all_ranges(self) -> dict[str, Range]:
+        sources = activations(self.context, self.held).values()
+        return self._observe(set(), {value.name for value in sources}).ranges
+
+    @cached_property
+    def totals(self) -> Totals:
+        if self._job.settings.timing:
+            return Totals(self.nbytes, self.gauge.seconds)
+        return Totals(self.nbytes, offers.estimated_seconds(self.free.values(), self._seen.shapes) or 1.0)
+
+    def make_offers(self, forms: Sequence[str]) -> offers.Offers:
+        job, shapes = self._job, self._seen.shapes
+        timed = LayerTimer(self._runner, self.context.model, job.plan, shapes).seconds_saved
+        timer = timed if job.settings.timing else partial(offers.estimate, shapes)
+        layers = {n: layer for n, layer in self.free.items() if offers.is_reached(layer, self._seen.reached)}
+        self.unreached = self.free.keys() - layers.keys()
+        return offers.make_offers(layers, forms, Builder(self.context), self.recipe, shapes, timer)
