@@ -66,7 +66,9 @@ def _joined(value: Any) -> tuple[object, Array]:
     if items and all(isinstance(item, dict) and item.keys() == items[0].keys() for item in items):
         keys = sorted(items[0])
         return keys, np.array([[item[key] for key in keys] for item in items])
-    return [np.shape(item) for item in items], np.concatenate([np.ravel(item) for item in items] or [np.zeros(0)])
+    return [np.shape(item) for item in items], np.concatenate(
+        [np.ravel(item) for item in items] or [np.zeros(0)]
+    )
 
 
 def _between_numbers(want: Array, got: Array) -> Distance | None:

@@ -124,7 +124,8 @@ class Gauge:
                 return math.inf
             mean = fmean(shares)
             scatter = max(stdev(shares) if len(shares) > 1 else 0.0, 0.25 * mean * (len(shares) < 3))
-            worst = max(*shares, mean + 2.5 * scatter)
+            # Where errors scatter widely, as behind a Softmax, a rare sample is far worse than any seen.
+            worst = max(shares) * (1 + scatter / (mean or 1) * math.sqrt(sampling.ENOUGH / count))
             bound = max(bound, mean + 2 * scatter / math.sqrt(count), worst / WORST)
         return bound
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from onnxfold.passes.precision.quantize.layers import Layer
+from onnxfold.passes.precision.quantize.storage import Float16Storage
 from onnxfold.passes.precision.quantize.writing import FORMS, switch_name
 from onnxfold.pipeline.quantization.gauge import Gauge, Sample
 from onnxfold.pipeline.quantization.knapsack import Choice, Totals, choose
 from onnxfold.pipeline.quantization.offers import Offers
 from onnxfold.pipeline.quantization.runner import Runner
-from onnxfold.pipeline.quantization.sensitivity import NEGLIGIBLE, attribute
+from onnxfold.pipeline.quantization.sensitivity import attribute
 from onnxfold.verification.accuracy import Distances
 from onnxfold.verification.probes.model import ProbeSession
 
 _MOST_TRIES = 5
+_MOST_SAMPLES = 4  # For one layer's load: those on which the form does worst.
 _NEAR_ENOUGH = 0.92  # Of the aim.
 _ON, _OFF = np.array(True), np.array(False)
 
@@ -48,45 +50,43 @@ class Probe:
         return self._measured[key]
 
     def find_loads(self, offers: Offers, layers: Mapping[str, Layer], runs: int) -> None:
-        """The coarsest forms get the runs. A finer form's loads follow them, unless runs are left."""
-        gauge = self._gauge
+        """Spend about this many runs. The coarsest form comes first, and its loads suggest the others'."""
+        kinds = {
+            form: found
+            for form in reversed(FORMS)
+            if (found := {name: layers[name].tensor.shape for name in offers if form in offers[name]})
+        }
         prior: dict[str, float] = {}
-        for form in reversed(FORMS):
-            kinds = {name: layers[name].tensor.shape for name, forms in offers.items() if form in forms}
-            if not kinds:
-                continue
-            is_minor = form == next(iter(FORMS)) and bool(prior)
-            everywhere = self._measure(dict.fromkeys(kinds, form), gauge.search[: 1 if is_minor else None])
-            total = gauge.load(everywhere)
-            if not is_minor:
-                self._measured[frozenset(dict.fromkeys(kinds, form).items())] = everywhere
-            # Where all of a form fits, its single layers matter only to the report.
-            later = sum(
-                other in forms
-                for other in list(FORMS)[1 : list(FORMS).index(form)]
-                for forms in offers.values()
-            )
-            share = 0 if total <= NEGLIGIBLE else runs // 4 if gauge.bound(everywhere) < 0.9 else runs
-            share = share * 2 // 3 if later else share
-            count = min(max(share // len(kinds), 1), len(everywhere))
-            telling = sorted(range(len(everywhere)), key=lambda at: -gauge.load([everywhere[at]]))[:count]
-            samples = [gauge.search[at] for at in telling]
-            ratio = (
-                total / (gauge.load([everywhere[at] for at in telling]) or 1) if math.isfinite(total) else 1.0
-            )
-
-            def load_of(
-                names: Sequence[str], form: str = form, samples: list[Sample] = samples, ratio: float = ratio
-            ) -> float:
-                return ratio * gauge.load(self._measure(dict.fromkeys(names, form), samples))
-
-            loads = attribute(kinds, total, prior, load_of, share // count)
+        for position, (form, found) in enumerate(kinds.items()):
+            has_successor = any(later != Float16Storage.name for later in list(kinds)[position + 1 :])
+            loads, spent = self._loads_in(form, found, prior, runs * 2 // 3 if has_successor else runs)
             self.loads |= {(name, form): load for name, load in loads.items()}
-            scale = sum(prior.get(name, 0.0) for name in loads) / (
-                sum(loads[n] for n in loads if n in prior) or 1
+            shared = loads.keys() & prior.keys()
+            scale = math.fsum(map(prior.__getitem__, shared)) / (
+                math.fsum(map(loads.__getitem__, shared)) or 1
             )
             prior |= {name: load * (scale or 1) for name, load in loads.items()}
-            runs -= min(share, len(kinds) * count)
+            runs -= spent
+
+    def _loads_in(
+        self, form: str, kinds: Mapping[str, Hashable], prior: Mapping[str, float], runs: int
+    ) -> tuple[dict[str, float], int]:
+        """Return the layers' loads, and the runs that they took."""
+        gauge, choice = self._gauge, dict.fromkeys(kinds, form)
+        is_minor = form == Float16Storage.name and bool(prior)
+        everywhere = self._measure(choice, gauge.search[:1]) if is_minor else self.errors(choice)
+        total = gauge.load(everywhere)
+        if gauge.bound(everywhere) < _NEAR_ENOUGH:  # Single layers then matter only to the report.
+            runs = 0 if is_minor else min(runs // 2, len(kinds))
+        count = min(max(runs // len(kinds), 1), len(everywhere), _MOST_SAMPLES)
+        telling = sorted(range(len(everywhere)), key=lambda at: -gauge.load([everywhere[at]]))[:count]
+        samples = [gauge.search[at] for at in telling]
+        ratio = total / (gauge.load([everywhere[at] for at in telling]) or 1) if total < math.inf else 1.0
+
+        def load_of(names: Sequence[str]) -> float:
+            return ratio * gauge.load(self._measure(dict.fromkeys(names, form), samples))
+
+        return attribute(kinds, total, prior, load_of, runs // count), min(runs, len(kinds) * count)
 
     def fill(self, offers: Offers, exact: Totals, aim: float) -> Choice:
         """Return the best choice whose measured error stays under the aim. Loads add up only roughly."""

@@ -20,27 +20,28 @@ _MOST_ROUNDS = 200
 
 
 class Pace:
-    """Tells the user what is going on, and how long the runs that are expected will take."""
+    """Tells the user what is going on, and how long it will take at the share of the processor had so far."""
 
     def __init__(self, show: Callable[[str], None]) -> None:
-        self._show, self._started, self._shown = show, time.monotonic(), 0.0
-        self._activity, self._done, self._left = "", 0, 0
+        self._show, self._activity, self._shown = show, "", 0.0
+        self._started = time.monotonic(), time.process_time()
+        self._end: float | None = None
 
-    def begin(self, activity: str, runs_left: int | None = None) -> None:
+    def begin(self, activity: str, work_left: float | None = None) -> None:
+        """`work_left` is in seconds of processor time, up to the end of the search."""
         self._activity, self._shown = activity, 0.0
-        self._left = self._left if runs_left is None else runs_left
-        self._tell()
+        if work_left is not None:
+            self._end = time.process_time() + work_left
+        self.tell()
 
-    def count_run(self) -> None:
-        self._done, self._left = self._done + 1, max(self._left - 1, 1)
-        self._tell()
-
-    def _tell(self) -> None:
-        now = time.monotonic()
-        if now - self._shown > 0.2:
-            self._shown = now
-            seconds = (now - self._started) / self._done * self._left if self._done > 2 else 0
-            self._show(f"quantizing: {self._activity}" + f", about {seconds:.0f} s left" * (seconds >= 1))
+    def tell(self) -> None:
+        now, used = time.monotonic(), time.process_time()
+        if now - self._shown > 0.5:
+            self._shown, left = now, ""
+            if self._end is not None:
+                pace = (now - self._started[0]) / max(used - self._started[1], 0.01)
+                left = f", about {max((self._end - used) * pace, 1):.0f} s left"
+            self._show(f"quantizing: {self._activity}{left}")
 
 
 class Race(NamedTuple):
@@ -81,7 +82,7 @@ class Runner:
         if self.draws:
             session.rewind()
         results = session.run(feed, list(session.outputs), self._options.check_timeout)
-        self._pace.count_run()
+        self._pace.tell()
         return {name.removesuffix(taps.as_float("")): value for name, value in results.items()}
 
     def race(
@@ -97,6 +98,7 @@ class Runner:
                 session.run(feeds[done % len(feeds)], list(session.outputs))
                 samples.append(max(self.clock() - start, 1e-9))
             turns.reverse()
+            self._pace.tell()
             if done >= fewest and self.clock() - started > seconds:
                 break
         races = []

@@ -34,6 +34,7 @@ _MOST_MISSES = 3  # Each lets the search learn a little from the samples that ju
 _FLOAT16_NEEDS = 0.01  # The budget that float16 storage is taken to meet, where only noise can test it.
 _MOST_RUNS = 3000
 _RACE_SECONDS, _RACE_ROUNDS = 1.0, 5
+_BYTES_PER_SECOND = 5e7  # Quantized, written and loaded.
 _SLOWER = 0.97  # Anything above is the same speed, as far as timing can tell.
 
 
@@ -91,9 +92,7 @@ class Search:
         """Run the finished file as its users will, on the samples that the search did not use."""
         trial, gauge = self._trial, self._survey.gauge
         assert trial is not None
-        self._pace.begin(
-            "checking on unused samples", len(gauge.held_out) + 4 * _RACE_ROUNDS * self._is_timed
-        )
+        self._pace.begin("checking on unused samples", self._work_for(0))
         try:
             found = gauge.measure(self._runner.load(path), gauge.held_out)
             accuracy = accuracy_of(found, self._job.budget, gauge.generated)
@@ -113,6 +112,12 @@ class Search:
         unit = gauge.limits[accuracy.tightest.name] if accuracy.tightest else 0.0
         layers = account.layer_reports(self._survey, trial.offers, trial.choice, trial.loads, unit)
         return Proof(accuracy, Quantization(speedup=race and race.speedup, layers=layers))
+
+    def _work_for(self, runs: int) -> float:
+        """Estimate the seconds of these runs, of writing the model, and of its proof."""
+        gauge = self._survey.gauge
+        race = max(_RACE_SECONDS, 2 * (_RACE_ROUNDS + 1) * gauge.seconds) * self._is_timed
+        return (runs + len(gauge.held_out)) * gauge.seconds + race + self._survey.nbytes / _BYTES_PER_SECOND
 
     def _race(self, path: Path, needs: float) -> Race:
         """A narrow loss may be noise, or the luck of where a session's memory lies, so it is timed anew."""
@@ -169,8 +174,8 @@ class Search:
         self._pace.begin("running the exact model")
         gauge = survey.gauge
         runs = int(min(max(settings.search_seconds, 0) / gauge.seconds, _MOST_RUNS))
-        runs = min(runs, 3 * len(survey.free) * len(gauge.search))
-        self._pace.begin("timing layers", runs + 6 * len(gauge.search) + 4 * _RACE_ROUNDS)
+        runs = min(runs, 4 * len(survey.free) * min(len(gauge.search), 2))
+        self._pace.begin("timing layers", self._work_for(runs + 4 * len(gauge.search)))
         offers = self._offers()
         switched = {layer: tuple(forms) for layer, forms in offers.items()}
         self._pace.begin("measuring layers")
@@ -180,7 +185,7 @@ class Search:
         aim, misses, reason = _FIRST_AIM, 0, "no layer's error fits the budget"
         is_first = True
         while misses < _MOST_MISSES:
-            self._pace.begin("choosing forms", 4 * len(gauge.search) + 4 * _RACE_ROUNDS)
+            self._pace.begin("choosing forms", self._work_for(2 * len(gauge.search)))
             choice = probe.fill(offers, survey.totals, aim)
             errors = probe.errors(choice) if choice else []
             probe.release()

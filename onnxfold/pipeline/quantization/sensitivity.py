@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-NEGLIGIBLE = 0.01  # A group with a smaller load is not looked into.
+_NEGLIGIBLE = 0.01  # A group with a smaller load is not looked into.
 _HOPELESS = 1e6
 
 
@@ -25,12 +25,12 @@ def attribute(
     Within a group, loads follow the `prior`.
     """
     groups = [(min(total, _HOPELESS), list(layers))]
-    if total > NEGLIGIBLE and len(layers) > 1 and trials > 1:
+    if total > 0 and len(layers) > 1 and trials > 1:
         parts = [[name] for name in layers] if len(layers) <= trials else _parts(layers, trials // 2)
         groups = [(min(load_of(part), _HOPELESS), part) for part in parts]
         for _ in range((trials - len(parts)) // 2):
             worst = max(groups, key=lambda group: group[0] * (len(group[1]) > 1))
-            if worst[0] <= NEGLIGIBLE or len(worst[1]) == 1:
+            if worst[0] <= _NEGLIGIBLE or len(worst[1]) == 1:
                 break
             groups.remove(worst)
             middle = len(worst[1]) // 2

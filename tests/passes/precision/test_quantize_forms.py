@@ -56,18 +56,24 @@ def dense(inner=64, outer=160, **details):
 def conv(shape, attributes="", opset=18):
     dims = ",".join("HWD"[: len(shape) - 2])
     results = ",".join("PQR"[: len(shape) - 2])
-    text = f"(float[B,{shape[1]},{dims}] x) => (float[B,{shape[0]},{results}] y) {{ y = Conv{attributes}(x, w, b) }}"
+    text = f"""(float[B,{shape[1]},{dims}] x) => (float[B,{shape[0]},{results}] y) {{
+        y = Conv{attributes}(x, w, b) }}"""
     return parse(text, {"w": normal(*shape), "b": normal(shape[0])}, opset=opset)
 
 
 @pytest.mark.parametrize("form", [HALF, STORED, PRODUCT])
-@pytest.mark.parametrize(("inner", "outer", "opset"), [(64, 160, 10), (48, 24, 13), (43, 200, 18), (96, 96, 21)])
+@pytest.mark.parametrize(
+    ("inner", "outer", "opset"), [(64, 160, 10), (48, 24, 13), (43, 200, 18), (96, 96, 21)]
+)
 def test_matmul(form, inner, outer, opset):
     model = dense(inner, outer, opset=opset)
     result = assert_close(model, form)
     assert ("MatMulInteger" in operators(result)) == (form == PRODUCT)
     assert "DequantizeLinear" not in operators(result)
-    assert max(tensor.ByteSize() for tensor in result.graph.initializer) < (2.1 if form == HALF else 1.2) * inner * outer
+    assert (
+        max(tensor.ByteSize() for tensor in result.graph.initializer)
+        < (2.1 if form == HALF else 1.2) * inner * outer
+    )
 
 
 @pytest.mark.parametrize("form", [STORED, PRODUCT])
@@ -75,7 +81,9 @@ def test_matmul(form, inner, outer, opset):
 def test_gemm(form, attributes):
     x = "64,B" if "transA" in attributes else "B,64"
     weights = {"w": normal(160, 64) if "transB" in attributes else normal(64, 160), "c": 9 * normal(160)}
-    assert_close(parse(f"(float[{x}] x) => (float[B,160] y) {{ y = Gemm<{attributes}>(x, w, c) }}", weights), form)
+    assert_close(
+        parse(f"(float[{x}] x) => (float[B,160] y) {{ y = Gemm<{attributes}>(x, w, c) }}", weights), form
+    )
 
 
 @pytest.mark.parametrize("form", [STORED, PRODUCT])
@@ -194,7 +202,9 @@ def test_no_pair_of_products_can_saturate_unless_the_target_allows_it(tmp_path):
 
 def test_this_processor_multiplies_the_largest_activations_exactly():
     weights = integer_weights(written(dense(), Recipe({"w": PRODUCT})))
-    model = parse("(uint8[B,64] x) => (int32[B,160] y) { y = MatMulInteger(x, w) }", {"w": weights.astype(np.int8)})
+    model = parse(
+        "(uint8[B,64] x) => (int32[B,160] y) { y = MatMulInteger(x, w) }", {"w": weights.astype(np.int8)}
+    )
     for x in (np.full((1, 64), 255), 255 * (weights.T > 0)):
         assert np.array_equal(run(model, {"x": x.astype(np.uint8)})[0], x @ weights)
 
@@ -211,7 +221,12 @@ def test_a_probe_switches_between_the_forms():
 
 def kept(tail, outputs="float[?] y", held=()):
     text = f"(float[B,32] x) => ({outputs}) {{ h = MatMul(x, w) {tail} }}"
-    weights = {"w": normal(32, 32), "v": normal(32, 32, seed=1), "zero": np.float32(0), "low": np.float32("-inf")}
+    weights = {
+        "w": normal(32, 32),
+        "v": normal(32, 32, seed=1),
+        "zero": np.float32(0),
+        "low": np.float32("-inf"),
+    }
     layers = find_layers(context_of(parse(text, weights)), held)
     return {name for name, layer in layers.items() if layer.kept == DISCRETE}
 
@@ -227,7 +242,8 @@ def kept(tail, outputs="float[?] y", held=()):
         """s = ReduceMax<keepdims=0>(h) c = Less(s, zero) y = If<
             then_branch = a () => (float[B,32] p) { p = MatMul(x, v) },
             else_branch = b () => (float[B,32] q) { q = Neg(x) }>(c)""",
-        """n = Constant<value_int=3>() y = Loop<body = b (int64 i, bool c, float[B,32] s) => (bool d, float[B,32] t) {
+        """n = Constant<value_int=3>() y = Loop<
+            body = b (int64 i, bool c, float[B,32] s) => (bool d, float[B,32] t) {
             d = Identity(c) t = Floor(s) }>(n, "", h) z = MatMul(x, v)""",
     ],
 )

@@ -125,7 +125,13 @@ class StaticInt8(Form):
             return [through_pair(build, y, after)]
         first, last = ([build.const(number) for number in grid_of(span)] for span in (before, after))
         weights, scales, bias = self._integers(node, first[0].scalar, 0)
-        operands: list[Operand] = [build.op("QuantizeLinear", x, *first), *first, weights, scales, self._zeros(scales)]
+        operands: list[Operand] = [
+            build.op("QuantizeLinear", x, *first),
+            *first,
+            weights,
+            scales,
+            self._zeros(scales),
+        ]
         y = build.op("QLinearConv", *operands, *last, bias, **node.attributes)
         return [build.op("DequantizeLinear", y, *last)]
 

@@ -1,0 +1,266 @@
+"""`--quantize` from end to end. No test depends on a timing: it is either off or scripted."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfold
+from onnxfold.errors import OptionError
+from onnxfold.io import StagedOutput, load_model
+from onnxfold.passes.precision.quantize.writing import QuantizeOptions, quantized
+from onnxfold.pipeline import optimize_model
+from onnxfold.pipeline.quantization.knapsack import Totals, choose
+from onnxfold.pipeline.quantization.messages import Job
+from onnxfold.pipeline.quantization.offers import Offer
+from onnxfold.pipeline.quantization.runner import Race, Runner
+from onnxfold.pipeline.quantization.search import Search
+from onnxfold.pipeline.quantization.sensitivity import attribute
+from onnxfold.rewrite import Plan
+from onnxfold.settings.layers import options_from
+from onnxfold.settings.options import CheckOptions
+from tests.commands import reported, save
+from tests.support import normal, operators, parse, plain_session
+
+UNTIMED = {"quantize": {"timing": False}}
+WEIGHTS = {name: normal(128, 128, seed=seed) / 8 for seed, name in enumerate("uvw")}
+
+
+@pytest.fixture(autouse=True)
+def _in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def network(tail="y = MatMul(d, w)", outputs="float[B,128] y", inputs="", **weights):
+    body = "a = MatMul(x, u) b = Relu(a) c = MatMul(b, v) d = Relu(c)"
+    return parse(f"(float[B,128] x{inputs}) => ({outputs}) {{ {body} {tail} }}", WEIGHTS | weights)
+
+
+def feeds(count=8, shape=(16, 128), start=0):
+    return [{"x": normal(*shape, seed=start + seed)} for seed in range(count)]
+
+
+def quantize(model, data=None, verify=False, **options):
+    result = onnxfold.optimize(model, quantize=True, data=data, passes=UNTIMED, verify=verify, **options)
+    onnx.checker.check_model(result.model, full_check=True)
+    return result.model, result.report["models"][0]
+
+
+def forms_in(report):
+    return {layer["weight"]: layer["form"] for layer in report["quantization"]["layers"]}
+
+
+def errors_on(data, source, result, output=0):
+    sessions = plain_session(source), plain_session(result)
+    pairs = ([session.run(None, feed)[output] for session in sessions] for feed in data)
+    return [np.linalg.norm(want - got) / np.linalg.norm(want) for want, got in pairs]
+
+
+def assert_exact(report, why):
+    assert report["quantization"] is report["accuracy"] is None
+    (warning,) = report["warnings"]
+    assert warning.startswith("--quantize wrote the exact model")
+    assert why in warning
+
+
+@pytest.mark.parametrize(("budget", "products"), [(0.05, {3}), (0.017, {1, 2}), (0.003, {0})])
+def test_the_budget_is_spent_and_holds_on_other_samples(budget, products):
+    result, report = quantize(network(), feeds(), max_error=budget, verify=True)
+    assert operators(result).count("MatMulInteger") in products
+    errors = errors_on(feeds(start=100), network(), result)
+    assert 0 < np.mean(errors) <= budget
+    assert max(errors) <= 1.5 * budget
+    assert (report["status"], report["accuracy"]["samples"]) == ("verified", 4)
+    (output,) = report["accuracy"]["outputs"]
+    assert output["error"] == pytest.approx(np.mean(errors_on(feeds()[1::2], network(), result)), rel=1e-3)
+    layers = report["quantization"]["layers"]
+    assert np.linalg.norm([layer["error"] for layer in layers]) == pytest.approx(output["error"], rel=0.3)
+    assert report["check"]["largest_error"] < 1e-4  # The exact result had a check of its own.
+
+
+def test_the_command_shows_the_figures_and_the_progress():
+    Path("data").mkdir()
+    for number, feed in enumerate(feeds()):
+        np.savez(f"data/{number}.npz", **feed)
+    Path("onnxfold.toml").write_text("version = 1\n[passes.quantize]\ntiming = false\n")
+    source = save(network(), "m.onnx")
+    ran, (report,) = reported("optimize", source, "--quantize", "--data", "data", "--max-error", "y:4%")
+    assert ran.status == 0
+    assert all(words in ran.out for words in ("Cosine", "Top-1", "int8-product", "4%", "did not use"))
+    assert report["bytes_after"] == Path("m.opt.onnx").stat().st_size < 0.4 * report["bytes_before"]
+    lines = []
+    optimize_model(
+        source, None, options_from({"quantize": True, "data": "data", "verify": False}), lines.append
+    )
+    assert any(line.endswith("s left") for line in lines)
+
+
+def test_every_output_has_the_budget_unless_some_are_named():
+    """The second output is what is left when a large sum cancels."""
+    model = network("y = MatMul(d, w) e = MatMul(x, k) z = Sub(a, e)", "float[B,128] y, float[B,128] z",
+                    k=WEIGHTS["u"] + normal(128, 128, seed=9) / 80)  # fmt: skip
+    result, report = quantize(model, feeds(), max_error="3%", disable=["merge-siblings", "merge-layers"])
+    assert forms_in(report)["u"] == "float16-storage"
+    assert np.mean(errors_on(feeds(start=100), model, result, 1)) < 0.03
+    _, report = quantize(model, feeds(), max_error="y:3%", disable=["merge-siblings", "merge-layers"])
+    assert forms_in(report)["u"] == "int8-product"
+    assert [output["budget"] for output in report["accuracy"]["outputs"]] == [0.03, None]
+
+
+def test_samples_that_the_search_did_not_use_can_overrule_it():
+    """On the odd samples, the first layer's output is a small rest of large terms."""
+    left, values, right = np.linalg.svd(WEIGHTS["u"])
+    values[-16:] = 0.05
+    model, data = network(u=(left * values) @ right), feeds()
+    for feed in data[1::2]:
+        feed["x"] = feed["x"][:, :16] @ left[:, -16:].T
+    result, _ = quantize(model, data, max_error="3%")
+    assert max(errors_on(data, model, result)) < 0.03
+
+
+def test_what_decides_a_length_stays_float():
+    tail = """t = MatMul(x, k) m = ReduceMax<keepdims=0>(t) n = Ceil(m) z = Range(zero, n, one)
+        y = MatMul(d, w)"""
+    model = network(
+        tail, "float[B,128] y, float[L] z", k=normal(128, 128), zero=np.float32(0), one=np.float32(1)
+    )
+    _, report = quantize(model, feeds(), max_error="5%", disable="merge-siblings")
+    assert forms_in(report) == {"k": "float"} | dict.fromkeys("uvw", "int8-product")
+    assert any("discrete step" in note for note in report["notes"])
+
+
+def test_a_branch_that_no_sample_takes_stays_float():
+    tail = """y = If<then_branch = t () => (float[B,128] p) { p = MatMul(d, w) },
+        else_branch = e () => (float[B,128] q) { q = MatMul(d, k) }>(flag)"""
+    data = [feed | {"flag": np.array(True)} for feed in feeds()]
+    _, report = quantize(network(tail, inputs=", bool flag", k=normal(128, 128)), data, max_error="5%")
+    assert (forms_in(report)["w"], forms_in(report)["k"]) == ("int8-product", "float")
+
+
+def test_random_operators_draw_alike():
+    model = network("n = RandomNormalLike(d) e = Add(d, n) y = MatMul(e, w)")
+    assert set(forms_in(quantize(model, feeds(), max_error="5%")[1]).values()) == {"int8-product"}
+
+
+def test_without_data_only_float16_storage_is_vouched_for():
+    _, report = quantize(network(), max_error="10%")
+    assert set(forms_in(report).values()) == {"float16-storage"}
+    assert report["accuracy"]["generated"]
+    assert any("--data" in note and "x smaller and 2.0x faster" in note for note in report["notes"])
+    assert_exact(quantize(network(), max_error="0.5%")[1], "needs real samples")
+
+
+@pytest.mark.parametrize(("last", "form"), [("Identity", "int8-product"), ("Softmax", "float16-storage")])
+def test_random_tokens_stand_in_for_text_unless_the_output_saturates(last, form):
+    text = f"""(int64[B,T] ids) => (float[B,T,128] y) {{
+        e = Gather(t, ids) r = Relu(e) h = MatMul(r, w) y = {last}(h) }}"""
+    model = parse(text, {"t": normal(1200, 128), "w": WEIGHTS["w"]})
+    _, report = quantize(model, max_error="5%", disable="fold-lookups")
+    assert forms_in(report)["w"] == form
+
+
+def test_one_batch_is_cut_into_samples_and_a_repeat_is_no_sample():
+    assert quantize(network(), feeds(1, (64, 128)))[1]["accuracy"]["samples"] == 4
+    _, report = quantize(network(), feeds(1, (1, 128)) * 8, max_error="10%")
+    assert (report["accuracy"]["samples"], set(forms_in(report).values())) == (1, {"float16-storage"})
+
+
+def test_if_nothing_fits_the_exact_model_is_written():
+    result, report = quantize(network(), feeds(), max_error=1e-6, verify=True)
+    assert report["status"] == "verified"
+    assert_exact(report, "budget")
+    assert result == onnxfold.optimize(network(), verify=False).model
+    assert_exact(
+        quantize(network(), [{"x": np.zeros((n, 128), np.float32)} for n in (1, 2, 3, 4)])[1], "zero"
+    )
+    assert_exact(quantize(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"))[1], "no float32 weights")
+
+
+def test_an_npu_gets_static_pairs_throughout_or_the_exact_model():
+    text = """(float[1,16,8,8] x) => (float[1,16,8,8] y) {
+        a = Conv<pads=[1,1,1,1]>(x, u) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, v) y = Add(c, x) }"""
+    model = parse(text, {"u": normal(16, 16, 3, 3) / 12, "v": normal(16, 16, 3, 3, seed=1) / 12}, opset=17)
+    data = feeds(16, (1, 16, 8, 8))
+    result, report = quantize(model, data, target="conv-npu", max_error="5%")
+    assert Counter(operators(result)) == {
+        "QuantizeLinear": 4,
+        "DequantizeLinear": 6,
+        "Conv": 2,
+        "Relu": 1,
+        "Add": 1,
+    }
+    assert set(forms_in(report).values()) == {"int8-static"}
+    assert np.mean(errors_on(feeds(8, (1, 16, 8, 8), 100), model, result)) < 0.05
+    assert_exact(quantize(model, data, target="conv-npu", max_error="0.5%")[1], "Q/DQ throughout costs")
+    assert_exact(quantize(model, target="conv-npu")[1], "--data")
+
+
+def test_a_target_without_quantization_gets_storage():
+    _, report = quantize(network(), feeds(), target="float-only", max_error="5%")
+    assert set(forms_in(report).values()) == {"int8-storage"}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"max_error": "why:2%"}, "no output 'why'"),
+        ({"max_error": 2}, "such as 2% or 0.02"),
+        ({"max_error": "0%"}, "above 0"),
+        ({"fp16": True}, "cannot go with --fp16"),
+        ({"passes": {"quantize": {"forms": ["int8-prodcut"]}}}, "int8-product"),
+    ],
+)
+def test_bad_options(options, words):
+    with pytest.raises(OptionError, match=words):
+        onnxfold.optimize(network(), quantize=True, verify=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "whole", "proposed", "ending"),
+    [
+        (2.0, [1.5], ["int8-product"], None),
+        (1.0, [1.0], ["int8-storage"], None),
+        (2.0, [0.8, 1.0], ["int8-product", "int8-storage"], None),
+        (2.0, [0.8, 0.7], ["int8-product", "int8-storage"], "ran at 0.70 times"),
+    ],
+)
+def test_a_slower_model_is_never_accepted(monkeypatch, layer, whole, proposed, ending):
+    def race(self, sessions, feeds, seconds, fewest):
+        speedup = layer if len(feeds) == 1 else whole.pop(0)
+        return [Race(speedup, speedup, 1e-5 * (speedup - 1))] * (len(sessions) - 1)
+
+    monkeypatch.setattr(Runner, "race", race)
+    exact = save(network(), "exact.onnx").absolute()
+    with np.errstate():
+        search = Search(
+            Job(exact, Plan([]), QuantizeOptions(), CheckOptions(data=tuple(feeds())), {"*": 0.05}), id
+        )
+        for form in proposed:
+            recipe = search.propose().recipe
+            assert set(recipe.forms.values()) == {form}
+            with StagedOutput(quantized(load_model(exact), Plan([]), recipe), Path("lossy.onnx")) as staged:
+                proof = search.prove(staged.path)
+        assert (proof is None) == bool(ending)
+        assert not ending or ending in search.propose().reason
+
+
+def test_few_trials_find_the_one_sensitive_layer():
+    true = {f"w{number}": 5.0 if number == 77 else 0.0001 for number in range(200)}
+    trials = []
+
+    def load_of(names):
+        trials.append(names)
+        return sum(true[name] for name in names)
+
+    loads = attribute({name: at % 4 for at, name in enumerate(true)}, sum(true.values()), {}, load_of, 30)
+    assert loads == pytest.approx(true)
+    assert len(trials) <= 30
+
+
+def test_a_large_offer_that_does_not_fit_leaves_room_for_small_ones():
+    offers = {"big": {"fine": Offer(400), "coarse": Offer(600)}, "small": {"coarse": Offer(10)}}
+    loads = {("big", "fine"): 0.01, ("big", "coarse"): 2.0, ("small", "coarse"): 0.5}
+    assert choose(offers, loads, Totals(1000, 1), 1.0) == {"big": "fine", "small": "coarse"}
+    assert choose(offers, loads, Totals(1000, 1), 2.2) == {"big": "coarse"}
