@@ -73,18 +73,32 @@ class Optimization:
     def _timing(
         self, plan: Plan, check: Check | None, judges: list[Judge]
     ) -> Iterator[Callable[[Candidate], None]]:
-        """Add the judge of speed, and yield the gate."""
+        """Add the judges that time candidates, and yield the gate."""
         options, report, progress = self._options, self._report, self._progress
-        if not options.tune and options.min_speedup is None:
+        is_timed = options.tune or options.min_speedup is not None
+        if not (is_timed or options.quantize):
             yield lambda result: None
             return
         from onnxfold.pipeline.speed import Baseline, enforce_speedup
         from onnxfold.pipeline.tuning.judge import Tuner
 
-        with Baseline(self._source, self.replay, plan, options, check, self._fitted) as baseline:
+        with ExitStack() as resources:
+            baseline = Baseline(self._source, self.replay, plan, options, check, self._fitted)
+            resources.enter_context(baseline)
             if options.tune:
                 judges.append(Tuner(baseline, check, self.replay, options, report, progress))
-            yield lambda result: enforce_speedup(result, baseline, options, report, progress)
+            if options.quantize:
+                from onnxfold.pipeline.quantization.judge import Quantizer
+
+                quantizer = resources.enter_context(
+                    Quantizer(baseline, self.replay, options, report, progress)
+                )
+                judges[1:] = [*map(quantizer.before, judges[1:]), quantizer]  # The target still has its say.
+            yield (
+                lambda result: (
+                    enforce_speedup(result, baseline, options, report, progress) if is_timed else None
+                )
+            )
 
     def _load(self) -> Plan:
         """Return the first plan to try."""
@@ -104,7 +118,7 @@ class Optimization:
     def _start_check(self, lazy_check: LazyCheck, plan: Plan) -> Check | None:
         options, opened = self._options, None
         if options.input_shape and (
-            options.verify or any(each.definition.calibrated for each in plan.passes)
+            options.verify or options.quantize or any(each.definition.calibrated for each in plan.passes)
         ):
             from onnxfold.pipeline.opened_check import open_source
 
@@ -135,6 +149,8 @@ class Optimization:
         record_figures(report, "after", model)
         record_log(report, log, model)
         warn_of_unknown_operators(report, self._options.keep_ops)
+        if self._options.max_error and not (self._options.quantize or self._options.fp16):
+            report["warnings"].append("--max-error is not used, since only --quantize and --fp16 spend it.")
         report["status"], report["message"] = "unverified", "the check was turned off"
         with ExitStack() as files:
             yield Candidate(plan, model, log, cache(lambda: self._stage(model, files)))

@@ -63,6 +63,8 @@ class Tuning(TypedDict):
     config: dict[str, Any]  # With the run's other options, it gives the same result without timing.
     trials: list[Trial]
     seconds: float
+
+
 class LayerReport(TypedDict):
     """One weight of the exact result, with the form that `--quantize` gave it."""
 

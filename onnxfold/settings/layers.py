@@ -11,6 +11,7 @@ from onnxfold.settings.options import OPTIONS, PER_RUN, Options
 _TABLES = [name for name, option in OPTIONS.items() if option.form == "table"]
 _NEGATED = {f"no_{name}": name for name, option in OPTIONS.items() if option.form == "switch"}
 _SPELLINGS = _NEGATED | {f"{name}s": name for name in _TABLES} | {name: name for name in OPTIONS}
+_TUNE_SECONDS = 15  # As a part of --quantize.
 
 
 def options_from(*layers: Mapping[str, Any]) -> Options:
@@ -18,6 +19,9 @@ def options_from(*layers: Mapping[str, Any]) -> Options:
     merged: dict[str, Any] = {}
     for layer in layers:
         merged = _overlay(merged, parse_settings(layer))
+    if merged.get("quantize"):
+        is_timed = merged["passes"].get("quantize", {}).get("timing") is not False
+        merged = {"tune": is_timed, "tune_seconds": _TUNE_SECONDS, "shrink": True} | merged
     options = Options(**merged)
     if options.strict and not options.verify:
         raise OptionError("--strict demands a verified model, so it cannot go with --no-verify.")

@@ -118,7 +118,7 @@ class Options(CheckOptions, Edits):
     threads: int = single(
         "N", positive(parsing.count), "Threads that --tune and --min-speedup time on. Default: 1.", default=1)
     shrink: bool = switch("Store weights in fewer bytes, with no loss.")
-    quantize: bool = switch("Spend the error budget on speed and size. Best with --data.")
+    quantize: bool = switch("Spend the error budget on speed and size. It includes --tune and --shrink.")
     max_error: Mapping[str, float] = table(
         "[NAME:]2%", parsing.error_budget, "The error budget of --quantize (default: 2%) or --fp16.",
         commands=_CHECKING, help_in={"verify": "Pass if each output's mean relative error is within this."})

@@ -9,18 +9,14 @@ import pytest
 
 import onnxfold
 from onnxfold.errors import OptionError
-from onnxfold.io import StagedOutput, load_model
-from onnxfold.passes.precision.quantize.writing import QuantizeOptions, quantized
 from onnxfold.pipeline import optimize_model
+from onnxfold.pipeline.quantization import judge
 from onnxfold.pipeline.quantization.knapsack import Totals, choose
-from onnxfold.pipeline.quantization.messages import Job
 from onnxfold.pipeline.quantization.offers import Offer
 from onnxfold.pipeline.quantization.runner import Race, Runner
 from onnxfold.pipeline.quantization.search import Search
 from onnxfold.pipeline.quantization.sensitivity import attribute
-from onnxfold.rewrite import Plan
 from onnxfold.settings.layers import options_from
-from onnxfold.settings.options import CheckOptions
 from tests.commands import reported, save
 from tests.support import normal, operators, parse, plain_session
 
@@ -92,7 +88,10 @@ def test_the_command_shows_the_figures_and_the_progress():
     assert report["bytes_after"] == Path("m.opt.onnx").stat().st_size < 0.4 * report["bytes_before"]
     lines = []
     optimize_model(
-        source, None, options_from({"quantize": True, "data": "data", "verify": False}), lines.append
+        source,
+        None,
+        options_from({"quantize": True, "data": "data", "verify": False, "passes": UNTIMED}),
+        lines.append,
     )
     assert any(line.endswith("s left") for line in lines)
 
@@ -217,33 +216,55 @@ def test_bad_options(options, words):
         onnxfold.optimize(network(), quantize=True, verify=False, **options)
 
 
+class SameProcess:
+    """Stands in for the search's worker, so that its timing can be scripted."""
+
+    def __init__(self, factory, job, *_):
+        self._search = Search(job, id)
+
+    def ask(self, method, *args, on_note):
+        return getattr(self._search, method)(*args)
+
+    def close(self):
+        pass
+
+
 @pytest.mark.parametrize(
-    ("layer", "whole", "proposed", "ending"),
+    ("layer", "whole", "form"),
     [
-        (2.0, [1.5], ["int8-product"], None),
-        (1.0, [1.0], ["int8-storage"], None),
-        (2.0, [0.8, 1.0], ["int8-product", "int8-storage"], None),
-        (2.0, [0.8, 0.7], ["int8-product", "int8-storage"], "ran at 0.70 times"),
+        (2.0, [1.5], "int8-product"),
+        (1.0, [0.99], "int8-storage"),
+        (2.0, [0.99, 1.0], "int8-storage"),
+        (2.0, [0.8, 0.7], None),
     ],
 )
-def test_a_slower_model_is_never_accepted(monkeypatch, layer, whole, proposed, ending):
-    def race(self, sessions, feeds, seconds, fewest):
-        speedup = layer if len(feeds) == 1 else whole.pop(0)
-        return [Race(speedup, speedup, 1e-5 * (speedup - 1))] * (len(sessions) - 1)
-
-    monkeypatch.setattr(Runner, "race", race)
-    exact = save(network(), "exact.onnx").absolute()
+def test_a_slower_model_is_never_written(monkeypatch, layer, whole, form):
+    speedups = list(whole)
+    monkeypatch.setattr(judge, "Worker", SameProcess)
+    monkeypatch.setattr(Runner, "race", lambda *_: [Race(layer, layer, 1e-5 * (layer - 1))])
+    monkeypatch.setattr(judge.Quantizer, "_speedup", lambda *_: speedups.pop(0))
     with np.errstate():
-        search = Search(
-            Job(exact, Plan([]), QuantizeOptions(), CheckOptions(data=tuple(feeds())), {"*": 0.05}), id
+        result = onnxfold.optimize(
+            network(), quantize=True, data=feeds(), max_error="5%", tune=False, verify=False
         )
-        for form in proposed:
-            recipe = search.propose().recipe
-            assert set(recipe.forms.values()) == {form}
-            with StagedOutput(quantized(load_model(exact), Plan([]), recipe), Path("lossy.onnx")) as staged:
-                proof = search.prove(staged.path)
-        assert (proof is None) == bool(ending)
-        assert not ending or ending in search.propose().reason
+    (report,) = result.report["models"]
+    assert not speedups
+    if form is None:
+        assert_exact(report, "ran at 0.70 times")
+        assert operators(result.model) == operators(network())
+    else:
+        assert (set(forms_in(report).values()), report["quantization"]["speedup"]) == ({form}, whole[-1])
+
+
+def test_it_includes_tune_and_shrink_unless_told_otherwise():
+    options = options_from({"quantize": True})
+    assert (options.tune, options.shrink) == (True, True)
+    options = options_from({"shrink": False}, {"quantize": True, "passes": UNTIMED})
+    assert (options.tune, options.shrink) == (False, False)
+    halves = {name: weight.astype(np.float16).astype(np.float32) for name, weight in WEIGHTS.items()}
+    result, report = quantize(network(**halves), feeds(), max_error="1.7%")
+    assert {"float", "int8-product"} <= set(forms_in(report).values())
+    assert result.ByteSize() < 0.48 * network().ByteSize()
 
 
 def test_few_trials_find_the_one_sensitive_layer():

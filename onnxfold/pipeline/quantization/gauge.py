@@ -15,7 +15,7 @@ from onnxfold.verification.acceptance import limit_of
 from onnxfold.verification.accuracy import Distances, distance, distances
 from onnxfold.verification.probes.model import ProbeSession
 
-WORST = 1.5  # Budgets that a single sample may cost.
+_WORST = 1.5  # Budgets that a single sample may cost.
 _MARGINS = {"real": 1.0, "tokens": 0.75, "noise": 0.5}  # The share of the budget that may be spent.
 _MOST_SAMPLES = 128
 _MOST_SECONDS = 4.0  # Past `ENOUGH` samples, for one run of them all.
@@ -113,9 +113,6 @@ class Gauge:
     def mean(self, found: Sequence[Distances]) -> float:
         return max(map(fmean, self._shares(found)), default=0.0)
 
-    def worst(self, found: Sequence[Distances]) -> float:
-        return max(map(max, self._shares(found)), default=0.0)
-
     def bound(self, found: Sequence[Distances]) -> float:
         """Return the share of the budget that other samples may need, given the scatter of these."""
         count, bound = len(self.search) + len(self.held_out), 0.0
@@ -126,7 +123,7 @@ class Gauge:
             scatter = max(stdev(shares) if len(shares) > 1 else 0.0, 0.25 * mean * (len(shares) < 3))
             # Where errors scatter widely, as behind a Softmax, a rare sample is far worse than any seen.
             worst = max(shares) * (1 + scatter / (mean or 1) * math.sqrt(sampling.ENOUGH / count))
-            bound = max(bound, mean + 2 * scatter / math.sqrt(count), worst / WORST)
+            bound = max(bound, mean + 2 * scatter / math.sqrt(count), worst / _WORST)
         return bound
 
 

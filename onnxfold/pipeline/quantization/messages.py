@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxfold.passes.precision.quantize.form import Recipe
 from onnxfold.passes.precision.quantize.writing import QuantizeOptions
-from onnxfold.report.schema import Quantization
+from onnxfold.report.schema import LayerReport
 from onnxfold.rewrite import Plan
 from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import Budget
@@ -21,6 +21,16 @@ class Job(NamedTuple):
     check: CheckOptions  # Its data fits the exact result.
     budget: Budget
 
+    @property
+    def is_static(self) -> bool:
+        """Whether the target wants Q/DQ throughout."""
+        return self.plan.target.is_slow_at("float-arithmetic")
+
+    @property
+    def is_timed(self) -> bool:
+        """A device that wants Q/DQ throughout is not this processor."""
+        return self.settings.timing and not self.is_static
+
 
 class Proposal(NamedTuple):
     recipe: Recipe | None
@@ -32,7 +42,13 @@ class Proof(NamedTuple):
     """What a file showed on the samples that the search did not use."""
 
     accuracy: Accuracy
-    quantization: Quantization
+    layers: list[LayerReport]
+    computes: bool  # It has int8 arithmetic, which must earn its error in speed.
+
+
+class Failure(NamedTuple):
+    reason: str
+    excess: float | None = None  # Its error, in budgets. None if it was too slow, or did not run.
 
 
 class NothingFitsError(Exception):

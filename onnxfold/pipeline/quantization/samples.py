@@ -16,9 +16,9 @@ from onnxfold.pipeline.quantization.messages import Job, NothingFitsError
 from onnxfold.runtimes import RunError, Runtime, Values
 from onnxfold.verification import EQUAL, InterfaceEdits
 from onnxfold.verification.acceptance import limit_of
+from onnxfold.verification.check import CheckSetup
 from onnxfold.verification.inputs import user_data
 from onnxfold.verification.inputs.signature import InputInfo, declared_dims
-from onnxfold.verification.messages import CheckSetup
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.model import read_proto
 from onnxfold.verification.reference import Reference

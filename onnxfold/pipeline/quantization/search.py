@@ -16,15 +16,13 @@ from onnxfold.passes.precision.quantize.static import StaticInt8
 from onnxfold.passes.precision.quantize.storage import Float16Storage
 from onnxfold.passes.precision.quantize.writing import FORMS, quantized
 from onnxfold.pipeline.quantization import account
-from onnxfold.pipeline.quantization.gauge import WORST
 from onnxfold.pipeline.quantization.knapsack import Choice, Loads
-from onnxfold.pipeline.quantization.messages import Job, NothingFitsError, Proof, Proposal
+from onnxfold.pipeline.quantization.messages import Failure, Job, NothingFitsError, Proof, Proposal
 from onnxfold.pipeline.quantization.offers import Offers
 from onnxfold.pipeline.quantization.probe import Probe
-from onnxfold.pipeline.quantization.runner import Pace, Race, Runner
+from onnxfold.pipeline.quantization.runner import Pace, Runner
 from onnxfold.pipeline.quantization.survey import Survey
 from onnxfold.report import text
-from onnxfold.report.schema import Quantization
 from onnxfold.runtimes import RunError
 from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification.accuracy import Distances, accuracy_of
@@ -35,7 +33,6 @@ _FLOAT16_NEEDS = 0.01  # The budget that float16 storage is taken to meet, where
 _MOST_RUNS = 3000
 _RACE_SECONDS, _RACE_ROUNDS = 1.0, 5
 _BYTES_PER_SECOND = 5e7  # Quantized, written and loaded.
-_SLOWER = 0.97  # Anything above is the same speed, as far as timing can tell.
 
 
 class Trial(NamedTuple):
@@ -52,11 +49,6 @@ class Trial(NamedTuple):
         return any(FORMS[form].computes for form in self.choice.values())
 
 
-class Failure(NamedTuple):
-    reason: str
-    excess: float | None = None  # In budgets. None if it was too slow, or did not run.
-
-
 Trials = Generator[Trial, Failure, str]  # It is sent why each failed, and returns why there is no other.
 
 
@@ -66,18 +58,14 @@ class Search:
         self._job, self._pace = job, Pace(show)
         self._runner = Runner(OnnxRuntime(job.check.provider, job.check.custom_ops), job.check, self._pace)
         self._survey = Survey(job, self._runner)
-        # The device that wants Q/DQ throughout is not this processor.
-        self._is_static = job.plan.target.is_slow_at("float-arithmetic")
-        self._is_timed = job.settings.timing and not self._is_static
         self._notes: list[str] = []
-        self._trials = self._static_trials() if self._is_static else self._mixed_trials()
+        self._trials = self._static_trials() if self._job.is_static else self._mixed_trials()
         self._trial: Trial | None = None
-        self._failure = Failure("")
 
-    def propose(self) -> Proposal:
-        """Return the next recipe. The one before, if any, has failed its proof."""
+    def propose(self, failure: Failure | None) -> Proposal:
+        """Return the first recipe, or the one after a recipe that failed."""
         try:
-            self._trial = next(self._trials) if self._trial is None else self._trials.send(self._failure)
+            self._trial = next(self._trials) if failure is None else self._trials.send(failure)
         except StopIteration as end:
             reason = end.value
         except NothingFitsError as error:
@@ -88,48 +76,31 @@ class Search:
             return Proposal(self._trial.recipe, [*self._notes, *account.notes_on_layers(self._survey)])
         return Proposal(None, [*self._notes, *account.notes_on_layers(self._survey)], reason)
 
-    def prove(self, path: Path) -> Proof | None:
+    def prove(self, path: Path) -> Proof | Failure:
         """Run the finished file as its users will, on the samples that the search did not use."""
         trial, gauge = self._trial, self._survey.gauge
         assert trial is not None
         self._pace.begin("checking on unused samples", self._work_for(0))
         try:
             found = gauge.measure(self._runner.load(path), gauge.held_out)
-            accuracy = accuracy_of(found, self._job.budget, gauge.generated)
-            excess = max(gauge.mean(found), gauge.worst(found) / WORST, gauge.bound([*trial.errors, *found]))
-            if excess > 1:
-                tightest = accuracy.tightest
-                error = f" ({text.percent(tightest.error)} on {tightest.name!r})" if tightest else ""
-                self._failure = Failure(f"on unused samples, the error{error} left too little margin", excess)
-                return None
-            race = self._race(path, needs=1.0 if trial.computes else _SLOWER) if self._is_timed else None
         except RunError as error:
-            self._failure = Failure(f"onnxruntime cannot run the quantized model ({error})")
-            return None
-        if race is not None and race.speedup < (1.0 if trial.computes else _SLOWER):
-            self._failure = Failure(f"the quantized model ran at {race.speedup:.2f} times its speed")
-            return None
-        unit = gauge.limits[accuracy.tightest.name] if accuracy.tightest else 0.0
+            return Failure(f"onnxruntime cannot run the quantized model ({error})")
+        accuracy = accuracy_of(found, self._job.budget, gauge.generated)
+        if (tightest := accuracy.tightest) is None:
+            return Failure("the unused samples show no error")
+        excess = max(gauge.mean(found), gauge.bound([*trial.errors, *found]))
+        if excess > 1:
+            cost = f"{text.percent(tightest.error)} on {tightest.name!r}"
+            return Failure(f"on unused samples, an error of {cost} left too little margin", excess)
+        unit = gauge.limits[tightest.name]
         layers = account.layer_reports(self._survey, trial.offers, trial.choice, trial.loads, unit)
-        return Proof(accuracy, Quantization(speedup=race and race.speedup, layers=layers))
+        return Proof(accuracy, layers, trial.computes)
 
     def _work_for(self, runs: int) -> float:
         """Estimate the seconds of these runs, of writing the model, and of its proof."""
         gauge = self._survey.gauge
-        race = max(_RACE_SECONDS, 2 * (_RACE_ROUNDS + 1) * gauge.seconds) * self._is_timed
+        race = max(_RACE_SECONDS, 2 * (_RACE_ROUNDS + 1) * gauge.seconds) * self._job.is_timed
         return (runs + len(gauge.held_out)) * gauge.seconds + race + self._survey.nbytes / _BYTES_PER_SECOND
-
-    def _race(self, path: Path, needs: float) -> Race:
-        """A narrow loss may be noise, or the luck of where a session's memory lies, so it is timed anew."""
-        self._pace.begin("timing")
-        feeds = [sample.feed for sample in self._survey.gauge.held_out]
-        for _ in range(3):
-            sessions = [self._runner.load(each, timed=True) for each in (self._job.exact, path)]
-            (race,) = self._runner.race(sessions, feeds, _RACE_SECONDS, _RACE_ROUNDS)
-            del sessions
-            if not 0.9 * needs < race.speedup < needs:
-                break
-        return race
 
     def _quantized(self, recipe: Recipe) -> Model:
         return quantized(load_model(self._job.exact), self._job.plan, recipe)
@@ -222,13 +193,15 @@ class Search:
     def _faster_throughout(self, offers: Offers, choice: Choice) -> Trial | None:
         """Static Convs gain most when no float lies between them, which single layers cannot show."""
         survey = self._survey
-        if not self._is_timed or not any(StaticInt8.name in forms for forms in offers.values()):
+        if not self._job.is_timed or not any(StaticInt8.name in forms for forms in offers.values()):
             return None
         try:
             trial, path = self._throughout()
             if survey.gauge.bound(trial.errors) > _FIRST_AIM:
                 return None
-            speedup = self._race(path, needs=0).speedup
+            sessions = [self._runner.load(each, timed=True) for each in (self._job.exact, path)]
+            feeds = [survey.gauge.search[0].feed]
+            ((speedup, *_),) = self._runner.race(sessions, feeds, _RACE_SECONDS, _RACE_ROUNDS)
         except (NothingFitsError, RunError):
             return None
         exact = survey.totals

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.acceptance import check_budget
 from onnxfold.verification.accuracy import accuracy_of, distances
+from onnxfold.verification.check import CheckSetup, IfLost
 from onnxfold.verification.inputs.edge_cases import EMPTY
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.messages import CheckSetup, IfLost
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.model import ProbeSession
 from onnxfold.verification.reference import Reference

@@ -302,4 +302,6 @@ class Comparison:
         if opset := self._opset_ran_as:
             self._missed.append(f"what is new after opset {opset}, the newest that this onnxruntime knows")
         missed = (*coverage.not_covered(reference, self._cases), *self._missed)
-        return Verdict(status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed, accuracy=self._accuracy)
+        return Verdict(
+            status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed, accuracy=self._accuracy
+        )

@@ -58,6 +58,13 @@ class Layer(NamedTuple):
         return sorted(found, key=lambda read: _outermost(read.node).order)
 
 
+def stored_tensor(value: Value) -> Tensor | None:
+    """Return a constant's contents, which may be stored in 16 bits behind a Cast."""
+    cast = value.producer
+    tensor = cast.inputs[0].const if cast is not None and cast.op == "Cast" else None
+    return tensor if tensor and tensor.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) else value.const
+
+
 def _outermost(node: Node) -> Node:
     while node.graph.owner is not None:
         node = node.graph.owner

@@ -11,7 +11,7 @@ from onnxfold.ops.traits import COPYING, LINEAR_LAYERS, VARIADIC
 from onnxfold.passes.precision.quantize.discrete import precise_values
 from onnxfold.passes.precision.quantize.form import Form, Range
 from onnxfold.passes.precision.quantize.integers import in_rows, product_scales
-from onnxfold.passes.precision.quantize.layers import Read
+from onnxfold.passes.precision.quantize.layers import Read, stored_tensor
 from onnxfold.rewrite import Builder, Context
 from onnxfold.rewrite.stage import Operand
 
@@ -76,16 +76,21 @@ def data_constants(node: Node) -> list[int]:
     return [
         at
         for at in positions
-        if (tensor := node.inputs[at].const) and tensor.dtype == dtypes.FLOAT and tensor.all_finite
+        if (tensor := stored_tensor(node.inputs[at]))
+        and node.inputs[at].dtype == dtypes.FLOAT
+        and tensor.all_finite
     ]
 
 
 def dequantized_constant(build: Builder, value: Value) -> Value:
-    assert value.const is not None
-    scale, zero = grid_of(value.const.summary)
-    integers = build.derive(
-        lambda array: np.clip(np.rint(array / scale) + zero, 0, _STEPS), value, dtype=dtypes.UINT8
-    )
+    tensor = stored_tensor(value)
+    assert tensor is not None
+    scale, zero = grid_of(tensor.summary)
+
+    def rounded(array: Array) -> Array:
+        return np.clip(np.rint(array.astype(np.float32) / scale) + zero, 0, _STEPS)
+
+    integers = build.const(derive(dtypes.UINT8, tensor.shape, rounded, tensor), stem=value.name)
     return build.op("DequantizeLinear", integers, build.const(scale), build.const(zero))
 
 
@@ -104,7 +109,8 @@ class StaticInt8(Form):
             return False
         if self.recipe.throughout:
             return node.op in LINEAR_LAYERS and node.inputs[0].made_by("DequantizeLinear") is not None
-        has_bias = node.input(2) is None or node.inputs[2].const is not None
+        bias = node.input(2) and stored_tensor(node.inputs[2])
+        has_bias = node.input(2) is None or (bias is not None and bias.all_finite)
         return node.op == "Conv" and has_bias and {node.inputs[0].name, node.output.name} <= ranges.keys()
 
     @cached_property
@@ -163,11 +169,13 @@ class StaticInt8(Form):
 
         saturates = build.target.has_quirk("int8-saturation")
         scales = self.scales(lambda weight: product_scales(rows_of(weight), np.asarray, saturates))
-        bias = node.inputs[2].const if node.input(2) is not None else None
+        bias = stored_tensor(node.inputs[2]) if node.input(2) is not None else None
         if bias is not None and (bias.shape != scales.shape or not bias.all_finite):
             bias = None
         if bias is not None:  # A channel of tiny weights would need more than an int32 for its bias.
-            scales = np.maximum(scales, np.abs(bias.numpy()) / np.float32(step * _LARGEST_BIAS))
+            scales = np.maximum(
+                scales, np.abs(bias.numpy().astype(np.float32)) / np.float32(step * _LARGEST_BIAS)
+            )
         scales = np.maximum(scales, np.float32(1e-30 / step))
         if axis is None:
             scales = np.full_like(scales, scales.max())
@@ -179,7 +187,8 @@ class StaticInt8(Form):
         if bias is not None:
             steps = scales * np.float32(step)
             whole = build.const(
-                derive(dtypes.INT32, bias.shape, lambda b: np.rint(b / steps), bias), stem="bias"
+                derive(dtypes.INT32, bias.shape, lambda b: np.rint(b.astype(np.float32) / steps), bias),
+                stem="bias",
             )
         self.nbytes += 2 * scales.nbytes
         return weights, np.asarray(scales[0]) if axis is None else scales, whole

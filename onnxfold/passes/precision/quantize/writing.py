@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 from onnx import helper
 
-from onnxfold.ir import Model, Node, Value, dtypes
+from onnxfold.ir import Model, Node, Value, derive, dtypes
 from onnxfold.passes.precision.quantize import static
 from onnxfold.passes.precision.quantize.form import Form, Recipe
 from onnxfold.passes.precision.quantize.layers import Layer, Read, find_layers
@@ -115,23 +116,33 @@ def _write_switched(forms: list[Form]) -> None:
         switch.declared = helper.make_tensor_value_info(switch.name, dtypes.BOOL, [])
         switch.dtype, switch.shape = dtypes.BOOL, ()
         switches += [(form, switch)] * form.fits()
+    # The probe runs unoptimized, and would widen a 16-bit weight on every run.
+    wide = (
+        layer.value
+        if layer.value.const
+        else build.const(derive(dtypes.FLOAT, layer.tensor.shape, np.asarray, layer.tensor))
+    )
     for read in layer.reads():
         build.start(read.node)
         used = [value for value in read.node.outputs if value.uses]
-        _commit(build, dict(zip(used, _branches(build, read, switches), strict=True)))
+        _commit(build, dict(zip(used, _branches(build, read, wide, switches), strict=True)))
 
 
-def _branches(build: Builder, read: Read, switches: list[tuple[Form, Value]]) -> list[Value]:
+def _branches(build: Builder, read: Read, wide: Value, switches: list[tuple[Form, Value]]) -> list[Value]:
     def used(results: list[Value]) -> list[Value]:
         return [new for old, new in zip(read.node.outputs, results, strict=False) if old.uses]
 
     if not switches:
-        return used(build.like_all(read.node, *read.node.inputs))
+        inputs = [
+            wide if at == read.position and not read.transposed else v
+            for at, v in enumerate(read.node.inputs)
+        ]
+        return used(build.like_all(read.node, *inputs))
     (form, switch), *others = switches
     with build.body() as chosen:
         chosen.set_outputs(used(form.write(read)))
     with build.body() as rest:
-        rest.set_outputs(_branches(build, read, others))
+        rest.set_outputs(_branches(build, read, wide, others))
     return build.ops("If", switch, outputs=len(rest.outputs), then_branch=chosen, else_branch=rest)
 
 
