@@ -262,9 +262,9 @@ def test_it_includes_tune_and_shrink_unless_told_otherwise():
     options = options_from({"shrink": False}, {"quantize": True, "passes": UNTIMED})
     assert (options.tune, options.shrink) == (False, False)
     halves = {name: weight.astype(np.float16).astype(np.float32) for name, weight in WEIGHTS.items()}
-    result, report = quantize(network(**halves), feeds(), max_error="1.7%")
-    assert {"float", "int8-product"} <= set(forms_in(report).values())
-    assert result.ByteSize() < 0.48 * network().ByteSize()
+    result, report = quantize(network(**halves), feeds(), max_error="0.6%")
+    assert set(forms_in(report).values()) == {"float", "int8-storage"}
+    assert result.ByteSize() < 0.46 * network().ByteSize()
 
 
 def test_few_trials_find_the_one_sensitive_layer():

@@ -26,7 +26,7 @@ from onnxfold.worker import Worker, WorkerLostError
 
 DEFAULT_BUDGET = {EVERY_OUTPUT: 0.02}
 _EXACT = "--quantize wrote the exact model"
-_SAME_SPEED = 0.97  # As far as timing can tell.
+_SAME_SPEED = 0.95  # Two sessions of one model differ by a few percent.
 _CLEAR = 0.02  # A race that ends this far above the pass mark is not repeated.
 
 
@@ -131,7 +131,10 @@ class Quantizer:
 
         self._progress("quantizing: timing the result")
         with closing(self._baseline.meter) as meter:
-            return meter.compare(exact, lossy, self._options.check_timeout, is_open).speedup
+            speed = meter.compare(exact, lossy, self._options.check_timeout, is_open)
+            if needs - speed.noise - _CLEAR < speed.speedup < needs:  # Noise must not cost the whole gain.
+                speed = Speed([*speed.races, *meter.compare(exact, lossy, self._options.check_timeout).races])
+        return speed.speedup
 
     def _give_up(self, candidate: Candidate, reason: str) -> Plan | None:
         self._warning = f"{_EXACT}: {reason}."
