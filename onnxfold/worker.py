@@ -26,6 +26,7 @@ from onnxfold.errors import InternalError, OnnxfoldError
 
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.worker import serve; serve()"
 _OUT_OF_MEMORY_STATUS = 86
+_RELEASE = ""  # In the place of a method's name.
 _LEAVING = threading.Lock()  # A second signal would break off the cleaning up.
 _GRACE_SECONDS = 2.0
 _WATCH_SECONDS = 0.025
@@ -82,11 +83,20 @@ class Worker:
         self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         threading.Thread(target=self._receive, args=[self._process.stdout], daemon=True).start()
         self._send((memory, writes))
-        self._send((factory, setup))
+        self.assign(factory, setup)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
+
+    def assign(self, factory: str, setup: object) -> None:
+        """Make the object: at the start, and again after `release`."""
+        self.is_waiting = False  # Whether it has answered all that it was asked.
+        self._send((factory, setup))
+
+    def release(self) -> int:
+        """Drop the object and so its files, and return the bytes that the process still uses."""
+        return int(self.ask(_RELEASE, seconds=_GRACE_SECONDS))
 
     def ask(
         self, method: str, *args: object, seconds: float = math.inf, on_note: Callable[[Any], object] = id
@@ -95,6 +105,7 @@ class Worker:
 
         Our own errors keep their types, and any other is an InternalError. Both show where they arose.
         """
+        self.is_waiting = False
         self._send((method, args))
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
@@ -103,6 +114,7 @@ class Worker:
             except Empty:
                 continue
             if kind == "answer":
+                self.is_waiting = True
                 return content
             if kind == "note":
                 on_note(content)
@@ -175,6 +187,13 @@ def _answer_all(memory: float | None, incoming: IO[bytes], replies: IO[bytes]) -
     requests: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
     threading.Thread(target=_watch, args=(memory, os.getppid()), daemon=True).start()
+    while True:
+        _answer_until_released(requests, replies)
+        gc.collect()
+        _send(replies, ("answer", _used_bytes()))
+
+
+def _answer_until_released(requests: SimpleQueue[bytes], replies: IO[bytes]) -> None:
     failure = None
     try:
         factory, setup = pickle.loads(requests.get())
@@ -189,6 +208,8 @@ def _answer_all(memory: float | None, incoming: IO[bytes], replies: IO[bytes]) -
     while True:
         try:
             method, args = pickle.loads(requests.get())
+            if method == _RELEASE:
+                return
             _send(replies, failure or ("answer", getattr(served, method)(*args)))
         except Exception as error:
             _send(replies, _reply_for(error))

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple, cast
 
 from onnxfold.errors import UnverifiedError
 from onnxfold.settings.options import CheckOptions
+from onnxfold.verification import spare
 from onnxfold.verification.acceptance import EQUAL, Acceptance
 from onnxfold.verification.options import InterfaceEdits, OpenedDim
 from onnxfold.verification.verdict import Verdict
 from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
+
+_CHECKER = "onnxfold.verification.checker:Checker"
 
 
 class CheckSetup(NamedTuple):
@@ -67,16 +70,29 @@ class Check:
         self._setup = CheckSetup(Path(source).absolute(), options, edits, acceptance, foreign)
         self._worker: Worker | None = None
         self._note = IfLost()  # The worker's last word on what its loss would mean.
+        self._surroundings = spare.surroundings(options.check_memory)
+        self._is_reused = False
 
     def __enter__(self) -> Check:
+        self._worker = spare.take(self._surroundings)
+        if self._worker is not None:
+            self._worker.assign(_CHECKER, self._setup)
+            self._is_reused = True
+            return self
         with suppress(WorkerLostError):  # The first question tries again, and reports it.
             self._worker = _worker_for(self._setup)
         return self
 
     def __exit__(self, *_: object) -> None:
+        options = self._setup.options
+        # Libraries and devices, once loaded, stay with the process.
+        if self._worker is not None and options.provider is None and not options.custom_ops:
+            worker, self._worker = self._worker, None
+            spare.keep_or_close(worker, self._surroundings)
         self.close()
 
     def close(self) -> None:
+        self._is_reused = False
         if self._worker is not None:
             self._worker.close()
             self._worker = None
@@ -142,12 +158,15 @@ class Check:
         try:
             return self._worker.ask(*call, seconds=self._setup.options.check_timeout, on_note=self._hear)
         except (WorkerLostError, KeyboardInterrupt) as error:
+            was_reused = self._is_reused
             self.close()  # A late answer must not pass for the answer to the next question.
             if not isinstance(error, WorkerLostError) or isinstance(error, TimeLimitError):
                 raise
             setup, note = self._setup, self._note
             is_blamed = error.crashed and note.blames_candidate
-            if error.crashed and note == IfLost() and not setup.cautious:
+            if was_reused:
+                pass  # An earlier model may be the cause, so only a new worker's loss counts.
+            elif error.crashed and note == IfLost() and not setup.cautious:
                 self._setup = setup._replace(cautious=True)
             elif note.trying and note.trying not in setup.lost and not is_blamed:
                 self._setup = setup._replace(lost={**setup.lost, note.trying: error.crashed})
@@ -160,4 +179,4 @@ class Check:
 
 
 def _worker_for(setup: CheckSetup) -> Worker:
-    return Worker("onnxfold.verification.checker:Checker", setup, "the check", setup.options.check_memory)
+    return Worker(_CHECKER, setup, "the check", setup.options.check_memory)

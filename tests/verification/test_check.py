@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from onnxfold.errors import InternalError, ModelError, OptionError
-from onnxfold.verification import Check, CheckOptions, Verdict
+from onnxfold.verification import Check, CheckOptions, Verdict, spare
 from onnxfold.verification.check import IfLost
 from onnxfold.worker import WorkerLostError
 from tests.support import parse
@@ -63,11 +63,13 @@ def test_a_model_that_outgrows_the_memory_limit_is_unverified(tmp_path):
 
 
 def test_a_lost_worker_is_unverified_and_the_next_question_starts_another(source):
+    spare.close_all()
     before = set(psutil.Process().children())
     with Check(source) as check:
         (worker,) = set(psutil.Process().children()) - before
         worker.kill()
         assert [check.compare(source).status for _ in range(2)] == ["unverified", "verified"]
+    spare.close_all()
     assert set(psutil.Process().children()) <= before
 
 
@@ -121,6 +123,7 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
         def close(self):
             pass
 
+    spare.close_all()
     monkeypatch.setattr("onnxfold.verification.check.Worker", CrashingWorker)
     with Check(source) as check:
         result = check.compare(source)
@@ -133,6 +136,8 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
 def planted(monkeypatch, code):
     """Run this code in each worker before it starts."""
     from onnxfold import worker
+
+    monkeypatch.setenv("PLANTED", code)  # No spare worker serves under other variables.
 
     start = "from onnxfold.worker"
     monkeypatch.setattr(worker, "_BOOTSTRAP", worker._BOOTSTRAP.replace(start, f"exec({code!r}); {start}"))
