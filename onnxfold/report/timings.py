@@ -27,8 +27,13 @@ def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
             f"{result['provider']}, optimizations: {result['level']}, {threads}."
         ),
         Line(f"Inputs: {', '.join(text.capped(inputs, 6))}" if inputs else ""),
+        *(Line(f"{m['source']}: {words}.", "doubt") for m in result["models"] if (words := _fallback(m))),
         *(_comparison(verb, ratios) for verb, ratios in (result["speedup"] or {}).items()),
     ]
+
+
+def _fallback(model: Mapping[str, Any]) -> str | None:
+    return (model.get("placement") or {}).get("fallback")
 
 
 def _cells(times: Mapping[str, float]) -> tuple[str, str]:

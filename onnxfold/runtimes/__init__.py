@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Values = dict[str, Any]  # Arrays, lists of arrays, maps and None, by name.
 Level = Literal["none", "basic", "extended", "all"]  # Of a runtime's own optimizer.
+CPU = "CPUExecutionProvider"
 
 
 class Capabilities(NamedTuple):
@@ -59,6 +60,7 @@ class NodeTime(NamedTuple):
     operator: str
     seconds: float
     shape: list[int] | None  # Of its first output.
+    provider: str = CPU
 
 
 @runtime_checkable

@@ -8,13 +8,14 @@ import re
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto, helper
 
-from onnxfold.errors import OptionError, UnverifiedError, did_you_mean
-from onnxfold.installation import broken_mix, repair_advice
+from onnxfold.errors import OptionError, UnverifiedError
+from onnxfold.installation import repair_advice
 from onnxfold.runtimes import (
+    CPU,
     BadValueError,
     Capabilities,
     ExhaustedError,
@@ -27,6 +28,10 @@ from onnxfold.runtimes import (
     TooNewError,
     Values,
 )
+from onnxfold.runtimes.ort_provider import Provider
+
+if TYPE_CHECKING:
+    from onnxfold.settings.options import CheckOptions
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read as the library starts, before any call could reach it.
 try:
@@ -57,7 +62,7 @@ _BAD_VALUE = r"(?i)\bind(ex|ices)|bounds|out of range|seq(uence)?_?len|zero"
 
 
 class OnnxRuntime:
-    """Raises OptionError for a provider that is missing, or a library that does not load."""
+    """Raises OptionError for a provider that does not start, or a library that does not load."""
 
     name = "onnxruntime"
     capabilities = Capabilities(protos=True, levels=tuple(_LEVELS))
@@ -67,24 +72,37 @@ class OnnxRuntime:
         provider: str | None = None,
         custom_ops: Sequence[Path] = (),
         provider_options: Mapping[str, str] | None = None,
+        provider_library: Path | None = None,
     ) -> None:
         self.version: str = ort.__version__
-        self.provider = _provider_named(provider) if provider else "CPUExecutionProvider"
-        self._provider_options = dict(provider_options or {})
+        self._provider = Provider(ort, provider, provider_options or {}, provider_library)
+        self.provider = self._provider.name
         self._libraries = [Path(library).absolute() for library in custom_ops]
         if custom_ops:
             self._settings(LoadOptions())
+        if self.provider != CPU:
+            self._start_provider()
+
+    @classmethod
+    def chosen_by(cls, options: CheckOptions) -> OnnxRuntime:
+        return cls(options.provider, options.custom_ops, options.provider_option, options.provider_library)
+
+    def _start_provider(self) -> None:
+        """Else a bad option or a missing driver would pass for a fault of the model."""
+        x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+        graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "start", [x], [y])
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+        try:
+            self.load(model, LoadOptions(threads=1, timed=True))
+        except RunError as error:
+            raise OptionError(f"{self.provider} is installed but did not start: {error}") from None
 
     def load(self, model: Path | ModelProto, options: LoadOptions, trace: Path | None = None) -> _Session:
         opset = None
         while True:
             try:
-                session = ort.InferenceSession(
-                    str(model) if isinstance(model, Path) else model.SerializeToString(),
-                    self._settings(options, trace),
-                    [(self.provider, self._provider_options)],
-                    enable_fallback=0,
-                )
+                source = str(model) if isinstance(model, Path) else model.SerializeToString()
+                session = self._provider.session(source, self._settings(options, trace), options.timed)
                 break
             except Exception as error:  # onnxruntime's errors share no base class.
                 if isinstance(model, Path) or not options.any_opset:
@@ -209,13 +227,3 @@ def _relabelled(proto: ModelProto, message: str) -> ModelProto:
                 if (entry.domain or "ai.onnx") == match[1]:
                     entry.version = min(entry.version, int(match[2]))
     return older
-
-
-def _provider_named(name: str) -> str:
-    available: list[str] = ort.get_available_providers()
-    for provider in available:
-        if provider.lower() in (name.lower(), f"{name}ExecutionProvider".lower()):
-            return provider
-    hint = did_you_mean(name.upper(), [known.removesuffix("ExecutionProvider") for known in available])
-    hint = f" {mix}" if (mix := broken_mix()) else hint
-    raise OptionError(f"this onnxruntime has no provider {name!r}, only {', '.join(available)}.{hint}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from onnxfold.runtimes import NodeTime
+from onnxfold.runtimes import CPU, NodeTime
 
 # It looks like JSON, with one event to a line, but names are written without escapes.
 _EVENT = re.compile(
@@ -14,6 +14,7 @@ _EVENT = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _OPERATOR = re.compile(r'"op_name" ?: ?"([^"]*)"')
+_PROVIDER = re.compile(r'"provider" ?: ?"([^"]*)"')
 _SHAPE = re.compile(r'"output_type_shape" ?: ?\[\{"[^"]*":\[([\d,]*)\]')
 _KERNEL = "_kernel_time"
 _MICROSECOND = 1e-6
@@ -35,5 +36,6 @@ def read_trace(path: Path) -> list[list[NodeTime]]:
             operator, sizes = _OPERATOR.search(event["details"]), _SHAPE.search(event["details"])
             shape = None if sizes is None else [int(size) for size in sizes[1].split(",") if size]
             name, seconds = event["name"].removesuffix(_KERNEL), max(length - inside, 0) * _MICROSECOND
-            runs[-1].append(NodeTime(name, operator[1] if operator else "", seconds, shape))
+            provider = found[1] if (found := _PROVIDER.search(event["details"])) else CPU
+            runs[-1].append(NodeTime(name, operator[1] if operator else "", seconds, shape, provider))
     return runs[:-1]

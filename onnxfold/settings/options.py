@@ -82,6 +82,11 @@ class CheckOptions:
     seed: int = single("N", parsing.count, "Seed of the generated inputs.", default=0, commands=_RUNNING)
     provider: str | None = single(
         "NAME", parsing.text, "An execution provider, such as cuda. Default: cpu.", commands=_RUNNING)
+    provider_option: Mapping[str, str] = table(
+        "KEY=VALUE", parsing.provider_options, "An option of the provider, such as device_id=1.",
+        commands=_RUNNING)
+    provider_library: Path | None = single(
+        "LIBRARY", parsing.path, "The library of a plugin provider.", commands=_RUNNING, files="read")
     custom_ops: tuple[Path, ...] = repeated(
         "LIBRARY", parsing.paths, "Custom operators for onnxruntime.", commands=_RUNNING, files="read")
     rtol: float | None = single(

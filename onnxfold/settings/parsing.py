@@ -161,6 +161,15 @@ def pins(value: Any) -> dict[str, Any]:
     return {name: os.fspath(pin) if isinstance(pin, os.PathLike) else pin for name, pin in given.items()}
 
 
+def provider_options(value: Any) -> dict[str, str]:
+    """onnxruntime takes text alone, and 1 and 0 for a switch."""
+    given = assignments(value)
+    for key, item in given.items():
+        if not isinstance(item, str | int | float | os.PathLike):
+            raise ValueError(f"{key} takes one word or number, not {item!r}")
+    return {key: str(int(item) if isinstance(item, bool) else item) for key, item in given.items()}
+
+
 def sizes(value: Any) -> dict[str, int]:
     """Read `batch=1`, or `batch=1,sequence=128`."""
     return {

@@ -31,7 +31,7 @@ class Checker:
         self._setup = setup
         self._reference: Reference | None = None
         self._failure = RunError("it was not tried")
-        self._runtime = OnnxRuntime(setup.options.provider, setup.options.custom_ops)
+        self._runtime = OnnxRuntime.chosen_by(setup.options)
         try:
             if not setup.load_only:
                 self._reference = Reference(setup, self._runtime, announce)

@@ -39,7 +39,7 @@ def summarize(runs: Sequence[Sequence[NodeTime]]) -> Profile:
     best: dict[tuple[str, str], NodeShare] = {}
     for run in runs:
         totals: dict[tuple[str, str], NodeShare] = {}
-        for name, operator, seconds, shape in run:
+        for name, operator, seconds, shape, _ in run:
             empty = NodeShare(name=name, operator=operator, calls=0, shape=shape, seconds=0.0, share=0.0)
             node = totals.setdefault((name, operator), empty)
             node["calls"] += 1

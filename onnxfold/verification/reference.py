@@ -15,10 +15,11 @@ from onnx import ModelProto, numpy_helper
 from onnxfold.errors import OptionError
 from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
-from onnxfold.runtimes import MissingOperatorError, RunError, Runtime, Values
+from onnxfold.runtimes import CPU, MissingOperatorError, RunError, Runtime, Values
 from onnxfold.verification.check import CheckSetup, IfLost
 from onnxfold.verification.diagnose.pairing import Trace
 from onnxfold.verification.inputs import user_data
+from onnxfold.verification.inputs.admission import Admission
 from onnxfold.verification.inputs.edge_cases import EdgeCase, EdgeSearch
 from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec
 from onnxfold.verification.inputs.search import Case, MisfitError, Search
@@ -55,8 +56,10 @@ class Reference:
         self._given = self._read_given()
         self.stubs = Stubs()
         self.ignores_value_info = False
+        self._admits_all = runtime.provider == CPU or bool(self._given)
         self.search: Search | None = None
         self._session: ProbeSession | None = None
+        self._admission: Admission | None = None
         self._trace: tuple[Case, Trace] | None = None
         graphs = all_graphs(self.proto.graph)
         self.nodes = nodes = [node for graph in graphs for node in graph.node]
@@ -168,6 +171,8 @@ class Reference:
     def run(self, feed: Values) -> Case:
         """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
         names = list(dict.fromkeys([*self.outputs, *self.setup.edits.inputs, *self._counter.outputs]))
+        if self._admission is not None:
+            self._admission.admit(feed, self._run_limit or self.run_seconds)
         start = time.process_time()
         self._runs += 1
         self._session = self._session or self.source.counting_session()[0]
@@ -203,7 +208,9 @@ class Reference:
             except RunError as error:
                 lacking = error.operator if isinstance(error, MissingOperatorError) else None
                 first_error = first_error or error
-                if lacking and lacking not in self.stubs.operators:
+                if self._admission is not None and not self._admission.has_admitted:
+                    self._admits_all, first_error = True, None  # Perhaps only the provider runs this model.
+                elif lacking and lacking not in self.stubs.operators:
                     self.stubs.operators.append(lacking)
                 elif self.stubs.operators and self.stubs.guess < Guess.NONE and not error.exhausted:
                     self.stubs.guess = Guess(self.stubs.guess + 1)
@@ -213,6 +220,7 @@ class Reference:
                     raise first_error from None
 
     def _load(self) -> None:
+        self._admission = None
         edits, proto = self.setup.edits, copy_of(self.proto)
         graph = proto.graph
         returned = {info.name for info in graph.output}
@@ -235,6 +243,9 @@ class Reference:
         self.source.name_nodes()
         self._session, self._counter = self.source.counting_session()
         self.branches, self.opset_ran_as = self._counter.branches, self._session.opset_ran_as
+        if not self._admits_all:
+            with suppress(RunError):
+                self._admission = Admission(self.source.proto, self._folder, self.setup.options.custom_ops)
 
     def under_test(self, proto: ModelProto, folder: str | None, is_source: bool = False) -> ModelUnderTest:
         """Make a model ready to run in the way that the source is."""

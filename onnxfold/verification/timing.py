@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxfold.errors import ModelError, OptionError, UnverifiedError
-from onnxfold.runtimes import Level, LoadOptions, Profiler, RunError, Runtime, Session, Values
+from onnxfold.runtimes import CPU, Level, LoadOptions, Profiler, RunError, Runtime, Session, Values
 from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.check import Check, Sample
+from onnxfold.verification.placement import Placement, find_placement
 from onnxfold.verification.profile import Profile, summarize
 from onnxfold.worker import Worker, WorkerLostError
 
@@ -72,7 +73,7 @@ def timing_worker(options: CheckOptions) -> Worker:
 def stopwatch(options: CheckOptions, progress: Callable[[str], None]) -> Stopwatch:
     from onnxfold.runtimes.ort import OnnxRuntime
 
-    return Stopwatch(OnnxRuntime(options.provider, options.custom_ops), options, progress)
+    return Stopwatch(OnnxRuntime.chosen_by(options), options, progress)
 
 
 class Stopwatch:
@@ -108,9 +109,10 @@ class Stopwatch:
         runs = _take_turns([self._warmed(path, sessions[i], feed) for i, path in enumerate(paths)], is_enough)
         sessions.clear()
         profiles = [self.profile(path, feed, timing) if timing.profile else None for path in paths]
+        placements = [self._placement(path, feed, timing) for path in paths]
         return {
             runtime.name: runtime.version,
-            "provider": runtime.provider,
+            "provider": runtime.provider if any(p is None or p.nodes for p in placements) else CPU,
             "level": timing.level,
             "threads": timing.threads or None,
             "inputs": {name: list(v.shape) if hasattr(v, "shape") else None for name, v in feed.items()},
@@ -120,8 +122,11 @@ class Stopwatch:
                     "load": spread(load_times),
                     "run": spread(run_times),
                     "profile": profile,
+                    "placement": placement and placement.to_json(),
                 }
-                for path, load_times, run_times, profile in zip(paths, loads, runs, profiles, strict=True)
+                for path, load_times, run_times, profile, placement in zip(
+                    paths, loads, runs, profiles, placements, strict=True
+                )
             ],
             "speedup": {"load": _speedup(*loads), "run": _speedup(*runs)} if len(paths) == 2 else None,
         }
@@ -176,6 +181,11 @@ class Stopwatch:
             return summarize(
                 self._runtime.profile(path, LoadOptions(timing.level, timing.threads, True), feeds())
             )
+
+    def _placement(self, path: Path, feed: Values, timing: TimingOptions) -> Placement | None:
+        with self._blaming(path, "trace it"):
+            options = LoadOptions(timing.level, timing.threads, timed=True)
+            return find_placement(self._runtime, path, [feed], options)
 
     def _load(self, path: Path, feeds: Sequence[Values], timing: TimingOptions) -> Session:
         with self._blaming(path, "load it"):

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from onnxfold.verification.placement import Placement
 
 Status = Literal["verified", "unverified", "mismatch"]
 
@@ -64,6 +67,7 @@ class Verdict(NamedTuple):
     not_covered: tuple[str, ...] = ()
     cut_short: bool = False  # Time or memory ran out, so another try may get further.
     accuracy: Accuracy | None = None  # Of a candidate that is lossy, by design or in fact.
+    placement: Placement | None = None  # Under a provider other than the CPU.
 
     @property
     def largest_error(self) -> float | None:
@@ -84,6 +88,7 @@ class Verdict(NamedTuple):
             "covered": list(self.covered),
             "not_covered": list(self.not_covered),
             "cut_short": self.cut_short,
+            "placement": self.placement and self.placement.to_json(),
         }
 
 

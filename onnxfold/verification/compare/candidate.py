@@ -9,7 +9,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from onnxfold.io import load_model
-from onnxfold.runtimes import RunError, RunTimeoutError, TooNewError, Values
+from onnxfold.runtimes import CPU, LoadOptions, RunError, RunTimeoutError, TooNewError, Values
 from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, QUANTIZED, Acceptance
 from onnxfold.verification.check import IfLost
 from onnxfold.verification.compare import budgets, coverage, default_session, long_sums
@@ -21,6 +21,7 @@ from onnxfold.verification.diagnose.pairing import Pairing
 from onnxfold.verification.inputs import tables
 from onnxfold.verification.inputs.edge_cases import EMPTY, LEAST, SPLIT, EdgeCase
 from onnxfold.verification.inputs.search import Case
+from onnxfold.verification.placement import Placement, find_placement
 from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
 from onnxfold.verification.probes.ranges import first_overflow
 from onnxfold.verification.probes.stubs import NotComparableError
@@ -28,6 +29,7 @@ from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Gap, Tolerances, is_void
 from onnxfold.verification.verdict import Accuracy, OutputDifference, Status, Verdict
 
+_PLACEMENT = "a trace of where the nodes ran"
 _SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
 
 
@@ -46,6 +48,8 @@ class Comparison:
         self._extras: list[str] = []
         self._edges: list[EdgeCase] = []
         self._accuracy: Accuracy | None = None
+        self._provider = reference.runtime.provider  # The one that is credited with the runs.
+        self._placement: Placement | None = None
 
     def verdict(self, proto: ModelProto, folder: str | None) -> Verdict:
         reference = self._reference
@@ -90,7 +94,25 @@ class Comparison:
         fault = fault or self._default_session_fault(pair, bool(suspects))
         if fault:
             return self._concluded("mismatch", fault.reason, fault.tensor)
+        if self._provider != CPU:
+            self._find_placement()
         return self._agreement(bool(suspects))
+
+    def _find_placement(self) -> None:
+        """onnxruntime gives the CPU whatever a provider does not take, which may be everything."""
+        reference, provider = self._reference, self._provider
+        feeds = {case.taken: case.feed for case in reversed(self._cases)}.values()
+        self._provider = f"{provider} or the CPU"
+        if _PLACEMENT in self._setup.lost:
+            return
+        try:
+            with reference.risking(IfLost(trying=_PLACEMENT)):
+                self._placement = find_placement(reference.runtime, self._path, feeds, LoadOptions())
+        except RunError as error:
+            self._missed.append(f"it is not known which nodes {provider} ran: {error}")
+        if self._placement is not None:
+            self._provider = self._placement.ran_on
+            self._missed += filter(None, [self._placement.fallback])
 
     def _edge_fault(self, pair: ModelPair, session: ProbeSession, is_chaotic: bool) -> Fault | None:
         reference, tolerances = self._reference, self._tolerances
@@ -290,7 +312,7 @@ class Comparison:
             lacking = ", ".join(reference.stubs.operators)
             status = "unverified"
             reason = f"onnxruntime cannot run {lacking} here, and the graph around it changed"
-        covered = list(coverage.covered(reference, self._cases, self._reference.runtime.provider))
+        covered = list(coverage.covered(reference, self._cases, self._provider))
         covered += self._extras
         if inner := max((diagnosis.compared for diagnosis in self._diagnoses), default=0):
             covered.append(f"{coverage.counted(inner, 'inner tensor')} that both models have")
@@ -302,6 +324,17 @@ class Comparison:
         if opset := self._opset_ran_as:
             self._missed.append(f"what is new after opset {opset}, the newest that this onnxruntime knows")
         missed = (*coverage.not_covered(reference, self._cases), *self._missed)
+        if self._placement is not None:
+            where = self._placement.ran_on.removesuffix("ExecutionProvider")
+            reason += f" (on {where}{' alone' * (self._placement.ran_on == CPU)})"
+        reason = " ".join(reason.split())
         return Verdict(
-            status, " ".join(reason.split()), outputs, tensor, tuple(covered), missed, accuracy=self._accuracy
+            status,
+            reason,
+            outputs,
+            tensor,
+            tuple(covered),
+            missed,
+            accuracy=self._accuracy,
+            placement=self._placement,
         )
