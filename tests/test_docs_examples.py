@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 from onnxfold.report.schema import ModelReport
-from onnxfold.rewrite import registry
 from onnxfold.settings.config import find_config
 from tests.commands import MODELS, ROOT, cli
 
@@ -31,9 +30,6 @@ def run_command(line):
 def _in_copy_of_checkout(tmp_path, monkeypatch):
     shutil.copytree(MODELS, tmp_path / "models", ignore=shutil.ignore_patterns("*.opt.onnx", ".*"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_USER_PASSES", set())
-    yield
-    registry.PASSES.pop("no-reciprocal", None)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from onnxfold.pipeline.selection import load_plugins
-from onnxfold.rewrite import registry
 from tests.commands import save, small_model
 
 # A rule that misbehaves on cue. The first model to reach Cos waits there until its process is ended.
@@ -51,9 +50,7 @@ def plugin(tmp_path, monkeypatch):
     Path(info, "entry_points.txt").write_text("[onnxfold.passes]\nmisbehave = misbehave\n")
     Path(info.parent, "misbehave.py").write_text(textwrap.dedent(PLUGIN))
     monkeypatch.syspath_prepend(info.parent)
-    monkeypatch.setattr(registry, "_USER_PASSES", set())
     load_plugins.cache_clear()
     yield info.parent
-    registry.PASSES.pop("misbehave", None)
     sys.modules.pop("misbehave", None)
     load_plugins.cache_clear()

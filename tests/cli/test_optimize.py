@@ -6,7 +6,6 @@ import onnx
 import pytest
 
 import onnxfold
-from onnxfold.rewrite import registry
 from tests.commands import MODELS, cli, files_under, reported, save, unrunnable_model
 from tests.support import operators, parse
 
@@ -125,10 +124,7 @@ def test_only_debug_shows_a_traceback():
     assert "Traceback" in cli("optimize", "m.onnx", "--opset", "x", "--debug").err
 
 
-def test_a_rollback_is_shown_and_fails_a_strict_run(monkeypatch):
-    monkeypatch.setattr(registry, "_USER_PASSES", set())
-    monkeypatch.setitem(registry.PASSES, "wrong", None)  # So that it is taken out again.
-    del registry.PASSES["wrong"]
+def test_a_rollback_is_shown_and_fails_a_strict_run():
 
     @onnxfold.rule("Relu", name="wrong")
     def drop_relu(node, build):

@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 import onnxfold
-from onnxfold.rewrite import registry
 from tests.commands import ENVIRONMENT, PROGRAM, cli, save
 from tests.support import operators, parse
 
@@ -68,14 +67,10 @@ def test_a_pass_that_is_idle_or_unknown_is_named():
     assert not list(Path().glob("*after*"))
 
 
-def test_the_graph_before_a_rule_that_raises_is_saved(monkeypatch):
-    monkeypatch.setattr(registry, "_USER_PASSES", set())
+def test_the_graph_before_a_rule_that_raises_is_saved():
     onnxfold.rule("Sin", name="raises")(lambda node, build: 1 / 0)
-    try:
-        with pytest.raises(ZeroDivisionError):
-            onnxfold.optimize(parse(TEXT), enable="raises", save_after=2, debug=True, verify=False)
-    finally:
-        del registry.PASSES["raises"]
+    with pytest.raises(ZeroDivisionError):
+        onnxfold.optimize(parse(TEXT), enable="raises", save_after=2, debug=True, verify=False)
     assert saved("model.after-2") == ["Neg", "Neg", "Sin"]
 
 
