@@ -23,6 +23,14 @@ class Capabilities(NamedTuple):
     levels: tuple[Level, ...] = ("all",)
 
 
+class Usage(NamedTuple):
+    """How a file will be run. Converters trace a model on examples, and some runtimes know no names."""
+
+    feeds: Sequence[Values] = ()  # Each has just the inputs that must be fed, in the graph's order.
+    outputs: Sequence[str] = ()  # All of the graph's, in order.
+    weight_files: Sequence[Path] = ()
+
+
 class LoadOptions(NamedTuple):
     level: Level = "all"
     threads: int = 0  # 0 leaves it to the runtime.
@@ -30,6 +38,7 @@ class LoadOptions(NamedTuple):
     weights: str | None = None  # The folder from which a proto's external data leads.
     sizes_first: bool = False  # Size nodes run at once, and do not keep their inputs alive.
     any_opset: bool = False  # A proto that is too new runs under the newest numbers that are known.
+    usage: Usage = Usage()  # All but onnxruntime need it.
 
 
 class Session(Protocol):
@@ -71,6 +80,8 @@ class Profiler(Protocol):
         self, model: Path, options: LoadOptions, feeds: Iterable[Mapping[str, Any]]
     ) -> list[list[NodeTime]]:
         """Run each feed, leaving out what the model does not take, and return each run's calls."""
+class NotInstalledError(Exception):
+    """A runtime cannot be used here. The message says how to install it."""
 
 
 class RunError(Exception):
