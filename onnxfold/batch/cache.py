@@ -16,6 +16,7 @@ from onnxfold.installation import DISTRIBUTIONS
 from onnxfold.pipeline import Options
 from onnxfold.report.files import replace_text
 from onnxfold.report.schema import ModelReport, new_report
+from onnxfold.runtimes.catalog import RUNTIMES
 from onnxfold.settings.options import PER_MODEL
 from onnxfold.version import __version__
 
@@ -41,7 +42,8 @@ class Keys:
         settings = {name: getattr(options, name) for name, each in PER_MODEL.items() if each.changes_result}
         read = [each.files_in(settings.get(name)) for name, each in PER_MODEL.items() if each.files == "read"]
         contents = [self._digest_of(file) for files in read for file in files]
-        text = json.dumps([__version__, _packages(), settings, contents], default=str, sort_keys=True)
+        packages = _packages(with_runtimes=bool(options.target or options.runtime))
+        text = json.dumps([__version__, packages, settings, contents], default=str, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -57,12 +59,13 @@ def _digest_of(path: Path, above: tuple[str, ...] = ()) -> list[str]:
 
 
 @cache
-def _packages() -> list[str]:
+def _packages(with_runtimes: bool) -> list[str]:
     """Importing them would take longer than a batch that has nothing to do."""
     from importlib.metadata import distributions, entry_points
 
     plugins = [entry.dist for entry in entry_points(group="onnxfold.passes") if entry.dist]
-    found = [package for name in _PACKAGES for package in distributions(name=name)]
+    runtimes = [name for entry in RUNTIMES.values() for name in entry.distributions if with_runtimes]
+    found = [package for name in (*_PACKAGES, *runtimes) for package in distributions(name=name)]
     return sorted({f"{package.name} {package.version}" for package in (*found, *plugins)})
 
 
@@ -110,7 +113,8 @@ def record(task: Task, report: ModelReport, read: Fingerprints, written: Fingerp
     """Remember finished work, unless its source changed meanwhile or its check met a passing limit."""
     unchanged = _confirmed(task.source.parent, read)
     is_whole = bool(written) or report["output"] is None
-    is_final = unchanged and is_whole and not (report["check"] or {}).get("cut_short")
+    is_cut_short = any((found or {}).get("cut_short") for found in (report["check"], report["runtime"]))
+    is_final = unchanged and is_whole and not is_cut_short
     # An entry without fingerprints never hits, and still marks the output as ours.
     _store(task, report, read if is_final else {}, written)
 

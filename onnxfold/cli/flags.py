@@ -10,6 +10,7 @@ import click
 from onnxfold.cli.group import DEBUG
 from onnxfold.settings.declaration import Option
 from onnxfold.settings.options import OPTIONS, flag_of
+from onnxfold.settings.parsing import RUNTIME_NAMES
 
 Decorator = Callable[[Any], Any]
 
@@ -69,7 +70,16 @@ def _complete_words(context: click.Context, parameter: click.Parameter, typed: s
     return [word for word in str(parameter.metavar).split("|") if word.startswith(typed)]
 
 
-_COMPLETERS = {"passes": complete_passes, "targets": _complete_targets, "words": _complete_words}
+def _complete_runtimes(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    return [name for name in RUNTIME_NAMES if name.startswith(typed)]
+
+
+_COMPLETERS = {
+    "passes": complete_passes,
+    "runtimes": _complete_runtimes,
+    "targets": _complete_targets,
+    "words": _complete_words,
+}
 
 
 def _remember_debug(context: click.Context, parameter: click.Parameter, value: bool | None) -> bool | None:

@@ -12,19 +12,24 @@ from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
 
 if TYPE_CHECKING:
-    from onnxfold.io import ModelSource
+    from onnxfold.io import ModelSource, WeightsMode
     from onnxfold.ir import Model
     from onnxfold.pipeline.opened_check import Opened
+    from onnxfold.rewrite import Plan
+
+
+def weights_mode(plan: Plan, asked: WeightsMode = "auto") -> WeightsMode:
+    return "inline" if plan.target.inline_weights else asked
 
 
 @contextmanager
-def temporary_file(model: Model) -> Iterator[Path]:
+def temporary_file(model: Model, weights: WeightsMode = "auto") -> Iterator[Path]:
     """Write a model where the worker can read it."""
     from onnxfold.io import StagedOutput, scratch_folder
 
     with (
         scratch_folder() as folder,
-        StagedOutput(model, folder / "model.onnx") as staged,
+        StagedOutput(model, folder / "model.onnx", weights) as staged,
     ):
         yield staged.path
 

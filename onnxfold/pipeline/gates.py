@@ -8,11 +8,21 @@ from onnxfold.pipeline.search import Candidate
 from onnxfold.report.schema import ModelReport, Remark
 from onnxfold.rewrite import Phase, Plan
 from onnxfold.settings.options import Options
+from onnxfold.target import Target
 
 
-def enforce_target(candidate: Candidate, options: Options, report: ModelReport) -> None:
+def binding_part(target: Target, options: Options) -> Target:
+    """What a probe found is no gate where the result will be run in that runtime."""
+    will_run = options.verify and target.run_in and options.runtime in (None, target.run_in)
+    return target.without_probed() if will_run else target
+
+
+def enforce_target(
+    candidate: Candidate, options: Options, report: ModelReport, in_full: bool = False
+) -> None:
     """The first judge, as it runs nothing. It has no other plan to offer."""
     model, target = candidate.model, candidate.plan.target
+    target = target if in_full else binding_part(target, options)
     if not target.is_gate:
         return
     if not model.rewritten:

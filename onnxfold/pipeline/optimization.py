@@ -13,7 +13,7 @@ from onnxfold.io import ModelSource, StagedOutput, scratch_folder
 from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Model
 from onnxfold.pipeline.calibration import calibrate
-from onnxfold.pipeline.checking import LazyCheck
+from onnxfold.pipeline.checking import LazyCheck, weights_mode
 from onnxfold.pipeline.gates import enforce_limits, enforce_target, without_target_opset
 from onnxfold.pipeline.rollback import Rollback
 from onnxfold.pipeline.search import Candidate, Judge, Replay, search
@@ -60,6 +60,10 @@ class Optimization:
         judges: list[Judge] = [lambda candidate: enforce_target(candidate, options, report)]
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
+        if runtime := options.runtime or plan.target.run_in:
+            from onnxfold.pipeline.runtime_judge import RuntimeJudge
+
+            judges.append(RuntimeJudge(runtime, check, self.replay, options, report, self._progress))
         with self._timing(plan, check, judges) as time_it, search(plan, self._make, judges) as result:
             time_it(result)
             if check is not None:
@@ -152,8 +156,9 @@ class Optimization:
         if self._options.max_error and not (self._options.quantize or self._options.fp16):
             report["warnings"].append("--max-error is not used, since only --quantize and --fp16 spend it.")
         report["status"], report["message"] = "unverified", "the check was turned off"
+        report["runtime"] = None
         with ExitStack() as files:
-            yield Candidate(plan, model, log, cache(lambda: self._stage(model, files)))
+            yield Candidate(plan, model, log, cache(lambda: self._stage(model, plan, files)))
 
     def _rewrite(self, plan: Plan) -> tuple[Plan, Model, Log]:
         try:
@@ -166,10 +171,10 @@ class Optimization:
             log.warnings[str(error)] = None
             return plan, model, log
 
-    def _stage(self, model: Model, files: ExitStack) -> StagedOutput:
+    def _stage(self, model: Model, plan: Plan, files: ExitStack) -> StagedOutput:
         self._progress("writing")
         path = self._output or files.enter_context(scratch_folder()) / "model.onnx"
-        staged = files.enter_context(StagedOutput(model, path, self._options.weights))
+        staged = files.enter_context(StagedOutput(model, path, weights_mode(plan, self._options.weights)))
         self._report["bytes_after"] = staged.nbytes
         return staged
 

@@ -105,6 +105,10 @@ def verify_models(first: ModelSource, second: ModelSource, options: Options) -> 
             read = model.stamps | read
         with _unless_changed(done.report, lambda: read):
             verdict = check.compare(paths[1])
+            if options.runtime and verdict.status != "mismatch":
+                from onnxfold.pipeline.runtime_judge import verdict_with_runtime
+
+                verdict = verdict_with_runtime(verdict, check, paths[1], model, options, done.report)
         record_verdict(done.report, verdict)
         if verdict.status != "verified":
             kind = MismatchError if verdict.status == "mismatch" else UnverifiedError

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from onnxfold.io import ModelSource, StagedOutput, load_model
 from onnxfold.io.stamps import Stamp, confirm_unchanged
 from onnxfold.ir import Model
-from onnxfold.pipeline.checking import temporary_file
+from onnxfold.pipeline.checking import temporary_file, weights_mode
 from onnxfold.rewrite import Phase, Plan, rewrite
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.registry import PASSES
@@ -78,6 +78,9 @@ class Replay:
             log.rewrites += rewrite(model, plan._replace(passes=plan.then)).rewrites
         return model, log
 
+    def as_file(self, plan: Plan) -> AbstractContextManager[Path]:
+        return temporary_file(self.rewrite(plan)[0], weights_mode(plan))
+
     def bisect(
         self, candidate: Candidate, fault: Fault, fault_of: Callable[[Path], Fault | None]
     ) -> tuple[int, Fault]:
@@ -91,7 +94,7 @@ class Replay:
         good, bad = edits - 1, len(rewrites)
         while bad - good > 1:
             middle = (good + bad) // 2
-            with temporary_file(self.rewrite(candidate.plan._replace(stop_after=middle))[0]) as path:
+            with self.as_file(candidate.plan._replace(stop_after=middle)) as path:
                 found = fault_of(path)
             if found is None:
                 good = middle

@@ -58,6 +58,8 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
             _find(name)
     passes = [_select(name, options.passes) for name in _chosen_names(options)]
     target = chosen_target(options.target, options.deny)
+    if target.inline_weights and options.weights == "external":
+        raise OptionError(f"{target.name} reads no external weights, so leave out --weights external.")
     for selected in _asked_by_flags(options, target, source_opset):
         _insert(passes, selected)
     _refuse_rival_lowerings(passes)
@@ -72,6 +74,13 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
         debug=options.debug,
         strict=options.strict,
     )
+
+
+def retargeted(plan: Plan, target: Target, options: Options) -> Plan:
+    """Return the plan for a target that lacks more, with the lowerings that this calls for."""
+    passes = list(plan.passes)
+    _add_lowerings(passes, target, options)
+    return plan._replace(passes=passes, target=target)
 
 
 def _find(name: str) -> Pass:

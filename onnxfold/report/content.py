@@ -33,6 +33,7 @@ def terminal_blocks(run: Run) -> list[Block]:
         *lists_of(model, TERMINAL_ROWS // 2, with_covered=run.command == "verify"),
         *speed_blocks(model),
         verdict(model),
+        runtime_line(model),
         Line(first_difference(model)),
         Line(delivery(model, run.command)),
     ]
@@ -40,7 +41,11 @@ def terminal_blocks(run: Run) -> list[Block]:
 
 def headline(model: ModelReport, command: Command) -> list[Line]:
     cause = message_of(model) if model["exit_status"] else ""
-    return [verdict(model), *map(Line, (cause, first_difference(model), delivery(model, command)))]
+    return [
+        verdict(model),
+        runtime_line(model),
+        *map(Line, (cause, first_difference(model), delivery(model, command))),
+    ]
 
 
 def verdict(model: ModelReport) -> Line:
@@ -55,6 +60,12 @@ def largest_error(model: ModelReport) -> str:
     """Under a budget, it is the error that the budget is about."""
     check = model["check"]
     return budgeted_error(model) or (text.error(check["largest_error"]) if check and check["outputs"] else "")
+
+
+def runtime_line(model: ModelReport) -> Line:
+    """Other outcomes come as an error or a warning."""
+    found = model["runtime"]
+    return Line(found["summary"], "good") if found and found["status"] == "right" else Line("")
 
 
 def first_difference(model: ModelReport) -> str:
@@ -129,6 +140,7 @@ def lists_of(model: ModelReport, limit: int, with_covered: bool = True) -> list[
     lists = {
         "Not met": grouped(model["violations"]),
         "Rolled back": [describe_rollback(item) for item in model["rolled_back"]],
+        "Spelt otherwise for the runtime": (model["runtime"] or {}).get("respelt", []),
         "The check covered": check.get("covered", []) if with_covered else [],
         "The check did not cover": check.get("not_covered", []),
         "Left alone": [f"{source}: {line}" for source, line in _by_source(model["left_alone"])],

@@ -110,6 +110,7 @@ class ModelReport(TypedDict):
     left_alone: list[Remark]
     violations: list[Remark]
     check: dict[str, Any] | None  # See `Verdict.to_json`.
+    runtime: dict[str, Any] | None  # Where else the result was run; see `RuntimeVerdict.to_json`.
     speed: SpeedReport | None
     tuning: Tuning | None
     accuracy: dict[str, Any] | None  # Of a lossy model; see `Accuracy.to_json`.
@@ -136,7 +137,7 @@ def new_report(source: str, message: str = "", exit_status: int = 3) -> ModelRep
         cached=False, nodes_before=None, nodes_after=None, bytes_before=None, bytes_after=None,
         opset_before=None, opset_after=None, operators_before={}, operators_after={}, rewrites={}, rules={},
         samples=[], rolled_back=[], left_alone=[], violations=[], check=None, notes=[], warnings=[],
-        speed=None, tuning=None, accuracy=None, quantization=None,
+        runtime=None, speed=None, tuning=None, accuracy=None, quantization=None,
     )  # fmt: skip
 
 

@@ -80,6 +80,8 @@ class Profiler(Protocol):
         self, model: Path, options: LoadOptions, feeds: Iterable[Mapping[str, Any]]
     ) -> list[list[NodeTime]]:
         """Run each feed, leaving out what the model does not take, and return each run's calls."""
+
+
 class NotInstalledError(Exception):
     """A runtime cannot be used here. The message says how to install it."""
 

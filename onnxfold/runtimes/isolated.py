@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable
 from functools import cached_property
@@ -69,7 +70,9 @@ class Host:
 
     @cached_property
     def _runtime(self) -> Runtime:
-        return open_runtime(self._name, self._scratch)
+        runtime = open_runtime(self._name, self._scratch)
+        gc.freeze()  # The worker collects after each answer.
+        return runtime
 
     def version(self) -> str | NotInstalledError:
         try:

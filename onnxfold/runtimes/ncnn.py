@@ -47,13 +47,18 @@ class Ncnn(Driver):
             with net.create_extractor() as extractor:
                 for index, array in enumerate(feed.values()):
                     dtype = np.float32 if array.dtype.kind == "f" else np.int32
-                    plain, axis = np.ascontiguousarray(array, dtype), batch_axes.get(f"in{index}", _NO_BATCH_AXIS)
+                    plain, axis = (
+                        np.ascontiguousarray(array, dtype),
+                        batch_axes.get(f"in{index}", _NO_BATCH_AXIS),
+                    )
                     extractor.input(f"in{index}", ncnn.Mat(plain, batch_index=axis).clone())
                 for index, name in enumerate(usage.outputs):
                     code, result = extractor.extract(f"out{index}")
                     if code or result.empty():
                         raise RuntimeError(f"it does not compute the output {name!r}")
-                    results.append(np.array(result.numpy(batch_index=batch_axes.get(f"out{index}", _NO_BATCH_AXIS))))
+                    results.append(
+                        np.array(result.numpy(batch_index=batch_axes.get(f"out{index}", _NO_BATCH_AXIS)))
+                    )
             return results
 
         return forward
@@ -61,7 +66,9 @@ class Ncnn(Driver):
     def _convert(self, path: Path, usage: Usage) -> dict[str, int]:
         """Return the axis that pnnx took for the batch, by ncnn's name of each input and output."""
         for file in usage.weight_files:  # pnnx writes beside the model, and refuses links.
-            copy = file.relative_to(path.resolve().parent if file.is_absolute() else path.parent)
+            copy = Path(os.path.relpath(file, path.parent))
+            if os.pardir in copy.parts:
+                raise RuntimeError("pnnx reads no weights from outside the model's folder")
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
         shutil.copyfile(path, "model.onnx")
@@ -87,7 +94,9 @@ def _examples(usage: Usage) -> list[Values]:
     first = usage.feeds[0]
 
     def differences(feed: Values) -> int:
-        return sum(a != b for name in first for a, b in zip(first[name].shape, feed[name].shape, strict=False))
+        return sum(
+            a != b for name in first for a, b in zip(first[name].shape, feed[name].shape, strict=False)
+        )
 
     second = max(usage.feeds, key=differences)
     return [first, second] if differences(second) else [first]

@@ -10,14 +10,14 @@ import numpy as np
 
 from onnxfold.runtimes import Usage, Values
 from onnxfold.runtimes.catalog import not_installed
-from onnxfold.runtimes.driver import Driver, Forward, complaints, printing_to
+from onnxfold.runtimes.driver import Driver, Forward
 
 
 class OpenCv(Driver):
     name = "opencv"
     major = "5"
     names_node = r"onnx_node!(.+?)\) parse error"
-    noise = r"OpenCV\([\w.-]+\) \S+ error: \(-?\d+:[^)]*\)|in function '\w+'|(?m:^>)|\[ ?\w+:\d+@\S+ global \S+ \w+"
+    noise = r"OpenCV\([\w.-]+\) \S+ error: \(-?\d+:[^)]*\)|in function '.*?'|(?m:^>)|the model '.*?'"
 
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
@@ -27,11 +27,7 @@ class OpenCv(Driver):
 
     def prepare(self, path: Path, usage: Usage, threads: int) -> Forward:
         cv2.setNumThreads(threads or -1)
-        log = Path("log")
-        with printing_to(log):
-            net = cv2.dnn.readNetFromONNX(str(path))
-        if net.empty() and (words := complaints(log, "ERROR|WARN")):
-            raise RuntimeError(words)
+        net = cv2.dnn.readNetFromONNX(str(path))
 
         def forward(feed: Values) -> list[Any]:
             for name, array in feed.items():

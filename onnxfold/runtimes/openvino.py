@@ -9,9 +9,9 @@ from onnxfold.runtimes import Usage
 from onnxfold.runtimes.driver import Driver, Forward
 
 # Importing openvino imports its converter, which reports that to a server. It does without both.
-sys.modules.update(dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"]))  # type: ignore[arg-type]
+sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-import openvino
+import openvino  # noqa: E402
 
 # Left to itself, it computes in bfloat16 where it can, and quantizes what meets a quantized weight.
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}

@@ -29,7 +29,7 @@ class Option(NamedTuple):
     help_in: Mapping[str, str] = {}  # By command, where it means something else there.
     short: str = ""
     opposite: str = ""  # Of a switch, in place of --no-NAME.
-    completes: Literal["passes", "targets", "words"] | None = None
+    completes: Literal["passes", "runtimes", "targets", "words"] | None = None
     # In a config, files lead from its folder. The contents of those that are read are in the cache key.
     files: Literal["read", "written"] | None = None
     is_file: Callable[[str, Path], bool] = lambda text, folder: True  # Where only some texts name one.

@@ -80,6 +80,11 @@ class CheckOptions:
     test_shape: Mapping[str, tuple[int, ...]] = table(
         "NAME:2,64", parsing.fixed_shapes, "Run with an input of this shape.", commands=_RUNNING)
     seed: int = single("N", parsing.count, "Seed of the generated inputs.", default=0, commands=_RUNNING)
+    runtime: str | None = single(
+        "NAME", parsing.runtime, "Also run the result in this runtime. Default: the target's.",
+        commands=_RUNNING, completes="runtimes",
+        help_in={"verify": "Also run B in this runtime, such as openvino.",
+                 "bench": "Time in this runtime. Default: onnxruntime."})
     provider: str | None = single(
         "NAME", parsing.text, "An execution provider, such as cuda. Default: cpu.", commands=_RUNNING)
     provider_option: Mapping[str, str] = table(

@@ -17,6 +17,7 @@ EVERY_OUTPUT = "*"  # In an error budget.
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _LARGEST = 2**63 - 1
+RUNTIME_NAMES = ["onnxruntime", "openvino", "opencv", "opencv-4", "mnn", "ncnn", "tract"]
 
 
 def switch(value: Any) -> bool:
@@ -35,6 +36,10 @@ def one_of(choices: list[str], value: Any) -> str:
     if value not in choices:
         raise ValueError(f"expected one of {', '.join(choices)}, not {value!r}")
     return str(value)
+
+
+def runtime(value: Any) -> str:
+    return one_of(RUNTIME_NAMES, value)
 
 
 def count(value: Any) -> int:

@@ -11,6 +11,8 @@ from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.target.target import BUILTIN, DEFAULT_TARGET, Target
 from onnxfold.toml import read_toml
 
+PROBED = BUILTIN / "probed"  # As `onnxfold probe` wrote them.
+
 
 def builtin_targets() -> list[str]:
     """Return the names of the targets that come with onnxfold."""
@@ -19,19 +21,29 @@ def builtin_targets() -> list[str]:
 
 def load_target(name_or_path: str | os.PathLike[str]) -> Target:
     """Load a built-in target by its name, or else a target file."""
-    from onnxfold.target.parsing import BadSettingError, parse_target
-
     names, path = builtin_targets(), Path(name_or_path)
     is_builtin = name_or_path in names
     if is_builtin:
-        path = BUILTIN / f"{name_or_path}.toml"
+        probed = PROBED / f"{name_or_path}.toml"
+        path = probed if probed.exists() else BUILTIN / probed.name
     elif not os.path.exists(path):
         raise OptionError(
             f"The target {os.fspath(name_or_path)!r} is neither a file nor one of {', '.join(names)}."
             f"{did_you_mean(path.name, names)}"
         )
+    return _read(path, check_names=not is_builtin)
+
+
+def stated_part(runtime: str) -> Target:
+    """Load what the built-in target of a runtime states by hand."""
+    return _read(BUILTIN / f"{runtime}.toml", check_names=False)
+
+
+def _read(path: Path, check_names: bool) -> Target:
+    from onnxfold.target.parsing import BadSettingError, parse_target
+
     try:
-        return parse_target(read_toml(path), path.stem, check_names=not is_builtin)
+        return parse_target(read_toml(path), path.stem, check_names)
     except BadSettingError as error:
         raise OptionError(f"{path}: {error}") from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from onnx import TensorProto, defs
@@ -12,8 +13,9 @@ from onnxfold.errors import did_you_mean
 from onnxfold.ir import dtypes
 from onnxfold.ir.attributes import normalize_attribute
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET, operator
+from onnxfold.runtimes.catalog import RUNTIMES
 from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits
-from onnxfold.target.files import builtin_targets, load_target
+from onnxfold.target.files import builtin_targets, load_target, stated_part
 from onnxfold.target.target import DEFAULT_TARGET, Target, qualified_name
 
 FORMAT_VERSION = 2
@@ -24,7 +26,17 @@ _KEYS = (
     "version", "name", "description", "max_opset", "static_shapes", "types", "max_rank", "allow", "deny",
     "prefer", "operators",
 )  # fmt: skip
-_KEYS_SINCE_2 = ("extends", "runtime", "kernels", "fusions", "costs", "quirks")
+_KEYS_SINCE_2 = (
+    "extends",
+    "probed",
+    "run_in",
+    "inline_weights",
+    "runtime",
+    "kernels",
+    "fusions",
+    "costs",
+    "quirks",
+)
 _KINDS = {int: "a whole number", bool: "true or false", str: "a string", dict: "a table"}
 _TYPES = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
 _TYPES |= {"float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE}
@@ -121,7 +133,9 @@ class _Table:
         return Choice(normalize_attribute(listed))
 
 
-def parse_target(document: dict[str, Any], default_name: str, check_names: bool = True) -> Target:
+def parse_target(
+    document: dict[str, Any], default_name: str, check_names: bool = True, base: Target = DEFAULT_TARGET
+) -> Target:
     """Without `check_names`, the file may name operators and attributes that the installed onnx lacks."""
     top = _Table(document, check_names=check_names)
     version = top.get("version", int)
@@ -133,7 +147,10 @@ def parse_target(document: dict[str, Any], default_name: str, check_names: bool 
         raise top.bad(newer[0], "needs `version = 2`.")
     top.only(_KEYS + _KEYS_SINCE_2)
     top.among("extends", builtin_targets(), "built-in target")
-    base = load_target(parent) if (parent := top.get("extends", str)) else DEFAULT_TARGET
+    top.among("run_in", RUNTIMES, "runtime that onnxfold can drive")
+    if top.among("probed", RUNTIMES, "runtime that onnxfold can probe"):
+        return _with_stated_part(top, default_name)
+    base = load_target(parent) if (parent := top.get("extends", str)) else base
     tables = top.table("operators")
     limits = {_operator_name(top, "operators", name): _limits(tables, name) for name in tables.items}
     allowed, denied = _operator_names(top, "allow"), _operator_names(top, "deny") or frozenset()
@@ -146,6 +163,7 @@ def parse_target(document: dict[str, Any], default_name: str, check_names: bool 
     if max_rank is not None and max_rank < 0:
         raise top.bad("max_rank", "cannot be negative.")
     denied |= base.denied - {*(allowed or ()), *limits}
+    probed = base.probed - {*limits, *(() if allowed is None else ["allow"])}
     allowed = base.allowed if allowed is None else allowed
     prefer = top.among("prefer", PREFERENCES, "lowering to choose")
     return Target(
@@ -159,11 +177,33 @@ def parse_target(document: dict[str, Any], default_name: str, check_names: bool 
         max_opset=max_opset,
         static_shapes=top.setting("static_shapes", base.static_shapes, bool),
         prefer=base.prefer if prefer is None else tuple(prefer),
+        run_in=top.setting("run_in", base.run_in, str),
+        inline_weights=top.setting("inline_weights", base.inline_weights, bool),
+        probed=probed,
         runtime=top.setting("runtime", base.runtime, str),
         kernels={**base.kernels, **dict(_kernel(top, name, base) for name in top.table("kernels").items)},
         fusions=top.switches("fusions", base.fusions),
         costs=top.switches("costs", base.costs),
         quirks=top.switches("quirks", base.quirks),
+    )
+
+
+def _with_stated_part(top: _Table, default_name: str) -> Target:
+    """What a probe found extends what the runtime's built-in target states, which wins on its operators."""
+    if "extends" in top.items:
+        raise top.bad(
+            "extends", "cannot stand beside `probed`, which names the target that this one starts from."
+        )
+    stated = stated_part(top.setting("probed", "", str))
+    rest = {key: value for key, value in top.items.items() if key != "probed"}
+    found = parse_target(rest, default_name, top.check_names, stated)
+    denied = found.denied | stated.denied
+    return replace(
+        found,
+        denied=denied,
+        allowed=found.allowed and found.allowed | (stated.allowed or frozenset()) | stated.limits.keys(),
+        limits={**found.limits, **stated.limits},
+        probed=frozenset({"allow", *found.limits} - stated.limits.keys()),
     )
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 BUILTIN = Path(__file__).with_name("builtin")
 # Each fact, with its reason. It is JSON since every run reads it, and a TOML parser is slow to import.
 _DEFAULTS = json.loads((BUILTIN / "default.json").read_bytes())
+Form = tuple[object, ...]
 _Limits = TypeVar("_Limits", "OperatorLimits", "TensorLimits")
 
 
@@ -36,6 +37,19 @@ def qualified_name(domain: str, name: str) -> str:
     return f"{domain}::{name}" if canonical_domain(domain) else name
 
 
+def form_of(node: Node) -> Form:
+    """Return what a runtime is likely to go by. Nodes that differ only in weights and sizes share it."""
+    inputs = [
+        (
+            value.dtype,
+            value.rank,
+            value.const is not None and (value.dtype != dtypes.INT64 or value.const.shape),
+        )
+        for value in node.inputs
+    ]
+    return node.op, () if node.subgraphs else node.attribute_key(), *inputs
+
+
 @dataclass(frozen=True, repr=False)
 class Target:
     """`allowed` is None where every operator is allowed that is not denied."""
@@ -50,6 +64,10 @@ class Target:
     static_shapes: bool = False
     prefer: tuple[str, ...] = ()
     description: str = ""
+    run_in: str | None = None  # The runtime in which a result is run.
+    inline_weights: bool = False
+    probed: frozenset[str] = frozenset()  # What a probe found: "allow", and names among `limits`.
+    refused: frozenset[Form] = frozenset()  # What failed in the runtime with this model. It is no violation.
     is_gate: bool = True  # Whether the run lowers what this lacks, and fails on what remains.
     runtime: str = _DEFAULTS["runtime"]
     kernels: Mapping[str, Mapping[str, int]] = field(default_factory=_DEFAULTS["kernels"].copy)
@@ -85,15 +103,29 @@ class Target:
         if operator in self.denied:
             return False
         # A Constant is stored data, like an initializer.
-        return self.allowed is None or operator in self.allowed or operator == "Constant"
+        if self.allowed is None or operator in self.allowed or operator == "Constant":
+            return True
+        return f"{operator.rpartition('::')[0]}::*" in self.allowed
+
+    def without_probed(self) -> Target:
+        """A probe tries single nodes, so a run of the whole model in the runtime knows better."""
+        limits = {name: item for name, item in self.limits.items() if name not in self.probed}
+        return replace(self, allowed=None if "allow" in self.probed else self.allowed, limits=limits)
 
     def objection(self, node: Node) -> str | None:
         """Say why rewriting should avoid or lower this node, which may be staged; None if it need not."""
-        return self._while_rewriting._objection(node)
+        return self._while_rewriting._objection(node) or self._refusal(node)
 
     def objects_to_operator(self, node: Node) -> bool:
         """Tell whether the objection is to this operator, and not to a type or rank that all others share."""
-        return self._while_rewriting._operator_objection(node) is not None
+        return bool(self._while_rewriting._operator_objection(node) or self._refusal(node))
+
+    def _refusal(self, node: Node) -> str | None:
+        return (
+            f"such a {node.operator.name} failed when run"
+            if self.refused and form_of(node) in self.refused
+            else None
+        )
 
     @cached_property
     def _while_rewriting(self) -> Target:

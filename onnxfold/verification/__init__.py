@@ -7,7 +7,7 @@ from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.acceptance import EQUAL, FLOAT16, Acceptance
 from onnxfold.verification.check import Check
 from onnxfold.verification.options import InterfaceEdits
-from onnxfold.verification.verdict import OutputDifference, Status, Verdict
+from onnxfold.verification.verdict import OutputDifference, RuntimeVerdict, Status, Verdict
 
 __all__ = [
     "EQUAL",
@@ -17,6 +17,7 @@ __all__ = [
     "CheckOptions",
     "InterfaceEdits",
     "OutputDifference",
+    "RuntimeVerdict",
     "Status",
     "Verdict",
 ]

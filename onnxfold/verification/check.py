@@ -13,7 +13,7 @@ from onnxfold.settings.options import CheckOptions
 from onnxfold.verification import spare
 from onnxfold.verification.acceptance import EQUAL, Acceptance
 from onnxfold.verification.options import InterfaceEdits, OpenedDim
-from onnxfold.verification.verdict import Verdict
+from onnxfold.verification.verdict import RuntimeVerdict, Verdict
 from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
 
 _CHECKER = "onnxfold.verification.checker:Checker"
@@ -45,6 +45,7 @@ class IfLost(NamedTuple):
     blames_candidate: bool = False  # For a crash: it is doing only what it has done with the source.
     verdict: Verdict | None = None  # The outputs differ, and no excuse has been found yet.
     trying: str | None = None  # An extra kind of run, which another worker can leave out.
+    elsewhere: RuntimeVerdict | None = None  # What another runtime has shown so far.
 
 
 class Check:
@@ -127,6 +128,22 @@ class Check:
             verdict = cast(Verdict, worker.ask("compare", path, seconds=seconds))
             return verdict if verdict.status == "mismatch" else None
         return None
+
+    def run_in(
+        self, runtime: str, candidate: Path, locate: bool = True, lossy: bool = False
+    ) -> RuntimeVerdict:
+        """Run a model file in another runtime, and compare it with the source in onnxruntime.
+
+        `locate` looks for the node to blame. A `lossy` model is compared with itself in onnxruntime.
+        """
+        from onnxfold.io import scratch_folder
+
+        with scratch_folder() as scratch:
+            try:
+                call = "run_in", runtime, Path(candidate).absolute(), scratch, locate, lossy
+                return cast(RuntimeVerdict, self._ask(*call))
+            except WorkerLostError as lost:
+                return self._note.elsewhere or RuntimeVerdict(runtime, "not-run", str(lost), cut_short=True)
 
     def source_ranges(self) -> Mapping[str, float]:
         """Return the largest finite magnitude of each float tensor that the source computes.

@@ -18,7 +18,7 @@ from onnxfold.verification.inputs.search import MisfitError
 from onnxfold.verification.options import OpenedDim
 from onnxfold.verification.probes.model import read_proto
 from onnxfold.verification.reference import Reference
-from onnxfold.verification.verdict import Verdict
+from onnxfold.verification.verdict import RuntimeVerdict, Verdict
 
 _LEVELS: dict[Level, str] = {"none": "", "all": " with default session options"}
 
@@ -84,6 +84,15 @@ class Checker:
             return self._why_not("the source")
         proto, folder = read_proto(path, self._setup.options.allow_outside_weights)
         return OpenedComparison(self._reference, dims).verdict(proto, folder)
+
+    def run_in(self, name: str, path: Path, scratch: Path, locate: bool, lossy: bool) -> RuntimeVerdict:
+        from onnxfold.verification.elsewhere.trial import run_in
+
+        if self._reference is None:
+            return RuntimeVerdict(name, "not-run", self._why_not("the source").reason)
+        if name == self._runtime.name:
+            return RuntimeVerdict(name, "right", "the check itself ran there", self._runtime.version)
+        return run_in(name, self._reference, path, scratch, locate, lossy)
 
     def _why_not(self, source: str) -> Verdict:
         error = self._failure

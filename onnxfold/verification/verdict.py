@@ -92,5 +92,31 @@ class Verdict(NamedTuple):
         }
 
 
+class RuntimeVerdict(NamedTuple):
+    """What became of a model in the runtime that it is meant for."""
+
+    name: str
+    status: Literal["right", "wrong", "refused", "not-run"]
+    reason: str
+    version: str | None = None
+    error: float | None = None  # The worst relative L2 distance of an output.
+    suspects: tuple[str, ...] = ()  # A result of each node that may be to blame, the likeliest first.
+    shapes: tuple[str, ...] = ()  # Of the dynamic inputs in the first run, as --input-shape takes them.
+    cut_short: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("wrong", "refused")
+
+    def __str__(self) -> str:
+        where = f"{self.name} {self.version}" if self.version else self.name
+        words = {"refused": "refused by", "not-run": "not run in"}.get(self.status, f"{self.status} in")
+        return f"{words} {where}: {self.reason}"
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {key: getattr(self, key) for key in ("name", "version", "status", "reason", "cut_short")}
+        return plain | {"error": _finite(self.error), "summary": str(self), "respelt": []}
+
+
 def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
