@@ -27,7 +27,7 @@ _TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level", "profile")
 @flags.flag("--seconds", "X", "Time to spend on runs. Default: 3.", type=click.FloatRange(0, 86400))
 @flags.flag("--loads", "N", "Timed loads of each model. Default: 3.", type=_POSITIVE)
 @flags.flag(
-    "--threads", "N", "Threads of each session. Default: onnxruntime's.", type=click.IntRange(1, 1024)
+    "--threads", "N", "Threads of each session. Default: the runtime's.", type=click.IntRange(1, 1024)
 )
 @click.option(
     "--level",
@@ -37,7 +37,7 @@ _TIMING_FLAGS = ("runs", "seconds", "loads", "threads", "level", "profile")
 @click.option("--profile", is_flag=True, help="Also show the time by operator and by node.")
 @flags.as_json
 def bench(first: str, second: str | None, as_json: bool, **typed: Any) -> None:
-    """Time loading and running in onnxruntime, with two models taking turns."""
+    """Time loading and running, with two models taking turns."""
     from onnxfold.report.timings import timing_blocks
     from onnxfold.verification.timing import TimingOptions, time_models
 

@@ -16,6 +16,7 @@ from onnxfold.pipeline.gates import budget_unmet
 from onnxfold.pipeline.search import Candidate, Replay
 from onnxfold.report.schema import ModelReport, SpeedReport
 from onnxfold.rewrite import Phase, Plan
+from onnxfold.runtimes.catalog import is_installed
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check
 from onnxfold.verification.check import Sample
@@ -43,7 +44,9 @@ class Baseline:
         self._source, self._replay, self._options = source, replay, options
         self._edits = plan._replace(passes=[p for p in plan.passes if p.definition.phase is Phase.EDIT])
         self._check = None if self._edits.passes else check
-        self.inputs = self._fitted = inputs or options.part(CheckOptions)
+        at_home = plan.target.run_in if plan.target.run_in and is_installed(plan.target.run_in) else None
+        inputs = inputs or options.part(CheckOptions)
+        self.inputs = self._fitted = replace(inputs, runtime=options.runtime or at_home)
         self._resources = ExitStack()
         self._measured: tuple[Plan, Speed] | None = None
 

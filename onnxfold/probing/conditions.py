@@ -63,6 +63,9 @@ def conditions(trials: Sequence[Trial]) -> tuple[list[str], int]:
         failing = {feature.value for feature in blamed if feature.key == key}
         if key == "types":
             passing |= _common_types(operator) - failing
+        elif (name := key.removeprefix("attributes.")) in operator.defaults:
+            default = operator.defaults[name]
+            passing |= set(default if isinstance(default, tuple) else [default]) - failing
         allowed = not failing.pop() if key.startswith("inputs.") else sorted(passing)
         lines.append(f"{key} = {json.dumps(allowed)}")
     return lines, sum(blamed.isdisjoint(features) for features in suspects)

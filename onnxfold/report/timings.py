@@ -15,7 +15,7 @@ _PROFILE_ROWS = 12
 def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
     rows = [(model["source"], *_cells(model["load"]), *_cells(model["run"])) for model in result["models"]]
     inputs = [f"{name} {text.shape(shape)}".strip() for name, shape in result["inputs"].items()]
-    first = result["models"][0]
+    first, runtime = result["models"][0], result["runtime"]
     threads = text.counted(result["threads"], "thread") if result["threads"] else "default threads"
     profiled = [model for model in result["models"] if model.get("profile")]
     return [
@@ -23,7 +23,7 @@ def timing_blocks(result: Mapping[str, Any]) -> list[Block]:
         Table("", ("Model", "Load", "Middle half", "Run", "Middle half"), rows, (1, 2, 3, 4)),
         Line(
             f"Medians of {text.counted(first['load']['count'], 'load')} and "
-            f"{text.counted(first['run']['count'], 'run')}. onnxruntime {result['onnxruntime']}, "
+            f"{text.counted(first['run']['count'], 'run')}. {runtime} {result[runtime]}, "
             f"{result['provider']}, optimizations: {result['level']}, {threads}."
         ),
         Line(f"Inputs: {', '.join(text.capped(inputs, 6))}" if inputs else ""),

@@ -35,11 +35,15 @@ def not_installed(name: str, cause: str) -> NotInstalledError:
     return NotInstalledError(f"{cause}. To install it: pip install 'onnxfold[{name}]'")
 
 
+def is_installed(name: str) -> bool:
+    """A runtime that is found may yet fail to import."""
+    return all(map(find_spec, RUNTIMES[name].modules))
+
+
 def require(name: str) -> None:
-    """Raises NotInstalledError. A runtime that is found may yet fail to import."""
-    for module in RUNTIMES[name].modules:
-        if find_spec(module) is None:
-            raise not_installed(name, f"{module} is not installed")
+    if not is_installed(name):
+        missing = [module for module in RUNTIMES[name].modules if not find_spec(module)]
+        raise not_installed(name, f"the package {missing[0]} is not installed")
 
 
 def open_runtime(name: str, scratch: Path) -> Runtime:

@@ -58,15 +58,20 @@ class Isolated:
         return answer
 
 
+def silence() -> None:
+    """In a worker, keep what native code prints from the user's terminal."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(nowhere, stream)
+
+
 class Host:
     """The worker's side."""
 
     def __init__(self, setup: tuple[str, Path], notify: Callable[[Any], None]) -> None:
         self._name, self._scratch = setup
         os.chdir(self._scratch)  # Where a crash may leave its core.
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        for stream in (1, 2):
-            os.dup2(nowhere, stream)
+        silence()
 
     @cached_property
     def _runtime(self) -> Runtime:

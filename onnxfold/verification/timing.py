@@ -6,14 +6,26 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxfold.errors import ModelError, OptionError, UnverifiedError
-from onnxfold.runtimes import CPU, Level, LoadOptions, Profiler, RunError, Runtime, Session, Values
+from onnxfold.runtimes import (
+    CPU,
+    Level,
+    LoadOptions,
+    NotInstalledError,
+    Profiler,
+    RunError,
+    Runtime,
+    Session,
+    Usage,
+    Values,
+)
+from onnxfold.runtimes.catalog import REFERENCE, open_runtime
 from onnxfold.settings.options import CheckOptions
 from onnxfold.verification.check import Check, Sample
 from onnxfold.verification.placement import Placement, find_placement
@@ -67,7 +79,36 @@ def time_models(
 
 
 def timing_worker(options: CheckOptions) -> Worker:
-    return Worker(f"{__name__}:stopwatch", options, "the timing")
+    if options.runtime in (None, REFERENCE):
+        return Worker(f"{__name__}:stopwatch", options, "the timing")
+    return _ConvertingWorker(options)
+
+
+class _ConvertingWorker(Worker):
+    """Owns the folder that another runtime's converter writes to."""
+
+    def __init__(self, options: CheckOptions) -> None:
+        from onnxfold.io import scratch_folder
+
+        with ExitStack() as files:
+            setup = options, files.enter_context(scratch_folder())
+            super().__init__(f"{__name__}:stopwatch_elsewhere", setup, "the timing", writes=True)
+            self._files = files.pop_all()
+
+    def close(self) -> None:
+        with self._files:
+            super().close()
+
+
+def stopwatch_elsewhere(setup: tuple[CheckOptions, Path], progress: Callable[[str], None]) -> Stopwatch:
+    from onnxfold.runtimes.isolated import silence
+
+    silence()
+    options, scratch = setup
+    try:
+        return Stopwatch(open_runtime(str(options.runtime), scratch), options, progress)
+    except NotInstalledError as error:
+        raise ModelError(f"nothing can be timed in {options.runtime}: {error}") from None
 
 
 def stopwatch(options: CheckOptions, progress: Callable[[str], None]) -> Stopwatch:
@@ -93,9 +134,10 @@ class Stopwatch:
         for path in paths:  # Our own reader says better what is wrong with a file.
             weightless_proto(path, allow_outside_weights=self._options.allow_outside_weights)
         sessions: dict[int, Session] = {}
+        usages = [self._usage(path, [feed]) for path in paths]
 
         def load(index: int) -> None:
-            sessions[index] = self._load(paths[index], [feed], timing)
+            sessions[index] = self._load(paths[index], usages[index], timing)
 
         def is_enough(done: int, spent: float) -> bool:
             if timing.runs is not None:
@@ -111,6 +153,7 @@ class Stopwatch:
         profiles = [self.profile(path, feed, timing) if timing.profile else None for path in paths]
         placements = [self._placement(path, feed, timing) for path in paths]
         return {
+            "runtime": runtime.name,
             runtime.name: runtime.version,
             "provider": runtime.provider if any(p is None or p.nodes for p in placements) else CPU,
             "level": timing.level,
@@ -137,7 +180,7 @@ class Stopwatch:
         outputs: list[list[Values]] = [[] for _ in paths]
 
         def round_of(index: int) -> Callable[[], None]:
-            session = self._load(paths[index], feeds, timing)
+            session = self._load(paths[index], self._usage(paths[index], feeds), timing)
             runs = [_runner(session, feed) for feed in feeds]
 
             def run_all() -> None:
@@ -187,9 +230,17 @@ class Stopwatch:
             options = LoadOptions(timing.level, timing.threads, timed=True)
             return find_placement(self._runtime, path, [feed], options)
 
-    def _load(self, path: Path, feeds: Sequence[Values], timing: TimingOptions) -> Session:
+    def _load(self, path: Path, usage: Usage, timing: TimingOptions) -> Session:
+        options = LoadOptions(timing.level, timing.threads, True, usage=usage)
         with self._blaming(path, "load it"):
-            return self._runtime.load(path, LoadOptions(timing.level, timing.threads, True))
+            return self._runtime.load(path, options)
+
+    def _usage(self, path: Path, feeds: Sequence[Values]) -> Usage:
+        if self._runtime.capabilities.protos:
+            return Usage()
+        from onnxfold.verification.elsewhere.pieces import usage_of_file
+
+        return usage_of_file(path, feeds, self._options.allow_outside_weights)
 
     def _warmed(self, path: Path, session: Session, feed: Values) -> Callable[[], object]:
         run = _runner(session, feed)

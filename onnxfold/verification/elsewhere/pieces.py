@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, external_data_helper, helper
 
-from onnxfold.io import model_files
+from onnxfold.io import model_files, weightless_proto
 from onnxfold.ir import dtypes
 from onnxfold.runtimes import RunError, Usage, Values
 from onnxfold.runtimes.isolated import Isolated, Refusal
@@ -44,8 +44,7 @@ class Pieces:
 
     def whole(self) -> list[Values] | Refusal:
         """Run the very file."""
-        weights = model_files(self._path, allow_outside_weights=self._is_trusted)[1:]
-        return self._runtime.run(self._path, self._usage(self.model.proto)._replace(weight_files=weights))
+        return self._runtime.run(self._path, usage_of_file(self._path, self.feeds, self._is_trusted))
 
     def expected(self, names: Sequence[str]) -> list[Values]:
         """Return those of the tensors that numpy can hold, for each feed. Raises RunError."""
@@ -78,16 +77,23 @@ class Pieces:
         if proto.ByteSize() >= 2**31:
             return None
         path.write_bytes(proto.SerializeToString())
-        got = self._runtime.run(path, self._usage(proto))
+        got = self._runtime.run(path, _usage(proto, self.feeds))
         if not isinstance(got, Refusal):
             got = [{name: values[alias] for name, alias in returned.items()} for values in got]
         return self.judged(want, got)
 
-    def _usage(self, proto: ModelProto) -> Usage:
-        stored = {tensor.name for tensor in proto.graph.initializer}
-        inputs = [info.name for info in proto.graph.input if info.name not in stored]
-        feeds = [{name: feed.get(name) for name in inputs} for feed in self.feeds]
-        return Usage(feeds, [info.name for info in proto.graph.output])
+
+def usage_of_file(path: Path, feeds: Sequence[Values], allow_outside_weights: bool) -> Usage:
+    proto, _ = weightless_proto(path, allow_outside_weights=allow_outside_weights)
+    _, *weights = model_files(path, allow_outside_weights=allow_outside_weights)
+    return _usage(proto, feeds)._replace(weight_files=weights)
+
+
+def _usage(proto: ModelProto, feeds: Sequence[Values]) -> Usage:
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    inputs = [info.name for info in proto.graph.input if info.name not in stored]
+    outputs = [info.name for info in proto.graph.output]
+    return Usage([{name: feed.get(name) for name in inputs} for feed in feeds], outputs)
 
 
 def _declare_interface(proto: ModelProto, runs: Sequence[Values]) -> dict[str, str]:
