@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnxfold.errors import GateError, InternalError, MismatchError, OptionError, UnverifiedError
 from onnxfold.io import ModelSource, StagedOutput, scratch_folder
@@ -25,6 +26,9 @@ from onnxfold.rewrite import Plan
 from onnxfold.rewrite.log import Log
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check, InterfaceEdits
+
+if TYPE_CHECKING:
+    from onnxfold.pipeline.runtime_judge import RuntimeJudge
 
 
 class Optimization:
@@ -60,11 +64,10 @@ class Optimization:
         judges: list[Judge] = [lambda candidate: enforce_target(candidate, options, report)]
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
-        if runtime := options.runtime or plan.target.run_in:
-            from onnxfold.pipeline.runtime_judge import RuntimeJudge
-
-            judges.append(RuntimeJudge(runtime, check, self.replay, options, report, self._progress))
+        judges += (in_runtime := self._runtime_judges(plan, check))
         with self._timing(plan, check, judges) as time_it, search(plan, self._make, judges) as result:
+            for judge in in_runtime if options.quantize else ():
+                judge.confirm(result)
             time_it(result)
             if check is not None:
                 check.close()  # Windows cannot replace or delete files that the worker has mapped.
@@ -72,6 +75,13 @@ class Optimization:
             if self._output is not None:
                 self._commit(result.staged())
             return result.model
+
+    def _runtime_judges(self, plan: Plan, check: Check | None) -> list[RuntimeJudge]:
+        if not (runtime := self._options.runtime or plan.target.run_in):
+            return []
+        from onnxfold.pipeline.runtime_judge import RuntimeJudge
+
+        return [RuntimeJudge(runtime, check, self.replay, self._options, self._report, self._progress)]
 
     @contextmanager
     def _timing(

@@ -36,10 +36,7 @@ class RuntimeJudge:
         self._respelt: list[str] = []
 
     def __call__(self, candidate: Candidate) -> Plan | None:
-        report = self._report
-        self._progress(f"running in {self._runtime}")
-        verdict = self._run(candidate.staged().path, locate=True)
-        report["runtime"] = verdict.to_json() | {"respelt": self._respelt}
+        verdict = self._recorded(candidate)
         if verdict.status == "not-run":
             self._do_without(candidate, verdict)
         if not verdict.failed:
@@ -48,21 +45,33 @@ class RuntimeJudge:
         if found := self._respelling(candidate, verdict, suspects):
             self._respelt.append(f"{found.words}. Before, it was {_located(verdict, suspects)}")
             return found.plan
-        node, operator = (suspects[0].label, suspects[0].operator.name) if suspects else ("", "")
-        report["violations"].append(
-            Remark(source=self._runtime, node=node, operator=operator, reason=str(verdict))
-        )
-        target_unmet(
-            f"the result is {_located(verdict, suspects)}. {_advice(verdict)}", self._options, report
-        )
+        self._fail(verdict, suspects, _advice(verdict))
         return None
 
-    def _run(self, path: Path, locate: bool = False) -> RuntimeVerdict:
+    def confirm(self, result: Candidate) -> None:
+        """Run what the quantizer has made of the exact candidate. It is too late for other spellings."""
+        verdict = self._recorded(result)
+        if verdict.failed and result.plan.then:
+            self._fail(verdict, suspects_in(result.model, verdict), "Try it without --quantize.")
+
+    def _recorded(self, candidate: Candidate) -> RuntimeVerdict:
+        self._progress(f"running in {self._runtime}")
+        verdict = self._run(candidate.staged().path, candidate.plan, locate=True)
+        self._report["runtime"] = verdict.to_json() | {"respelt": self._respelt}
+        return verdict
+
+    def _run(self, path: Path, plan: Plan, locate: bool = False) -> RuntimeVerdict:
         if self._check is None:
             return RuntimeVerdict(self._runtime, "not-run", "the check was turned off")
         if self._runtime == REFERENCE and self._report["status"] != "verified":
             return RuntimeVerdict(self._runtime, "not-run", self._report["message"])
-        return self._check.run_in(self._runtime, path, locate, lossy=self._options.fp16)
+        return self._check.run_in(self._runtime, path, locate, lossy=self._options.fp16 or bool(plan.then))
+
+    def _fail(self, verdict: RuntimeVerdict, suspects: list[Node], advice: str) -> None:
+        node, operator = (suspects[0].label, suspects[0].operator.name) if suspects else ("", "")
+        remark = Remark(source=self._runtime, node=node, operator=operator, reason=str(verdict))
+        self._report["violations"].append(remark)
+        target_unmet(f"the result is {_located(verdict, suspects)}. {advice}", self._options, self._report)
 
     def _do_without(self, candidate: Candidate, verdict: RuntimeVerdict) -> None:
         """With no run to go by, all that the target says must hold."""
@@ -81,7 +90,7 @@ class RuntimeJudge:
         self._progress("trying other spellings")
         respeller = Respeller(candidate, self._replay, self._options)
         found = next(filter(None, map(respeller.without, suspects)), None)
-        return found or respeller.undoing(lambda path: self._run(path).failed)
+        return found or respeller.undoing(lambda path: self._run(path, candidate.plan).failed)
 
 
 def verdict_with_runtime(
@@ -91,7 +100,7 @@ def verdict_with_runtime(
     assert options.runtime is not None
     if verdict.status != "verified" and options.runtime == REFERENCE:
         return verdict
-    found = check.run_in(options.runtime, path)
+    found = check.run_in(options.runtime, path, lossy=bool(options.max_error))
     report["runtime"] = found.to_json()
     if found.status == "right":
         return verdict

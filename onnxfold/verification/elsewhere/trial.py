@@ -12,7 +12,7 @@ from onnxfold.runtimes import NotInstalledError, RunError, Values
 from onnxfold.runtimes.isolated import Isolated, Refusal
 from onnxfold.verification.check import IfLost
 from onnxfold.verification.elsewhere import blame
-from onnxfold.verification.elsewhere.distance import PLAIN_ROUNDING, conformed
+from onnxfold.verification.elsewhere.distance import PLAIN_ROUNDING, WRONG, conformed
 from onnxfold.verification.elsewhere.feeds import cases_for
 from onnxfold.verification.elsewhere.pieces import Outcome, Pieces
 from onnxfold.verification.reference import Reference
@@ -66,6 +66,9 @@ class _Trial:
                 status="not-run", reason="it runs, but its outputs were empty or all NaN"
             )
         verdict, tensor = self._compared(want, got)
+        if tensor and lossy and (error := self._added_error(want, got)) <= WRONG:
+            reason = f"it adds {error:.2g} to the error that the model has in onnxruntime"
+            return self._blank._replace(reason=reason, error=error)
         if tensor is None or not locate:
             return verdict
         with reference.risking(IfLost(elsewhere=verdict)):
@@ -90,6 +93,13 @@ class _Trial:
                 return wrong._replace(reason=reason), name
         reason = f"largest error {error:.2g}" + (", which is its own rounding" * (error > PLAIN_ROUNDING))
         return self._blank._replace(reason=reason, error=error), None
+
+    def _added_error(self, own: Sequence[Values], got: Sequence[Values]) -> float:
+        """Two runtimes may round a lossy model apart, and yet both stay as close to the source."""
+        source = [case.outputs for case in self._cases]
+        before, after = (self._pieces.judged(source, results).gaps for results in (own, got))
+        added = [after[name].peak - before[name].peak for name in before]
+        return max(0.0, *added) if np.isfinite(added).all() else np.inf
 
     def _beyond_user_tolerance(self, want: Sequence[Values], got: Sequence[Values]) -> str | None:
         flow = self._reference.source.flow
