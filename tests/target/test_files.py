@@ -9,6 +9,7 @@ from onnxfold.errors import OptionError
 from onnxfold.ir import dtypes
 from onnxfold.passes.lower import lowerings_for
 from onnxfold.rewrite.registry import PASSES
+from onnxfold.runtimes.catalog import RUNTIMES
 from onnxfold.target import builtin_targets, load_target
 
 CLEAN = 'version = 1\nmax_opset = 17\ndeny = ["GRU"]\n\n[operators.Conv]\nrank = [4]\ntypes = ["float"]\n'
@@ -27,7 +28,7 @@ def test_builtin_targets_load(name):
     assert set(lowerings_for(target)) <= PASSES.keys()
 
 
-@pytest.mark.parametrize("name", [name for name in builtin_targets() if name != "tract"])
+@pytest.mark.parametrize("name", [name for name in builtin_targets() if name not in RUNTIMES])
 def test_builtin_patterns_can_be_copied(name):
     assert load_target(Path(onnxfold.target.__file__).with_name("builtin") / f"{name}.toml") == load_target(
         name

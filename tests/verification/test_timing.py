@@ -40,6 +40,7 @@ def test_spread():
 def test_a_difference_within_the_spread_is_called_noise():
     times = spread([0.001, 0.002, 0.003])
     result = {
+        "runtime": "onnxruntime",
         "onnxruntime": "1",
         "provider": "CPU",
         "level": "all",
