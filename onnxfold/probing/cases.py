@@ -138,9 +138,8 @@ def _layers() -> Iterator[Case]:
     yield from (case("Gemm", MATRIX, b, weights(8)) for b in (weights(8, 8), fed(8, 8)))
     yield case("Gemm", MATRIX, weights(5, 8), weights(5), transB=1)
     yield case("Gemm", MATRIX, weights(3, 5), weights(5), transA=1)
-    yield from (
-        case("Gemm", MATRIX, weights(8, 5), weights(5), **{factor: 0.5}) for factor in ("alpha", "beta")
-    )
+    yield case("Gemm", MATRIX, weights(8, 5), weights(5), alpha=0.5)
+    yield case("Gemm", MATRIX, weights(8, 5), weights(5), beta=0.5)
     yield from (case("MatMul", TOKENS, b) for b in (weights(8, 3), fed(1, 8, 3)))
     yield case("Einsum", TOKENS, fed(1, 8, 3), equation="bij,bjk->bik")
     heads = [fed(1, 2, 5, 4, seed=seed) for seed in (1, 2, 3)]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from onnxfold.runtimes import RunError
+from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import is_float
@@ -26,17 +25,17 @@ def cases_for(reference: Reference) -> list[Case]:
         if all(case.taken != other.taken for other in chosen) or (case.spec and case.spec.choices):
             chosen.append(case)
     del chosen[_MOST_GENERATED:]
-    random, first, pins = (
-        np.random.default_rng(reference.setup.options.seed),
-        cases[0].feed,
-        reference.setup.edits.pin,
-    )
-    changed = {name: patterned(x, random) for name, x in first.items() if name not in pins and _has_levels(x)}
-    with suppress(RunError):
-        case = reference.run(first | changed) if changed else None
-        if case and all(np.isfinite(value).all() for value in case.outputs.values() if is_float(value)):
-            chosen.append(case)
-    return chosen
+    return [*chosen, *filter(None, [_on_patterns(reference, cases[0].feed)])]
+
+
+def _on_patterns(reference: Reference, noise: Values) -> Case | None:
+    random, pins = np.random.default_rng(reference.setup.options.seed), reference.setup.edits.pin
+    changed = {name: patterned(x, random) for name, x in noise.items() if name not in pins and _has_levels(x)}
+    try:
+        case = reference.run(noise | changed) if changed else None
+    except RunError:
+        return None
+    return case if case and all(np.isfinite(y).all() for y in case.outputs.values() if is_float(y)) else None
 
 
 def patterned(noise: Any, random: np.random.Generator) -> Any:
