@@ -110,6 +110,9 @@ class Rewritten:
     def rules(self):
         return self.log.counts_by_rule()
 
+    def rewrites_of(self, pass_name):
+        return self.log.counts_by_pass().get(pass_name, 0)
+
     def weight(self, name):
         return next(numpy_helper.to_array(t) for t in self.model.graph.initializer if t.name == name)
 

@@ -203,7 +203,7 @@ class _Driver:
             return None
         if rule.may_round and not selected.requested and not patch.may_round():
             return None
-        if not selected.requested and not all(g(patch.new_constants(), self._context) for g in self._guards):
+        if not selected.requested and not all(guard(patch, self._context) for guard in self._guards):
             return None
         if node.generation >= MAX_GENERATIONS:
             raise RuntimeError("rules keep rewriting this node")

@@ -68,6 +68,10 @@ class Patch:
         read = [value for node in self.nodes for inner in node.walk() for value in inner.inputs]
         return [v.const for v in (*read, *self.replacements.values()) if v.const is not None and not v.uses]
 
+    def old_constants(self) -> set[Tensor]:
+        """Return those of the nodes that it copies or replaces."""
+        return {v.const for node in self._sources() for v in node.inputs if v.const is not None}
+
     def _lacks_identity(self, old: Value, new: Value) -> bool:
         """Tell whether an output would need an Identity, which takes sequences and optionals only lately."""
         if old.container is None or all(

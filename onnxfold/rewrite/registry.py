@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from onnxfold.errors import OptionError, did_you_mean
 
 if TYPE_CHECKING:
-    from onnxfold.ir import Node, Tensor, Value
+    from onnxfold.ir import Node, Value
     from onnxfold.rewrite.builder import Builder
     from onnxfold.rewrite.context import Context
+    from onnxfold.rewrite.patch import Patch
 
 ANY_OPERATOR = "*"
 
@@ -21,7 +22,7 @@ ANY_OPERATOR = "*"
 Outcome: TypeAlias = "Value | Mapping[Value, Value] | str | None"
 RuleFunction: TypeAlias = "Callable[[Node, Builder], Outcome]"
 StepFunction: TypeAlias = "Callable[[Context], bool]"
-Guard: TypeAlias = "Callable[[Sequence[Tensor], Context], bool]"
+Guard: TypeAlias = "Callable[[Patch, Context], bool]"
 Finisher: TypeAlias = "Callable[[Context], None]"
 
 
@@ -91,7 +92,7 @@ class Pass:
         return function
 
     def guard(self, function: Guard) -> Guard:
-        """Add a function that tells, from the first phase on, whether a rule may bring in these constants."""
+        """Add a function that tells, from the first phase on, whether another pass's patch may be committed."""
         self.guards.append(function)
         return function
 

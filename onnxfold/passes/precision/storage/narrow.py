@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from onnxfold.ir import Array, Tensor, dtypes
-from onnxfold.ir.tensor import CHUNK_BYTES, DeferredTensor, from_raw, to_raw
+from onnxfold.ir.tensor import CHUNK_BYTES, SMALL_BYTES, DeferredTensor, from_raw, to_raw
 from onnxfold.passes.precision.storage.readers import can_be_computed
 from onnxfold.rewrite import Builder, Context, Phase, define_pass
 from onnxfold.rewrite.patch import Patch
@@ -45,12 +45,14 @@ def narrow_weights(context: Context) -> bool:
 
 
 @PASS.guard
-def leaves_weights_narrow(constants: Iterable[Tensor], context: Context) -> bool:
+def leaves_weights_narrow(patch: Patch, context: Context) -> bool:
     """A scale or a sum that is folded into 16-bit weights would give them all 32 bits."""
-    for tensor in constants:
-        sources = tensor.sources if isinstance(tensor, DeferredTensor) else ()
+    for tensor in patch.new_constants():
+        if tensor.nbytes <= SMALL_BYTES or tensor.dtype not in _NARROWER:
+            continue
+        sources = tensor.sources if isinstance(tensor, DeferredTensor) else patch.old_constants()
         narrow = sum(size for source in sources for size in _narrow_sizes(source, context))
-        if 2 * narrow >= tensor.size > 0 and tensor.dtype in _NARROWER and not _narrowest(tensor, context):
+        if 2 * narrow >= tensor.size and not _narrowest(tensor, context):
             return False
     return True
 
