@@ -28,7 +28,7 @@ PASS_ORDER = (
     "guard-targets", "fold-lookups", "fold-scales", "merge-layers", "merge-siblings", "shorten-formulas",
     "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies", "reduce-ranks",
     # Tune
-    "unsigned-activations", "conv-to-gemm", "winograd-conv", "conv-to-2d", "pad-channels",
+    "unsigned-activations", "dft-to-gemm", "conv-to-gemm", "winograd-conv", "conv-to-2d", "pad-channels",
     # Precision
     "convert-fp16", "narrow-weights", "quantize",
 )

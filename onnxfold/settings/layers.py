@@ -31,9 +31,10 @@ def options_from(*layers: Mapping[str, Any]) -> Options:
 
 
 def overlaid(options: Options, settings: Mapping[str, Any]) -> Options:
-    """Return the options with one more layer, which takes away none of the passes that they add."""
+    """Return the options with one more layer, beside which their `enable` and `disable` still hold."""
     merged = _overlay(vars(options), parse_settings(settings))
-    merged["enable"] = tuple(dict.fromkeys([*options.enable, *merged["enable"]]))
+    for name in ("enable", "disable"):
+        merged[name] = tuple(dict.fromkeys([*getattr(options, name), *merged[name]]))
     return Options(**merged)
 
 

@@ -20,6 +20,11 @@ class GemmOptions:
     max_positions: int = field(
         default=32, metadata={"help": "The longest result to rewrite. 0 takes any, and dynamic ones too."}
     )
+    pointwise: bool = field(default=False, metadata={"help": "Also take kernels of one tap, at any length."})
+
+    def takes(self, line: Line) -> bool:
+        is_short = (line.positions or math.inf) <= (self.max_positions or math.inf)
+        return is_short or (self.pointwise and line.taps == 1)
 
 
 PASS = define_pass(
@@ -34,8 +39,8 @@ PASS = define_pass(
 @PASS.rule("Conv", exact=True)
 def conv_to_gemm(node: Node, build: Builder) -> Outcome:
     """A 1-D Conv becomes a MatMul of its windows, channels last, without the taps that see only padding."""
-    line, limit = read_line(node), build.context.options(GemmOptions).max_positions
-    if line is None or (limit and (line.positions or math.inf) > limit) or not line.is_dense:
+    line = read_line(node)
+    if line is None or not build.context.options(GemmOptions).takes(line) or not line.is_dense:
         return None
     x, taps = channels_last(line, build), np.arange(line.taps)
     if line.length and line.positions and line.positions * line.taps <= _MOST_PLACES:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
-from onnxfold.ops.accessors import window_of
+from onnxfold.ops.accessors import Window, window_of
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder
@@ -52,7 +52,7 @@ def read_line(conv: Node) -> Line | None:
     x, weight = conv.inputs[:2]
     if weight.const is None or len(weight.const.shape) < 3 or not weight.const.size:
         return None
-    if not can_rewrite(weight) or is_quantized(conv) or (window := window_of(conv)) is None:
+    if not can_rewrite(weight) or is_quantized(conv) or (window := _explicit_window(conv)) is None:
         return None
     count = len(window.sizes)
     if (len(window.pads), len(window.strides), len(window.dilations)) != (2 * count, count, count):
@@ -80,6 +80,29 @@ def read_line(conv: Node) -> Line | None:
     )
     is_empty = line.positions is not None and (line.positions < 1 or not line.length)
     return None if is_empty else line
+
+
+def _explicit_window(conv: Node) -> Window | None:
+    """Work out the pads of `auto_pad`. Runtimes disagree on them with dilations, and with gaps between windows."""
+    mode, sizes = conv.attr("auto_pad"), (conv.inputs[1].static_shape or ())[2:]
+    if mode not in ("SAME_UPPER", "SAME_LOWER"):
+        return window_of(conv)
+    ones = (1,) * len(sizes)
+    strides, lengths = (
+        tuple(conv.attr("strides", ones)),
+        (conv.inputs[0].shape or ())[2:] or (None,) * len(sizes),
+    )
+    if tuple(conv.attr("dilations", ones)) != ones or not len(sizes) == len(strides) == len(lengths):
+        return None
+    if any(stride > 1 and not isinstance(n, int) for stride, n in zip(strides, lengths, strict=True)):
+        return None
+    totals = [
+        size - 1 - ((length - 1) % stride if isinstance(length, int) else 0)
+        for size, stride, length in zip(sizes, strides, lengths, strict=True)
+    ]
+    before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
+    after = [total - first for total, first in zip(totals, before, strict=True)]
+    return Window(sizes, (*before, *after), strides, ones)
 
 
 def channels_last(line: Line, build: Builder) -> Value:

@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxfold.ir.operators import NEWEST_OPSET
+from onnxfold.passes import load_topics
 from onnxfold.pipeline.search import Candidate
 from onnxfold.rewrite import Phase
+from onnxfold.rewrite.registry import PASSES
 from onnxfold.settings.options import Options
 
 _FUSING_OPSETS = (23, 20, 17)  # They add Attention, Gelu and LayerNormalization.
@@ -20,24 +22,25 @@ class Alternative(NamedTuple):
     label: str
     subject: str
     settings: Mapping[str, Any]  # As a config spells them.
-    needs: str = ""  # An operator that the model must have.
-    speeds_up: str = ""  # Part of the name of each kernel whose time it can save. Empty for any.
+    speeds_up: tuple[str, ...] = ()  # Parts of the names of the kernels whose time it can save; else any.
     grows: bool = False  # Whether it takes more weights.
 
 
 def _enabling(name: str, options: Mapping[str, Any] = {}, **details: Any) -> Alternative:
     label = ", ".join([name, *(f"{key} = {str(value).lower()}" for key, value in options.items())])
     settings = {"enable": [name], "passes": {name: options}} if options else {"enable": [name]}
-    return Alternative(label, name, settings, needs="Conv", speeds_up="Conv")._replace(**details)
+    return Alternative(label, name, settings, speeds_up=("Conv",))._replace(**details)
 
 
 _RESPELLINGS = (
-    _enabling("unsigned-activations", needs="QuantizeLinear", speeds_up=""),
-    _enabling("unsigned-activations", {"weights": True}, needs="QuantizeLinear", speeds_up=""),
+    _enabling("unsigned-activations", speeds_up=()),
+    _enabling("unsigned-activations", {"weights": True}, speeds_up=()),
+    _enabling("dft-to-gemm", speeds_up=("DFT", "STFT"), grows=True),
     _enabling("conv-to-gemm"),
     _enabling("winograd-conv", grows=True),
     _enabling("conv-to-2d"),
     _enabling("conv-to-2d", {"min-taps": 2}),
+    _enabling("conv-to-gemm", {"pointwise": True}),
     _enabling("conv-to-gemm", {"max-positions": 0}),
     _enabling("pad-channels", grows=True),
     _enabling("pad-channels", {"multiple": 8}, grows=True),
@@ -48,17 +51,22 @@ NO_REWRITES = Alternative("no rewrites", "none", {"only": ["none"]})
 
 def alternatives_for(default: Candidate, options: Options) -> list[Alternative]:
     """Return the most promising first. What the user chose, on or off, stays so."""
+    load_topics("tune")
     operators = default.model.operator_counts()
     found = [
         each
         for each in _RESPELLINGS
-        if operators[each.needs] and not (each.grows and options.shrink)
+        if _has_work(each.subject, operators) and not (each.grows and options.shrink)
         if not any(key.replace("-", "_") in options.passes.get(each.subject, {}) for key in _options_of(each))
     ]
     found += [Alternative(f"opset {n}", "opset", {"opset": n}) for n in _higher_opsets(default, options)]
     found += [Alternative(f"without {name}", name, {"disable": [name]}) for name in _optional_passes(default)]
     chosen = {*options.enable, *options.disable, *(options.only or ()), *(options.pipeline or ())}
     return [each for each in found if each.subject not in chosen]
+
+
+def _has_work(name: str, operators: Collection[str]) -> bool:
+    return any(op in operators for rule in PASSES[name].rules for op in rule.operators)
 
 
 def _options_of(alternative: Alternative) -> Collection[str]:

@@ -86,7 +86,9 @@ class Contest:
                 self._profile = self.best, self._meter.profile(self.best.path, self._left)
         if (profile := self._profile[1]) is None:
             return True
-        kernels = [item for item in profile["operators"] if alternative.speeds_up in item["operator"]]
+        kernels = [
+            item for item in profile["operators"] if any(n in item["operator"] for n in alternative.speeds_up)
+        ]
         return sum(item["share"] for item in kernels) >= _LEAST_SHARE
 
     def _try(self, alternative: Alternative, raced: set[object]) -> Speed | None:

@@ -48,6 +48,25 @@ def test_every_window_runs_along_a_row(taps, attributes):
     assert [t.dims for t in result.model.graph.initializer if len(t.dims) > 1] == [[6, 2, 1, taps]]
 
 
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+@pytest.mark.parametrize(("length", "stride"), [("L", 1), ("9", 2), ("10", 3)])
+@pytest.mark.parametrize("name", [GEMM, ROW])
+def test_automatic_pads(name, length, stride, mode):
+    model = conv(f"N,3,{length}", (4, 3, 4), f'auto_pad="{mode}", strides=[{stride}]')
+    assert check(model, feeds=feeds(model, 9), enable=[name], options=ANY_LENGTH).rewrites_of(name) == 1
+
+
+def test_automatic_pads_that_depend_on_a_dynamic_length_stay():
+    model = conv("N,3,L", (4, 3, 4), 'auto_pad="SAME_UPPER", strides=[2]')
+    assert rewritten(model, enable=[GEMM, ROW], options=ANY_LENGTH).ops == ["Conv"]
+
+
+def test_pointwise_convs_alone_can_be_taken_at_any_length():
+    model = conv("N,3,L", (4, 3, 1), after="Conv<pads=[1,1]>(c, v)", v=normal(400, 4, 3))
+    result = check(model, only=[GEMM], options={GEMM: {"pointwise": True}})
+    assert (result.counts["MatMul"], result.counts["Conv"]) == (1, 1)
+
+
 @pytest.mark.parametrize("opset", [7, 10, 11, 13])
 @pytest.mark.parametrize("name", [GEMM, ROW, WINOGRAD])
 def test_old_opsets(name, opset):
@@ -94,7 +113,7 @@ def test_layers_in_a_row_stay_in_the_new_layout_inside_a_branch(name):
         conv("N,3,40", (4, 3, 3)),
         conv("N,3,L", (4, 3, 3)),
         conv("N,4,8", (4, 2, 3), "group=2"),
-        conv("N,3,8", (4, 3, 3), 'auto_pad="SAME_UPPER"'),
+        conv("N,3,8", (4, 3, 3), 'auto_pad="SAME_UPPER", dilations=[2]'),
         conv("N,3,1", np.where(np.arange(3) == 0, np.inf, normal(4, 3, 3)).astype("f"), "pads=[1,1]"),
         conv("N,3,8", normal(4, 3, 3, dtype=np.float16), result="float16"),
         conv("N,3,8", (4, 3, 3), after="QuantizeLinear(c, s)", result="uint8", s=np.float32(0.1)),
