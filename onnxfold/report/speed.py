@@ -36,7 +36,7 @@ def _tuning_blocks(tuning: Tuning) -> list[Block]:
     lines = [(line,) for line in config_lines(tuning["config"])]
     return [
         Table("Tuning", ("Alternative", "Speed", "Noise", "Outcome"), rows, (1, 2), tones),
-        Table("", ("Config for the same result without timing",), lines),
+        Table("Config", ("Config for the same result without timing",), lines),
     ]
 
 

@@ -92,7 +92,7 @@ class Pass:
         return function
 
     def guard(self, function: Guard) -> Guard:
-        """Add a function that tells, from the first phase on, whether another pass's patch may be committed."""
+        """Add a function that tells, from the first phase on, whether any rule's patch may be committed."""
         self.guards.append(function)
         return function
 

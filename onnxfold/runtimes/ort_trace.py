@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 
 from onnxfold.runtimes import CPU, NodeTime
 
-# It looks like JSON, with one event to a line, but names are written without escapes.
+# It is JSON, with one event to a line, but older versions write names without escapes.
 _EVENT = re.compile(
     r'^\{"cat" ?: ?"(?P<kind>\w+)".*?"dur" ?: ?(?P<length>\d+), ?"ts" ?: ?(?P<start>\d+),.*?'
     r'"name" ?: ?"(?P<name>.*?)", ?"args" ?: ?(?P<details>\{[^\n]*\})\},?$',
@@ -35,7 +36,17 @@ def read_trace(path: Path) -> list[list[NodeTime]]:
             outermost.append((start, length))
             operator, sizes = _OPERATOR.search(event["details"]), _SHAPE.search(event["details"])
             shape = None if sizes is None else [int(size) for size in sizes[1].split(",") if size]
-            name, seconds = event["name"].removesuffix(_KERNEL), max(length - inside, 0) * _MICROSECOND
+            name, seconds = (
+                _unescaped(event["name"].removesuffix(_KERNEL)),
+                max(length - inside, 0) * _MICROSECOND,
+            )
             provider = found[1] if (found := _PROVIDER.search(event["details"])) else CPU
             runs[-1].append(NodeTime(name, operator[1] if operator else "", seconds, shape, provider))
     return runs[:-1]
+
+
+def _unescaped(name: str) -> str:
+    try:
+        return str(json.loads(f'"{name}"')) if "\\" in name else name
+    except ValueError:
+        return name

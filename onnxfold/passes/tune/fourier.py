@@ -1,4 +1,4 @@
-"""Short Fourier transforms as products with their basis. Those take more arithmetic, in far faster kernels."""
+"""Short Fourier transforms as products with their basis: more arithmetic, in far faster kernels."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ def read_line(conv: Node) -> Line | None:
 
 
 def _explicit_window(conv: Node) -> Window | None:
-    """Work out the pads of `auto_pad`. Runtimes disagree on them with dilations, and with gaps between windows."""
+    """Work out the pads of `auto_pad`, unless there are dilations, on which runtimes disagree."""
     mode, sizes = conv.attr("auto_pad"), (conv.inputs[1].static_shape or ())[2:]
     if mode not in ("SAME_UPPER", "SAME_LOWER"):
         return window_of(conv)

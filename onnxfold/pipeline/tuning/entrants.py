@@ -83,4 +83,5 @@ def _hold_to_budget(unit: str, amount: int, default: int, limit: int | None) -> 
 
 def _outline(model: Model) -> Hashable:
     """Each node's operator, with the type and shape of each constant that it reads."""
-    return tuple((node.op, *(repr(value.const) for value in node.inputs)) for node in model.graph.all_nodes())
+    nodes = model.graph.all_nodes()
+    return model.opset, *((node.op, *(repr(value.const) for value in node.inputs)) for node in nodes)

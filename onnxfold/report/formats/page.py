@@ -14,6 +14,7 @@ from onnxfold.report.blocks import Block, Items, Line, Table, is_empty
 from onnxfold.report.formats.drawing import draw_rewrite
 from onnxfold.report.run import Command, Run, tone_of
 from onnxfold.report.schema import ModelReport
+from onnxfold.report.speed import speed_blocks
 from onnxfold.version import __version__
 
 ROWS = 200
@@ -100,7 +101,9 @@ def _model(model: ModelReport, command: Command, drawn: bool) -> str:
     remarks = [Items("Warnings", text.capped(model["warnings"], ROWS)), *content.lists_of(model, ROWS)]
     operators = content.operator_table(model, command, ROWS)
     left = _section(operators, _operator_bars(model, operators))
-    right = _sections([content.output_table(model, ROWS // 8), *remarks, content.pass_table(model)])
+    right = _sections(
+        [content.output_table(model, ROWS // 8), *speed_blocks(model), *remarks, content.pass_table(model)]
+    )
     columns = f'<div class="columns"><div>{left}</div><div>{right}</div></div>' if left else right
     return (
         _banner(content.headline(model, command))

@@ -69,7 +69,8 @@ def test_the_type_must_suit_the_opset_and_the_target():
 
 def test_weights_that_must_be_initializers_stay():
     quantized = parse(
-        "(float[96,64] x) => (float[96,64] y) { q = QuantizeLinear(w, s) d = DequantizeLinear(q, s) y = Add(x, d) }",
+        """(float[96,64] x) => (float[96,64] y) {
+        q = QuantizeLinear(w, s) d = DequantizeLinear(q, s) y = Add(x, d) }""",
         {"w": HALVES, "s": np.float32(0.1)},
     )
     overridable = product(HALVES)
@@ -113,7 +114,8 @@ def test_folds_that_keep_the_bits_or_meet_wide_weights_go_on():
 def test_a_weight_of_a_loop_is_widened_before_it():
     model = parse(
         """(float[64,64] x, int64 n) => (float[64,64] y) { y = Loop(n, "", x) <body =
-        b (int64 i, bool on, float[64,64] h) => (bool go, float[64,64] t) { go = Identity(on) m = MatMul(h, w) t = Tanh(m) }> }""",
+        b (int64 i, bool on, float[64,64] h) => (bool go, float[64,64] t) {
+        go = Identity(on) m = MatMul(h, w) t = Tanh(m) }> }""",
         {"w": HALVES[:64]},
     )
     result = check(model, feeds=[{"x": normal(64, 64), "n": np.array(2)}], shrink=True, rtol=0)
@@ -121,7 +123,8 @@ def test_a_weight_of_a_loop_is_widened_before_it():
 
 
 def tied(table, head):
-    text = "(int64[N] ids) => (float[N,96] y) { e = Gather(table, ids) t = Tanh(e) p = MatMul(t, head) y = Mul(p, k) }"
+    text = """(int64[N] ids) => (float[N,96] y) {
+        e = Gather(table, ids) t = Tanh(e) p = MatMul(t, head) y = Mul(p, k) }"""
     return parse(text, {"head": head.copy(), "table": table, "k": np.float32(0.3)})
 
 

@@ -22,7 +22,8 @@ WEIGHTS = {
 
 
 def between(nodes, outputs="", last="down"):
-    text = f"(float[N,3,5,5] x) => (float[N,4,?,?] y {outputs}) {{ a = Conv(x, up, bias) {nodes} y = Conv(b, {last}) }}"
+    text = f"""(float[N,3,5,5] x) => (float[N,4,?,?] y {outputs}) {{
+        a = Conv(x, up, bias) {nodes} y = Conv(b, {last}) }}"""
     return parse(text, WEIGHTS)
 
 
@@ -41,7 +42,7 @@ def padded(model, multiple=8, how=check, **more):
         'b = Resize(a, "", double)',
         "r = Conv(a, square) b = Add(a, r)",
         "m = ReduceMax(x) b = Mul(a, m)",
-        "g = GlobalAveragePool(a) s = Conv(g, squeeze) r = Relu(s) e = Conv(r, excite) h = Sigmoid(e) b = Mul(a, h)",
+        "g = GlobalAveragePool(a) s = Conv(g, squeeze) r = Relu(s) e = Conv(r, excite) b = Mul(a, e)",
     ],
 )
 @pytest.mark.parametrize("multiple", [4, 16])

@@ -29,7 +29,8 @@ def types_of(result):
         "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)",
         "q = QuantizeLinear(x, scales, zeros) y = DequantizeLinear(q, scales, zeros)",
         "q = QuantizeLinear<output_dtype=3>(x, scales) y = DequantizeLinear(q, scales)",
-        "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, other) b = DequantizeLinear(q, s) y = Add(a, b)",
+        "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, other) b = DequantizeLinear(q, s)"
+        " y = Add(a, b)",
     ],
 )
 def test_activations_become_unsigned_bit_for_bit(nodes):

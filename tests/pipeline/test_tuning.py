@@ -1,0 +1,232 @@
+"""The choices of --tune, on a clock that the tests set: a model takes the sum of its operators' prices."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxfold.pipeline.speed import Baseline
+from onnxfold.pipeline.tuning import contest
+from onnxfold.report.speed import config_lines
+from onnxfold.rewrite.registry import PASSES
+from onnxfold.verification.check import Sample
+from onnxfold.verification.speed import Speed, Speedometer, UntimedError
+from onnxfold.verification.timing import Race
+from tests.commands import cli, reported, save, unrunnable_model
+from tests.support import normal, operators, parse
+
+AUDIO = parse(
+    "(float[N,32,L] x) => (float[N,32,?] y) { a = Identity(x) c = Conv(a, w, b) y = Relu(c) }",
+    {"w": normal(32, 32, 3), "b": normal(32)},
+)
+FIXED = ("--input-shape", "x:-1,32,20")
+SQUARES = {name: normal(8, 8, seed=seed) for seed, name in enumerate("uvw")}
+SIBLINGS = parse(
+    """(float[2,8] x) => (float[2,8] y) {
+    a = MatMul(x, v) b = MatMul(x, w) c = MatMul(x, u) y = Sum(a, b, c) }""",
+    SQUARES,
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Each node costs 1, unless `prices` or `extra` say more. `drifts` are by operator, too."""
+    clock = SimpleNamespace(prices={}, drifts={}, extra=lambda model: 0, profile=None)
+
+    def measure(path):
+        model = onnx.load(path)
+        ops = operators(model)
+        seconds = 10 + sum(clock.prices.get(op, 1) for op in ops) + clock.extra(model)
+        return seconds, sum(clock.drifts.get(op, 0) for op in ops)
+
+    def compare(self, first, second, seconds, goes_on=None):
+        times, drifts = zip(measure(first), measure(second), strict=True)
+        return Speed([Race(times[0] / times[1], times, drifts, "abacus", "wall")] * 3)
+
+    monkeypatch.setattr(Speedometer, "compare", compare)
+    monkeypatch.setattr(Speedometer, "profile", lambda *_: clock.profile)
+    monkeypatch.setattr(Baseline, "_own_samples", lambda _: [Sample({}, {})])  # Spares a worker.
+    return clock
+
+
+def tuned(model, *flags, status=0, verify=False):
+    save(model, "m.onnx")
+    ran, (report,) = reported("optimize", "m.onnx", "--tune", *flags, *([] if verify else ["--no-verify"]))
+    assert ran.status == status, ran.err
+    trials = (report["tuning"] or {}).get("trials", [])
+    outcomes = {trial["alternative"]: trial["outcome"] for trial in trials}
+    return SimpleNamespace(
+        ran=ran, report=report, outcomes=outcomes, config=(report["tuning"] or {}).get("config")
+    )
+
+
+def assert_reproduced(run, *flags):
+    """The config that the terminal shows is enough."""
+    lines = config_lines(run.config)
+    assert "\n".join(lines) in "\n".join(line.rstrip() for line in run.ran.out.splitlines())
+    Path("again.toml").write_text("\n".join(lines))
+    ran, (report,) = reported(
+        "optimize", "m.onnx", "-o", "again.onnx", "--config", "again.toml", "--no-verify", *flags
+    )
+    assert (ran.status, report["speed"]) == (0, None)
+    assert Path("again.onnx").read_bytes() == Path("m.opt.onnx").read_bytes()
+
+
+def test_the_winner_is_verified_and_its_config_gives_the_same_file(clock):
+    clock.prices = {"Conv": 100}
+    run = tuned(AUDIO, verify=True)
+    assert run.config == {
+        "tune": False,
+        "enable": ["conv-to-gemm"],
+        "passes": {"conv-to-gemm": {"max-positions": 0}},
+    }
+    assert (run.report["status"], run.outcomes["conv-to-2d"]) == ("verified", "no gain")
+    assert run.report["speed"]["speedup"] > 5 and "small sizes" in run.ran.out
+    assert_reproduced(run)
+
+
+def test_real_timing_gives_a_config_that_reproduces_whatever_won():
+    np.savez("feed.npz", x=normal(2, 32, 9))
+    run = tuned(AUDIO, "--data", "feed.npz", "--disable", "conv-to-gemm,pad-channels", "--report", "r.html")
+    speed = run.report["speed"]
+    assert speed["inputs"] == [{"x": [2, 32, 9]}] and speed["runtime"].startswith("onnxruntime")
+    assert any("Conv" in item["operator"] for item in speed["profile_before"]["operators"])
+    assert "conv-to-2d" in run.outcomes and "tune = false" in Path("r.html").read_text()
+    assert_reproduced(run)
+
+
+def test_a_default_pass_is_dropped_where_it_costs_time(clock):
+    assert tuned(SIBLINGS).outcomes == {"without merge-siblings": "slower"}
+    clock.prices = {"Split": 5}
+    run = tuned(SIBLINGS)
+    assert run.config == {"tune": False, "disable": ["merge-siblings"]}
+    assert_reproduced(run)
+
+
+def test_the_source_stays_where_all_else_is_slower(clock):
+    clock.prices = {"Identity": -5}
+    run = tuned(AUDIO)
+    assert run.config["only"] == ["none"] and run.report["speed"]["speedup"] == 1
+    assert_reproduced(run)
+
+
+def test_a_close_loser_meets_the_next_winner(clock):
+    def together(model):
+        names = {node.op_type for node in model.graph.node}
+        is_row = any(len(tensor.dims) == 4 for tensor in model.graph.initializer)
+        return 1000 - ("Split" not in names) * (100 + 200 * is_row)
+
+    model = parse(
+        """(float[2,8,L] x, float[2,8] z) => (float[2,8,?] y, float[2,8] s) {
+        y = Conv(x, k) a = MatMul(z, v) b = MatMul(z, w) c = MatMul(z, u) s = Sum(a, b, c) }""",
+        {"k": normal(8, 8, 3), **SQUARES},
+    )
+    clock.extra = together
+    assert tuned(model).config == {"tune": False, "disable": ["merge-siblings"], "enable": ["conv-to-2d"]}
+
+
+def test_what_the_user_chose_stays(clock):
+    clock.prices = {"Conv": 100, "Split": 100}
+    assert "enable" not in tuned(AUDIO, "--disable", "conv-to-gemm").config
+    assert tuned(SIBLINGS, "--enable", "merge-siblings").config.keys() <= {"tune", "only"}
+
+
+def test_budgets_targets_and_shrinking_limit_the_choice(clock):
+    clock.prices = {"Conv": 100, "MatMul": -5}
+    assert tuned(AUDIO, *FIXED, "--disable", "conv-to-gemm").config["enable"] == ["winograd-conv"]
+    for flags in (["--max-nodes", 2], ["--max-bytes", "14kB"], ["--shrink"], ["--deny", "Gather"]):
+        assert tuned(AUDIO, *FIXED, "--disable", "conv-to-gemm", *flags).config == {"tune": False}
+
+
+def test_the_opset_rises_only_as_far_as_a_target_allows(clock):
+    clock.extra = lambda model: 100 - 4 * model.opset_import[0].version
+    assert "opset" not in tuned(SIBLINGS).config
+    Path("device.toml").write_text("version = 2\nmax_opset = 21\n")
+    assert tuned(SIBLINGS, "--target", "device.toml").config["opset"] == 20
+    assert "opset" not in tuned(SIBLINGS, "--target", "device.toml", "--opset", 19).config
+
+
+def test_a_wrong_winner_gives_way_to_the_next(clock, monkeypatch):
+    (rule,) = PASSES["conv-to-gemm"].rules
+
+    def wrong(node, build):
+        result = rule.function(node, build)
+        return result and build.op("Neg", result)
+
+    monkeypatch.setattr(PASSES["conv-to-gemm"], "rules", [rule._replace(function=wrong)])
+    clock.prices = {"Conv": 100}
+    model = parse(
+        "(float[N,32,20] x) => (float[N,32,18] y) { y = Conv(x, w, b) }",
+        {"w": normal(32, 32, 3), "b": normal(32)},
+    )
+    run = tuned(model, verify=True)
+    assert (run.outcomes["conv-to-gemm"], run.config["enable"]) == ("refused", ["winograd-conv"])
+    assert (run.report["status"], run.report["rolled_back"]) == ("verified", [])
+
+
+def test_kernels_that_move_the_outputs_further_are_refused(clock):
+    clock.prices, clock.drifts = {"Conv": 100}, {"Conv": 0.1, "MatMul": 0.2}
+    assert "enable" not in tuned(AUDIO).config
+    clock.drifts["MatMul"] = 0.12
+    assert tuned(AUDIO).config["enable"] == ["conv-to-gemm"]
+
+
+def test_convs_that_take_little_time_are_left(clock):
+    clock.prices = {"Conv": 100}
+    clock.profile = {"nodes": [], "operators": [{"operator": "FusedConv", "share": 0.03}]}
+    assert not tuned(AUDIO).outcomes
+
+
+def test_trials_end_with_their_time(clock, monkeypatch):
+    clock.prices, ticks = {"Conv": 100}, iter(range(0, 10**6, 10))
+    monkeypatch.setattr(contest, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    run = tuned(AUDIO, "--tune-seconds", 5)
+    assert set(run.outcomes.values()) == {"untried"} and run.config == {"tune": False}
+
+
+def test_an_alternative_that_does_not_run_costs_only_its_trial(clock):
+    def extra(model):
+        if "Unsqueeze" in operators(model):
+            raise UntimedError("the runtime crashed")
+        return 0
+
+    clock.prices, clock.extra = {"Conv": 100}, extra
+    run = tuned(AUDIO)
+    assert (run.outcomes["conv-to-2d"], run.config["enable"]) == ("refused", ["conv-to-gemm"])
+
+
+def test_a_model_that_cannot_be_timed_is_written_unless_a_speed_is_demanded():
+    assert "could not time" in tuned(unrunnable_model()).ran.err
+    Path("m.opt.onnx").unlink()
+    assert "cannot be shown" in tuned(unrunnable_model(), "--min-speedup", 1, status=4).ran.err
+    assert not Path("m.opt.onnx").exists()
+
+
+def test_min_speedup_is_a_budget(clock):
+    clock.prices = {"Identity": 12}
+    save(AUDIO, "m.onnx")
+    ran, (report,) = reported("optimize", "m.onnx", "--no-verify", "--min-speedup", "2.1x")
+    assert (ran.status, report["status"], report["tuning"]) == (4, "gate-failed", None)
+    assert report["violations"][0]["source"] == "min-speedup" and "runs 2.00x as fast" in ran.err
+    assert not Path("m.opt.onnx").exists()
+    assert cli("optimize", "m.onnx", "--no-verify", "--min-speedup", 2).status == 0
+    assert cli("optimize", "m.onnx", "--min-speedup", 0).status == 2
+
+
+def test_bench_has_the_budget_and_a_profile():
+    save(AUDIO, "m.onnx")
+    once = ("--runs", 1, "--loads", 1, "--seconds", 0)
+    ran = cli(
+        "bench", "m.onnx", "m.onnx", *once, "--profile", "--level", "none", "--min-speedup", 1e9, "--json"
+    )
+    profile = json.loads(ran.out)["models"][1]["profile"]
+    assert ran.status == 4 and {item["operator"] for item in profile["nodes"]} == {"Identity", "Conv", "Relu"}
+    assert cli("bench", "m.onnx", "--min-speedup", 1).status == 2
