@@ -138,7 +138,7 @@ def enforce_speedup(
             budget_unmet(
                 "min-speedup", f"--min-speedup cannot be shown, as nothing was timed: {error}", report
             )
-        report["warnings"].append(f"--tune could not time the model: {error}")
+        report["warnings"].append(f"--tune could not time the result against the source: {error}")
         return
     is_open = any(value.static_shape is None and value.stored is None for value in result.model.graph.inputs)
     if is_open and options.data is None and not options.test_shape:
