@@ -1,7 +1,7 @@
 """What tests of rules share: models from ONNX text, the driver, and onnxruntime as the judge."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -15,9 +15,12 @@ from onnxfold.pipeline.selection import FLAGS, make_plan
 from onnxfold.rewrite import rewrite
 from onnxfold.rewrite.log import Log
 from onnxfold.settings.layers import options_from
+from onnxfold.target import DEFAULT_TARGET
 
 load_topics()
 
+# It takes the forms that a default run avoids for the sake of other runtimes.
+ORT_ONLY = replace(DEFAULT_TARGET, portable=False)
 SIZES = ((2, 3, 5, 7, 4), (5, 1, 3, 2, 6))
 
 

@@ -6,7 +6,7 @@ from onnxfold.passes.order import put_in_order
 
 DEFAULT_TOPICS = ("algebra", "cleanup", "control_flow", "fuse", "layers", "layout", "scales", "shapes")
 # None of their passes is on by default, so most runs start sooner without them.
-OPTIONAL_TOPICS = ("edit", "convert", "lower", "tune", "precision")
+OPTIONAL_TOPICS = ("edit", "convert", "lower", "tune", "precision", "respell")
 
 
 def load_topics(*topics: str) -> None:

@@ -20,6 +20,7 @@ PASS_ORDER = (
     "convert-opset",
     # Lower
     "unroll-rnn", "lower-qdq", "lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d", "matmul-to-conv",
+    "respell",
     "lower-functions",  # It takes whatever the others leave.
     # Fuse
     "shorten-shapes", "fuse-activations", "fuse-attention", "fuse-pixel-shuffle", "fuse-reductions",
@@ -53,6 +54,12 @@ RULE_ORDER = {
     ),
     "prune-control-flow": (
         "prune-branch-outputs", "swap-negated-branches", "prune-loop-values", "inline-short-loop",
+    ),
+    "respell": (
+        "reduce-axis-by-axis", "spell-out-reduction", "clip-in-float", "spell-out-mish", "spell-out-softsign",
+        "give-gemm-a-vector-bias", "pad-before-conv", "pad-before-average", "normalize-4d-view",
+        "merge-blocks-into-conv", "slice-last-state", "unsqueeze-in-steps", "slice-whole-shape",
+        "gather-backwards", "reflect-on-4d-view", "spell-pad-defaults",
     ),
     "fuse-attention": (
         "fuse-attention", "fuse-rotary-embedding", "fuse-rotated-pairs", "fuse-partial-rotation",

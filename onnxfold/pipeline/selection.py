@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,10 @@ from onnxfold.rewrite.registry import PASSES, find_pass
 from onnxfold.settings import parsing
 from onnxfold.settings.options import Edits, Options, declared_in, flag_of
 from onnxfold.target import Target, chosen_target
+from onnxfold.target.fragile import FORMS
 
+# To ask for this opset is to ask for Attention and the like, which the runtimes with quirks lack.
+_NEWEST_OPERATORS = 23
 ENTRY_POINTS = "onnxfold.passes"
 # Passes that a flag turns on, and that make no sense without what it says.
 FLAGS = {
@@ -56,10 +59,12 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
     for name in options.save_after:
         if not name.isdecimal():
             _find(name)
-    passes = [_select(name, options.passes) for name in _chosen_names(options)]
     target = chosen_target(options.target, options.deny)
     if target.inline_weights and options.weights == "external":
         raise OptionError(f"{target.name} reads no external weights, so leave out --weights external.")
+    passes = [_select(name, options.passes) for name in _chosen_names(options, target)]
+    if options.target is None and (options.opset or 0) >= _NEWEST_OPERATORS:
+        target = replace(target, portable=False)
     for selected in _asked_by_flags(options, target, source_opset):
         _insert(passes, selected)
     _refuse_rival_lowerings(passes)
@@ -92,15 +97,16 @@ def _find(name: str) -> Pass:
     return find_pass(name)
 
 
-def _chosen_names(options: Options) -> list[str]:
+def _chosen_names(options: Options, target: Target) -> list[str]:
     only = [name for name in options.only or () if name != "none"]
     enabled = (*options.enable, *(SHRINKING if options.shrink else ()))
-    for name in (*only, *(options.pipeline or ()), *enabled, *options.disable):
+    for name in (*only, *(options.pipeline or ()), *enabled, *options.disable, *(target.passes or ())):
         if name == DEAD_NODES:
             raise OptionError(f"{name!r} is not chosen by name: it goes along with every pass.")
         if _find(name).name in FLAGS:
             raise OptionError(f"The pass {name!r} is not chosen by name: {FLAGS[name]} turns it on.")
     defaults = [name for name, definition in PASSES.items() if definition.default]
+    defaults = defaults if target.passes is None else list(target.passes)
     names = list(options.pipeline) if options.pipeline is not None else []
     if options.only:
         names, wanted = [name for name in names if name in only], only
@@ -182,6 +188,6 @@ def _add_lowerings(passes: list[Selected], target: Target, options: Options) -> 
     from onnxfold.passes.lower import lowerings_for
 
     taken = {op for selected in passes for op in (*selected.definition.removes, selected.definition.name)}
-    for name in lowerings_for(target):
+    for name in lowerings_for(target) + ["respell"] * any(map(target.has_quirk, FORMS)):
         if name not in options.disable and taken.isdisjoint((*_find(name).removes, name)):
             _insert(passes, _select(name, options.passes, by_target=True))

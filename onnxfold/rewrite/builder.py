@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Node, Value
 from onnxfold.ops.axes import with_axes
 from onnxfold.ops.traits import AXES_INPUT_SINCE
@@ -32,7 +33,14 @@ class Builder(Stage):
         return self._with_axes("Squeeze", x, self._axes(axes, x.rank)) if axes else x
 
     def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
+        """For several axes, this is a Reshape where a constant target does it and some runtime needs that."""
         rank = None if x.rank is None else x.rank + len(axes)
+        if len(axes) > 1 and x.shape is not None and x.const is None and self.target.avoids("unsqueeze-axes"):
+            shape = list(x.shape)
+            for axis in sorted(self._axes(axes, rank)):
+                shape.insert(axis, 1)
+            if (target := constant_target(x.shape, tuple(shape))) is not None:
+                return self.reshape(x, target)
         return self._with_axes("Unsqueeze", x, self._axes(axes, rank)) if axes else x
 
     def reduce(self, op: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:

@@ -201,6 +201,8 @@ class _Driver:
         patch = Patch(self._build, {node.output: outcome} if isinstance(outcome, Value) else outcome)
         if not patch.is_acceptable(lowering=selected.definition.phase is Phase.LOWER):
             return None
+        if selected.definition.default and patch.adds_fragile_form():  # Other passes were asked for.
+            return None
         if rule.may_round and not selected.requested and not patch.may_round():
             return None
         if not selected.requested and not all(guard(patch, self._context) for guard in self._guards):

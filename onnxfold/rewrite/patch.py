@@ -10,6 +10,7 @@ from onnxfold.ops.accessors import broadcasts
 from onnxfold.rewrite.removal import drop_if_unused, remove_dead
 from onnxfold.rewrite.rounding.sensitivity import Sensitivity
 from onnxfold.rewrite.stage import Stage
+from onnxfold.target.fragile import forms_of
 
 
 class BrokenRuleError(Exception):
@@ -88,6 +89,16 @@ class Patch:
         if not unwanted:
             return False
         return not unwanted <= {node.op for node in self._sources() if is_unwanted(node)}
+
+    def adds_fragile_form(self) -> bool:
+        """Tell whether some runtime would fail on the patch, and not on what it replaces or reads."""
+        nodes = [inner for node in self.nodes for inner in node.walk()]
+        quirks = {quirk for node in nodes for quirk in forms_of(node) if self._context.target.avoids(quirk)}
+        if not quirks or self._stage.model.function_of(self._stage.root):
+            return False
+        sources = [inner for node in self._sources() for inner in node.walk()]
+        sources += [value.producer for node in sources for value in node.inputs if value.producer]
+        return not quirks <= {quirk for node in sources for quirk in forms_of(node)}
 
     def _needs_missing_kernel(self, nodes: list[Node]) -> bool:
         """Tell whether the target lacks a kernel that the source did not need."""

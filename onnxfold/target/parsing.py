@@ -36,6 +36,8 @@ _KEYS_SINCE_2 = (
     "fusions",
     "costs",
     "quirks",
+    "portable",
+    "passes",
 )
 _KINDS = {int: "a whole number", bool: "true or false", str: "a string", dict: "a table"}
 _TYPES = {name.lower(): number for name, number in TensorProto.DataType.items() if number}
@@ -185,6 +187,8 @@ def parse_target(
         fusions=top.switches("fusions", base.fusions),
         costs=top.switches("costs", base.costs),
         quirks=top.switches("quirks", base.quirks),
+        passes=base.passes if (passes := top.names("passes")) is None else tuple(passes),
+        portable=top.setting("portable", base.portable, bool),
     )
 
 

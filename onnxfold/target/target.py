@@ -13,6 +13,7 @@ from onnx import NodeProto
 
 from onnxfold.ir import Model, Node, Value, dtypes
 from onnxfold.ir.model import FunctionKey, canonical_domain
+from onnxfold.target.fragile import FORMS
 
 if TYPE_CHECKING:
     from onnxfold.target.conditions import OperatorLimits, TensorLimits
@@ -68,6 +69,8 @@ class Target:
     inline_weights: bool = False
     probed: frozenset[str] = frozenset()  # What a probe found: "allow", and names among `limits`.
     refused: frozenset[Form] = frozenset()  # What failed in the runtime with this model. It is no violation.
+    passes: tuple[str, ...] | None = None  # Those that are on by default, if not the usual ones.
+    portable: bool = True  # Whether rules also keep clear of the quirks that only other runtimes have.
     is_gate: bool = True  # Whether the run lowers what this lacks, and fails on what remains.
     runtime: str = _DEFAULTS["runtime"]
     kernels: Mapping[str, Mapping[str, int]] = field(default_factory=_DEFAULTS["kernels"].copy)
@@ -83,6 +86,10 @@ class Target:
 
     def has_quirk(self, quirk: str) -> bool:
         return bool(self.quirks[quirk])
+
+    def avoids(self, quirk: str) -> bool:
+        """Tell whether no rule should make a form that some runtime fails on."""
+        return self.has_quirk(quirk) or (self.portable and (quirk not in FORMS or FORMS[quirk].is_avoided))
 
     def has_kernel(self, op: str, dtype: int, opset: int) -> bool:
         """Unless stated, there is one for every type but the rare ones, such as int4."""

@@ -9,6 +9,7 @@ import pytest
 import onnxfold
 from onnxfold.ir import dtypes
 from onnxfold.target import DEFAULT_TARGET
+from onnxfold.target.fragile import FORMS
 from onnxfold.target.parsing import parse_target
 from onnxfold.target.target import BUILTIN
 from tests.support import check, rewritten, session
@@ -32,11 +33,12 @@ def test_version_1_inherits_the_defaults():
 
 
 @pytest.mark.parametrize(
-    ("table", "question"), [("fusions", "fuses"), ("costs", "is_slow_at"), ("quirks", "has_quirk")]
+    ("table", "question"), [("fusions", "fuses"), ("costs", "is_slow_at"), ("quirks", "has_quirk|avoids")]
 )
 def test_rules_ask_for_exactly_the_facts_that_are_stated(table, question):
     source = "".join(path.read_text("utf-8") for path in Path(onnxfold.__file__).parent.rglob("*.py"))
-    assert set(re.findall(rf'\b{question}\(\s*"([\w-]+)"', source)) == getattr(DEFAULT_TARGET, table).keys()
+    asked = set(re.findall(rf'\b(?:{question})\(\s*"([\w-]+)"', source))
+    assert asked | (FORMS.keys() if table == "quirks" else set()) == getattr(DEFAULT_TARGET, table).keys()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ SWITCHED = {
 def test_switching_a_fact_off_frees_its_rule(key):
     (table, name), (text, freed) = key.split("."), SWITCHED[key]
     assert check(model_of(text)).ops != freed
-    assert check(model_of(text), target=target_with(**{table: {name: False}})).ops == freed
+    assert check(model_of(text), target=target_with(portable=False, **{table: {name: False}})).ops == freed
 
 
 def test_a_conversion_stops_at_the_last_opset_with_a_kernel():

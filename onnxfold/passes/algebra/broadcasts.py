@@ -7,7 +7,8 @@ import math
 from onnxfold.ir import Node, dtypes
 from onnxfold.ops.traits import REDUCTIONS
 from onnxfold.passes.algebra.definitions import FORMULAS
-from onnxfold.passes.common.users import ends_gelu, is_quantized
+from onnxfold.passes.common.fusions import is_fused_factor
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.rewrite import Builder, Outcome
 
 _MANY_ELEMENTS = 1024
@@ -34,7 +35,9 @@ def give_scalar_full_rank(node: Node, build: Builder) -> Outcome:
 def _is_fused_at_load(node: Node, build: Builder) -> bool:
     """The constants of a spelt-out Gelu or norm are recognized only as scalars."""
     values = (*node.inputs, node.output)
-    in_gelu = ends_gelu(node) or any(v.made_by("Erf", "Tanh") or v.sole_user("Erf", "Tanh") for v in values)
+    in_gelu = is_fused_factor(node, build) or any(
+        v.made_by("Erf", "Tanh") or v.sole_user("Erf", "Tanh") for v in values
+    )
     in_norm = any(value.made_by("Pow", *REDUCTIONS) for value in values)
     fuses = build.target.fuses
     return is_quantized(node) or (in_gelu and fuses("gelu")) or (in_norm and fuses("layer-norm"))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.ir import Array, Dim, Node, Tensor, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.accessors import is_training, output_channels
@@ -175,3 +175,14 @@ def collapsed(part: Array | float) -> Array:
     while array.ndim > 1 and len(array) == 1:
         array = array[0]
     return array
+
+
+def is_row(value: Value, width: Dim) -> bool:
+    """Tell whether a constant holds one number for each of so many columns, and can be a vector."""
+    shape = value.static_shape
+    return value.const is not None and shape is not None and shape[-1:] == (width,) == (value.const.size,)
+
+
+def as_vector(row: Value, build: Builder) -> Value:
+    """Drop a row's leading axes of size 1: as a Gemm's bias, that form suits every runtime."""
+    return row if row.rank == 1 else build.derive(np.ravel, row, shape=(row.static_shape or ())[-1:])

@@ -52,16 +52,3 @@ def _divides_by(reader: Node, index: int) -> bool:
     if reader.op == "Pow":
         return not index and (reader.inputs[1].scalar or -1) < 0
     return reader.op == "Reciprocal" or (reader.op == "Div" and index == 1)
-
-
-def ends_gelu(node: Node) -> bool:
-    """Tell whether this is the factor of one half, wherever it stands in `x * (1 + erf(...)) / 2`."""
-    if node.op not in ("Mul", "Div") or not any(value.scalar in (0.5, 2) for value in node.inputs):
-        return False
-    neighbours = [node.output.sole_user("Mul"), *[value.made_by("Mul") for value in node.inputs]]
-    return any(_is_gelu_gate(v) for near in (node, *neighbours) if near is not None for v in near.inputs)
-
-
-def _is_gelu_gate(value: Value) -> bool:
-    add = value.made_by("Add")
-    return add is not None and any(operand.made_by("Erf", "Tanh") for operand in add.inputs)

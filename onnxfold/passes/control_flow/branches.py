@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from onnxfold.ir import Graph, Node, Value, dtypes
+from onnxfold.ir import Graph, Node, Value
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.control_flow.bodies import behind_identity, can_copy, copy_body, is_movable
 from onnxfold.passes.control_flow.definitions import HOIST, PRUNE
@@ -13,10 +13,6 @@ from onnxfold.passes.layout.neighbours import holds_sizes, is_fused_at_load, sam
 from onnxfold.rewrite import Builder, Outcome
 
 Pair = tuple[Value, Value]  # A value of each branch.
-# The If may return weights this small, at a copy on each run, if enough nodes go for each.
-_MAX_WEIGHT_BYTES = 1024
-_NODES_PER_WEIGHT = 5
-_TAKE_ANY_WEIGHTS = ("Add", "Conv", "Div", "Gemm", "MatMul", "Mul", "Sub")
 
 
 def branches_of(node: Node) -> tuple[Graph, Graph]:
@@ -108,9 +104,8 @@ def hoist_common_start(node: Node, build: Builder) -> Outcome:
 class _Ending:
     """The nodes that the branches end with alike, found from the outputs backwards."""
 
-    def __init__(self, node: Node, build: Builder, returns_weights: bool) -> None:
+    def __init__(self, node: Node, build: Builder) -> None:
         self._build = build
-        self._returns_weights = returns_weights
         self.needed = dict.fromkeys(returned_pairs(node))  # What the If must return.
         self.matches: list[tuple[Node, Node]] = []
         self._partners: dict[Value, set[Value]] = defaultdict(set)
@@ -118,11 +113,19 @@ class _Ending:
             self._pair(*pair)
         first, second = branches_of(node)
         self._gone = {first.sink, second.sink}
+        returned, best = set(self.needed), (0, dict(self.needed))
         for inner in reversed(list(first)):
             partners = [other for value in inner.outputs for other in self._partners.get(value, ())]
             match = partners[0].producer if partners else None
             if match is not None and match.graph is second:
                 self._take(inner, match)
+            # MNN loses a branch's output that the branch also reads.
+            if len(self.matches) > best[0] and all(p in returned or self._is_last(p) for p in self.needed):
+                best = len(self.matches), dict(self.needed)
+        self.matches, self.needed = self.matches[: best[0]], best[1]
+
+    def _is_last(self, pair: Pair) -> bool:
+        return all(reader in self._gone for value in pair for reader, _ in value.uses)
 
     def _pair(self, first: Value, second: Value) -> None:
         self._partners[first].add(second)
@@ -130,9 +133,7 @@ class _Ending:
 
     def _suits(self, first: Value, second: Value) -> bool:
         """Tell whether one output of the If can stand for both values."""
-        return first.const is not None or (
-            self._partners[first] <= {second} and self._partners[second] <= {first}
-        )
+        return self._partners[first] <= {second} and self._partners[second] <= {first}
 
     def _take(self, inner: Node, match: Node) -> None:
         if any(
@@ -178,19 +179,10 @@ class _Ending:
         given = zip(first.inputs, second.inputs, strict=True)
         pairs = list(dict.fromkeys((a, b) for a, b in given if a is not b and (a.name or b.name)))
         for a, b in pairs:
-            if not a.dtype or a.rank is None or (a.dtype, a.rank) != (b.dtype, b.rank):
+            # Where the branches return unequal shapes or weights, tract is wrong, and MNN and OpenCV refuse.
+            if not a.dtype or a.shape is None or (a.dtype, a.shape) != (b.dtype, b.shape):
                 return None
-            if self._build.opset < 11 and a.shape != b.shape:  # The branches had to agree then.
-                return None
-            if a.const is not None and b.const is not None:
-                is_small = (
-                    a.dtype in dtypes.FLOATS and a.shape == b.shape and a.const.nbytes <= _MAX_WEIGHT_BYTES
-                )
-                if not (self._returns_weights and is_small and first.op in _TAKE_ANY_WEIGHTS):
-                    return None
-            elif (
-                a.graph is not first.graph or b.graph is not second.graph or holds_sizes(a) or holds_sizes(b)
-            ):
+            if a.graph is not first.graph or b.graph is not second.graph or holds_sizes(a) or holds_sizes(b):
                 return None
         return pairs
 
@@ -198,12 +190,7 @@ class _Ending:
 @HOIST.rule("If", exact=True)
 def sink_common_end(node: Node, build: Builder) -> Outcome:
     """What both branches do last to their results is done once, after the If."""
-    ending, longer = _Ending(node, build, returns_weights=False), _Ending(node, build, returns_weights=True)
-    weights = sum(
-        first.const is not None and (first, second) not in ending.needed for first, second in longer.needed
-    )
-    if len(longer.matches) - len(ending.matches) >= _NODES_PER_WEIGHT * weights:
-        ending = longer
+    ending = _Ending(node, build)
     if not ending.matches or not can_copy(node):
         return None
     new = with_outputs(node, list(ending.needed), build)

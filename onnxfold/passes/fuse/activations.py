@@ -11,6 +11,7 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.ops.accessors import clip_bounds
+from onnxfold.passes.common.fusions import is_fused_ramp
 from onnxfold.passes.common.ranges import as_clamp
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.fuse.formula import (
@@ -103,6 +104,8 @@ def fuse_hard_sigmoid(clip: Node, build: Builder) -> Outcome:
     """A clipped ramp from 0 to 1 becomes HardSigmoid, and its product with x becomes HardSwish."""
     argument = clip.inputs[0]
     if clip.output.dtype not in FUSED_TYPES or not (argument.made_by(*ARITHMETIC) or feeds_arithmetic(clip)):
+        return None
+    if is_fused_ramp(clip, build):
         return None
     low, high = clip_bounds(clip, math.inf) or (0, 0)
     if not -16 <= low < high <= 16:  # Shifting a far-off bound to 0 would cost precision.

@@ -9,7 +9,7 @@ import numpy as np
 from onnxfold.infer.shapes_indexing import listed_cuts, reaches_the_end
 from onnxfold.ir import Node, Shape, Value, dtypes
 from onnxfold.ir.dim_math import exact_div
-from onnxfold.passes.common.weights import can_rewrite
+from onnxfold.passes.common.patches import conv_of_blocks
 from onnxfold.passes.fuse.savings import if_smaller
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import View, origins, whole
@@ -91,7 +91,10 @@ def _phase(value: Value, block: int) -> tuple[Value, tuple[int, int]] | None:
 
 @PASS.rule("Concat", exact=True)
 def fuse_strided_slices(concat: Node, build: Builder) -> Outcome:
-    """Every phase of a strided image, stacked on the channels as in YOLO's Focus, becomes SpaceToDepth."""
+    """Every phase of a strided image, stacked on the channels as in YOLO's Focus, joins the next Conv.
+
+    Without one, it becomes SpaceToDepth.
+    """
     block = math.isqrt(len(concat.inputs))
     if block < 2 or block**2 != len(concat.inputs) or concat.attr("axis") not in (1, -3):
         return None
@@ -104,12 +107,10 @@ def fuse_strided_slices(concat: Node, build: Builder) -> Outcome:
     channels = (x.shape or ())[1]
     if x.dtype not in _TYPES or not isinstance(channels, int):
         return None
+    if merged := conv_of_blocks(x, concat.output, block, order, build):
+        return merged
     y = build.op("SpaceToDepth", x, blocksize=block)
     if order == sorted(order):
         return if_smaller(concat.output, y)
     indices = np.arange(block**2 * channels).reshape(-1, channels)[order].ravel()
-    conv = concat.output.sole_user("Conv")
-    if conv and conv.inputs[0] is concat.output and conv.attr("group") == 1 and can_rewrite(conv.inputs[1]):
-        weight = build.derive(lambda array: array[:, np.argsort(indices)], conv.inputs[1])
-        return if_smaller(conv.output, build.like(conv, y, weight, *conv.inputs[2:]))
     return if_smaller(concat.output, build.op("Gather", y, indices, axis=1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxfold.ir import Node
+from onnxfold.passes.common.fusions import gates_hard_swish
 from onnxfold.passes.common.opset_options import OpsetOptions
 from onnxfold.passes.fuse.attention.scores import read_scores, read_weighted
 from onnxfold.passes.fuse.formula import ARITHMETIC, sources
@@ -12,7 +13,7 @@ from onnxfold.rewrite import Context
 
 # The opset that brought each operator, and the nodes that fusing it usually saves.
 _GAINS = {
-    "HardSwish": (14, 1),
+    "HardSwish": (14, 3),
     "LayerNormalization": (17, 8),
     "Gelu": (20, 4),
     "RMSNormalization": (23, 5),
@@ -27,12 +28,12 @@ def _spelt_out(node: Node) -> str | None:
     if node.op == "Softmax":
         sizes = Sizes(assume=False)
         return "Attention" if read_weighted(node, sizes) and read_scores(node, sizes) else None
+    if node.op == "Clip":
+        return "HardSwish" if gates_hard_swish(node) else None
     path = list(sources(node.inputs[0], (*ARITHMETIC, "ReduceMean"), limit=5))
     if node.op == "Sqrt" and any(value.made_by("ReduceMean") for value in path):
         return "LayerNormalization" if any(value.made_by("Sub") for value in path) else "RMSNormalization"
     user = node.output.sole_user("Add", "Mul")
-    if node.op == "HardSigmoid":
-        return "HardSwish" if user and node.inputs[0] in user.inputs else None
     is_gate = user is not None and any(value.scalar == 1 for value in user.inputs) and len(path) > 1
     return "Gelu" if node.op != "Sqrt" and is_gate else None
 
@@ -42,7 +43,7 @@ def suggest_higher_opset(context: Context) -> None:
     if opset >= 23 or context.target.is_gate or context.options(OpsetOptions).opset:
         return
     nodes = context.model.graph.all_nodes()
-    anchors = (node for node in nodes if node.op in ("Softmax", "Sqrt", "Erf", "Tanh", "HardSigmoid"))
+    anchors = (node for node in nodes if node.op in ("Softmax", "Sqrt", "Erf", "Tanh", "Clip"))
     found = [
         _spelt_out(node)
         for node in anchors

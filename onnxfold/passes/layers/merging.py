@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Array, Node, Value
 from onnxfold.ops.accessors import Window, is_padded, window_of
-from onnxfold.passes.common.affine import Affine
+from onnxfold.passes.common.affine import Affine, as_vector, is_row
 from onnxfold.passes.common.matching import is_filled_with, keeps_shape, operand_orders
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import is_recentred
@@ -248,5 +248,7 @@ def matmul_add_to_gemm(node: Node, build: Builder) -> Outcome:
         if (bias is not None and not is_filled_with(bias, 0)) or is_quantized(product) or is_quantized(node):
             continue
         if all(value.rank == 2 for value in product.inputs[:2]) and keeps_shape(addend, result):
+            if result.shape and is_row(addend, result.shape[-1]):
+                addend = as_vector(addend, build)
             return build.op("Gemm", *product.inputs[:2], addend, **(product.attributes | {"beta": None}))
     return None

@@ -192,9 +192,15 @@ class Lanes:
             self._take_unary() or self._take_shared_scale() or any(map(self._take_constants, ("Mul", "Add")))
         ):
             pass
-        if self._saved < 1 and not self._all_split_into_heads():
+        if self._parts_integer_layer() or (self._saved < 1 and not self._all_split_into_heads()):
             return None
         return dict(zip(self._values, self._build.split(self._merged, self._widths, self._axis), strict=True))
+
+    def _parts_integer_layer(self) -> bool:
+        """Tell whether the Split would come between an integer product and its scale."""
+        is_unscaled = self._merged.made_by("MatMulInteger", "Cast") is not None
+        is_scaled_next = any(value.sole_user("Cast", "Mul") for value in self._values)
+        return is_unscaled and is_scaled_next and self._build.target.fuses("integer-layer")
 
     def _readers(self, *ops: str) -> list[Node]:
         """Return each lane's only reader, or nothing unless all lanes have one of the same operator."""

@@ -115,6 +115,8 @@ def gather_reordered_pieces(node: Node, build: Builder) -> Outcome:
     """Pieces of one tensor that are joined in another order, as by a roll, are one Gather."""
     if holds_sizes(node.output) or not (pieces := operand_pieces(node)) or (first := pieces[0]) is None:
         return None
+    if build.target.avoids("gather-list"):
+        return None
     inner = product((first.source.shape or ())[first.axis + 1 :])
     if (isinstance(inner, int) and inner < _SHORTEST_GATHERED_BLOCK) or is_quantized(node):
         return None

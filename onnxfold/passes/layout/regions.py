@@ -126,7 +126,8 @@ class Borders:
             link = reader if reader.op in REORDERING else None
             hops = [] if link is None else [self.change.hop_out(reader.inputs[0].shape or ())]
             while link is not None and len(hops) <= _LONGEST_BYPASS and not is_quantized(link):
-                if (hop := hop_of(link)) is None:
+                # A link that nothing reads is about to go, and replacing it would save nothing.
+                if not link.output.uses or (hop := hop_of(link)) is None:
                     break
                 hops.append(hop)
                 if (route := self.change.route(hops)) is not None and len(route) < len(hops):

@@ -172,4 +172,6 @@ def fold_reshape_into_gather(node: Node, build: Builder) -> Outcome:
         or np.prod(sizes) != len(indices)
     ):
         return None
+    if sizes and not (cut.op == "Gather" and cut.inputs[1].rank) and build.target.avoids("gather-list"):
+        return None
     return build.op("Gather", cut.inputs[0], np.array(indices, np.int64).reshape(sizes), axis=axis)

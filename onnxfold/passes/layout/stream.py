@@ -18,6 +18,7 @@ from onnxfold.ops.traits import (
     REDUCTIONS,
     RESHAPES,
 )
+from onnxfold.passes.common.affine import as_vector, is_row
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.definitions import STREAM
 from onnxfold.passes.layout.neighbours import MOVABLE, holds_sizes, readers_among
@@ -130,7 +131,8 @@ class _Rows(Change):
             self._products[node] = inputs
         elif node.op == "Add" and (layer := _layer_before(node, build)) and layer in self._products:
             addend = inputs[1 - node.inputs.index(layer.output)]
-            return [build.op("Gemm", *self._products[layer], addend)]
+            is_bias = is_row(addend, (node.output.shape or ())[-1])
+            return [build.op("Gemm", *self._products[layer], as_vector(addend, build) if is_bias else addend)]
         return build.along(node, inputs, [self._last_axis(node)] if node.op in ALONG_AXES else [])
 
     def _last_axis(self, node: Node) -> int:
@@ -160,6 +162,9 @@ def _layer_before(add: Node, build: Builder) -> Node | None:
     for value in add.inputs:
         layer = value.sole_producer("MatMul")
         if layer is not None and layer.inputs[1].rank == 2 and value.shape == add.output.shape:
+            has_bias = any(is_row(other, (value.shape or (0,))[-1]) for other in add.inputs)
+            if not has_bias and layer.inputs[1].const is not None and build.target.avoids("gemm-matrix-bias"):
+                return None
             return layer if build.target.has_kernel("Gemm", value.dtype, build.opset) else None
     return None
 
@@ -173,6 +178,8 @@ def flatten_batch_axes(node: Node, build: Builder) -> Outcome:
     if shape is None or len(shape) < 3 or not isinstance(shape[-1], int):
         return None
     if node.op == "MatMul":
+        if build.target.avoids("merged-batch"):
+            return None  # The other ways in start where the source has merged it.
         add = stream.sole_user("Add")
         seeds = [node] if add is not None and _layer_before(add, build) is node else []
     elif is_way_in:

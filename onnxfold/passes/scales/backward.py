@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxfold.ir import Node, Value
 from onnxfold.passes.common.affine import Affine, affine_of
+from onnxfold.passes.common.fusions import is_fused_factor
 from onnxfold.passes.common.ranges import as_clamp
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.scales import absorbing
@@ -106,7 +107,7 @@ class _Search:
             node = value.producer
             if node is None or node.frozen or node.graph is not self._graph:
                 return None
-            if is_wide(node) or is_quantized(node):
+            if is_wide(node) or is_quantized(node) or is_fused_factor(node, self._build):
                 return None
             if len(value.uses) > (_MAX_READERS if self._forks else 1):
                 return None

@@ -9,9 +9,10 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.passes.common.affine import Affine, affine_of
+from onnxfold.passes.common.fusions import ends_integer_layer, ends_layer_norm, is_fused_factor
 from onnxfold.passes.common.matching import base_of_square, keeps_shape, operand_orders, with_constant
 from onnxfold.passes.common.sums import is_short_sum
-from onnxfold.passes.common.users import ends_gelu, is_quantized
+from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import is_recentred, rounds
 from onnxfold.passes.scales import absorbing
 from onnxfold.passes.scales.backward import absorb_backward, may_absorb_backward
@@ -28,7 +29,7 @@ SCALES = define_pass(
 def fold_scale_backward(node: Node, build: Builder) -> Outcome:
     """A constant Mul, Div, Add, Sub or BatchNormalization goes into the weights or constants before it."""
     x = _variable_of(node)
-    if x is None or not may_absorb_backward(x):
+    if x is None or not may_absorb_backward(x) or is_fused_factor(node, build):
         return None
     step = read_affine(node, build)
     found = None if step is None else absorb_backward(node, *step, build)
@@ -48,7 +49,9 @@ def fold_scale_forward(node: Node, build: Builder) -> Outcome:
     if step is None or is_quantized(node):
         return None
     fuses = build.target.fuses
-    if (fuses("gelu") and ends_gelu(node)) or (fuses("layer-norm") and _ends_layer_norm(node)):
+    if is_fused_factor(node, build) or (fuses("layer-norm") and ends_layer_norm(node)):
+        return None
+    if fuses("integer-layer") and ends_integer_layer(node):
         return None
     found = absorb_forward({node.output: (node.inputs[step[0]], step[1])}, build)
     return None if found is None or (rounds(step[1].scale) and any(map(is_recentred, found))) else found
@@ -78,16 +81,6 @@ def fold_residual_into_gate(node: Node, build: Builder) -> Outcome:
         if found is not None and not found[1]:
             return build.like(product, x, found[0])
     return None
-
-
-def _ends_layer_norm(node: Node) -> bool:
-    scale = node if node.op == "Mul" else _operand_made_by(node, "Mul")
-    quotient = None if scale is None else _operand_made_by(scale, "Div")
-    return quotient is not None and quotient.inputs[1].made_by("Sqrt") is not None
-
-
-def _operand_made_by(node: Node, op: str) -> Node | None:
-    return next((found for value in node.inputs if (found := value.made_by(op)) is not None), None)
 
 
 @SCALES.rule("Add")
@@ -151,6 +144,8 @@ def fold_rms_weight(node: Node, build: Builder) -> Outcome:
         if not is_short_sum(x, [-1], build):
             continue
         total = build.reduce("ReduceSumSquare", x, [-1])
+        if total.producer and total.producer.input(1) and build.target.avoids("compound-reduction"):
+            total = build.reduce("ReduceSum", build.op("Mul", x, x), [-1])
         length = build.op("Sqrt", build.op("Add", total, build.const(found * count, x.dtype)))
         weight = affine_of(step[1].scale * math.sqrt(count), ZERO)
         return absorb_forward({weighting.output: (build.op("Div", x, length), weight)}, build)

@@ -9,6 +9,7 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import SHAPE_READERS
 from onnxfold.passes.common.affine import Affine, affine_of, scaled_weight
+from onnxfold.passes.common.fusions import is_fused_factor
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.scales import absorbing
 from onnxfold.passes.scales.backward import absorb_backward
@@ -105,7 +106,7 @@ class _Flow:
         return all(node.op and node.graph is old.graph and not node.frozen for node in old.users)
 
     def _visit(self, node: Node) -> list[Owed] | None:
-        if is_wide(node) or is_quantized(node):
+        if is_wide(node) or is_quantized(node) or is_fused_factor(node, self._build):
             return None
         operands = [self._owed.get(v) or (self._settled.get(v, v), IDENTITY) for v in node.inputs]
         if node.op == "Split":

@@ -66,6 +66,10 @@ def _scale(had: Dim, size: Dim, may_step_up: bool) -> float | None:
 @PASS.rule(*sorted(RECURRENT), exact=True)
 def drop_zero_states(node: Node, build: Builder) -> Outcome:
     """An initial state of zeros, stored or computed, is left out: that is its default."""
+    state = node.input(5)
+    is_needed = node.op == "GRU" and state is not None and state.static_shape is not None
+    if is_needed and build.target.avoids("gru-without-state"):
+        return None  # It folds to a constant, which every runtime takes.
     inputs = [None if i in _STATES and _is_zero(value) else value for i, value in enumerate(node.inputs)]
     return dict(zip(node.outputs, build.like_all(node, *inputs), strict=True)) if None in inputs else None
 

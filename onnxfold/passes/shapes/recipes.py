@@ -136,7 +136,7 @@ class Planner:
             shape = tensor.shape or ()
             if rank and shape == dims:
                 yield Step("Shape", (tensor,))
-            elif rank and self._build.opset >= 15:
+            elif rank and self._build.opset >= 15 and not self._build.target.avoids("shape-of-some-axes"):
                 spans = [(start, start + len(dims)) for start in range(len(shape))]
                 yield from (Step("Shape", (tensor,), span) for span in spans if shape[slice(*span)] == dims)
             sources.append((Step("Shape", (tensor,)), shape))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.algebra.support import AWKWARD, becomes
+from tests.support import ORT_ONLY
 
 CONSTANTS = "<float zero = {0}, float one = {1}, float two = {2}, float six = {6}, float[1] ones = {1}>"
 
@@ -107,7 +108,10 @@ def test_clip_bounds_as_attributes():
 def test_reductions(body, rank, expected):
     constants = "<float twelve = {12}, float quarter = {0.25}>"
     becomes(
-        expected, f"(float[N,3,4] x) => (float[{','.join('?' * rank)}] y) {constants} {{ {body} }}", opset=11
+        expected,
+        f"(float[N,3,4] x) => (float[{','.join('?' * rank)}] y) {constants} {{ {body} }}",
+        opset=11,
+        target=ORT_ONLY,
     )
 
 

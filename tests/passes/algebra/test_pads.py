@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.algebra.support import becomes
-from tests.support import normal
+from tests.support import ORT_ONLY, normal
 
 WEIGHTS = {"w": normal(2, 2, 3, 3), "never": np.float32(-np.inf), "one": np.float32(1)}
 PADS = {
@@ -47,7 +47,7 @@ MAX, AVERAGE = "MaxPool<kernel_shape=[3,3]", "AveragePool<kernel_shape=[3,3]"
 def test_padding(body, expected):
     lists = PADS | {"pair": [1, 2], "last": [-1], "start": [1], "back": [-2], "wide": [0, 0, 0, 3] * 2}
     weights = WEIGHTS | {name: np.array(numbers) for name, numbers in lists.items()}
-    becomes(expected, f"(float[N,2,6,7] x) => (float[?,2,?,?] y) {{ {body} }}", weights)
+    becomes(expected, f"(float[N,2,6,7] x) => (float[?,2,?,?] y) {{ {body} }}", weights, target=ORT_ONLY)
 
 
 def test_pads_as_attributes():
@@ -73,4 +73,6 @@ def test_padding_stays_where_the_input_may_be_empty(body, length, expected):
     lists = {"start": [0], "end": [-4], "last": [2], "both": [0, 0, 2] * 2}
     weights = {"w": normal(2, 2, 3), **{name: np.array(numbers) for name, numbers in lists.items()}}
     feeds = [{"x": normal(2, 2, length)}]
-    becomes(expected, f"(float[N,2,T] x) => (float[N,2,?] y) {{ {body} }}", weights, feeds=feeds)
+    becomes(
+        expected, f"(float[N,2,T] x) => (float[N,2,?] y) {{ {body} }}", weights, feeds=feeds, target=ORT_ONLY
+    )

@@ -54,13 +54,13 @@ def test_an_unread_output_and_a_negated_condition_go():
     assert result == "If[Cos][Sin] Abs"
 
 
-def test_small_weights_are_returned_to_share_a_long_ending():
+def test_an_ending_with_other_weights_stays_in_its_branches():
     ending = (
         "u, v = Split<axis=1>(s, {2,2}) w = Sub(u, v) j = Concat<axis=1>(w, u) a = Tanh(j) b = Mul(a, W[4])"
     )
     assert (
         branches(f"s = Sin(x) {ending}", f"s = Cos(x) {ending}")
-        == "If[Sin][Cos] Split Sub Concat Tanh Mul Add"
+        == "If[Sin Split Sub Concat Tanh Mul][Cos Split Sub Concat Tanh Mul] Add"
     )
 
 

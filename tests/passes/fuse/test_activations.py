@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support import check, normal, parse
+from tests.support import ORT_ONLY, check, normal, parse
 
 NUMBERS = {
     "zero": 0, "one": 1, "two": 2, "three": 3, "six": 6, "half": 0.5, "sixth": 1 / 6, "fifth": 0.2,
@@ -22,7 +22,7 @@ def fused(body, opset=20, dtype="float"):
     # The PRelu of older onnxruntime releases makes NaN of Inf.
     special = np.nan_to_num(SPECIAL, nan=np.nan, posinf=9) if "slopes" in body else SPECIAL
     feeds = [{"x": normal(5, 8, dtype=kind) * 3}, {"x": np.array([special], kind)}]
-    return check(model, feeds=feeds, only=["remove-no-ops", "fuse-activations"]).ops
+    return check(model, feeds=feeds, only=["remove-no-ops", "fuse-activations"], target=ORT_ONLY).ops
 
 
 ERF = "a = Div(x, root2) e = Erf(a) p = Add(e, one) "

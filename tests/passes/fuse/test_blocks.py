@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import check, make_feed, normal, parse
+from tests.support import ORT_ONLY, check, make_feed, normal, parse
 
 PASSES = ["remove-no-ops", "fuse-pixel-shuffle"]
 
@@ -23,7 +23,9 @@ def test_shuffles(split, perm, result, op):
         r = Reshape(x, split) t = Transpose<perm=[{perm}]>(r) y = Reshape(t, result) }}""",
         {"split": np.array(split), "result": np.array(result)},
     )
-    ops = check(model, only=PASSES, feeds=[make_feed(model, N=n) for n in (0, 2)], rtol=0).ops
+    ops = check(
+        model, only=PASSES, feeds=[make_feed(model, N=n) for n in (0, 2)], rtol=0, target=ORT_ONLY
+    ).ops
     assert ops == ([op] if op else ["Reshape", "Transpose", "Reshape"])
 
 
@@ -32,7 +34,7 @@ def test_shuffles(split, perm, result, op):
     [
         ("a, b, c, d", "Relu(j)", ["SpaceToDepth", "Relu"]),
         ("a, c, b, d", "Relu(j)", ["SpaceToDepth", "Gather", "Relu"]),
-        ("d, a, c, b", "Conv(j, w)", ["SpaceToDepth", "Conv"]),
+        ("d, a, c, b", "Conv(j, w)", ["Conv"]),
         ("a, b, c, c", "Relu(j)", ["Slice", "Slice", "Slice", "Concat", "Relu"]),
     ],
 )
@@ -48,4 +50,4 @@ def test_strided_slices(order, after, ops):
         f"(float[1,3,H,W] x) => (float[1,?,?,?] y) {{ {slices} j = Concat<axis=1>({order}) y = {after} }}",
         {name: np.array(value) for name, value in lists.items()} | {"w": normal(2, 12, 1, 1)},
     )
-    assert check(model, only=PASSES, feeds=[make_feed(model, H=4, W=6)]).ops == ops
+    assert check(model, only=PASSES, feeds=[make_feed(model, H=4, W=6)], target=ORT_ONLY).ops == ops

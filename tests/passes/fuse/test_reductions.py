@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import check, normal, parse
+from tests.support import ORT_ONLY, check, normal, parse
 
 WEIGHTS = {"two": np.float32(2), "floor": np.float32(-np.inf), "one": np.float32(1)}
 WEIGHTS |= {"a1": np.array([1]), "a2": np.array([2])}
@@ -11,7 +11,10 @@ SHIFTED = "m = ReduceMax(x, a1) s = Sub(x, m) e = Exp(s) "
 def fused(body, opset=18, scale=1, only=("fuse-reductions",)):
     model = parse(f"(float[N,4,4] x) => (float[N,?,?] y) {{ {body} }}", WEIGHTS, opset=opset)
     return check(
-        model, feeds=[{"x": normal(n, 4, 4) * scale} for n in (1, 3)], only=["remove-no-ops", *only]
+        model,
+        feeds=[{"x": normal(n, 4, 4) * scale} for n in (1, 3)],
+        only=["remove-no-ops", *only],
+        target=ORT_ONLY,
     ).ops
 
 

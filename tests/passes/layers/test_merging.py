@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.algebra.support import becomes, statistics
-from tests.support import normal
+from tests.support import ORT_ONLY, normal
 
 MATRICES = {
     **{name: normal(8, 8, seed=seed) for seed, name in enumerate("uvw")},
@@ -35,7 +35,7 @@ MATRICES = {
     ],
 )
 def test_matrices(body, expected):
-    becomes(expected, f"(float[N,8] x) => (float[N,8] y) {{ {body} }}", MATRICES)
+    becomes(expected, f"(float[N,8] x) => (float[N,8] y) {{ {body} }}", MATRICES, target=ORT_ONLY)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support import check, normal, operators, parse
+from tests.support import ORT_ONLY, check, normal, operators, parse
 
 END = 2**63 - 1
 LAYOUT = (
@@ -31,7 +31,7 @@ def model_of(text, opset=18):
 
 def optimized(text, opset=18, **options):
     """Run the layout passes, and check the result against onnxruntime."""
-    return check(model_of(text, opset), only=LAYOUT + BASICS, **options)
+    return check(model_of(text, opset), only=LAYOUT + BASICS, **{"target": ORT_ONLY, **options})
 
 
 def ops_after(text, opset=18, **options):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.passes.layout.helpers import is_left_alone, model_of, ops_after, optimized
-from tests.support import check, make_feed
+from tests.support import ORT_ONLY, check, make_feed
 
 
 def rotated(x):
@@ -70,13 +70,13 @@ def layers(count, kind="float"):
 def test_the_stream_between_layers_is_a_matrix_even_when_empty():
     model = model_of(layers(8))
     sizes = [(2, 3), (1, 1), (0, 3), (2, 0), (0, 0)]
-    result = check(model, feeds=[make_feed(model, N=n, T=t) for n, t in sizes])
+    result = check(model, feeds=[make_feed(model, N=n, T=t) for n, t in sizes], target=ORT_ONLY)
     assert (result.counts["Gemm"], result.counts["Reshape"], result.counts["MatMul"]) == (8, 2, 0)
 
 
 def test_the_stream_keeps_its_rank_where_no_reshape_could_restore_an_empty_one():
-    assert is_left_alone(layers(8), opset=13)
-    assert optimized(layers(8).replace("N,T", "N,3"), opset=13).counts["Gemm"] == 8
+    assert is_left_alone(layers(8), opset=13, target=ORT_ONLY)
+    assert optimized(layers(8).replace("N,T", "N,3"), opset=13, target=ORT_ONLY).counts["Gemm"] == 8
 
 
 @pytest.mark.parametrize("text", [layers(2), layers(8).replace("axis=2", "axis=1")])
@@ -95,5 +95,5 @@ def test_reshapes_around_gemms_go():
 def test_the_stream_starts_after_a_norm_and_not_inside_it():
     norm = "m = ReduceMean(x, {-1}) d = Sub(x, m) s = Mul(d, d) v = ReduceMean(s, {-1}) x0 = Div(d, v)"
     text = layers(8).replace("N,T,4] x0) =>", "N,T,4] x) =>").replace("{ m1", "{ " + norm + " m1")
-    ops = optimized(text).ops
+    ops = optimized(text, target=ORT_ONLY).ops
     assert ops.index("Div") < ops.index("Reshape") < ops.index("Gemm")

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.passes.layout.helpers import is_left_alone, model_of, ops_after
-from tests.support import check, make_feed, normal
+from tests.support import ORT_ONLY, check, make_feed, normal
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_axes_merge_at_an_unknown_rank():
     text = """(float[2,M,3] x) => (float[?,?,?,?] y) {
         s = Squeeze(x) a = Unsqueeze(s, {1}) y = Unsqueeze(a, {0}) }"""
     model = model_of(text)
-    assert check(model, feeds=[make_feed(model, M=1)]).ops == ["Squeeze", "Unsqueeze"]
+    assert check(model, feeds=[make_feed(model, M=1)], target=ORT_ONLY).ops == ["Squeeze", "Unsqueeze"]
 
 
 def test_a_squeeze_of_all_unit_axes_needs_no_unsqueeze():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.algebra.support import ONLY, becomes, statistics
-from tests.support import normal
+from tests.support import ORT_ONLY, normal
 
 IMAGE_WEIGHTS = {
     "w": normal(4, 4, 3, 3),
@@ -162,7 +162,7 @@ def test_tokens(body, expected):
         expected = " ".join(ops)
     shape = "N,T,2,4" if "heads" in body else "N,T,8"
     weights = TOKEN_WEIGHTS | {"pair": normal(2, 1), "deep": normal(1, 1, 8), "middle": np.array([2])}
-    becomes(expected, f"(float[N,T,8] x) => (float[{shape}] y) {{ {body} }}", weights)
+    becomes(expected, f"(float[N,T,8] x) => (float[{shape}] y) {{ {body} }}", weights, target=ORT_ONLY)
 
 
 @pytest.mark.parametrize(

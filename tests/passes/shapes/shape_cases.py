@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from tests.infer.witness import run_if_accepted
-from tests.support import check, make_feed, parse, session
+from tests.support import ORT_ONLY, check, make_feed, parse, session
 
 PASSES = [
     "inline-if", "remove-no-ops", "merge-constants", "merge-twins", "fold-constants",
@@ -29,7 +29,7 @@ def simplified(text, weights=None, *, opset=18, **selection):
     feeds = [make_feed(model, n + t, N=n, T=t, M=m) for n, t, m in sizes]
     feeds = [feed for feed in feeds if run_if_accepted(source, feed) is not None]
     assert feeds
-    return check(model, feeds=feeds, rtol=0, only=PASSES, **selection)
+    return check(model, feeds=feeds, rtol=0, only=PASSES, **{"target": ORT_ONLY, **selection})
 
 
 def operand(result, index, node=-1):

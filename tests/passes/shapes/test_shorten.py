@@ -3,7 +3,7 @@ import pytest
 from tests.infer.random_shapes import feeds, random_model
 from tests.infer.witness import Witness, makes_empty_tensors
 from tests.passes.shapes.shape_cases import PASSES, simplified
-from tests.support import assert_same, check, parse, rewritten, session
+from tests.support import ORT_ONLY, assert_same, check, parse, rewritten, session
 
 X = "(float[N,T,4] x) => (int64[?] y)"
 DIMS = """s = Shape(x) a = Gather(s, i0) b = Gather(s, i1) n = Unsqueeze(a, zero) t = Unsqueeze(b, zero)"""
@@ -57,7 +57,7 @@ def test_a_shape_leaves_a_tensor_that_has_one_other_reader():
 def test_one_run_suffices_where_a_later_shape_shows_where_a_dim_comes_from():
     source = parse("""(float[N,3,T] x) => (int64[1] rows, int64[1] cols, float[?] y) <int64[1] flat = {-1}> {
         f = Flatten<axis=2>(x) rows = Shape<end=1>(f) cols = Shape<start=1>(f) y = Reshape(f, flat) }""")
-    assert check(source).ops == ["Shape", "Mul", "Shape", "Reshape"]
+    assert check(source, target=ORT_ONLY).ops == ["Shape", "Mul", "Shape", "Reshape"]
 
 
 def test_a_target_copies_and_infers_what_it_can():

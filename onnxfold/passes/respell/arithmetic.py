@@ -1,0 +1,61 @@
+"""Respell reductions and elementwise operators."""
+
+from __future__ import annotations
+
+import math
+
+from onnxfold.ir import Node, dtypes
+from onnxfold.ops.accessors import clip_bounds, given_axes, reduced_axes
+from onnxfold.passes.respell.definitions import respells
+from onnxfold.rewrite import Builder, Outcome
+
+_EXACT_IN_FLOAT = 2**24
+
+
+@respells("extreme-of-axes")
+def reduce_axis_by_axis(node: Node, build: Builder) -> Outcome:
+    """A ReduceMax or ReduceMin of several axes takes one at a time."""
+    x = node.inputs[0]
+    for axis in reversed(reduced_axes(node) or ()):
+        x = build.reduce(node.op, x, [axis], bool(node.attr("keepdims")))
+    return None if x is node.inputs[0] else x
+
+
+@respells("compound-reduction")
+def spell_out_reduction(node: Node, build: Builder) -> Outcome:
+    """ReduceL1, ReduceL2, ReduceSumSquare and ReduceLogSum become a ReduceSum between their other steps."""
+    x, axes = node.inputs[0], given_axes(node)
+    # The parts would overflow float16, and Exp any type.
+    if not axes or x.dtype not in (dtypes.FLOAT, dtypes.DOUBLE) or node.op == "ReduceLogSumExp":
+        return None
+    if node.op != "ReduceLogSum":
+        x = build.op("Abs", x) if node.op == "ReduceL1" else build.op("Mul", x, x)
+    total = build.reduce("ReduceSum", x, axes, bool(node.attr("keepdims")))
+    last = {"ReduceL2": "Sqrt", "ReduceLogSum": "Log"}.get(node.op)
+    return build.op(last, total) if last else total
+
+
+@respells("integer-clip")
+def clip_in_float(node: Node, build: Builder) -> Outcome:
+    """Integers are clipped as floats, where these hold every number between the bounds."""
+    bounds = clip_bounds(node, math.inf)
+    if bounds is None or max(map(abs, bounds)) > _EXACT_IN_FLOAT:
+        return None
+    x = node.inputs[0]
+    return build.cast(build.clip(build.cast(x, dtypes.FLOAT), *bounds), x.dtype)
+
+
+@respells("mish")
+def spell_out_mish(node: Node, build: Builder) -> Outcome:
+    """Mish becomes `x * Tanh(Softplus(x))`."""
+    x = node.inputs[0]
+    return build.op("Mul", x, build.op("Tanh", build.op("Softplus", x)))
+
+
+@respells("softsign")
+def spell_out_softsign(node: Node, build: Builder) -> Outcome:
+    """Softsign becomes `x / (Abs(x) + 1)`."""
+    x = node.inputs[0]
+    return (
+        build.op("Div", x, build.op("Add", build.op("Abs", x), build.const(1, x.dtype))) if x.dtype else None
+    )
