@@ -18,14 +18,14 @@ from onnxfold.errors import (
 from onnxfold.version import __version__
 
 if TYPE_CHECKING:
-    from onnxfold.api import Result, optimize, rule, verify
+    from onnxfold.api import Result, merge, optimize, rule, verify
     from onnxfold.ir import Node, Value
     from onnxfold.rewrite import Builder
 
 __all__ = [
     "Builder", "GateError", "InternalError", "MismatchError", "ModelError", "Node", "OnnxfoldError",
-    "OptionError", "OutputError", "Result", "UnverifiedError", "Value", "__version__", "optimize", "rule",
-    "verify",
+    "OptionError", "OutputError", "Result", "UnverifiedError", "Value", "__version__", "merge", "optimize",
+    "rule", "verify",
 ]  # fmt: skip
 
 # Imported on first use, since every command and every worker starts by importing this package.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxfold.errors import ModelError, OptionError
-from onnxfold.pipeline import CompletedRun, Options, optimize_model, verify_models
+from onnxfold.pipeline import CompletedRun, Options, merge_models, optimize_model, verify_models
 from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run
 from onnxfold.report.schema import document
@@ -88,6 +88,32 @@ def optimize(
     if path is None and not isinstance(model, bytes) and done.report["output"] is None:
         result.model  # noqa: B018  # The graph reads from the caller's proto, which they may now change.
     return result
+
+
+def merge(
+    first: ModelSource,
+    second: ModelSource,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    connect: str | Mapping[str, str] | Sequence[str | tuple[str, str]] = (),
+    config: str | os.PathLike[str] | None = None,
+    report: _Paths = (),
+    **options: Any,
+) -> Result:
+    """Join two models, optimize the whole, and check it against the two run in turn.
+
+    `connect` maps outputs of the first to inputs of the second. The rest is as for `optimize`.
+    """
+    _refuse_other_sources(first, second)
+    if not isinstance(output, str | os.PathLike | None):
+        raise OptionError(f"the output must be a path, not {type(output).__name__}.")
+    parsed = _parse([] if config is None else load_config(Path(config)).layers_for(None), options)
+    reports = _report_paths(report, first, second, output, *parsed.data or ())
+    done = merge_models(
+        first, second, connect, None if output is None else os.fspath(output), parsed, keep_model=True
+    )
+    _finish(done, reports, "optimize")
+    return Result(done)
 
 
 def verify(first: ModelSource, second: ModelSource, *, report: _Paths = (), **options: Any) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def test_examples(page):
             assert find_config().overrides or find_config().settings
         else:
             lines = (
-                code.splitlines()
+                re.findall(r"^[^#\n].*", code.replace("\\\n", ""), re.MULTILINE)
                 if language == "sh"
                 else yaml.safe_load(code).get("models", {}).get("script", [])[1:]
             )

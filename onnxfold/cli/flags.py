@@ -9,7 +9,7 @@ import click
 
 from onnxfold.cli.group import DEBUG
 from onnxfold.settings.declaration import Option
-from onnxfold.settings.options import OPTIONS, flag_of
+from onnxfold.settings.options import OPTIONS, PER_MODEL, flag_of
 from onnxfold.settings.parsing import RUNTIME_NAMES
 
 Decorator = Callable[[Any], Any]
@@ -28,7 +28,10 @@ def flag(names: str, metavar: str, summary: str, **details: Any) -> Decorator:
 def with_options(command: click.Command) -> click.Command:
     """Give a command the flag of each option that is declared for it."""
     title = str(command.name)
-    command.params += [_flag(name, each, title) for name, each in OPTIONS.items() if each.belongs_to(title)]
+    for name, each in OPTIONS.items():
+        # A merge ends in an optimization of one model.
+        if each.belongs_to(title) or (title == "merge" and name in PER_MODEL and each.belongs_to("optimize")):
+            command.params.append(_flag(name, each, title))
     return command
 
 

@@ -13,7 +13,7 @@ from onnxfold.cli.console import print_error, print_traceback
 from onnxfold.errors import OnnxfoldError, did_you_mean
 from onnxfold.version import __version__
 
-COMMANDS = ("optimize", "verify", "inspect", "diff", "bench", "probe", "passes")
+COMMANDS = ("optimize", "merge", "verify", "inspect", "diff", "bench", "probe", "passes")
 DEBUG = "onnxfold.debug"  # A key of click's `meta`.
 _ANYWHERE = ("--debug", "--quiet", "-q")
 

@@ -16,6 +16,7 @@ PASS_ORDER = (
     "simplify-arithmetic", "simplify-casts", "simplify-logic", "fold-pads", "simplify-quantization",
     "fold-preprocessing", "merge-layout", "simplify-einsum", "resolve-sequences", "prune-control-flow",
     "share-weights",
+    "fold-edits",
     # Opset
     "convert-opset",
     # Lower
@@ -36,6 +37,7 @@ PASS_ORDER = (
 
 # For the passes whose rules lie in several files. The rules of any other are tried as they stand in its file.
 RULE_ORDER = {
+    "fold-edits": ("fold-channel-order", "read-int32-input", "take-last-position-early"),
     "simplify-arithmetic": (
         "remove-neutral-operand", "drop-neutral-operands", "cancel-negation", "absorb-negated-term",
         "remove-idle-clip", "merge-clips", "merge-reductions",

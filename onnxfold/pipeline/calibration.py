@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from onnxfold.errors import OptionError
@@ -10,7 +9,7 @@ from onnxfold.ir import Model
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.search import Replay
 from onnxfold.rewrite import Plan
-from onnxfold.settings.options import CheckOptions, Options
+from onnxfold.settings.options import CheckOptions, Edits, Options
 from onnxfold.verification import Check
 
 
@@ -26,15 +25,17 @@ def calibrate(plan: Plan, replay: Replay, options: Options, inputs: CheckOptions
     given = options.part(CheckOptions)
     with temporary_file(model) as path:
         try:
-            with Check(path, inputs or fitted(given, options.pin, replay.source(), model)) as check:
+            with Check(path, inputs or fitted(given, options, replay.source(), model)) as check:
                 return plan._replace(ranges=check.source_ranges())
         except OptionError:  # A cut made inputs for which the user has no data.
             with Check(path, replace(given, data=None, test_shape={})) as check:
                 return plan._replace(ranges=check.source_ranges())
 
 
-def fitted(options: CheckOptions, pins: Collection[str], original: Model, edited: Model) -> CheckOptions:
+def fitted(options: CheckOptions, edits: Edits, original: Model, edited: Model) -> CheckOptions:
     """The user's inputs fit the source: leave out those that the edits took away."""
+    if edits.converts:  # They were converted for the result.
+        return options
     names = {value.name for value in edited.graph.inputs}
     options = replace(options, test_shape={n: v for n, v in options.test_shape.items() if n in names})
     source = original.graph.inputs
@@ -43,6 +44,6 @@ def fitted(options: CheckOptions, pins: Collection[str], original: Model, edited
     from onnxfold.verification.inputs.user_data import read_feeds
 
     types = {value.name: value.declared.type for value in source if value.declared is not None}
-    required = [v.name for v in source if v.stored is None and v.name not in pins]
+    required = [v.name for v in source if v.stored is None and v.name not in edits.pin]
     feeds = read_feeds(options.data, types, required).values()
     return replace(options, data=tuple({n: v for n, v in feed.items() if n in names} for feed in feeds))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,10 @@ from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource, WeightsMode
     from onnxfold.ir import Model
+    from onnxfold.pipeline.converted import Converted
     from onnxfold.pipeline.opened_check import Opened
     from onnxfold.rewrite import Plan
+    from onnxfold.verification.options import Origin
 
 
 def weights_mode(plan: Plan, asked: WeightsMode = "auto") -> WeightsMode:
@@ -46,10 +49,10 @@ def as_file(source: ModelSource) -> Iterator[Path]:
 
 
 class LazyCheck:
-    """Starts at once, unless the check is off, or pins and shapes must first be read against the model."""
+    """Starts at once, unless the check is off, or the edits must first be read against the model."""
 
-    def __init__(self, source: ModelSource, options: Options) -> None:
-        self._source = source
+    def __init__(self, source: ModelSource, options: Options, origin: Origin | None = None) -> None:
+        self._source, self._origin = source, origin
         self._options = options
         self._resources = ExitStack()
         self._check: Check | None = None
@@ -57,21 +60,26 @@ class LazyCheck:
 
     def __enter__(self) -> LazyCheck:
         options = self._options
-        if options.verify and not (options.pin or options.input_shape):
+        if options.verify and not (options.pin or options.input_shape or options.converts):
             self.start(options.part(InterfaceEdits, trust_dim_names=options.trust_dim_names))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def start(self, edits: InterfaceEdits) -> Check:
-        if self._check is None:
-            path = self._resources.enter_context(as_file(self._source))
-            check = Check(path, self._options.part(CheckOptions), edits, acceptance=self._acceptance)
-            self._check = self._resources.enter_context(check)
+    def start(
+        self, edits: InterfaceEdits, opened: Opened | None = None, converted: Converted | None = None
+    ) -> Check:
+        """Where fixed dims change or ports are converted, the edited model stands in for the source."""
+        if self._check is not None:
+            return self._check
+        resources, edits = self._resources, replace(edits, origin=self._origin)
+        path = resources.enter_context(as_file(self._source))
+        options = (converted.options if converted else self._options).part(CheckOptions)
+        make: Callable[..., Check] = Check
+        if opened is not None:
+            (path, edits, make), options = opened.check_edit(path, edits, resources), opened.options
+        if converted is not None:
+            path, options, edits = converted.stand_in(path, options, edits, resources)
+        self._check = resources.enter_context(make(path, options, edits, acceptance=self._acceptance))
         return self._check
-
-    def start_opened(self, edits: InterfaceEdits, opened: Opened) -> Check:
-        """Start the check of a model whose fixed dims change."""
-        path = self._resources.enter_context(as_file(self._source))
-        return opened.start_check(path, edits, self._acceptance, self._resources)

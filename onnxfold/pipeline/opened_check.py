@@ -6,9 +6,10 @@ stands in for the source. So a fault of the edit shows before any rule has run, 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +82,10 @@ class Opened:
             options.part(CheckOptions), types, required, self._dims, names
         )
 
-    def start_check(
-        self, source: Path, edits: InterfaceEdits, acceptance: Acceptance, resources: ExitStack
-    ) -> Check:
-        """Check the edit, and return the check of results. Raises MismatchError if the edit is wrong."""
+    def check_edit(
+        self, source: Path, edits: InterfaceEdits, resources: ExitStack
+    ) -> tuple[Path, InterfaceEdits, Callable[..., Check]]:
+        """Return the second link's source, edits and kind of check. Raises MismatchError for a wrong edit."""
         path, dims = resources.enter_context(temporary_file(self._model)), self._dims
         with Check(source, self._source_options, replace(edits, input_shape=self._at_source)) as check:
             first = check.compare_opened(path, dims)
@@ -94,7 +95,7 @@ class Opened:
         rest = replace(
             edits, input_shape={}, dim=sizes, pin={}, inputs=(), outputs=(), test_sizes=_test_sizes(dims)
         )
-        return resources.enter_context(OpenedCheck(path, self.options, rest, acceptance, first))
+        return path, replace(rest, origin=None), partial(OpenedCheck, first=first)
 
 
 def open_source(replay: Replay, plan: Plan, options: Options) -> Opened | None:

@@ -46,7 +46,9 @@ class Optimization:
         self._options, self._report, self._progress = options, report, progress
         self.replay = Replay(source, options.allow_outside_weights)
         self._watch = Watch(self.replay, options, report, output)
-        self._fitted: CheckOptions | None = None  # The user's test inputs, where they were cut to new sizes.
+        self._fitted: CheckOptions | None = (
+            None  # The user's test inputs, where edits make them unfit as given.
+        )
         self.written: Stamps = {}
 
     def run(self, check: LazyCheck) -> Model:
@@ -130,17 +132,22 @@ class Optimization:
         return plan if source.graph.outputs or self._options.outputs else plan._replace(passes=[])
 
     def _start_check(self, lazy_check: LazyCheck, plan: Plan) -> Check | None:
-        options, opened = self._options, None
-        if options.input_shape and (
-            options.verify or options.quantize or any(each.definition.calibrated for each in plan.passes)
-        ):
+        options, opened, converted = self._options, None, None
+        runs = options.verify or any(each.definition.calibrated for each in plan.passes)
+        runs = runs or options.quantize or options.tune or options.min_speedup is not None
+        if options.converts and runs:
+            from onnxfold.pipeline.converted import Converted
+
+            converted = Converted(self.replay, plan, options)
+            options = converted.options
+        if options.input_shape and runs:
             from onnxfold.pipeline.opened_check import open_source
 
             if (opened := open_source(self.replay, plan, options)) is not None:
                 self._fitted = opened.options
-        if not options.verify:
-            return None
-        return lazy_check.start_opened(self._edits(), opened) if opened else lazy_check.start(self._edits())
+        if converted is not None:
+            self._fitted = converted.fitted(self._fitted or options.part(CheckOptions))
+        return lazy_check.start(self._edits(), opened, converted) if options.verify else None
 
     def _edits(self) -> InterfaceEdits:
         options = self._options

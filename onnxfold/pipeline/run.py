@@ -25,12 +25,14 @@ from onnxfold.pipeline.checking import LazyCheck, as_file
 from onnxfold.report.schema import ModelReport, Status, document, new_report
 from onnxfold.settings.globs import has_wildcards
 from onnxfold.settings.options import CheckOptions, Options
+from onnxfold.settings.output_names import single_output
 from onnxfold.verification import EQUAL, Check
 
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource
     from onnxfold.io.stamps import Stamps
     from onnxfold.ir import Model
+    from onnxfold.pipeline.merging import Joined
 
 Progress = Callable[[str], None]
 
@@ -57,32 +59,85 @@ def optimize_model(
     """Optimize, verify and, given an output, write. `progress` is told each stage as it starts."""
     done = CompletedRun(new_report(_label(source)))
     with _reporting(done, options), collector_paused(), ExitStack() as resources:
-        if any(map(has_wildcards, (*options.inputs, *options.outputs))):
-            options = _without_globs(source, options)
-        # The worker starts first, so that it loads and runs the source while we import and rewrite.
-        check = resources.enter_context(LazyCheck(source, options))
-        from onnxfold.pipeline.optimization import Optimization
-
-        run = Optimization(source, output, options, done.report, progress)
-        with _unless_changed(done.report, lambda: {} if run.written else run.replay.stamps):
-            done.model = run.run(check)
-        done.written = run.written
-        if options.verify and (mix := broken_mix()):
-            done.report["warnings"].append(mix)
+        _optimize(done, source, output, options, progress, resources)
     return done
 
 
-def _without_globs(source: ModelSource, options: Options) -> Options:
-    """The edit and the check both get plain names."""
+def merge_models(
+    first: ModelSource,
+    second: ModelSource,
+    connect: object,
+    output: str | None,
+    options: Options,
+    progress: Progress = lambda stage: None,
+    *,
+    keep_model: bool = False,
+) -> CompletedRun:
+    """Join two models, and go on as `optimize_model` does. One that is not written is lost, unless kept."""
+    done = CompletedRun(new_report(f"{_label(first)} + {_label(second)}"))
+    with _reporting(done, options), collector_paused(), ExitStack() as resources:
+        from onnxfold.io import export_proto, load_model
+        from onnxfold.pipeline.merging import join
+
+        progress("merging")
+        path = None if output is None else single_output(Path("merged.onnx"), output)
+        with _naming(done.report["source"]):
+            joined = join((first, second), connect, path, options, resources)
+        try:
+            _optimize(done, joined.path, path, options, progress, resources, joined)
+        finally:
+            done.report["warnings"][:0] = joined.warnings
+        # Its weights lie in a file that is about to go.
+        is_kept = keep_model and not done.written
+        done.model = load_model(export_proto(done.model)) if done.model and is_kept else None
+    return done
+
+
+def _optimize(
+    done: CompletedRun,
+    source: ModelSource,
+    output: Path | None,
+    options: Options,
+    progress: Progress,
+    resources: ExitStack,
+    joined: Joined | None = None,
+) -> None:
+    options = _with_plain_names(source, options, done.report["source"])
+    # The worker starts first, so that it loads and runs the source while we import and rewrite.
+    check = resources.enter_context(LazyCheck(source, options, joined.origin if joined else None))
+    from onnxfold.pipeline.optimization import Optimization
+
+    run = Optimization(source, output, options, done.report, progress)
+    run.replay.stamps |= joined.stamps if joined else {}
+    with _unless_changed(done.report, lambda: {} if run.written else run.replay.stamps):
+        done.model = run.run(check)
+    done.written = run.written
+    if options.verify and (mix := broken_mix()):
+        done.report["warnings"].append(mix)
+
+
+def _with_plain_names(source: ModelSource, options: Options, label: str) -> Options:
+    """The edit and the check both get the source's own names, and no globs in a cut."""
+    has_globs = any(map(has_wildcards, (*options.inputs, *options.outputs)))
+    if not (has_globs or options.rename or options.input_layout):
+        return options
     from onnxfold.io import load_model
     from onnxfold.passes.edit.cut import expand_globs
+    from onnxfold.pipeline.source_names import in_source_terms
 
     graph = load_model(source, allow_outside_weights=options.allow_outside_weights).graph
-    try:
+    with _naming(label):
+        options = in_source_terms(graph, options)
         inputs, outputs = expand_globs(graph, options.inputs, options.outputs)
-    except OptionError as error:
-        raise OptionError(f"{_label(source)}: {error}") from None
     return replace(options, inputs=inputs, outputs=outputs)
+
+
+@contextmanager
+def _naming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        raise OptionError(f"{label}: {error}") from None
 
 
 def verify_models(first: ModelSource, second: ModelSource, options: Options) -> CompletedRun:

@@ -107,6 +107,7 @@ def _chosen_names(options: Options, target: Target) -> list[str]:
             raise OptionError(f"The pass {name!r} is not chosen by name: {FLAGS[name]} turns it on.")
     defaults = [name for name, definition in PASSES.items() if definition.default]
     defaults = defaults if target.passes is None else list(target.passes)
+    defaults += [_find("fold-edits").name] if options.converts else []
     names = list(options.pipeline) if options.pipeline is not None else []
     if options.only:
         names, wanted = [name for name in names if name in only], only

@@ -61,7 +61,7 @@ class Baseline:
         if not self._edits.passes:
             return self._resources.enter_context(as_file(self._source))
         edited, _ = self._replay.rewrite(self._edits)
-        self._fitted = fitted(self.inputs, self._options.pin, self._replay.source(), edited)
+        self._fitted = fitted(self.inputs, self._options, self._replay.source(), edited)
         return self._resources.enter_context(temporary_file(edited))
 
     @cached_property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,6 +19,7 @@ from onnxfold.settings.declaration import (
     table,
 )
 from onnxfold.settings.parsing import ShapeSpec, positive
+from onnxfold.settings.ports import Port
 
 DataSource = Path | Mapping[str, Any]
 _Part = TypeVar("_Part")
@@ -39,8 +40,8 @@ class RunOptions:
         short="-o", files="written")
     report: tuple[Path, ...] = repeated(
         "FILE", parsing.paths, "Write a .json, .md, .xml (JUnit) or .html report.",
-        commands=_CHECKING, files="written")
-    quiet: bool = switch("Print only warnings and errors.", commands=_CHECKING, short="-q")
+        commands=(*_CHECKING, "merge"), files="written")
+    quiet: bool = switch("Print only warnings and errors.", commands=(*_CHECKING, "merge"), short="-q")
     jobs: int | None = single(
         "N", positive(parsing.count), "Models at a time. Default: as cores and memory allow.", short="-j")
     scheduler: str | None = single("ADDRESS", parsing.text, "Run the batch on this Dask cluster.")
@@ -64,6 +65,27 @@ class Edits:
     inputs: tuple[str, ...] = names("NAME-OR-GLOB", "Cut the graph so that it starts at these values.")
     outputs: tuple[str, ...] = names("NAME-OR-GLOB", "Cut the graph so that it ends at these values.")
     freeze_initializers: bool = switch("Make constants of initializers that are inputs.")
+    input_type: Mapping[str, str] = table(
+        "NAME:TYPE,...", parsing.element_types, "Take an input in this type.")
+    input_layout: Mapping[str, str] = table(
+        "NAME:nhwc,...", parsing.layouts, "Take an input in this layout.")
+    swap_channels: tuple[str, ...] = names("NAME", "Take an image as BGR in place of RGB, or the reverse.")
+    mean: Mapping[str, tuple[float, ...]] = table(
+        "NAME:124,116,104", parsing.per_channel, "Subtract this from an input, in the model.")
+    std: Mapping[str, tuple[float, ...]] = table(
+        "NAME:58,57,59", parsing.divisors, "Then divide the input by this.")
+    last_token: tuple[str, ...] = names("NAME", "Give only the last position of an output.")
+    output_type: Mapping[str, str] = table(
+        "NAME:TYPE,...", parsing.element_types, "Give an output in this type.")
+    output_layout: Mapping[str, str] = table(
+        "NAME:nhwc,...", parsing.layouts, "Give an output in this layout.")
+    rename: Mapping[str, str] = table("OLD=NEW,...", parsing.renames, "Rename an input or output.")
+
+    @property
+    def converts(self) -> bool:
+        """Whether the caller gives or gets something else than the source's names and values."""
+        inputs = (self.input_type, self.input_layout, self.swap_channels, self.mean, self.std)
+        return any((*inputs, self.last_token, self.output_type, self.output_layout, self.rename))
 
     @property
     def changes_shapes(self) -> bool:
@@ -105,6 +127,7 @@ class CheckOptions:
         commands=_CHECKING)
     allow_outside_weights: bool = switch(
         "Read external data from outside the model's folder.", commands=(*_RUNNING, "inspect", "diff"))
+    ports: Mapping[str, Port] = field(default_factory=dict)  # No option: converted inputs, by new name.
 
 
 @dataclass(repr=False)

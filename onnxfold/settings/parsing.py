@@ -10,6 +10,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from onnxfold.settings.ports import ELEMENT_TYPES, OTHER_LAYOUT
+
 # A size, a new name for a dynamic dim, or None to leave the dim as it is.
 ShapeSpec = tuple[int | str | None, ...]
 
@@ -18,6 +20,14 @@ EVERY_OUTPUT = "*"  # In an error budget.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _LARGEST = 2**63 - 1
 RUNTIME_NAMES = ["onnxruntime", "openvino", "opencv", "opencv-4", "mnn", "ncnn", "tract"]
+_LARGEST_FLOAT32 = 3.4e38
+_TYPE_WORDS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "fp16": "float16",
+    "fp32": "float32",
+}
 
 
 def switch(value: Any) -> bool:
@@ -203,6 +213,67 @@ def fixed_shapes(value: Any) -> dict[str, ShapeSpec]:
         if not all(isinstance(dim, int) for dim in dims):
             raise ValueError(f"every dim of {name!r} needs a size")
     return parsed
+
+
+def pairs(value: Any) -> list[tuple[str, str]]:
+    """Read a table, pairs, or items such as `a=b` and `a=b,c=d`."""
+    found = []
+    for item in value.items() if isinstance(value, Mapping) else _items(value):
+        if isinstance(item, str):
+            found += [_split(part, "=", "NAME=NAME") for part in names(item)]
+        elif len(both := _items(item)) == 2:
+            found.append((both[0], both[1]))
+        else:
+            raise ValueError(f"expected NAME=NAME, not {item!r}")
+    return [(text(first), text(second)) for first, second in found]
+
+
+def renames(value: Any) -> dict[str, str]:
+    return _without_conflicts(pairs(value))
+
+
+def element_types(value: Any) -> dict[str, str]:
+    def parse(word: Any) -> str:
+        word = str(getattr(word, "__name__", word)).lower()  # numpy's types too.
+        return one_of(list(ELEMENT_TYPES), _TYPE_WORDS.get(word, word))
+
+    return _named(value if isinstance(value, Mapping) else names(value), parse)
+
+
+def layouts(value: Any) -> dict[str, str]:
+    items = value if isinstance(value, Mapping) else names(value)
+    return _named(items, lambda word: one_of(list(OTHER_LAYOUT), str(word).lower()))
+
+
+def per_channel(value: Any) -> dict[str, tuple[float, ...]]:
+    """Read a table, or items such as `x:124,116,104`, `x:[0.5, 0.5, 0.5]` and `x:127.5`."""
+
+    def parse(given: Any) -> tuple[float, ...]:
+        parts = re.split(r" *, *| +", given.strip("[](), ")) if isinstance(given, str) else _items(given)
+        numbers = tuple(map(number, parts))
+        if not numbers or not all(abs(each) <= _LARGEST_FLOAT32 for each in numbers):
+            raise ValueError(f"expected one finite number, or one for each channel, not {given!r}")
+        return numbers
+
+    return _named(value, parse)
+
+
+def divisors(value: Any) -> dict[str, tuple[float, ...]]:
+    parsed = per_channel(value)
+    if any(abs(each) < 1 / _LARGEST_FLOAT32 for numbers in parsed.values() for each in numbers):
+        raise ValueError("nothing can be divided by 0")
+    return parsed
+
+
+def _named(value: Any, parse: Callable[[Any], Any]) -> dict[str, Any]:
+    """Read a table, or items `name:rest`. One without a name gets the name "", as in `shapes`."""
+    if isinstance(value, Mapping):
+        return {name: parse(item) for name, item in value.items()}
+    items = _items(value)
+    if not all(isinstance(item, str) for item in items):
+        return {"": parse(items)}
+    found = (_split(item, ":", "NAME:VALUE") if ":" in item else ("", item) for item in items)
+    return _without_conflicts((name, parse(rest)) for name, rest in found)
 
 
 def _shape(dims: Any) -> ShapeSpec:

@@ -37,6 +37,11 @@ class Checker:
                 self._reference = Reference(setup, self._runtime, announce)
         except RunError as error:
             self._failure = error
+        self._origin = None
+        if self._reference and setup.edits.origin and not self._reference.stubs.operators:
+            from onnxfold.verification.compare.origin import OriginComparison
+
+            self._origin = OriginComparison(self._reference, setup.edits.origin)
 
     def idle(self) -> None:
         if self._reference is not None:
@@ -72,7 +77,7 @@ class Checker:
         if self._reference is None:
             verdict = self._why_not("the first model" if setup.foreign else "the source")
         else:
-            verdict = Comparison(self._reference, path, second).verdict(proto, folder)
+            verdict = self._with_origin(Comparison(self._reference, path, second).verdict(proto, folder))
         if verdict.status == "unverified" and (fault := _load_fault(setup, self._runtime, path)):
             return Verdict("mismatch", f"{second} {fault}")
         return verdict
@@ -83,7 +88,10 @@ class Checker:
         if self._reference is None:
             return self._why_not("the source")
         proto, folder = read_proto(path, self._setup.options.allow_outside_weights)
-        return OpenedComparison(self._reference, dims).verdict(proto, folder)
+        return self._with_origin(OpenedComparison(self._reference, dims).verdict(proto, folder))
+
+    def _with_origin(self, verdict: Verdict) -> Verdict:
+        return verdict if self._origin is None else self._origin.added_to(verdict)
 
     def run_in(self, name: str, path: Path, scratch: Path, locate: bool, lossy: bool) -> RuntimeVerdict:
         from onnxfold.verification.elsewhere.trial import run_in

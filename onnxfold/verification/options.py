@@ -4,11 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from onnxfold.settings.options import DataSource, Edits
+from onnxfold.settings.ports import Ports
 
 Data = DataSource | tuple[DataSource, ...]
+
+
+class Part(NamedTuple):
+    """A model file as the user gave it."""
+
+    path: Path
+    names: Mapping[str, str] = {}  # What its values are called in the whole, where that differs.
+    links: Mapping[str, str] = {}  # Its inputs that are fed with another value of the whole.
+
+
+class Origin(NamedTuple):
+    """What the check's source was itself made from: models that run in turn, behind converted ports."""
+
+    parts: Sequence[Part]
+    ports: Ports = Ports({}, {})
+    pins: Mapping[str, Any] = {}
 
 
 @dataclass(eq=False, repr=False)
@@ -17,6 +35,7 @@ class InterfaceEdits(Edits):
 
     trust_dim_names: bool = False  # The result need only hold where dims of one name are equal.
     test_sizes: Sequence[Mapping[str, int]] = ()  # Sizes of named dims that must be among the runs.
+    origin: Origin | None = None
 
     @property
     def fixed_shapes(self) -> dict[str, tuple[int | None, ...]]:

@@ -271,7 +271,7 @@ class Reference:
         pins = {**next(iter(self._given.values()), {}), **edits.pin}
         shapes |= {name: np.shape(value) for name, value in pins.items() if isinstance(value, np.ndarray)}
         model = self.source.ir
-        maker = FeedMaker(Signature(model, shapes, edits.dim), options.seed, pins)
+        maker = FeedMaker(Signature(model, shapes, edits.dim, options.ports), options.seed, pins)
 
         is_light = self._is_light and not self.setup.cautious
         self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)

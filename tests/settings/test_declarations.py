@@ -29,6 +29,10 @@ def first_cells(text):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manuals_tables_have_the_flags_of_each_command_and_no_others(command):
     listed = set(re.findall(r"--[\w-]+", first_cells(section("commands", command)))) | {"--debug"}
+    if command == "merge":  # Its section refers to those of `optimize`.
+        listed |= {
+            f"--{name.replace('_', '-')}" for name, each in PER_MODEL.items() if each.belongs_to("optimize")
+        }
     flags = [{*each.opts, *each.secondary_opts} for each in program.get_command(None, command).params]
     flags = [spellings for spellings in flags if min(spellings).startswith("--")]
     assert [spellings for spellings in flags if not spellings & listed] == []

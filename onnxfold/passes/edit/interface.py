@@ -13,16 +13,19 @@ from onnxfold.passes.edit.change_shapes import (
     open_fixed_dims,
 )
 from onnxfold.passes.edit.contradictions import refuse_contradictions
+from onnxfold.passes.edit.convert_ports import convert_ports
 from onnxfold.passes.edit.cut import cut_at_names
+from onnxfold.passes.edit.find_ports import find_ports
 from onnxfold.passes.edit.fix_shapes import declare_known_output_dims, forget_wrong_body_shapes
 from onnxfold.passes.edit.pin import make_constant, pinned_arrays
 from onnxfold.rewrite import Context, Phase, Plan, Selected, define_pass, rewrite
 from onnxfold.settings.options import Edits
+from onnxfold.settings.ports import Ports
 
 PASS = define_pass(
     "edit-interface",
     Phase.EDIT,
-    "Fix or change shapes, pin inputs, freeze initializers or cut the graph, as the flags ask.",
+    "Change shapes, pin inputs, cut the graph, or convert and rename inputs and outputs, as the flags ask.",
     default=False,
     options=Edits,
 )
@@ -109,6 +112,34 @@ def check_shapes(context: Context) -> bool:
     return False
 
 
+class _Converted:
+    outlives_facts = True
+
+    def __init__(self) -> None:
+        self.ports = Ports({}, {})
+
+
+@PASS.step
+def convert_interface(context: Context) -> bool:
+    """`--rename` and the flags for types, layouts, channels and the last token: the caller's side changes."""
+    edits = context.options(Edits)
+    if not edits.converts:
+        return False
+    context.reset_facts()
+    ports = context.state(_Converted).ports = find_ports(context.model.graph, edits)
+    convert_ports(context, ports)
+    context.reset_facts()
+    return any(ports)
+
+
+def edit_only(model: Model, plan: Plan, edits: Edits) -> Ports:
+    """Make the edits and no other change. Return the inputs and outputs that were converted or renamed."""
+    found: list[Ports] = []
+    alone = replace(PASS, finishers=[*PASS.finishers, lambda c: found.append(c.state(_Converted).ports)])
+    rewrite(model, Plan([Selected(alone, edits)], plan.target, plan.trust_dim_names))
+    return found[0]
+
+
 @PASS.finish
 def settle_shapes(context: Context) -> None:
     # Again, now that folding has revealed the most shapes and branches not taken are gone.
@@ -118,8 +149,9 @@ def settle_shapes(context: Context) -> None:
         forget_wrong_body_shapes(context.model)
     if edits.changes_shapes or edits.outputs:
         declare_known_output_dims(context.model)
+    cuts = {edits.rename.get(name, name) for name in (*edits.inputs, *edits.outputs)}
     for info in [*[value.declared for value in graph.inputs], *graph.output_infos]:
-        is_new = info is not None and info.name in (*edits.inputs, *edits.outputs)
+        is_new = info is not None and info.name in cuts
         if (
             info
             and is_new

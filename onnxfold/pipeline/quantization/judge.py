@@ -103,7 +103,7 @@ class Quantizer:
         check_budget(budget, [info.name for info in exact.model.graph.output_infos])
         self._progress("quantizing")
         path = self._resources.enter_context(temporary_file(exact.model))
-        inputs = fitted(self._baseline.inputs, options.pin, self._replay.source(), exact.model)
+        inputs = fitted(self._baseline.inputs, options, self._replay.source(), exact.model)
         job = Job(path, exact.plan._replace(passes=[]), self._step.options, inputs, budget)
         worker = Worker(f"{__package__}.search:Search", job, "the search", options.check_memory)
         return self._resources.enter_context(closing(worker)), job

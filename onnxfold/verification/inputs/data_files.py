@@ -36,11 +36,14 @@ class Sample(NamedTuple):
 class DataReader:
     """`required` lists, in order, the inputs without a default: arrays that have no names go to them."""
 
-    def __init__(self, inputs: Mapping[str, TypeProto], required: Sequence[str]) -> None:
+    def __init__(
+        self, inputs: Mapping[str, TypeProto], required: Sequence[str], aliases: Mapping[str, str]
+    ) -> None:
         self._inputs, self._required = inputs, required
+        names = {**aliases, **{name: name for name in inputs}}
         # A file name cannot hold every character of an input's name.
-        self._by_stem = {re.sub(r'[\\/:*?"<>|]', "_", name): name for name in inputs}
-        self._by_stem |= {name: name for name in inputs}
+        self._by_stem = {re.sub(r'[\\/:*?"<>|]', "_", key): name for key, name in names.items()}
+        self._by_stem |= names
         self._above: list[str] = []
 
     def read(self, path: Path) -> list[Sample]:
@@ -105,7 +108,7 @@ class DataReader:
             tensor = onnx.TensorProto.FromString(path.read_bytes())
             if not dtypes.is_known(tensor.data_type):
                 raise ValueError
-            name = tensor.name if tensor.name in self._inputs else name
+            name = self._by_stem.get(tensor.name, name)
             value = numpy_helper.to_array(tensor, str(path.parent))
         return Sample(str(path), {name: value})
 

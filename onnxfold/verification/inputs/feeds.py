@@ -13,6 +13,7 @@ from onnx import TypeProto
 
 from onnxfold.ir import Array, dtypes
 from onnxfold.runtimes import Values
+from onnxfold.verification.inputs.mapping import in_callers_units
 from onnxfold.verification.inputs.signature import InputInfo, Signature, Sizes
 
 EdgeStyle = Literal["whole", "bounds", "signs", "flat", "offset"]
@@ -113,7 +114,9 @@ class _Filler:
             return self._map(declared.map_type)
         dtype = dtypes.to_numpy(self.info.dtype or dtypes.FLOAT)
         with np.errstate(all="ignore"):
-            return np.asarray(self._tensor(self.shapes[self.info.name])).astype(dtype)
+            array, port = np.asarray(self._tensor(self.shapes[self.info.name])).astype(dtype), self.info.port
+            is_scaled = (port.mean or port.std) and dtype.kind == "f" and self.spec.floats not in _EDGE_STYLES
+            return in_callers_units(port, array) if is_scaled else array
 
     def _map(self, declared: TypeProto.Map) -> dict[Any, Any]:
         known = self.info.columns[0].categories if self.info.columns else []

@@ -41,7 +41,7 @@ class Role:
     resizes: str | None = None  # It holds the scales or the sizes by which this tensor is resized.
 
 
-def role_of(value: Value, dtype: int, rank: int | None) -> Role:
+def role_of(value: Value, dtype: int, rank: int | None, name: str) -> Role:
     role = Role()
     is_whole = dtype in dtypes.INTEGERS or dtype == dtypes.BOOL
     for node, index in _readers(value, is_whole):
@@ -50,7 +50,7 @@ def role_of(value: Value, dtype: int, rank: int | None) -> Role:
     for node, index in [use for same in (value, *copies) for use in same.uses]:
         _note_shape(role, node, index, dtype, rank)
     # Exporters keep the names of the arguments, which tell apart what uses leave open.
-    name = value.name.lower()
+    name = name.lower()
     per_token = rank is None or rank > 1
     role.is_mask = ("mask" in name or (role.is_mask and is_whole and per_token)) and role.table_size is None
     role.is_position = is_whole and (role.is_position or "position" in name)

@@ -13,6 +13,7 @@ from onnx import TypeProto
 
 from onnxfold.ir import Model, Value, dtypes
 from onnxfold.ops.traits import POOLS
+from onnxfold.settings.ports import Port
 from onnxfold.verification.inputs.bounds import bounds_of
 from onnxfold.verification.inputs.columns import Column, columns_of
 from onnxfold.verification.inputs.roles import Role, role_of
@@ -48,6 +49,7 @@ class InputInfo:
     dtype: int  # Of the tensors inside, for a sequence or an optional.
     dims: list[int | str] | None  # Numbers, and keys of sizes.
     role: Role
+    port: Port  # What it was before any edit, which says more of the values that it takes.
     columns: list[Column] = field(default_factory=list)
 
     @cached_property
@@ -77,10 +79,18 @@ class Signature:
     """The inputs that a run must be given. `shapes` and `named_sizes` fix dims."""
 
     def __init__(
-        self, model: Model, shapes: Mapping[str, Sequence[int | None]], named_sizes: Mapping[str, int]
+        self,
+        model: Model,
+        shapes: Mapping[str, Sequence[int | None]],
+        named_sizes: Mapping[str, int],
+        ports: Mapping[str, Port] | None = None,
     ) -> None:
         self.is_tabular = any(node.operator.domain == "ai.onnx.ml" for node in model.graph)
-        self.inputs = [_info(value) for value in model.graph.inputs if value.stored is None]
+        self.inputs = [
+            _info(v, (ports or {}).get(v.name, Port(v.name, v.name)))
+            for v in model.graph.inputs
+            if v.stored is None
+        ]
         self.sizes: dict[str, Size] = {}
         strides = _strides(model) if any(str in map(type, s.dims or [""]) for s in self.inputs) else {}
         for info in self.inputs:
@@ -209,11 +219,11 @@ class Signature:
             info.columns = columns_of(info.value, width if isinstance(width, int) and width < 10_000 else 1)
 
 
-def _info(value: Value) -> InputInfo:
+def _info(value: Value, port: Port) -> InputInfo:
     declared = TypeProto() if value.declared is None else value.declared.type
     dims, dtype = declared_dims(declared), tensor_type_in(declared).elem_type
-    role = role_of(value, dtype, None if dims is None else len(dims))
-    return InputInfo(value, value.name.removesuffix(FED), declared, dtype, dims, role)
+    role = role_of(value, dtype, None if dims is None else len(dims), port.name)
+    return InputInfo(value, value.name.removesuffix(FED), declared, dtype, dims, role, port)
 
 
 def _strides(model: Model) -> dict[Value, tuple[int, int]]:

@@ -42,9 +42,11 @@ def check_fixed_dims(origin: str, feed: Values, inputs: Inputs, edits: Interface
             )
 
 
-def read_feeds(data: Data, inputs: Inputs, required: Sequence[str]) -> dict[str, Values]:
+def read_feeds(
+    data: Data, inputs: Inputs, required: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> dict[str, Values]:
     """Return feeds by where they came from. `required` lists, in order, the inputs without a default."""
-    reader = DataReader(inputs, required)
+    reader = DataReader(inputs, required, aliases or {})
     sources = data if isinstance(data, tuple) else (data,)
     samples: list[Sample] = []
     for number, source in enumerate(sources, 1):
@@ -79,17 +81,17 @@ def _checked(sample: Sample, inputs: Inputs, needed: Sequence[str]) -> Values:
             _check_name(origin, name, inputs)
     if missing:
         raise OptionError(f"{origin}: no data for the input {_listed(missing)}")
-    return {name: _converted(origin, name, values[name], inputs[name]) for name in inputs if name in values}
+    return {name: converted(origin, name, values[name], inputs[name]) for name in inputs if name in values}
 
 
-def _converted(origin: str, name: str, value: Any, declared: TypeProto) -> Any:
+def converted(origin: str, name: str, value: Any, declared: TypeProto) -> Any:
     match declared.WhichOneof("value"):
         case "tensor_type":
             array = _typed(origin, name, _as_array(origin, name, value), tensor_type_in(declared).elem_type)
             _check_shape(origin, name, array.shape, declared)
             return array
         case "optional_type" if value is not None:
-            return _converted(origin, name, value, declared.optional_type.elem_type)
+            return converted(origin, name, value, declared.optional_type.elem_type)
         case "sequence_type" if isinstance(value, list | np.ndarray) and np.iterable(value):
             element = declared.sequence_type.elem_type
             if element.HasField("tensor_type"):

@@ -31,6 +31,14 @@ def lanes_of(node: Node) -> list[Lane] | None:
     return None if rule is None else list(rule(node))
 
 
+def known_lanes(node: Node) -> list[Lane]:
+    """Return none where they are not known."""
+    try:
+        return lanes_of(node) or []
+    except BakedError:
+        return []
+
+
 def _rule(*groups: Iterable[str]) -> Callable[[_Rule], _Rule]:
     def add(function: _Rule) -> _Rule:
         _RULES.update({op: function for group in groups for op in group})
