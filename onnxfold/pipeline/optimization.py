@@ -102,7 +102,7 @@ class Optimization:
             baseline = Baseline(self._source, self.replay, plan, options, check, self._fitted)
             resources.enter_context(baseline)
             if options.tune:
-                judges.append(Tuner(baseline, check, self.replay, options, report, progress))
+                judges.append(Tuner(baseline, judges, self.replay, options, report, progress))
             if options.quantize:
                 from onnxfold.pipeline.quantization.judge import Quantizer
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from onnxfold.errors import MismatchError
 from onnxfold.io import StagedOutput, load_model
 from onnxfold.ir import Model, Node, Value
+from onnxfold.ir.tensor import CHUNK_BYTES
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.search import Candidate, Replay
 from onnxfold.report.figures import record_verdict
@@ -36,11 +37,20 @@ class Rollback:
     ) -> None:
         self._check, self._replay, self._options = check, replay, options
         self._report, self._progress = report, progress
+        self._previewed: dict[bytes, Verdict] = {}
+
+    def preview(self, path: Path, nbytes: int) -> Verdict:
+        """Check a file that may become a candidate. If it holds all `nbytes`, no copy is checked again."""
+        verdict = self._check.compare(path)
+        if path.stat().st_size == nbytes:
+            self._previewed[_digest(path)] = verdict
+        return verdict
 
     def __call__(self, candidate: Candidate) -> Plan | None:
         path = candidate.staged().path
         self._progress("checking")
-        verdict = self._check.compare(path)
+        previewed = self._previewed.get(_digest(path)) if self._previewed else None
+        verdict = previewed or self._check.compare(path)
         record_verdict(self._report, verdict)
         if verdict.status != "mismatch":
             return None
@@ -79,6 +89,16 @@ class Rollback:
         if self._options.strict:
             raise MismatchError(f"{found}. --strict allows no rollback; try --disable {guilty.pass_name}.")
         return candidate.plan.banning(guilty.rule, EVERYWHERE if everywhere else guilty.origin)
+
+
+def _digest(path: Path) -> bytes:
+    from hashlib import sha256
+
+    state = sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            state.update(chunk)
+    return state.digest()
 
 
 def _describe(rewrite: Rewrite) -> str:

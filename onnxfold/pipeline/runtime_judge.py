@@ -54,6 +54,10 @@ class RuntimeJudge:
         if verdict.failed and result.plan.then:
             self._fail(verdict, suspects_in(result.model, verdict), "Try it without --quantize.")
 
+    def preview(self, path: Path, plan: Plan) -> RuntimeVerdict:
+        """Run a file that may become a candidate."""
+        return self._run(path, plan)
+
     def _recorded(self, candidate: Candidate) -> RuntimeVerdict:
         self._progress(f"running in {self._runtime}")
         verdict = self._run(candidate.staged().path, candidate.plan, locate=True)

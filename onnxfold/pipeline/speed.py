@@ -82,8 +82,13 @@ class Baseline:
         except OptionError:
             if not self._edits.passes:
                 raise
-        with Check(path, replace(self._fitted, data=None, test_shape={})) as check:  # The user's fit no more.
+        self._fitted = replace(self._fitted, data=None, test_shape={})  # The user's inputs fit no more.
+        with Check(path, self._fitted) as check:
             return check.source_samples()
+
+    @property
+    def has_users_sizes(self) -> bool:
+        return self._fitted.data is not None or bool(self._fitted.test_shape)
 
     def speed_of(self, plan: Plan, path: Path) -> Speed:
         """Raises UntimedError."""
@@ -141,7 +146,7 @@ def enforce_speedup(
         report["warnings"].append(f"--tune could not time the result against the source: {error}")
         return
     is_open = any(value.static_shape is None and value.stored is None for value in result.model.graph.inputs)
-    if is_open and options.data is None and not options.test_shape:
+    if is_open and not baseline.has_users_sizes:
         report["notes"].append(
             "Dynamic dims were timed at small sizes: --data or --test-shape give your own."
         )

@@ -16,6 +16,7 @@ from onnxfold.verification.timing import Race, TimingOptions, timing_worker
 from onnxfold.worker import Worker, WorkerLostError
 
 RACES = 3  # Two sessions of one model differ by where their memory lies, so each race loads anew.
+MOST_RACES = 5  # For a gain that the first ones leave in doubt.
 _RACE_SECONDS = 0.25
 _LEAST_GAIN = 0.02  # Less is not worth a stranger graph, even where it can be measured.
 
@@ -34,18 +35,25 @@ class Speed(NamedTuple):
         return statistics.median(race.speedup for race in self.races)
 
     @property
-    def noise(self) -> float:
-        """How far the races lie from their middle, as a share of the speed-up."""
-        ratios = [race.speedup for race in self.races]
-        return (max(ratios) - min(ratios)) / 2 / self.speedup
+    def _ratios(self) -> list[float]:
+        """Given enough races, those at the ends are taken for outliers."""
+        ratios = sorted(race.speedup for race in self.races)
+        return ratios[1:-1] if len(ratios) >= MOST_RACES else ratios
 
     @property
-    def may_win(self) -> bool:
-        return all(race.speedup > 1 + _LEAST_GAIN for race in self.races)
+    def noise(self) -> float:
+        """How far the races lie from their middle, as a share of the speed-up."""
+        return (self._ratios[-1] - self._ratios[0]) / 2 / self.speedup
 
     @property
     def wins(self) -> bool:
-        return len(self.races) >= RACES and self.may_win and self.speedup - self.noise > 1 + _LEAST_GAIN
+        least = min(self._ratios[0], self.speedup * (1 - self.noise))
+        return len(self.races) >= RACES and least > 1 + _LEAST_GAIN
+
+    @property
+    def may_yet_win(self) -> bool:
+        setbacks = sum(race.speedup <= 1 + _LEAST_GAIN for race in self.races)
+        return not self.wins and setbacks < min(len(self.races), 2)
 
     @property
     def loses(self) -> bool:
@@ -64,11 +72,16 @@ class Speedometer:
         self._worker: Worker | None = None
 
     def compare(
-        self, first: Path, second: Path, seconds: float, goes_on: Callable[[Speed], bool] = lambda _: True
+        self,
+        first: Path,
+        second: Path,
+        seconds: float,
+        goes_on: Callable[[Speed], bool] = lambda _: True,
+        most: int = RACES,
     ) -> Speed:
         """Race the two within this time, for as long as the outcome is open."""
         deadline, races = time.monotonic() + seconds, list[Race]()
-        while len(races) < RACES and (not races or goes_on(Speed(races))):
+        while len(races) < most and (not races or goes_on(Speed(races))):
             races.append(
                 self._ask("race", [first, second], self.samples, seconds=deadline - time.monotonic())
             )

@@ -12,6 +12,7 @@ from onnxfold.pipeline.speed import Baseline
 from onnxfold.pipeline.tuning import contest
 from onnxfold.report.speed import config_lines
 from onnxfold.rewrite.registry import PASSES
+from onnxfold.verification import Check, RuntimeVerdict, Verdict
 from onnxfold.verification.check import Sample
 from onnxfold.verification.speed import Speed, Speedometer, UntimedError
 from onnxfold.verification.timing import Race
@@ -47,7 +48,7 @@ def clock(monkeypatch):
         seconds = 10 + sum(clock.prices.get(op, 1) for op in ops) + clock.extra(model)
         return seconds, sum(clock.drifts.get(op, 0) for op in ops)
 
-    def compare(self, first, second, seconds, goes_on=None):
+    def compare(self, first, second, *_):
         times, drifts = zip(measure(first), measure(second), strict=True)
         return Speed([Race(times[0] / times[1], times, drifts, "abacus", "wall")] * 3)
 
@@ -91,6 +92,29 @@ def test_the_winner_is_verified_and_its_config_gives_the_same_file(clock):
     assert (run.report["status"], run.outcomes["conv-to-2d"]) == ("verified", "no gain")
     assert run.report["speed"]["speedup"] > 5 and "small sizes" in run.ran.out
     assert_reproduced(run)
+
+
+def test_the_winner_is_checked_once(clock, monkeypatch):
+    checked = []
+    monkeypatch.setattr(
+        Check, "compare", lambda _, path: checked.append(path.read_bytes()) or Verdict("verified", "")
+    )
+    clock.prices = {"Conv": 100}
+    tuned(AUDIO, verify=True)
+    assert len(checked) == 2 and checked[1] == Path("m.opt.onnx").read_bytes()
+
+
+def test_a_winner_that_the_targets_runtime_gets_wrong_is_dropped(clock, monkeypatch):
+    def run_in(self, runtime, path, *_, **__):
+        return RuntimeVerdict(runtime, "wrong" if "MatMul" in operators(onnx.load(path)) else "right", "")
+
+    monkeypatch.setattr(Check, "run_in", run_in)
+    clock.prices = {"Conv": 100}
+    run = tuned(AUDIO, "--target", "onnxruntime", verify=True)
+    assert (run.outcomes["conv-to-gemm, max-positions = 0"], run.report["runtime"]["status"]) == (
+        "refused",
+        "right",
+    )
 
 
 def test_real_timing_gives_a_config_that_reproduces_whatever_won():

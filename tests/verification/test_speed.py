@@ -26,6 +26,8 @@ def speed(*ratios):
         ((1.5, 1.5), False, False),
         ((1.3, 1.3, 1.01), False, False),
         ((1.03, 1.04, 1.2), False, False),
+        ((1.3, 1.3, 1.01, 1.28, 1.9), True, False),
+        ((1.3, 1.3, 1.01, 1.0, 1.3), False, False),
         ((1.0, 0.99, 1.01), False, False),
         ((0.98, 0.9, 1.1), False, False),
         ((0.96, 0.9, 1.1), False, True),
@@ -34,6 +36,11 @@ def speed(*ratios):
 )
 def test_only_a_difference_beyond_the_noise_counts(ratios, wins, loses):
     assert (speed(*ratios).wins, speed(*ratios).loses) == (wins, loses)
+
+
+def test_racing_goes_on_only_while_a_win_is_in_doubt():
+    assert all(speed(*ratios).may_yet_win for ratios in ([1.1], [1.1, 1], [1.1, 1, 1.1], [1.03, 1.04, 1.2]))
+    assert not any(speed(*ratios).may_yet_win for ratios in ([1.01], [1.1, 1, 1], [1.1, 1.1, 1.1]))
 
 
 def test_drift_is_the_worst_float_outputs_relative_distance():

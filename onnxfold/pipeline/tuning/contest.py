@@ -11,7 +11,7 @@ from onnxfold.pipeline.tuning.alternatives import Alternative
 from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, UnfitError
 from onnxfold.report.schema import Trial
 from onnxfold.verification.profile import Profile
-from onnxfold.verification.speed import Speed, Speedometer, UntimedError
+from onnxfold.verification.speed import MOST_RACES, Speed, Speedometer, UntimedError
 
 _LEAST_SHARE = 0.04  # Of the time, in the kernels that an alternative can speed up.
 _CLOSE = 0.97  # A loser that was this fast may win beside a later winner.
@@ -101,7 +101,7 @@ class Contest:
                 return None
             raced.add(entrant.graph)
             speed = self._meter.compare(
-                self.best.path, entrant.path, self._left, lambda so_far: so_far.may_win
+                self.best.path, entrant.path, self._left, lambda so_far: so_far.may_yet_win, MOST_RACES
             )
             self._decide(alternative, entrant, speed)
             return speed

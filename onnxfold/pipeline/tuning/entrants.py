@@ -12,9 +12,10 @@ from onnxfold.infer import Inference
 from onnxfold.io import StagedOutput, scratch_folder
 from onnxfold.ir import Model
 from onnxfold.pipeline.calibration import calibrate
+from onnxfold.pipeline.checking import weights_mode
 from onnxfold.pipeline.gates import without_target_opset
 from onnxfold.pipeline.search import Candidate, Replay
-from onnxfold.pipeline.selection import make_plan
+from onnxfold.pipeline.selection import make_plan, retargeted
 from onnxfold.pipeline.tuning.alternatives import Alternative, settings_of
 from onnxfold.rewrite import Plan
 from onnxfold.settings.layers import overlaid
@@ -29,6 +30,7 @@ class Entrant(NamedTuple):
     choice: tuple[Alternative, ...]
     plan: Plan
     path: Path
+    nbytes: int
     graph: Hashable  # Equal for results that would take the same time.
     discard: Callable[[], None]  # Deletes its files.
 
@@ -44,15 +46,15 @@ class Entrants:
         self._source_opset, self._opset = replay.source().opset, default.model.opset
         self._violations = _violations(default.plan, default.model)  # Only --best-effort leaves any.
         self._nodes, self._bytes = default.model.operator_counts().total(), default.staged().nbytes
-        self.default = Entrant((), default.plan, default.staged().path, _outline(default.model), lambda: None)
+        self.default = Entrant(
+            (), default.plan, default.staged().path, self._bytes, _outline(default.model), lambda: None
+        )
 
     def enter(self, choice: tuple[Alternative, ...], unless: Collection[Hashable] = ()) -> Entrant | None:
         """Return None if the graph is among those given. Raises UnfitError."""
         options = overlaid(self._options, settings_of(choice))
         try:
-            plan = make_plan(options, self._source_opset)._replace(bans=self.default.plan.bans)
-            if self._opset > (plan.target.max_opset or self._opset):
-                plan = without_target_opset(plan, options) or plan  # It has failed once already.
+            plan = self._plan_for(options)
             model, _ = self._replay.rewrite(calibrate(plan, self._replay, options, self._inputs))
         except (GateError, InternalError, OptionError) as error:
             raise UnfitError(str(error)) from None
@@ -63,9 +65,20 @@ class Entrants:
         _hold_to_budget("nodes", model.operator_counts().total(), self._nodes, options.max_nodes)
         files = self._files.enter_context(ExitStack())
         folder = files.enter_context(scratch_folder())
-        staged = files.enter_context(StagedOutput(model, folder / "model.onnx", options.weights))
+        staged = files.enter_context(
+            StagedOutput(model, folder / "model.onnx", weights_mode(plan, options.weights))
+        )
         _hold_to_budget("bytes", staged.nbytes, self._bytes, options.max_bytes)
-        return Entrant(choice, plan, staged.path, graph, files.close)
+        return Entrant(choice, plan, staged.path, staged.nbytes, graph, files.close)
+
+    def _plan_for(self, options: Options) -> Plan:
+        """Keep what the other judges have learned, and what --best-effort has given up."""
+        judged = self.default.plan
+        plan = make_plan(options, self._source_opset)._replace(bans=judged.bans)
+        if judged.target != plan.target:
+            plan = retargeted(plan, judged.target, options)
+        is_above = self._opset > (plan.target.max_opset or self._opset)
+        return (is_above and without_target_opset(plan, options)) or plan
 
 
 def _violations(plan: Plan, model: Model) -> int:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
-from onnxfold.pipeline.search import Candidate, Replay
+from onnxfold.pipeline.rollback import Rollback
+from onnxfold.pipeline.runtime_judge import RuntimeJudge
+from onnxfold.pipeline.search import Candidate, Judge, Replay
 from onnxfold.pipeline.speed import Baseline
 from onnxfold.pipeline.tuning.alternatives import NO_REWRITES, alternatives_for, settings_of
 from onnxfold.pipeline.tuning.contest import Contest
@@ -14,7 +16,6 @@ from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, UnfitError
 from onnxfold.report.schema import ModelReport, Tuning
 from onnxfold.rewrite import Plan
 from onnxfold.settings.options import Options
-from onnxfold.verification import Check
 from onnxfold.verification.speed import UntimedError
 
 
@@ -24,13 +25,13 @@ class Tuner:
     def __init__(
         self,
         baseline: Baseline,
-        check: Check | None,
+        others: Sequence[Judge],
         replay: Replay,
         options: Options,
         report: ModelReport,
         progress: Callable[[str], None],
     ) -> None:
-        self._baseline, self._check, self._replay = baseline, check, replay
+        self._baseline, self._others, self._replay = baseline, list(others), replay
         self._options, self._report, self._progress = options, report, progress
         self._is_done = False
 
@@ -70,12 +71,19 @@ class Tuner:
         return found
 
     def _fault_of(self, entrant: Entrant) -> str | None:
-        if self._check is None:
-            return None
+        """Ask the other judges ahead, since they would fail the run where only an alternative must go."""
         self._progress("tuning: checking the fastest")
-        verdict = self._check.compare(entrant.path)
-        is_as_good = verdict.status in ("verified", self._report["status"])
-        return None if is_as_good else f"{verdict.status}: {verdict.reason}"
+        for judge in self._others:
+            if isinstance(judge, Rollback):
+                verdict = judge.preview(entrant.path, entrant.nbytes)
+                if verdict.status not in ("verified", self._report["status"]):
+                    return f"{verdict.status}: {verdict.reason}"
+            elif (
+                isinstance(judge, RuntimeJudge)
+                and (found := judge.preview(entrant.path, entrant.plan)).failed
+            ):
+                return str(found)
+        return None
 
     def _keep_up_with_source(self, contest: Contest, entrants: Entrants) -> None:
         self._progress("tuning: timing the source")
