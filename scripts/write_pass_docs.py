@@ -35,6 +35,7 @@ PHASES = {
     Phase.FUSE: "Fuse",
     Phase.COMPACT: "Compact",
     Phase.TUNE: "Tune",
+    Phase.FIT: "Fit the ranks",
     Phase.PRECISION: "Change the precision",
 }
 

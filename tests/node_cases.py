@@ -10,6 +10,7 @@ from onnx.backend.test.case import node
 # Releases of onnx spell the modules' names in different ways.
 _MODULES = {info.name.replace("_", ""): info.name for info in pkgutil.iter_modules(node.__path__)}
 _MODULES.setdefault("batchnormalization", "batchnorm")
+_MODULES.setdefault("range", "rangeop")
 
 
 @cache

@@ -39,7 +39,7 @@ _ARITHMETIC = frozenset({
 class Inference:
     """Sets `dtype`, `shape`, `symbolic` and `container` on values. Making one types the main inputs."""
 
-    def __init__(self, model: Model, trust_dim_names: bool = False) -> None:
+    def __init__(self, model: Model, trust_dim_names: bool = False, trust_value_info: bool = False) -> None:
         self._model = model
         self._solver = Solver(model.graph)
         self._sizes: set[Dim] = set()  # Read from a tensor's shape, so within the limit on sizes.
@@ -50,6 +50,7 @@ class Inference:
         for value in model.graph.inputs:
             if value.const is None and value.declared is not None:
                 _type_input(value, named if trust_dim_names else None)
+        self._stated_dims = _dims_by_name(model.graph) if trust_value_info else None
 
     def infer(self, node: Node) -> bool:
         """Refine the facts of a node's outputs, and of its bodies; tell whether an output's changed.
@@ -66,6 +67,11 @@ class Inference:
             changed = self._infer_types(node)
         for value, shape in zip(outputs, self._shapes(node), strict=False):
             changed |= refine_shape(value, shape)
+        if self._stated_dims is not None and node.operator.schema is None:
+            for value in outputs:
+                changed |= value.shape is None and refine_shape(
+                    value, _stated_shape(value, self._stated_dims)
+                )
         if outputs[0].dtype in RANGES and element_count(outputs[0]) is not None:
             for value, found in zip(outputs, self._elements(node), strict=False):
                 changed |= refine_elements(value, found)
@@ -213,3 +219,20 @@ def _type_input(value: Value, named: dict[str, Dim] | None) -> None:
             trusted = named is not None and dim.dim_param not in NO_NAME
             sizes[axis] = named.setdefault(dim.dim_param, size) if named is not None and trusted else size
     refine_shape(value, sizes)
+
+
+def _dims_by_name(graph: Graph) -> dict[str, Dim]:
+    """Return the size that each name of an input's dim stands for, unless it may stand for several."""
+    found: dict[str, set[Dim]] = {}
+    for value in graph.inputs:
+        dims = value.declared.type.tensor_type.shape.dim if value.declared else ()
+        for dim, size in zip(dims, value.shape or (), strict=False):
+            found.setdefault(dim.dim_param, set()).add(size)
+    return {name: sizes.pop() for name, sizes in found.items() if name not in NO_NAME and len(sizes) == 1}
+
+
+def _stated_shape(value: Value, named: dict[str, Dim]) -> Partial:
+    if value.declared is None or (sizes := adopt_type(value, value.declared.type)) is None:
+        return None
+    pairs = zip(sizes, value.declared.type.tensor_type.shape.dim, strict=True)
+    return [named.get(dim.dim_param) if size is None else size for size, dim in pairs]

@@ -22,6 +22,8 @@ PASS_ORDER = (
     # Lower
     "unroll-rnn", "lower-qdq", "lower-batchnorm", "batchnorm-to-conv", "batchnorm-4d", "matmul-to-conv",
     "respell",
+    "unroll-loops", "lower-einsum", "lower-scatter", "lower-mod", "lower-pow", "lower-erf",
+    "lower-reduce-max", "lower-range",
     "lower-functions",  # It takes whatever the others leave.
     # Fuse
     "shorten-shapes", "fuse-activations", "fuse-attention", "fuse-pixel-shuffle", "fuse-reductions",
@@ -31,8 +33,10 @@ PASS_ORDER = (
     "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies", "reduce-ranks",
     # Tune
     "unsigned-activations", "dft-to-gemm", "conv-to-gemm", "winograd-conv", "conv-to-2d", "pad-channels",
+    # Fit
+    "lower-ranks",
     # Precision
-    "convert-fp16", "narrow-weights", "quantize",
+    "lower-int64", "convert-fp16", "narrow-weights", "quantize",
 )
 
 # For the passes whose rules lie in several files. The rules of any other are tried as they stand in its file.

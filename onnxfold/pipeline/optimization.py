@@ -15,6 +15,7 @@ from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Model
 from onnxfold.pipeline.calibration import calibrate
 from onnxfold.pipeline.checking import LazyCheck, weights_mode
+from onnxfold.pipeline.dead_ends import undo_dead_ends
 from onnxfold.pipeline.gates import enforce_limits, enforce_target, without_target_opset
 from onnxfold.pipeline.rollback import Rollback
 from onnxfold.pipeline.search import Candidate, Judge, Replay, search
@@ -63,7 +64,7 @@ class Optimization:
         options, report = self._options, self._report
         plan = self._load()
         check = self._start_check(lazy_check, plan)
-        judges: list[Judge] = [lambda candidate: enforce_target(candidate, options, report)]
+        judges: list[Judge] = [undo_dead_ends, lambda candidate: enforce_target(candidate, options, report)]
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
         judges += (in_runtime := self._runtime_judges(plan, check))

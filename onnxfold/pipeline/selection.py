@@ -78,6 +78,7 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
         frozenset(options.keep_ops),
         debug=options.debug,
         strict=options.strict,
+        trust_value_info=options.trust_value_info,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onnxfold.infer import Inference
@@ -25,9 +26,10 @@ class Context:
         self.log = Log()
         self.names = NameSupply(model.graph)
         self.constants = ConstantPool(model.graph, self.names)
-        self.inference = Inference(model, plan.trust_dim_names)
+        self.inference = Inference(model, plan.trust_dim_names, plan.trust_value_info)
         self.sensitivity: Sensitivity | None = None  # Built when a patch first needs it.
         self.kept: set[Node] = set()
+        self.bars: list[Callable[[Node], object]] = []  # Further objections, which steps raise.
         self.source_names: dict[int, str] = {}
         self._options = {type(selected.options): selected.options for selected in plan.passes}
         self._state: dict[type, Any] = {}
@@ -56,7 +58,11 @@ class Context:
 
     def is_unwanted(self, node: Node) -> bool:
         """Tell whether the target lacks this node, or the user asked to have its operator lowered."""
-        return node.op in self.lowered or bool(self.target.objection(node))
+        return (
+            node.op in self.lowered
+            or bool(self.target.objection(node))
+            or any(bar(node) for bar in self.bars)
+        )
 
     def reset_facts(self) -> None:
         """Forget and infer again, as a step must once it has changed types or inputs.
@@ -69,5 +75,5 @@ class Context:
                     value.dtype, value.shape, value.symbolic, value.container = 0, None, None, None
         self._state = {kind: kept for kind, kept in self._state.items() if hasattr(kind, "outlives_facts")}
         self.sensitivity = None
-        self.inference = Inference(self.model, self.plan.trust_dim_names)
+        self.inference = Inference(self.model, self.plan.trust_dim_names, self.plan.trust_value_info)
         self.inference.infer_all()

@@ -86,6 +86,9 @@ class _Driver:
             fresh = _RuleTable(active if any(changed) or self._stale else starting)
             self._drain([node for node in self._everything() if fresh[node.op] or node in self._stale])
         self._confirm()
+        for node in self._graph.all_nodes() if self._plan.excuses else ():
+            if (excuse := self._plan.excuses.get(node.origin)) and self._context.is_unwanted(node):
+                self._skips.setdefault(node, Skip(excuse[0], node.label, node.operator.name, excuse[1]))
         self._log.skips = [skip for node, skip in self._skips.items() if node.attached]
 
     def _everything(self) -> list[Node]:
@@ -199,7 +202,7 @@ class _Driver:
             self._skips[node] = Skip(selected.definition.name, node.label, node.operator.name, outcome)
             return None
         patch = Patch(self._build, {node.output: outcome} if isinstance(outcome, Value) else outcome)
-        if not patch.is_acceptable(lowering=selected.definition.phase is Phase.LOWER):
+        if not patch.is_acceptable(lowering=selected.lowers):
             return None
         if selected.definition.default and patch.adds_fragile_form():  # Other passes were asked for.
             return None
@@ -224,6 +227,9 @@ class _Driver:
         nodes = (label, *[other.label for other in done.removed if other is not node])
         name = selected.definition.name
         entry = Rewrite(name, rule.name, node.origin, selected.requested, nodes, values)
+        if selected.by_target:
+            had = {inner.op for outer in done.removed for inner in outer.walk()}
+            entry = entry._replace(brought_in=frozenset(inner.op for inner in added) - had)
         self._record(entry, done.removed, done.added)
         if rule.name not in self._log.samples:
             drawing = sample(done.removed, done.added, patch.replacements, values)

@@ -21,6 +21,7 @@ class Rewrite(NamedTuple):
     requested: bool
     nodes: tuple[str, ...] = ()  # Labels of the node that the rule ran on, then of those that went.
     values: tuple[str, ...] = ()  # Names of the values that were replaced.
+    brought_in: frozenset[str] = frozenset()  # The operators that a target's lowering put in for others.
 
 
 class Skip(NamedTuple):

@@ -22,7 +22,11 @@ class Selected(NamedTuple):
     @property
     def requested(self) -> bool:
         """Whether the user asked for its effect, which a rollback must then not take away."""
-        return self.definition.phase in (Phase.EDIT, Phase.OPSET, Phase.LOWER, Phase.PRECISION)
+        return self.definition.phase in (Phase.EDIT, Phase.OPSET, Phase.PRECISION) or self.lowers
+
+    @property
+    def lowers(self) -> bool:
+        return self.definition.phase in (Phase.LOWER, Phase.FIT)
 
 
 class Plan(NamedTuple):
@@ -40,6 +44,9 @@ class Plan(NamedTuple):
     ranges: Mapping[str, float] = {}  # From calibration: the largest magnitude of each tensor, by name.
     trace: Callable[[str], None] | None = None  # Gets a line for each rewrite, as it is committed.
     then: Sequence[Selected] = ()  # For a second run on the finished result, which no other pass joins.
+    trust_value_info: bool = False
+    # By origin: the lowering that is banned there, and why.
+    excuses: Mapping[int, tuple[str, str]] = {}
 
     def banning(self, rule: str, origin: int) -> Plan:
         return self._replace(bans=self.bans | {(rule, origin)})

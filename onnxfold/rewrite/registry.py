@@ -36,7 +36,8 @@ class Phase(IntEnum):
     FUSE = 4
     COMPACT = 5  # Saves nodes in ways that would hide a pattern from a fusion.
     TUNE = 6  # Other spellings of the finished graph, which only timing can choose among.
-    PRECISION = 7
+    FIT = 7  # Lowers in ways that would hide a pattern from a fusion.
+    PRECISION = 8
 
 
 class Rule(NamedTuple):

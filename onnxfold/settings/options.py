@@ -143,6 +143,7 @@ class Options(CheckOptions, Edits):
     keep_nodes: tuple[str, ...] = names("NAME", "Leave these nodes as they are.")
     keep_ops: tuple[str, ...] = names("OP", "Leave nodes of these operators as they are.")
     trust_dim_names: bool = switch("Take input dims of one name as equal.")
+    trust_value_info: bool = switch("Take the stated shapes of unknown operators' results as facts.")
     opset: int | None = single("N", parsing.count, "Convert to this opset, and use the operators it adds.")
     fp16: bool = switch("Convert to float16, but for the interface and fragile operators.")
     tune: bool = switch("Time exact alternatives on this machine, and keep the fastest.")

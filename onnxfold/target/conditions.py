@@ -117,6 +117,43 @@ def data_flags(op: Operator) -> tuple[list[bool], list[bool]]:
     return (flags(op.schema.inputs), flags(op.schema.outputs)) if op.schema else ([True], [True])
 
 
+class Slot(NamedTuple):
+    """The place of one of a node's inputs or outputs."""
+
+    is_output: bool
+    position: int
+
+    def of(self, node: Node) -> Value:
+        return (node.outputs if self.is_output else node.inputs)[self.position]
+
+
+def narrowable_slots(node: Node) -> list[list[Slot]]:
+    """Return the places that hold int64 where ONNX also allows int32, grouped by the type that they share."""
+    groups: dict[str, list[Slot]] = {}
+    for is_output, values in ((False, node.inputs), (True, node.outputs)):
+        for position, value in enumerate(values):
+            if value.dtype == dtypes.INT64 and (name := _type_with_int32(node.operator, is_output, position)):
+                groups.setdefault(name, []).append(Slot(is_output, position))
+    return list(groups.values())
+
+
+@cache
+def _type_with_int32(op: Operator, is_output: bool, position: int) -> str | None:
+    if op.schema is None:
+        return "unknown"
+    formals = op.schema.outputs if is_output else op.schema.inputs
+    formal = formals[min(position, len(formals) - 1)] if formals else None
+    return formal.type_str if formal is not None and "tensor(int32)" in formal.types else None
+
+
+def int64_complaint(node: Node) -> str | None:
+    """A Cast, and an Identity that names an output, lead to where int64 must be: those are judged there."""
+    if node.op in ("", "Cast", "Constant") or (node.op == "Identity" and node.output.is_output):
+        return None
+    groups = narrowable_slots(node)
+    return f"with an {'output' if groups[0][0].is_output else 'input'} of type int64" if groups else None
+
+
 def _positions(node: Node, name: str) -> Iterator[int]:
     if name.isdecimal():
         yield int(name)

@@ -28,6 +28,7 @@ _KEYS = (
 )  # fmt: skip
 _KEYS_SINCE_2 = (
     "extends",
+    "int64",
     "probed",
     "run_in",
     "inline_weights",
@@ -178,6 +179,7 @@ def parse_target(
         max_rank=max_rank,
         max_opset=max_opset,
         static_shapes=top.setting("static_shapes", base.static_shapes, bool),
+        int64=top.setting("int64", base.int64, bool),
         prefer=base.prefer if prefer is None else tuple(prefer),
         run_in=top.setting("run_in", base.run_in, str),
         inline_weights=top.setting("inline_weights", base.inline_weights, bool),

@@ -63,6 +63,7 @@ class Target:
     max_rank: int | None = None
     max_opset: int | None = None
     static_shapes: bool = False
+    int64: bool = True  # Whether it is allowed where ONNX also allows int32.
     prefer: tuple[str, ...] = ()
     description: str = ""
     run_in: str | None = None  # The runtime in which a result is run.
@@ -118,6 +119,20 @@ class Target:
         """A probe tries single nodes, so a run of the whole model in the runtime knows better."""
         limits = {name: item for name, item in self.limits.items() if name not in self.probed}
         return replace(self, allowed=None if "allow" in self.probed else self.allowed, limits=limits)
+
+    @property
+    def prefers_int32(self) -> bool:
+        types = self.types
+        return not self.int64 or (types is not None and dtypes.INT32 in types and dtypes.INT64 not in types)
+
+    def rank_limit(self, node: Node) -> int | None:
+        """Return the highest rank at which a node could run, if that is below its own or holds for all."""
+        limits = self.limits.get(node.op)
+        choice, rank = limits and limits.rank, node.inputs[0].rank
+        if choice is None or rank is None or choice.admits(rank):
+            return self.max_rank
+        lower = range(rank if self.max_rank is None else min(rank, self.max_rank + 1))
+        return max(filter(choice.admits, lower), default=None)
 
     def objection(self, node: Node) -> str | None:
         """Say why rewriting should avoid or lower this node, which may be staged; None if it need not."""
@@ -178,13 +193,20 @@ class Target:
             objection = self._objection(node)
             if objection is not None and self.objection(node) is None:
                 objection += "; --fp16 converts all but the interface and the fragile operators"
-            objection = objection or self._inner_objection(node, model, inside)
+            objection = objection or self._inner_objection(node, model, inside) or self._int64_objection(node)
             if objection is None and self.static_shapes and not dynamic and _starts_dynamic_shape(node):
                 objection = f"{self.name} needs static shapes, and that of this result is not known"
             if objection is not None:
                 name = qualified_name(node.operator.domain, node.operator.name)
                 found.append(Violation(node.label, name, objection))
         return found
+
+    def _int64_objection(self, node: Node) -> str | None:
+        """Rules work in int64 until `lower-int64` has run, so this is no part of `objection`."""
+        from onnxfold.target.conditions import int64_complaint
+
+        found = None if self.int64 else int64_complaint(node)
+        return found and f"{self.name} lacks {node.operator.name} {found}"
 
     def _dynamic_input(self, value: Value) -> str:
         return (

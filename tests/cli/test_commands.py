@@ -65,7 +65,7 @@ def test_bench_names_the_model_that_does_not_load():
     ("typed", "offered"),
     [
         ("onnxfold op", "plain,optimize"),
-        ("onnxfold optimize --enable lower-qdq,unr", "plain,lower-qdq,unroll-rnn"),
+        ("onnxfold optimize --enable lower-qdq,unroll-r", "plain,lower-qdq,unroll-rnn"),
         ("onnxfold inspect --target no-", "plain,no-rnn"),
         ("onnxfold optimize m", "file,m"),
     ],

@@ -178,9 +178,9 @@ def test_a_rank_that_no_operator_takes_is_reported_on_the_source_node(target):
 
 
 def test_what_remains_fails_the_gate_and_writes_nothing(target, tmp_path):
-    model = parse("(float[n] x) => (float[n] y) { y = Erf(x) }")
-    model.graph.node[0].name = "the_erf"
-    with pytest.raises(GateError, match=r"(?s)the_erf.*dev lacks Erf") as caught:
-        onnxfold.optimize(model, tmp_path / "out.onnx", target=target('deny = ["Erf"]'), verify=False)
+    model = parse("(float[n] x) => (float[n] y) { y = Sin(x) }")
+    model.graph.node[0].name = "the_sine"
+    with pytest.raises(GateError, match=r"(?s)the_sine.*dev lacks Sin") as caught:
+        onnxfold.optimize(model, tmp_path / "out.onnx", target=target('deny = ["Sin"]'), verify=False)
     assert caught.value.exit_status == 4
     assert not (tmp_path / "out.onnx").exists()

@@ -51,15 +51,19 @@ class Unfolded(dict[Value, int]):
             self.update(dict.fromkeys(node.outputs, depth))
         return is_link
 
-    def chain_to(self, end: Value) -> Chain | None:
-        """Return what computes a value, short of a last broadcast. Mere repeats are best left so."""
-        while (spread := end.made_by("Expand", "Tile")) is not None and spread.inputs[0] in self:
+    def chain_to(self, end: Value, whole: bool = False) -> Chain | None:
+        """Return what computes a value, short of a last broadcast. Mere repeats stay so, unless `whole`."""
+        while (
+            not whole and (spread := end.made_by("Expand", "Tile")) is not None and spread.inputs[0] in self
+        ):
             end = spread.inputs[0]
         nodes = _nodes_before(end) if self[end] <= _MAX_DEPTH else None
         if not nodes:
             return None
-        if all(node.op in COPYING or node.op == "ConstantOfShape" for node in nodes) and not _shrinks(
-            nodes, end
+        if (
+            not whole
+            and all(node.op in COPYING or node.op == "ConstantOfShape" for node in nodes)
+            and not _shrinks(nodes, end)
         ):
             return None
         lost = Counter({end: len(end.uses)})

@@ -55,6 +55,8 @@ def fold_constant_node(node: Node, build: Builder) -> Outcome:
     options, spent = build.context.options(FoldOptions), build.context.state(_Spent)
     allowance = max(options.max_growth, 0)
     group = [node]
+    if _growth(group) > allowance and build.context.is_unwanted(node):
+        allowance = max(options.max_total_growth, allowance)  # Large and running beats small and refused.
     if (expected := _growth(group)) > allowance:
         group = _all_readers(node, build)
         if (expected := _growth(group)) > allowance:
@@ -82,6 +84,9 @@ def fold_constant_chain(node: Node, build: Builder) -> Outcome:
     """Nodes on constants that are too large to fold one by one are judged by what they give in the end."""
     unfolded, small = build.context.state(Unfolded), build.context.options(FoldOptions).max_growth
     if unfolded.admits(node, small):
+        if build.context.is_unwanted(node):
+            chains = (unfolded.chain_to(value, whole=True) for value in node.outputs if value.uses)
+            return next(filter(None, (_fold_chain(chain, build, needed=True) for chain in chains)), None)
         # What is still large may yet shrink, so it waits for the reader that ends its chain.
         ends = [v for v in node.outputs if v.uses and (v.is_output or bytes_of(v) <= small)]
     elif not unfolded:
@@ -94,7 +99,7 @@ def fold_constant_chain(node: Node, build: Builder) -> Outcome:
     return next(filter(None, (_fold_chain(unfolded.chain_to(end), build) for end in ends)), None)
 
 
-def _fold_chain(chain: Chain | None, build: Builder) -> dict[Value, Value] | None:
+def _fold_chain(chain: Chain | None, build: Builder, needed: bool = False) -> dict[Value, Value] | None:
     options, spent = build.context.options(FoldOptions), build.context.state(_Spent)
     if chain is None or not build.context.kept.isdisjoint(chain.nodes):
         return None
@@ -102,9 +107,9 @@ def _fold_chain(chain: Chain | None, build: Builder) -> dict[Value, Value] | Non
         spent.model_bytes = sum(v.const.nbytes for v in build.model.graph.initializers if v.const is not None)
     small, share = max(options.max_growth, 0), int(spent.model_bytes * max(options.max_table_share, 0))
     growth, work = chain.growth, sum(map(work_of, chain.nodes))
-    if growth > (max(small, share) if chain.is_table(small) else small):
+    if not needed and growth > (max(small, share) if chain.is_table(small) else small):
         return None
-    if spent.chain_growth + growth > _SMALL_CHAINS * small + share:
+    if not needed and spent.chain_growth + growth > _SMALL_CHAINS * small + share:
         return None
     if (
         spent.work + work > options.max_work
@@ -118,7 +123,7 @@ def _fold_chain(chain: Chain | None, build: Builder) -> dict[Value, Value] | Non
     if (tensor := build.context.state(Folder).result_of(chain.nodes, chain.end, build.model)) is None:
         return None
     spent.growth += growth
-    spent.chain_growth += growth
+    spent.chain_growth += 0 if needed else growth
     return {chain.end: build.const(tensor)}
 
 

@@ -17,7 +17,7 @@ from onnxfold.ops.traits import COPYING, NONNEGATIVE
 NUMBERS = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 
 _DEPTH = 6
-_SIGNIFICAND_BITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT: 24, dtypes.DOUBLE: 53}
+SIGNIFICAND_BITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT: 24, dtypes.DOUBLE: 53}
 
 
 class Range(NamedTuple):
@@ -40,7 +40,7 @@ def exact_integers(dtype: int) -> Range:
     """Return the run of integers that a type holds without gaps."""
     if dtype in RANGES:
         return Range(*RANGES[dtype], True)
-    limit = 2 ** _SIGNIFICAND_BITS[dtype]
+    limit = 2 ** SIGNIFICAND_BITS[dtype]
     return Range(-limit, limit, True)
 
 

@@ -1,14 +1,43 @@
-"""Copy the bodies of If, Loop and Scan with another interface, and stack what a body collects."""
+"""Read the bodies of If, Loop and Scan, copy them with another interface, and stack what a body collects."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from onnx import ValueInfoProto
 
 from onnxfold.ir import Graph, Node, Value
 from onnxfold.ops.accessors import is_pure
 from onnxfold.rewrite import Builder
+
+
+class Carried(NamedTuple):
+    first: Value
+    current: Value
+    following: Value
+    last: Value
+
+
+class LoopParts(NamedTuple):
+    body: Graph
+    control: int  # How many inputs come before the carried values: a Loop's trip count and condition.
+    carried: list[Carried]
+    collected: list[tuple[Value, Value]]  # What each trip gives, and the stack of them.
+
+
+def loop_parts(node: Node) -> LoopParts | None:
+    body = node.attr("body")
+    if len(body.inputs) != len(node.inputs) or (node.op == "Scan" and node.version < 9):
+        return None
+    control = 2 if node.op == "Loop" else 0
+    count = len(node.inputs) - control - node.attr("num_scan_inputs", 0)
+    results = body.outputs[control // 2 :]
+    if count < 0 or len(results) != len(node.outputs):
+        return None
+    columns = node.inputs[control:], body.inputs[control:], results, node.outputs
+    carried = [Carried(*values) for values in zip(*columns, strict=False)][:count]
+    return LoopParts(body, control, carried, list(zip(results[count:], node.outputs[count:], strict=True)))
 
 
 def behind_identity(value: Value) -> Value:

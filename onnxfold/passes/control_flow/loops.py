@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxfold.infer import known_elements
-from onnxfold.ir import Graph, Node, Value
+from onnxfold.ir import Node, Value
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.control_flow.bodies import (
+    Carried,
+    LoopParts,
     behind_identity,
     can_copy,
     copy_body,
     is_movable,
+    loop_parts,
     stacked_along,
 )
 from onnxfold.passes.control_flow.definitions import HOIST, PRUNE, SEQUENCES
@@ -24,35 +27,7 @@ from onnxfold.passes.layout.neighbours import MOVABLE
 from onnxfold.rewrite import Builder, Outcome
 
 
-class _Carried(NamedTuple):
-    first: Value
-    current: Value
-    following: Value
-    last: Value
-
-
-class _Loop(NamedTuple):
-    body: Graph
-    control: int  # How many inputs come before the carried values: a Loop's trip count and condition.
-    carried: list[_Carried]
-    collected: list[tuple[Value, Value]]  # What each trip gives, and the stack of them.
-
-
-def _parts(node: Node) -> _Loop | None:
-    body = node.attr("body")
-    if len(body.inputs) != len(node.inputs) or (node.op == "Scan" and node.version < 9):
-        return None
-    control = 2 if node.op == "Loop" else 0
-    count = len(node.inputs) - control - node.attr("num_scan_inputs", 0)
-    results = body.outputs[control // 2 :]
-    if count < 0 or len(results) != len(node.outputs):
-        return None
-    columns = node.inputs[control:], body.inputs[control:], results, node.outputs
-    carried = [_Carried(*values) for values in zip(*columns, strict=False)][:count]
-    return _Loop(body, control, carried, list(zip(results[count:], node.outputs[count:], strict=True)))
-
-
-def _live_values(loop: _Loop, wanted: Iterable[Value]) -> set[Value]:
+def _live_values(loop: LoopParts, wanted: Iterable[Value]) -> set[Value]:
     """Return the body's values that these need, on this trip or through a carried value."""
     following = {item.current: item.following for item in loop.carried}
     live: set[Value] = set()
@@ -71,8 +46,8 @@ def _live_values(loop: _Loop, wanted: Iterable[Value]) -> set[Value]:
 
 
 def _needed(
-    loop: _Loop, changing: list[_Carried], wanted: list[_Carried], results: list[Value]
-) -> list[_Carried]:
+    loop: LoopParts, changing: list[Carried], wanted: list[Carried], results: list[Value]
+) -> list[Carried]:
     """Return the wanted carried values, and the changing ones that they or these results depend on."""
     live = _live_values(loop, results + [item.following for item in wanted])
     needed = {*wanted, *[item for item in changing if item.current in live]}
@@ -82,7 +57,7 @@ def _needed(
 @PRUNE.rule("Loop", "Scan", keeps_bits=True)
 def prune_loop_values(node: Node, build: Builder) -> Outcome:
     """Carried values that never change become captures; those and the outputs that nothing needs go."""
-    loop = _parts(node)
+    loop = loop_parts(node)
     if loop is None or not can_copy(node):
         return None
     condition = list(loop.body.outputs[: loop.control // 2])
@@ -115,7 +90,7 @@ def prune_loop_values(node: Node, build: Builder) -> Outcome:
     return replacements | dict(zip(olds, outputs, strict=True))
 
 
-def _never_changes(item: _Carried) -> bool:
+def _never_changes(item: Carried) -> bool:
     # A body may declare an optional where it is given a plain value, and then read it as one.
     is_plain = item.current.container is None and item.last.container is None
     return is_plain and behind_identity(item.following) in (item.current, item.first)
@@ -138,7 +113,7 @@ def _trips(loop: Node) -> int | None:
 @PRUNE.rule("Loop", keeps_bits=True)
 def inline_short_loop(node: Node, build: Builder) -> Outcome:
     """A Loop of no trips passes its inputs on, and one of a single trip becomes its body."""
-    loop = _parts(node)
+    loop = loop_parts(node)
     trips = None if loop is None else _trips(node)
     if loop is None or trips is None or not can_copy(node):
         return None
@@ -169,7 +144,7 @@ def inline_short_loop(node: Node, build: Builder) -> Outcome:
 @SEQUENCES.rule("Loop", keeps_bits=True)
 def collect_instead_of_appending(node: Node, build: Builder) -> Outcome:
     """A list that a Loop appends to on every trip, only to be stacked, becomes an output that it collects."""
-    loop = _parts(node)
+    loop = loop_parts(node)
     if loop is None or not can_copy(node) or (len(loop.carried) == 1 and _needs_carried_value(node)):
         return None
     for item in loop.carried:

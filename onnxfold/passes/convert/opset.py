@@ -135,11 +135,34 @@ class _Converter:
             else:
                 outputs = [staged] if isinstance(staged, Value) else staged
                 self._commit(node, dict(zip(node.outputs, outputs, strict=False)))
-        except UnconvertibleError:
-            if (body := schema_body(node)) is None:
-                raise
-            return self._inline(node, body)
+        except UnconvertibleError as error:
+            return self._spell_out(node, str(error))
         return []
+
+    def _spell_out(self, node: Node, reason: str) -> list[Node]:
+        """Write a node that has no form at the new opset in simpler operators, or as its function body."""
+        from onnxfold.passes.primitives import SPELLINGS, spell_out
+
+        if node.op in ("Loop", "Scan"):
+            return self._unroll(node, reason)
+        if node.op in SPELLINGS:
+            self._build.start(node)
+            if isinstance(spelt := spell_out(node, self._build), Value):
+                self._commit(node, {node.output: spelt})
+                return []
+            reason += f", and {spelt}"
+        if (body := schema_body(node)) is None:
+            raise UnconvertibleError(reason)
+        return self._inline(node, body)
+
+    def _unroll(self, node: Node, reason: str) -> list[Node]:
+        from onnxfold.passes.primitives.unrolling import unrolled
+
+        self._model.opsets[""] = node.operator.opset
+        self._build.start(node)
+        if isinstance(outputs := unrolled(node, self._build), str):
+            raise UnconvertibleError(f"{reason}, and it cannot be unrolled: {outputs}")
+        return self._commit_unconverted(node, outputs)
 
     def _spelt_for_runtimes(self, node: Node) -> Value | None:
         """Stage a node that no schema objects to, but that would stop loading or overflow."""
@@ -167,6 +190,9 @@ class _Converter:
         outputs = expand_call(node, function, self._build)
         if isinstance(outputs, str):
             raise UnconvertibleError(outputs)
+        return self._commit_unconverted(node, outputs)
+
+    def _commit_unconverted(self, node: Node, outputs: Mapping[Value, Value]) -> list[Node]:
         added = self._commit(node, outputs)
         self._model.opsets[""] = self._opset
         return [inner for outer in added for inner in outer.walk() if inner.op]

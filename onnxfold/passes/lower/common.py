@@ -6,13 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxfold.ir import Value, dtypes
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.rewrite import Builder, Context
 
 # For each axis of a result, the axis of the source that it is; None for a new axis of size 1.
 Axes: TypeAlias = Sequence[int | None]
 # Below this, a change in the size of the weights is not worth a note.
 _NOTABLE_BYTES = 1024
+
+
+def is_lacking(node: Node, build: Builder) -> bool:
+    """A rank or a type that the target lacks for every operator is no reason to replace this one."""
+    return node.op in build.context.lowered or build.target.objects_to_operator(node)
 
 
 def why_no_conv(build: Builder, dtype: int) -> str | None:
@@ -60,14 +65,6 @@ def converted(build: Builder, value: Value, dtype: int) -> Value:
     if value.const is not None and value.dtype != dtype:
         return build.derive(lambda x: x, value, dtype=dtype)
     return build.cast(value, dtype)
-
-
-def axis_size(build: Builder, value: Value, axis: int) -> Value:
-    """Return the size of an axis, as a tensor of shape [1]."""
-    size = None if value.shape is None else value.shape[axis]
-    if isinstance(size, int):
-        return build.const([size])
-    return build.op("Gather", build.op("Shape", value), [axis])
 
 
 @dataclass

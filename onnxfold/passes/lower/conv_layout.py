@@ -10,8 +10,9 @@ from onnxfold.ir import Dim, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
 from onnxfold.ops.traits import DEQUANTIZE
 from onnxfold.passes.common.matching import is_single
-from onnxfold.passes.lower.common import Axes, arranged, axis_size
+from onnxfold.passes.lower.common import Axes, arranged
 from onnxfold.passes.lower.quantization import Granularity, grain_of
+from onnxfold.passes.primitives.sizes import axis_size
 from onnxfold.rewrite import Builder
 
 _CONV_AXES: dict[int, Axes] = {

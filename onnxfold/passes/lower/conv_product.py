@@ -9,9 +9,9 @@ import numpy as np
 from onnxfold.ir import Node, Value
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
+from onnxfold.passes.common.advice import how_to_fix
 from onnxfold.passes.common.affine import scaled_weight
 from onnxfold.passes.common.weights import fits
-from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.common import Axes, arranged, count_growth, why_no_conv
 from onnxfold.passes.lower.conv_layout import Layout, arranged_quantized
 from onnxfold.rewrite import Builder

@@ -9,8 +9,8 @@ from onnx import defs
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir import Node, dtypes
 from onnxfold.ir.dim_bounds import at_least
+from onnxfold.passes.common.advice import how_to_fix
 from onnxfold.passes.convert.expansions import gemm_as_matmul
-from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.function_bodies import body_for, has_stable_body, stable_body
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.functions import expand_call
@@ -20,7 +20,7 @@ _COMPOSITES = (
     "MeanVarianceNormalization", "Mish", "RMSNormalization", "RotaryEmbedding", "Swish",
 )  # fmt: skip
 # These have rules of their own, which serve every opset.
-_LEFT_TO_OTHERS = frozenset({"DynamicQuantizeLinear", "Gemm"})
+_LEFT_TO_OTHERS = frozenset({"DynamicQuantizeLinear", "Gemm", "Range"})
 
 
 @dataclass(frozen=True)

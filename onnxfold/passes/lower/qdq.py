@@ -7,7 +7,7 @@ import numpy as np
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
 from onnxfold.passes.common.matching import is_single
-from onnxfold.passes.lower.common import arranged, axis_size, converted
+from onnxfold.passes.lower.common import arranged, converted
 from onnxfold.passes.lower.quantization import (
     Granularity,
     dequantized_type,
@@ -18,6 +18,7 @@ from onnxfold.passes.lower.quantization import (
     integer_type,
     quantized_weight,
 )
+from onnxfold.passes.primitives.sizes import axis_size
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 # Beside this number, float32 holds integers only: adding it and taking it away rounds, with ties to even.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from onnxfold.ir import Node
 from onnxfold.ops.traits import RECURRENT
+from onnxfold.passes.common.advice import how_to_fix
 from onnxfold.passes.lower import rnn_steps
-from onnxfold.passes.lower.advice import how_to_fix
 from onnxfold.passes.lower.rnn_cells import activations_of
 from onnxfold.passes.lower.rnn_frame import Frame
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass

@@ -9,8 +9,8 @@ import numpy as np
 from onnx import helper
 
 from onnxfold.ir import Node, Value, dtypes
-from onnxfold.passes.lower.common import axis_size
 from onnxfold.passes.lower.rnn_cells import Activation, Cell, cell_class
+from onnxfold.passes.primitives.sizes import axis_size
 from onnxfold.rewrite import Builder
 
 _FIRST_STATE = 5  # The position of `initial_h` among the inputs.

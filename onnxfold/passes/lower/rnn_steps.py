@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from onnxfold.ir import Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero
-from onnxfold.passes.lower.common import axis_size
 from onnxfold.passes.lower.rnn_frame import Direction, Frame
+from onnxfold.passes.primitives.sizes import axis_size
 
 # One direction's last states, and its outputs over time if anything reads them.
 Run: TypeAlias = tuple[list[Value], Value | None]

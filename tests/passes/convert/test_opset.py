@@ -170,7 +170,7 @@ def test_a_pool_whose_last_window_may_change_is_refused(attributes, opset, targe
     ("body", "target", "words"),
     [
         ("[mine] y = Round(x)", 10, "the Round node 'mine' to opset 10: that opset has no Round"),
-        ("y = Gelu(x)", 7, "through Erf"),
+        ("y = Gelu(x)", 7, "through Sum"),
         ('y = Resize<mode="cubic">(x, "", up)', 10, "no cubic sampling"),
         ("y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", 9, "no attribute 'dilations'"),
         ("n = ArgMax(x) s = Reshape(n, last) y = ReduceSum(x, s)", 11, "'axes' is not constant"),

@@ -20,13 +20,19 @@ LOWERINGS = {
     "MatMul": ["matmul-to-conv"], "Gemm": ["matmul-to-conv"],
     "Gelu": ["lower-functions"], "HardSwish": ["lower-functions"], "LayerNormalization": ["lower-functions"],
     "GroupNormalization": ["lower-functions"], "Mish": ["lower-functions"],
+    "Einsum": ["lower-einsum"], "Mod": ["lower-mod"], "Pow": ["lower-pow"], "Erf": ["lower-erf"],
+    "ScatterND": ["lower-scatter"], "ScatterElements": ["lower-scatter"], "Range": ["lower-range"],
+    "ReduceMax": ["lower-reduce-max"], "ReduceMin": ["lower-reduce-max"],
 }  # fmt: skip
 # A pattern of the case's name and pass, and words of the reason. The docs list the same forms.
 LEFT_ALONE = {
-    "e4m3|e5m2|float4|float6": "no integer type",
+    "e4m3|e5m2|float4|float6e": "no integer type",
     "training_mode-(?!batchnorm-4d)": "training mode",
     "matmul_(3d|4d|bcast|1d_3d)-": "several matrices",
     "empty_features": "weights are empty",
+    "mod_.*float64": "wider type",
+    "pow_types_int": "constant exponent",
+    "scatter.*_mean": "reduction 'mean'",
 }
 
 
@@ -70,6 +76,7 @@ def test_expected_output(case, name, constant_weights):
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     op, (inputs, expected) = model.graph.node[0].op_type, case.data_sets[0]
     feed = {info.name: as_array(value) for info, value in zip(model.graph.input, inputs, strict=True)}
+    constant_weights |= op.startswith("Reduce")  # The axes.
     while constant_weights and len(model.graph.input) > 1:
         weight = model.graph.input.pop().name
         model.graph.initializer.append(numpy_helper.from_array(feed.pop(weight), weight))

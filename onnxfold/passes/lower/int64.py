@@ -1,0 +1,108 @@
+"""Compute in int32 what the graph computes in int64, where that changes no result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxfold.infer.elements import RANGES
+from onnxfold.ir import ArrayTensor, Node, Value, dtypes
+from onnxfold.passes.lower.int64_plan import Narrowing
+from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
+from onnxfold.rewrite.patch import Patch
+from onnxfold.target.conditions import Slot, int64_complaint
+
+
+@dataclass(frozen=True)
+class Int64Options:
+    assume_fit: bool = field(
+        default=False, metadata={"help": "Promise that every int64 input and result lies within int32."}
+    )
+
+
+PASS = define_pass(
+    "lower-int64",
+    Phase.PRECISION,
+    "Use int32 inside the graph, wherever the values fit and ONNX allows it.",
+    default=False,
+    options=Int64Options,
+)
+
+
+class _Refused(dict[int, str]):
+    """By a node's origin, the name of a value that may not fit."""
+
+    outlives_facts = True
+
+
+@PASS.step
+def narrow_int64(context: Context) -> bool:
+    """Each node is put between Casts, and reads past the one after the node before it."""
+    context.reset_facts()
+    assume_fit = context.options(Int64Options).assume_fit
+    plan, build, changed = Narrowing(context.model.graph, assume_fit), Builder(context), False
+    context.state(_Refused).update((node.origin, value.name) for node, value in plan.refused.items())
+    for node, slots in plan.slots.items():
+        if (
+            node.attached
+            and node not in context.kept
+            and not (node.op == "Identity" and node.output.is_output)
+        ):
+            build.start(node)
+            patch = Patch(build, _narrowed(node, slots, build))
+            if patch.is_acceptable(lowering=True):
+                patch.commit()
+                changed = True
+    context.bars.append(int64_complaint)
+    if changed and assume_fit:
+        context.note(
+            "lower-int64: as assume_fit promises, every int64 input and result must lie within int32."
+        )
+    elif changed and plan.has_dynamic_sizes:
+        context.note(
+            "lower-int64: sizes and indices are int32, so no tensor may have over a billion elements."
+        )
+    return changed
+
+
+@PASS.rule(ANY_OPERATOR, keeps_bits=True)
+def explain_int64(node: Node, build: Builder) -> Outcome:
+    """A node that keeps int64 says which value may not fit."""
+    name = build.context.state(_Refused).get(node.origin)
+    if name is None or not int64_complaint(node):
+        return None
+    return (
+        f"{name!r} is not proved to fit in int32; --input-type can change an input, "
+        "and assume_fit under [passes.lower-int64] promises it"
+    )
+
+
+def _narrowed(node: Node, slots: list[Slot], build: Builder) -> dict[Value, Value]:
+    inputs = [
+        _as_int32(value, build, clamp=node.op == "Slice" and index > 0)
+        if Slot(False, index) in slots
+        else value
+        for index, value in enumerate(node.inputs)
+    ]
+    if node.op == "Cast":
+        outputs = [_as_int32(node.inputs[0], build)]
+    elif node.op == "ConstantOfShape":
+        outputs = build.like_all(
+            node, *inputs, value=ArrayTensor(node.attr("value").numpy().astype(np.int32))
+        )
+    else:
+        outputs = build.like_all(node, *[value if value.name else None for value in inputs])
+    return {
+        old: build.cast(new, old.dtype) for old, new in zip(node.outputs, outputs, strict=True) if old.uses
+    }
+
+
+def _as_int32(x: Value, build: Builder, clamp: bool = False) -> Value:
+    if x.const is not None and x.dtype == dtypes.INT64:
+        ends = RANGES[dtypes.INT32 if clamp else dtypes.INT64]
+        return build.derive(lambda array: np.clip(array, *ends), x, dtype=dtypes.INT32)
+    widened = x.producer if x.producer is not None and x.producer.op == "Cast" else None
+    if widened is not None and x.dtype == dtypes.INT64 and widened.inputs[0].dtype == dtypes.INT32:
+        return widened.inputs[0]
+    return build.cast(x, dtypes.INT32)

@@ -1,0 +1,24 @@
+"""The judge that takes back a lowering whose own operators the target turned out to lack."""
+
+from __future__ import annotations
+
+from onnxfold.pipeline.search import Candidate
+from onnxfold.rewrite import Plan
+
+
+def undo_dead_ends(candidate: Candidate) -> Plan | None:
+    """A lowering may pass through what the target lacks, as Gelu does through Erf, but may not end there.
+
+    Each objection bans another rule at a node, so they come to an end.
+    """
+    plan = candidate.plan
+    makers = {(each.origin, op): each for each in candidate.log.rewrites for op in each.brought_in}
+    if not makers:
+        return None
+    excuses = {}
+    for node in candidate.model.graph.all_nodes():
+        maker = makers.get((node.origin, node.op))
+        if maker is not None and plan.target.objects_to_operator(node):
+            plan = plan.banning(maker.rule, maker.origin)
+            excuses[node.origin] = maker.pass_name, f"it needs {node.op}, and {plan.target.objection(node)}"
+    return plan._replace(excuses={**plan.excuses, **excuses}) if excuses else None
