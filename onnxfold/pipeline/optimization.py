@@ -64,7 +64,10 @@ class Optimization:
         options, report = self._options, self._report
         plan = self._load()
         check = self._start_check(lazy_check, plan)
-        judges: list[Judge] = [undo_dead_ends, lambda candidate: enforce_target(candidate, options, report)]
+        judges: list[Judge] = [
+            lambda candidate: undo_dead_ends(candidate, options),
+            lambda candidate: enforce_target(candidate, options, report),
+        ]
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
         judges += (in_runtime := self._runtime_judges(plan, check))

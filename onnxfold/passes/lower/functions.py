@@ -20,7 +20,7 @@ _COMPOSITES = (
     "MeanVarianceNormalization", "Mish", "RMSNormalization", "RotaryEmbedding", "Swish",
 )  # fmt: skip
 # These have rules of their own, which serve every opset.
-_LEFT_TO_OTHERS = frozenset({"DynamicQuantizeLinear", "Gemm", "Range"})
+_LEFT_TO_OTHERS = frozenset({"DynamicQuantizeLinear", "Gemm"})
 
 
 @dataclass(frozen=True)
