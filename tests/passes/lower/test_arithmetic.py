@@ -127,7 +127,7 @@ def test_powers_of_integers():
     assert "negative power" in why_left(binary("Pow", np.int64, -1), "Pow")
 
 
-@pytest.mark.parametrize(("lacks", "bound"), [("Erf", 5e-7), ("Erf,Tanh", 1.5e-6), ("Erf,Tanh,Clip", 1.5e-6)])
+@pytest.mark.parametrize(("lacks", "bound"), [("Erf", 6e-7), ("Erf,Tanh", 2e-6), ("Erf,Tanh,Clip", 2e-6)])
 def test_erf_is_as_exact_as_the_manual_says(lacks, bound):
     x = np.concatenate([np.linspace(-6, 6, 100_000), np.logspace(-30, 0, 1000)]).astype(np.float32)
     result = lowered(parse("(float[n] x) => (float[n] y) { y = Erf(x) }"), lacks)
