@@ -62,7 +62,8 @@ RULE_ORDER = {
         "prune-branch-outputs", "swap-negated-branches", "prune-loop-values", "inline-short-loop",
     ),
     "respell": (
-        "reduce-axis-by-axis", "spell-out-reduction", "clip-in-float", "spell-out-mish", "spell-out-softsign",
+        "reduce-axis-by-axis", "spell-out-reduction", "clip-in-float",
+        "hide-exact-gelu", "spell-out-mish", "spell-out-softsign",
         "give-gemm-a-vector-bias", "pad-before-conv", "pad-before-average", "normalize-4d-view",
         "merge-blocks-into-conv", "slice-last-state", "unsqueeze-in-steps", "slice-whole-shape",
         "gather-backwards", "reflect-on-4d-view", "spell-pad-defaults",

@@ -38,6 +38,13 @@ def _leaves_defaults_out(pad: Node) -> bool:
     return "mode" not in pad.attributes or (pad.version >= 11 and pad.input(2) is None)
 
 
+def _is_exact_gelu(node: Node) -> bool:
+    """Match the operator, and the `erf + 1` by which it is recognised when spelt out."""
+    if node.op == "Gelu":
+        return bool(node.attr("approximate") == "none")
+    return any(v.made_by("Erf") for v in node.inputs) and any(v.scalar == 1 for v in node.inputs)
+
+
 def _steps_back(node: Node) -> bool:
     return any(step < 0 for step in node.ints("steps", 4) or ())
 
@@ -64,6 +71,7 @@ FORMS = {
     "compound-reduction": Fragile(tuple(REDUCTIONS - PLAIN_REDUCTIONS), lambda node: node.input(1)),
     "conv-1d-uneven-pads": Fragile(("Conv",), _pads_line_unevenly),
     "extreme-of-axes": Fragile(("ReduceMax", "ReduceMin"), _has_several_axes),
+    "gelu-approximated": Fragile(("Add", "Gelu"), _is_exact_gelu, is_avoided=False),
     "gemm-matrix-bias": Fragile(("Gemm",), _has_matrix_bias),
     "gru-last-state": Fragile(("GRU",), lambda node: node.used_output(1), is_avoided=False),
     "instance-norm-3d": Fragile(("InstanceNormalization",), lambda node: node.inputs[0].rank == 3, False),

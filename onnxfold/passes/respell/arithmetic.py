@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from onnxfold.ir import Node, dtypes
 from onnxfold.ops.accessors import clip_bounds, given_axes, reduced_axes
 from onnxfold.passes.respell.definitions import respells
@@ -43,6 +45,19 @@ def clip_in_float(node: Node, build: Builder) -> Outcome:
         return None
     x = node.inputs[0]
     return build.cast(build.clip(build.cast(x, dtypes.FLOAT), *bounds), x.dtype)
+
+
+@respells("gelu-approximated")
+def hide_exact_gelu(node: Node, build: Builder) -> Outcome:
+    """A Gelu is spelt with `erf - (-1)`, which the runtime does not swap for the tanh approximation."""
+    x = next((value for value in node.inputs if value.const is None), None)
+    if x is None or not x.dtype:
+        return None
+    if node.op == "Add":
+        return build.op("Sub", x, build.derive(np.negative, node.inputs[node.inputs[0] is x]))
+    root, minus_one, half = (build.const(number, x.dtype) for number in (math.sqrt(2), -1, 0.5))
+    gate = build.op("Sub", build.op("Erf", build.op("Div", x, root)), minus_one)
+    return build.op("Mul", build.op("Mul", x, half), gate)
 
 
 @respells("mish")
