@@ -63,7 +63,7 @@ RULE_ORDER = {
     ),
     "respell": (
         "reduce-axis-by-axis", "spell-out-reduction", "clip-in-float",
-        "hide-exact-gelu", "spell-out-mish", "spell-out-softsign",
+        "hide-exact-gelu", "compute-on-one-row", "spell-out-mish", "spell-out-softsign",
         "give-gemm-a-vector-bias", "pad-before-conv", "pad-before-average", "normalize-4d-view",
         "merge-blocks-into-conv", "slice-last-state", "unsqueeze-in-steps", "slice-whole-shape",
         "gather-backwards", "reflect-on-4d-view", "spell-pad-defaults",

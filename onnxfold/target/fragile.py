@@ -45,6 +45,11 @@ def _is_exact_gelu(node: Node) -> bool:
     return any(v.made_by("Erf") for v in node.inputs) and any(v.scalar == 1 for v in node.inputs)
 
 
+def _applies_constant_to_vector(node: Node) -> bool:
+    is_vector = node.output.rank == 1 and node.output.dtype in dtypes.FLOATS
+    return is_vector and sum(value.const is None for value in node.inputs) == 1
+
+
 def _steps_back(node: Node) -> bool:
     return any(step < 0 for step in node.ints("steps", 4) or ())
 
@@ -88,6 +93,7 @@ FORMS = {
     "softsign": Fragile(("Softsign",)),
     "space-to-depth": Fragile(("SpaceToDepth",)),
     "unsqueeze-axes": Fragile(("Unsqueeze",), _has_several_axes),
+    "vector-arithmetic": Fragile(("Add", "Div", "Mul", "Sub"), _applies_constant_to_vector, is_avoided=False),
 }
 
 _BY_OPERATOR: dict[str, list[str]] = {}

@@ -60,6 +60,15 @@ def hide_exact_gelu(node: Node, build: Builder) -> Outcome:
     return build.op("Mul", build.op("Mul", x, half), gate)
 
 
+@respells("vector-arithmetic")
+def compute_on_one_row(node: Node, build: Builder) -> Outcome:
+    """Arithmetic on a vector and a constant works on a matrix of one row."""
+    if any(value.rank != 1 for value in node.inputs if value.const is None):
+        return None
+    operands = [value if value.const is not None else build.unsqueeze(value, [0]) for value in node.inputs]
+    return build.squeeze(build.like(node, *operands), [0])
+
+
 @respells("mish")
 def spell_out_mish(node: Node, build: Builder) -> Outcome:
     """Mish becomes `x * Tanh(Softplus(x))`."""

@@ -42,6 +42,17 @@ def branches(first, second, after="y = Add(p, q)", condition="c"):
             "a = Cos(x) g = Abs(x) b = Relu(g)",
             "If[Sin Gemm Relu][Cos Abs Relu] Add",
         ),
+        # The If would return what its branches still read, and then unequal shapes.
+        (
+            "s = Sin(x) a = Mul(s, W[4]) b = Cos(s)",
+            "s = Abs(x) a = Mul(s, W[4]) b = Cos(s)",
+            "If[Sin Mul Cos][Abs Mul Cos] Add",
+        ),
+        (
+            "a = Sin(x) s = Slice(x, {0}, {1}, {1}) b = Max(s, x)",
+            "a = Cos(x) s = Neg(x) b = Max(s, x)",
+            "If[Sin Slice Max][Cos Neg Max] Add",
+        ),
         ("a = Sin(x) b = Cos(a)", "a = Abs(x) s = Neg(x) b = Cos(s)", "If[Sin Cos][Abs Neg Cos] Add"),
     ],
 )
