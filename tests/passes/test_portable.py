@@ -123,7 +123,8 @@ def bert():
             weights[name] = normal(*[16] * (2 if name[0] == "w" else 1), seed=seed) / 4
     text = f"""(float[N,T,16] x, int64[N,T] mask) => (float[N,T,16] yB) {{
         x0 = LayerNormalization(x, bcA, bdB) m1 = Unsqueeze(mask, first) m2 = Unsqueeze(m1, second)
-        m3 = Cast<to=1>(m2) m4 = Sub(one, m3) bias = Mul(m4, lowest) {layer("x0", "A")} {layer("yA", "B")} }}"""
+        m3 = Cast<to=1>(m2) m4 = Sub(one, m3) bias = Mul(m4, lowest)
+        {layer("x0", "A")} {layer("yA", "B")} }}"""
     return parse(text, weights, opset=17, ir=8)
 
 
