@@ -74,8 +74,8 @@ class Replay:
     def rewrite(self, plan: Plan) -> tuple[Model, Log]:
         model, self._loaded = self.source(), None
         log = rewrite(model, plan)
-        if plan.then:
-            log.rewrites += rewrite(model, plan._replace(passes=plan.then)).rewrites
+        if plan.then and (plan.stop_after is None or plan.stop_after > len(log.rewrites)):
+            log.rewrites += rewrite(model, plan._replace(passes=plan.then, stop_after=None)).rewrites
         return model, log
 
     def as_file(self, plan: Plan) -> AbstractContextManager[Path]:

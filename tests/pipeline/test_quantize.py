@@ -14,6 +14,7 @@ from onnxfold.pipeline.quantization import judge
 from onnxfold.pipeline.quantization.knapsack import Totals, choose
 from onnxfold.pipeline.quantization.offers import Offer
 from onnxfold.pipeline.quantization.runner import Race, Runner
+from onnxfold.pipeline.quantization.samples import shuffled
 from onnxfold.pipeline.quantization.search import Search
 from onnxfold.pipeline.quantization.sensitivity import attribute
 from onnxfold.settings.layers import options_from
@@ -70,7 +71,9 @@ def test_the_budget_is_spent_and_holds_on_other_samples(budget, products):
     assert max(errors) <= 1.5 * budget
     assert (report["status"], report["accuracy"]["samples"]) == ("verified", 4)
     (output,) = report["accuracy"]["outputs"]
-    assert output["error"] == pytest.approx(np.mean(errors_on(feeds()[1::2], network(), result)), rel=1e-3)
+    assert output["error"] == pytest.approx(
+        np.mean(errors_on(shuffled(feeds())[1::2], network(), result)), rel=1e-3
+    )
     layers = report["quantization"]["layers"]
     assert np.linalg.norm([layer["error"] for layer in layers]) == pytest.approx(output["error"], rel=0.3)
     assert report["check"]["largest_error"] < 1e-4  # The exact result had a check of its own.
@@ -109,11 +112,11 @@ def test_every_output_has_the_budget_unless_some_are_named():
 
 
 def test_samples_that_the_search_did_not_use_can_overrule_it():
-    """On the odd samples, the first layer's output is a small rest of large terms."""
+    """On the unused samples, the first layer's output is a small rest of large terms."""
     left, values, right = np.linalg.svd(WEIGHTS["u"])
     values[-16:] = 0.05
     model, data = network(u=(left * values) @ right), feeds()
-    for feed in data[1::2]:
+    for feed in shuffled(data)[1::2]:
         feed["x"] = feed["x"][:, :16] @ left[:, -16:].T
     result, _ = quantize(model, data, max_error="3%")
     assert max(errors_on(data, model, result)) < 0.03
@@ -265,6 +268,13 @@ def test_it_includes_tune_and_shrink_unless_told_otherwise():
     result, report = quantize(network(**halves), feeds(), max_error="0.6%")
     assert set(forms_in(report).values()) == {"float", "int8-storage"}
     assert result.ByteSize() < 0.46 * network().ByteSize()
+
+
+@pytest.mark.parametrize("kinds", ["abababab", "aabbaabb", "aaaabbbb", "abababababa"])
+def test_the_search_and_its_judge_each_see_every_kind_of_sample(kinds):
+    order = shuffled(list(kinds))
+    assert sorted(order) == sorted(kinds)
+    assert set(order[::2]) == set(order[1::2]) == {"a", "b"}
 
 
 def test_few_trials_find_the_one_sensitive_layer():

@@ -40,7 +40,7 @@ class Gauge:
             session = runner.load(job.exact)
             if 0 < len(given) < sampling.ENOUGH // 2:
                 given = self._if_they_run(session, sampling.split_batches(job, given)) or given
-            samples = sampling.Samples(given, "real", generated=False)
+            samples = sampling.Samples(given, "real")
             if len(given) < 2:
                 samples = sampling.generated_samples(job, runner.runtime)
             first, again = (runner.run(session, samples.feeds[0]) for _ in range(2))
@@ -73,11 +73,10 @@ class Gauge:
         return feeds
 
     def _run_some(self, session: ProbeSession, feeds: list[Values]) -> list[Sample]:
-        """Of many feeds, take as many as time and memory allow, from all over the data."""
+        """Of many feeds, take as many as time and memory allow."""
         runner, spent, nbytes = self._runner, 0.0, 0
-        pairs = sorted(range(0, len(feeds), 2), key=lambda at: f"{at:032b}"[::-1])
         samples: list[Sample] = []
-        for feed in [feed for at in pairs for feed in feeds[at : at + 2]][:_MOST_SAMPLES]:
+        for feed in sampling.shuffled(feeds)[:_MOST_SAMPLES]:
             start = runner.clock()
             samples.append(Sample(feed, runner.run(session, feed)))
             spent += runner.clock() - start

@@ -10,7 +10,7 @@ from onnxfold.pipeline.quantization.offers import Offer, Offers
 
 Choice = dict[str, str]  # A form by layer. The others stay float.
 Loads = Mapping[tuple[str, str], float]  # By layer and form.
-_SIZE_WEIGHT = 0.5  # A file a quarter the size is worth as much as a run of half the time.
+_SIZE_WEIGHT = 0.25  # Half the size is worth as much as a sixth less time.
 
 
 class Totals(NamedTuple):

@@ -18,6 +18,8 @@ from onnxfold.verification import EQUAL, InterfaceEdits
 from onnxfold.verification.acceptance import limit_of
 from onnxfold.verification.check import CheckSetup
 from onnxfold.verification.inputs import user_data
+from onnxfold.verification.inputs.feeds import FeedSpec
+from onnxfold.verification.inputs.search import Search
 from onnxfold.verification.inputs.signature import InputInfo, declared_dims
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.model import read_proto
@@ -29,12 +31,9 @@ _SENTENCE = 48  # Tokens in a generated sample.
 
 
 class Samples(NamedTuple):
-    """Even ones are for the search, and odd ones are held out."""
-
     feeds: list[Values]
     # Random tokens predict the error on text. Any other noise can be hopeful by a factor of fifty.
     kind: Literal["real", "tokens", "noise"]
-    generated: bool  # Those held out too.
 
 
 def given_feeds(job: Job) -> list[Values]:
@@ -66,6 +65,16 @@ def split_batches(job: Job, feeds: list[Values]) -> list[Values]:
     return _distinct(pieces)
 
 
+def shuffled(feeds: list[Values]) -> list[Values]:
+    """Order them so that any start spans the data, and the even and the odd places each get every kind.
+
+    Data may be sorted, or alternate as prompts and steps do.
+    """
+    pairs = sorted(range(0, len(feeds), 2), key=lambda at: f"{at:032b}"[::-1])
+    pairs.sort(key=lambda at: at + 1 == len(feeds))
+    return [feed for at in pairs for feed in feeds[at : at + 2][:: -1 if at.bit_count() % 2 else 1]]
+
+
 def _distinct(feeds: Iterable[Values]) -> list[Values]:
     def key(feed: Values) -> bytes:
         contents = [
@@ -81,9 +90,7 @@ def _distinct(feeds: Iterable[Values]) -> list[Values]:
 
 def generated_samples(job: Job, runtime: Runtime) -> Samples:
     options = replace(job.check, data=None)
-    setup = CheckSetup(
-        job.exact, options, InterfaceEdits(), EQUAL._replace(extremes=False), False, cautious=True
-    )
+    setup = CheckSetup(job.exact, options, InterfaceEdits(), EQUAL._replace(extremes=False), False)
     try:
         reference = Reference(setup, runtime)
     except RunError as error:
@@ -91,18 +98,21 @@ def generated_samples(job: Job, runtime: Runtime) -> Samples:
     search = reference.search
     if search is None or reference.stubs.operators:
         raise NothingFitsError(f"onnxruntime cannot run {', '.join(reference.stubs.operators)} to measure it")
-    signature, spec = search.signature, search.base
     flow = reference.source.flow
     is_squashed = any(name in flow.squashed for name in reference.outputs if limit_of(job.budget, name))
-    takes_tokens = _takes_tokens(signature.inputs) and not is_squashed
-    if takes_tokens:
-        plain = [key for key in signature.free if signature.sizes[key].kind == "plain"]
-        longer = replace(
-            spec, sizes=spec.sizes | {k: _SENTENCE for k in plain if not signature.sizes[k].given}
-        )
-        spec = longer if search.attempt(longer) else spec
-    feeds = [search.maker.make(replace(spec, draw=2 * draw)) for draw in range(ENOUGH)]
-    return Samples(feeds, "tokens" if takes_tokens else "noise", generated=True)
+    takes_tokens = _takes_tokens(search.signature.inputs) and not is_squashed
+    paths = {case.taken: case.spec for case in reversed(search.cases) if case.spec}
+    specs = [_as_sentence(search, spec) if takes_tokens else spec for spec in reversed(paths.values())]
+    draws = range(max(ENOUGH, 2 * len(specs)))
+    feeds = [search.maker.make(replace(specs[n // 2 % len(specs)], draw=2 * n)) for n in draws]
+    return Samples(feeds, "tokens" if takes_tokens else "noise")
+
+
+def _as_sentence(search: Search, spec: FeedSpec) -> FeedSpec:
+    sizes = search.signature.sizes
+    plain = [key for key in search.signature.free if sizes[key].kind == "plain" and not sizes[key].given]
+    longer = replace(spec, sizes=spec.sizes | {key: _SENTENCE for key in plain if spec.sizes[key] > 1})
+    return longer if search.attempt(longer) else spec
 
 
 def _takes_tokens(inputs: list[InputInfo]) -> bool:

@@ -88,7 +88,7 @@ def dequantized_constant(build: Builder, value: Value) -> Value:
     scale, zero = grid_of(tensor.summary)
 
     def rounded(array: Array) -> Array:
-        return np.clip(np.rint(array.astype(np.float32) / scale) + zero, 0, _STEPS)
+        return np.asarray(np.clip(np.rint(array.astype(np.float32) / scale) + zero, 0, _STEPS))
 
     integers = build.const(derive(dtypes.UINT8, tensor.shape, rounded, tensor), stem=value.name)
     return build.op("DequantizeLinear", integers, build.const(scale), build.const(zero))
@@ -109,7 +109,7 @@ class StaticInt8(Form):
             return False
         if self.recipe.throughout:
             return node.op in LINEAR_LAYERS and node.inputs[0].made_by("DequantizeLinear") is not None
-        bias = node.input(2) and stored_tensor(node.inputs[2])
+        bias = stored_tensor(node.inputs[2]) if node.input(2) else None
         has_bias = node.input(2) is None or (bias is not None and bias.all_finite)
         return node.op == "Conv" and has_bias and {node.inputs[0].name, node.output.name} <= ranges.keys()
 
