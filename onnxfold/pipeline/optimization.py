@@ -71,9 +71,10 @@ class Optimization:
         if check is not None:
             judges.append(Rollback(check, self.replay, options, report, self._progress))
         judges += (in_runtime := self._runtime_judges(plan, check))
-        with self._timing(plan, check, judges) as time_it, search(plan, self._make, judges) as result:
-            for judge in in_runtime if options.quantize else ():
-                judge.confirm(result)
+        with (
+            self._timing(plan, check, judges, in_runtime) as time_it,
+            search(plan, self._make, judges) as result,
+        ):
             time_it(result)
             if check is not None:
                 check.close()  # Windows cannot replace or delete files that the worker has mapped.
@@ -91,7 +92,7 @@ class Optimization:
 
     @contextmanager
     def _timing(
-        self, plan: Plan, check: Check | None, judges: list[Judge]
+        self, plan: Plan, check: Check | None, judges: list[Judge], in_runtime: list[RuntimeJudge]
     ) -> Iterator[Callable[[Candidate], None]]:
         """Add the judges that time candidates, and yield the gate."""
         options, report, progress = self._options, self._report, self._progress
@@ -110,9 +111,9 @@ class Optimization:
             if options.quantize:
                 from onnxfold.pipeline.quantization.judge import Quantizer
 
-                quantizer = resources.enter_context(
-                    Quantizer(baseline, self.replay, options, report, progress)
-                )
+                objectors = [judge.objection for judge in in_runtime]
+                quantizer = Quantizer(baseline, objectors, self.replay, options, report, progress)
+                resources.enter_context(quantizer)
                 judges[1:] = [*map(quantizer.before, judges[1:]), quantizer]  # The target still has its say.
             yield (
                 lambda result: (

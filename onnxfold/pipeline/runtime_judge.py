@@ -48,11 +48,10 @@ class RuntimeJudge:
         self._fail(verdict, suspects, _advice(verdict))
         return None
 
-    def confirm(self, result: Candidate) -> None:
-        """Run what the quantizer has made of the exact candidate. It is too late for other spellings."""
-        verdict = self._recorded(result)
-        if verdict.failed and result.plan.then:
-            self._fail(verdict, suspects_in(result.model, verdict), "Try it without --quantize.")
+    def objection(self, lossy: Candidate) -> str | None:
+        """Run what the quantizer has made of the exact candidate, which can try other forms."""
+        verdict = self._recorded(lossy)
+        return f"the quantized model is {verdict}" if verdict.failed else None
 
     def preview(self, path: Path, plan: Plan) -> RuntimeVerdict:
         """Run a file that may become a candidate."""

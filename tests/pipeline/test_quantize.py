@@ -18,6 +18,7 @@ from onnxfold.pipeline.quantization.samples import shuffled
 from onnxfold.pipeline.quantization.search import Search
 from onnxfold.pipeline.quantization.sensitivity import attribute
 from onnxfold.settings.layers import options_from
+from onnxfold.verification import Check, RuntimeVerdict
 from tests.commands import reported, save
 from tests.support import normal, operators, parse, plain_session
 
@@ -238,7 +239,8 @@ class SameProcess:
         (2.0, [1.5], "int8-product"),
         (1.0, [0.99], "int8-storage"),
         (2.0, [0.99, 1.0], "int8-storage"),
-        (2.0, [0.8, 0.7], None),
+        (2.0, [0.8, 0.8, 1.0], "float16-storage"),
+        (2.0, [0.8, 0.8, 0.7], None),
     ],
 )
 def test_a_slower_model_is_never_written(monkeypatch, layer, whole, form):
@@ -257,6 +259,16 @@ def test_a_slower_model_is_never_written(monkeypatch, layer, whole, form):
         assert operators(result.model) == operators(network())
     else:
         assert (set(forms_in(report).values()), report["quantization"]["speedup"]) == ({form}, whole[-1])
+
+
+def test_a_form_that_the_runtime_refuses_gives_way_to_a_plainer_one(monkeypatch):
+    def run_in(self, name, path, locate, lossy):
+        is_refused = "MatMulInteger" in operators(onnx.load(path))
+        return RuntimeVerdict(name, "refused" if is_refused else "right", "")
+
+    monkeypatch.setattr(Check, "run_in", run_in)
+    _, report = quantize(network(), feeds(), verify=True, max_error="5%", target="onnxruntime")
+    assert (set(forms_in(report).values()), report["runtime"]["status"]) == ({"int8-storage"}, "right")
 
 
 def test_it_includes_tune_and_shrink_unless_told_otherwise():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -36,12 +36,13 @@ class Quantizer:
     def __init__(
         self,
         baseline: Baseline,
+        objectors: Sequence[Callable[[Candidate], str | None]],
         replay: Replay,
         options: Options,
         report: ModelReport,
         progress: Callable[[str], None],
     ) -> None:
-        self._baseline, self._replay = baseline, replay
+        self._baseline, self._objectors, self._replay = baseline, objectors, replay
         self._options, self._report, self._progress = options, report, progress
         self._step = lossy_step(options)
         for name in self._step.options.forms:
@@ -78,7 +79,9 @@ class Quantizer:
         report["status"], report["message"] = exact["status"], exact["message"]
         report["notes"] = exact["notes"] + self._notes
         report["warnings"] = [*exact["warnings"], *filter(None, [self._warning])]
-        if candidate.plan.then and (accuracy := report["accuracy"]):
+        if not candidate.plan.then:
+            report["runtime"], report["violations"] = exact["runtime"], exact["violations"]
+        elif accuracy := report["accuracy"]:
             samples = text.counted(
                 accuracy["samples"], "generated sample" if accuracy["generated"] else "sample"
             )
@@ -89,7 +92,7 @@ class Quantizer:
     def _judge(self, candidate: Candidate) -> Plan | None:
         worker, job = self._search = self._search or self._start(candidate)
         failure = None
-        if candidate.plan.then and (failure := self._objection(worker, job, candidate.staged().path)) is None:
+        if candidate.plan.then and (failure := self._objection(worker, job, candidate)) is None:
             return None
         proposal: Proposal = worker.ask("propose", failure, on_note=self._progress)
         self._notes = proposal.notes
@@ -108,11 +111,14 @@ class Quantizer:
         worker = Worker(f"{__package__}.search:Search", job, "the search", options.check_memory)
         return self._resources.enter_context(closing(worker)), job
 
-    def _objection(self, worker: Worker, job: Job, path: Path) -> Failure | None:
+    def _objection(self, worker: Worker, job: Job, lossy: Candidate) -> Failure | None:
         """Put the finished file to the proof, and record it if it passes."""
+        path = lossy.staged().path
         proof: Proof | Failure = worker.ask("prove", path, on_note=self._progress)
         if isinstance(proof, Failure):
             return proof
+        if reason := next(filter(None, (objector(lossy) for objector in self._objectors)), None):
+            return Failure(reason)
         speedup, needs = None, 1.0 if proof.computes else _SAME_SPEED
         if job.is_timed:
             try:

@@ -13,7 +13,7 @@ from onnxfold.io import StagedOutput, load_model
 from onnxfold.ir import Model
 from onnxfold.passes.precision.quantize.form import Recipe
 from onnxfold.passes.precision.quantize.static import StaticInt8
-from onnxfold.passes.precision.quantize.storage import Float16Storage
+from onnxfold.passes.precision.quantize.storage import Float16Storage, Int8Storage
 from onnxfold.passes.precision.quantize.writing import FORMS, quantized
 from onnxfold.pipeline.quantization import account
 from onnxfold.pipeline.quantization.knapsack import Choice, Loads
@@ -169,10 +169,8 @@ class Search:
             reason, excess = yield trial
             if excess is not None:
                 aim, misses = min(aim, gauge.bound(errors)) * max(0.9 / excess, 0.3), misses + 1
-            elif trial.computes:
-                offers = _without_slow_forms(survey, offers, choice)
             else:
-                break
+                offers = _with_plainer_forms(survey, offers, choice)
         return reason
 
     def _offers(self) -> Offers:
@@ -220,8 +218,12 @@ def _only(offers: Offers, is_kept: Callable[[str, str], bool]) -> Offers:
     return {name: forms for name, forms in kept.items() if forms}
 
 
-def _without_slow_forms(survey: Survey, offers: Offers, choice: Choice) -> Offers:
-    """Convs are the first suspects, since they lose most by parting from their neighbours."""
+def _with_plainer_forms(survey: Survey, offers: Offers, choice: Choice) -> Offers:
+    """The model was slow or did not run. Convs go first: they lose most by leaving their neighbours."""
+    computing = {name for name, form in choice.items() if FORMS[form].computes}
     convs = {name for name in offers if len(survey.layers[name].tensor.shape) > 2}
-    suspects = convs if any(FORMS[choice[name]].computes for name in convs & choice.keys()) else offers.keys()
-    return _only(offers, lambda name, form: not (FORMS[form].computes and name in suspects))
+    if computing:
+        suspects = convs if computing & convs else offers.keys()
+        return _only(offers, lambda name, form: not (FORMS[form].computes and name in suspects))
+    has_int8 = Int8Storage.name in choice.values()
+    return _only(offers, lambda _, form: has_int8 and form == Float16Storage.name)
