@@ -85,18 +85,17 @@ class Check:
         return self
 
     def __exit__(self, *_: object) -> None:
-        options = self._setup.options
-        # Libraries and devices, once loaded, stay with the process.
-        if self._worker is not None and options.provider is None and not options.custom_ops:
-            worker, self._worker = self._worker, None
-            spare.keep_or_close(worker, self._surroundings)
         self.close()
 
     def close(self) -> None:
-        self._is_reused = False
-        if self._worker is not None:
-            self._worker.close()
-            self._worker = None
+        """Have the worker let go of the models' files."""
+        worker, self._worker, self._is_reused = self._worker, None, False
+        if worker is None:
+            return
+        if self._setup.options.provider or self._setup.options.custom_ops:
+            worker.close()  # Devices and libraries, once loaded, stay with the process.
+        else:
+            spare.keep_or_close(worker, self._surroundings)
 
     def compare(self, candidate: Path) -> Verdict:
         """Compare a model file with the source, whose runs are kept from call to call.

@@ -113,6 +113,8 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
     setups = []
 
     class CrashingWorker:
+        is_waiting = False
+
         def __init__(self, factory, setup, *_):
             setups.append(setup)
 

@@ -4,9 +4,10 @@ import sys
 import psutil
 import pytest
 
+import onnxfold
 from onnxfold.settings.options import CheckOptions
 from onnxfold.verification import Check, spare
-from tests.support import parse
+from tests.support import normal, parse
 from tests.verification.helpers import saved
 
 
@@ -29,7 +30,15 @@ def test_a_worker_serves_the_next_source_and_forgets_the_last(models):
     sin, cos = models
     statuses, workers = zip(checked(sin, sin), checked(cos, sin), checked(cos, cos), strict=True)
     assert statuses == ("verified", "mismatch", "verified") and len(set(workers)) == 1
-    assert not [file for file in psutil.Process(workers[0]).open_files() if file.path.endswith(".onnx")]
+
+
+def test_optimize_leaves_a_spare_that_holds_no_file(models, tmp_path):
+    model = parse("(float[1,512] x) => (float[1,512] y) { y = MatMul(x, w) }", {"w": normal(512, 512)})
+    assert onnxfold.optimize(saved(model, tmp_path), tmp_path / "b.onnx").status == "verified"
+    (worker,) = spare._spares.values()
+    process = psutil.Process(worker._process.pid)
+    held = [*process.open_files(), *(process.memory_maps() if psutil.LINUX else [])]
+    assert [file.path for file in held if str(tmp_path) in file.path] == []
 
 
 def test_a_spare_that_died_costs_no_verdict(models):
