@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from onnx import NodeProto
 
 from onnxfold.runtimes.isolated import Refusal
+from onnxfold.verification.elsewhere.distance import PLAIN_ROUNDING, WRONG
 from onnxfold.verification.elsewhere.pieces import Outcome, Pieces
 from onnxfold.verification.probes.protos import all_nodes, names_read
 
@@ -30,9 +32,16 @@ def blame_refusal(pieces: Pieces, refusal: Refusal) -> list[str]:
 
 
 def blame_difference(pieces: Pieces, tensor: str) -> list[str]:
+    """A step, such as Floor, makes much of a small error, so where that arises is the likelier place."""
     search = _Bisection(pieces)
-    found = search.narrow([tensor], lambda part: None if part.refusal else bool(part.wrong))
-    return found or search.last([tensor])
+    found = search.narrow([tensor], partial(_is_off, WRONG)) or search.last([tensor])
+    if found and found[0] in pieces.model.flow.steps:
+        found = search.narrow(found[:1], partial(_is_off, PLAIN_ROUNDING)) + found
+    return list(dict.fromkeys(found))
+
+
+def _is_off(limit: float, part: Outcome) -> bool | None:
+    return None if part.refusal else any(gap.peak > limit for gap in part.gaps.values())
 
 
 class _Bisection:
