@@ -61,7 +61,7 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
             _find(name)
     target = chosen_target(options.target, options.deny)
     if target.inline_weights and options.weights == "external":
-        raise OptionError(f"{target.name} reads no external weights, so leave out --weights external.")
+        raise OptionError(f"{target.name} needs its weights inline, so leave out --weights external.")
     passes = [_select(name, options.passes) for name in _chosen_names(options, target)]
     if options.target is None and (options.opset or 0) >= _NEWEST_OPERATORS:
         target = replace(target, portable=False)

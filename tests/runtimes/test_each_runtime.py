@@ -39,11 +39,10 @@ def test_a_result_is_run_there(runtime):
     save(network(), "m.onnx", save_as_external_data=True, location="w.bin")
     ran, (report,) = reported("optimize", "m.onnx", "-o", "out/m.onnx", "--target", runtime)
     found = report["runtime"]
-    assert (ran.status, found["name"], found["status"], found["respelt"]) == (0, runtime, "right", []), (
-        ran.err
-    )
+    assert ran.status == 0, ran.err
+    assert (found["name"], found["status"], found["respelt"]) == (runtime, "right", [])
     assert found["error"] < 1e-4 and f"right in {runtime} {found['version']}" in ran.out
-    assert Path("out/m.onnx.data").exists() == (runtime != "opencv-4")
+    assert Path("out/m.onnx.data").exists() == (runtime not in ("ncnn", "opencv-4"))
     assert {path.name for path in Path().iterdir()} == {"m.onnx", "w.bin", "out", "report.json"}
 
 
@@ -106,4 +105,4 @@ def test_each_runtime_is_an_option_and_a_target():
 def test_external_weights_are_refused_where_they_cannot_be_read():
     onnx.save(network(), "m.onnx")
     ran = cli("optimize", "m.onnx", "--target", "opencv-4", "--weights", "external")
-    assert ran.status == 2 and "reads no external weights" in ran.err
+    assert ran.status == 2 and "needs its weights inline" in ran.err

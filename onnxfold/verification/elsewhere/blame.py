@@ -35,7 +35,8 @@ def blame_difference(pieces: Pieces, tensor: str) -> list[str]:
     """A step, such as Floor, makes much of a small error, so where that arises is the likelier place."""
     search = _Bisection(pieces)
     found = search.narrow([tensor], partial(_is_off, WRONG)) or search.last([tensor])
-    if found and found[0] in pieces.model.flow.steps:
+    flow = pieces.model.flow
+    if found and found[0] in flow.below(flow.steps).union(flow.steps):
         found = search.narrow(found[:1], partial(_is_off, PLAIN_ROUNDING)) + found
     return list(dict.fromkeys(found))
 
