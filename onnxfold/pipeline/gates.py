@@ -48,9 +48,10 @@ def target_unmet(message: str, options: Options, report: ModelReport) -> None:
 
 
 def without_target_opset(plan: Plan, options: Options) -> Plan | None:
-    """Return the plan that --best-effort falls back on if the model cannot reach the target's opset."""
+    """Return the plan to fall back on if the model cannot reach an opset that it need not have."""
     passes = [selected for selected in plan.passes if selected.definition.phase is not Phase.OPSET]
-    may_stay = options.best_effort and options.opset is None and len(passes) < len(plan.passes)
+    is_free = any(each.by_target for each in plan.passes if each.definition.phase is Phase.OPSET)
+    may_stay = (options.best_effort or is_free) and options.opset is None and len(passes) < len(plan.passes)
     return plan._replace(passes=passes) if may_stay else None
 
 

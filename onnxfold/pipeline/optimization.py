@@ -29,6 +29,7 @@ from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check, InterfaceEdits
 
 if TYPE_CHECKING:
+    from onnxfold.pipeline.provider import TargetProvider
     from onnxfold.pipeline.runtime_judge import RuntimeJudge
 
 
@@ -42,7 +43,9 @@ class Optimization:
         options: Options,
         report: ModelReport,
         progress: Callable[[str], None],
+        provider: TargetProvider | None = None,
     ) -> None:
+        self._provider = provider
         self._source, self._output = source, None if options.check else output
         self._options, self._report, self._progress = options, report, progress
         self.replay = Replay(source, options.allow_outside_weights)
@@ -78,6 +81,8 @@ class Optimization:
             time_it(result)
             if check is not None:
                 check.close()  # Windows cannot replace or delete files that the worker has mapped.
+            if self._provider is not None:
+                self._provider.conclude(result.model, report)
             enforce_limits(result, options, report)
             if self._output is not None:
                 self._commit(result.staged())

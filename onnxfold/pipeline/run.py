@@ -103,6 +103,12 @@ def _optimize(
     joined: Joined | None = None,
 ) -> None:
     options = _with_plain_names(source, options, done.report["source"])
+    provider = None
+    if options.target is not None:
+        from onnxfold.pipeline.provider import provider_of_target
+
+        provider = provider_of_target(options)
+        options = provider.options if provider else options
     # The worker starts first, so that it loads and runs the source while we import and rewrite.
     check = resources.enter_context(LazyCheck(source, options, joined.origin if joined else None))
     from onnxfold.pipeline.optimization import Optimization

@@ -10,6 +10,7 @@ from typing import Any
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET
 from onnxfold.passes import OPTIONAL_TOPICS, load_topics
+from onnxfold.passes.fuse.guarding import GUARD
 from onnxfold.report.schema import DEAD_NODES
 from onnxfold.rewrite import Pass, Plan, Selected
 from onnxfold.rewrite.registry import PASSES, find_pass
@@ -172,6 +173,10 @@ def _asked_by_flags(options: Options, target: Target, source_opset: int) -> list
         opset = highest
     if opset is not None:
         asked.append(_select("convert-opset", {"convert-opset": {**conversion, "opset": opset}}))
+    elif target.provider is not None and options.only is None:  # The pass chooses, by the kernels.
+        asked.append(_select("convert-opset", options.passes, by_target=True))
+    if target.has_quirk("attention-unusual-sizes") and GUARD not in (*options.disable, *options.enable):
+        asked.append(_select(GUARD, options.passes, by_target=True))
     if options.fp16:
         asked.append(_select("convert-fp16", options.passes))
     return asked

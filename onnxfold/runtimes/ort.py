@@ -6,7 +6,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +77,7 @@ class OnnxRuntime:
         self.version: str = ort.__version__
         self._provider = Provider(ort, provider, provider_options or {}, provider_library)
         self.provider = self._provider.name
+        self.device_failures = 0  # Runs that failed under another provider than the CPU.
         self._libraries = [Path(library).absolute() for library in custom_ops]
         if custom_ops:
             self._settings(LoadOptions())
@@ -115,7 +116,10 @@ class OnnxRuntime:
         if self.provider not in session.get_providers():
             raise OptionError(f"{self.provider} is installed but did not start; check its drivers")
         session.disable_fallback()
-        return _Session(session, opset)
+        return _Session(session, opset, self._count_failure)
+
+    def _count_failure(self) -> None:
+        self.device_failures += self.provider != CPU
 
     def profile(
         self, model: Path, options: LoadOptions, feeds: Iterable[Mapping[str, Any]]
@@ -166,8 +170,8 @@ class OnnxRuntime:
 
 
 class _Session:
-    def __init__(self, session: Any, opset_ran_as: int | None) -> None:
-        self._session, self.opset_ran_as = session, opset_ran_as
+    def __init__(self, session: Any, opset_ran_as: int | None, on_failure: Callable[[], None]) -> None:
+        self._session, self.opset_ran_as, self._on_failure = session, opset_ran_as, on_failure
         taken = (*session.get_inputs(), *session.get_overridable_initializers())
         self.inputs: Collection[str] = {info.name for info in taken}
         self._all = [info.name for info in session.get_outputs()]
@@ -190,6 +194,7 @@ class _Session:
             if options and options.terminate:
                 words = f"one run did not finish in {seconds:.3g} s; --check-timeout allows more"
                 raise RunTimeoutError(words) from None
+            self._on_failure()
             raise _typed(error) from error
         finally:
             if alarm:

@@ -26,6 +26,10 @@ _FOR_COMPARING = {
 }
 
 
+class MissingProviderError(OptionError):
+    """This build of onnxruntime has no such provider."""
+
+
 class Provider:
     """`api` is the onnxruntime module. Raises OptionError for a provider or a library that is missing."""
 
@@ -65,7 +69,9 @@ def _built_in(api: Any, name: str) -> str:
             return provider
     hint = did_you_mean(name.upper(), [known.removesuffix("ExecutionProvider") for known in available])
     hint = f" {mix}" if (mix := broken_mix()) else hint or " A plugin needs --provider-library."
-    raise OptionError(f"this onnxruntime has no provider {name!r}, only {', '.join(available)}.{hint}")
+    raise MissingProviderError(
+        f"this onnxruntime has no provider {name!r}, only {', '.join(available)}.{hint}"
+    )
 
 
 def _plugin_device(api: Any, name: str | None, library: Path) -> Any:

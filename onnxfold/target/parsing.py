@@ -16,6 +16,7 @@ from onnxfold.ir.operators import NEWEST_OPSET, OLDEST_OPSET, operator
 from onnxfold.runtimes.catalog import RUNTIMES
 from onnxfold.target.conditions import Choice, OperatorLimits, TensorLimits
 from onnxfold.target.files import builtin_targets, load_target, stated_part
+from onnxfold.target.provider import known_providers
 from onnxfold.target.target import DEFAULT_TARGET, Target, qualified_name
 
 FORMAT_VERSION = 2
@@ -31,6 +32,7 @@ _KEYS_SINCE_2 = (
     "int64",
     "probed",
     "run_in",
+    "provider",
     "inline_weights",
     "runtime",
     "kernels",
@@ -151,6 +153,7 @@ def parse_target(
     top.only(_KEYS + _KEYS_SINCE_2)
     top.among("extends", builtin_targets(), "built-in target")
     top.among("run_in", RUNTIMES, "runtime that onnxfold can drive")
+    top.among("provider", known_providers(), "provider whose kernels are known")
     if top.among("probed", RUNTIMES, "runtime that onnxfold can probe"):
         return _with_stated_part(top, default_name)
     base = load_target(parent) if (parent := top.get("extends", str)) else base
@@ -182,6 +185,7 @@ def parse_target(
         int64=top.setting("int64", base.int64, bool),
         prefer=base.prefer if prefer is None else tuple(prefer),
         run_in=top.setting("run_in", base.run_in, str),
+        provider=top.setting("provider", base.provider, str),
         inline_weights=top.setting("inline_weights", base.inline_weights, bool),
         probed=probed,
         runtime=top.setting("runtime", base.runtime, str),

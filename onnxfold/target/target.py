@@ -67,6 +67,7 @@ class Target:
     prefer: tuple[str, ...] = ()
     description: str = ""
     run_in: str | None = None  # The runtime in which a result is run.
+    provider: str | None = None  # Of onnxruntime. The CPU runs what it has no kernel for.
     inline_weights: bool = False
     probed: frozenset[str] = frozenset()  # What a probe found: "allow", and names among `limits`.
     refused: frozenset[Form] = frozenset()  # What failed in the runtime with this model. It is no violation.
@@ -143,6 +144,11 @@ class Target:
         return bool(self._while_rewriting._operator_objection(node) or self._refusal(node))
 
     def _refusal(self, node: Node) -> str | None:
+        if self.provider is not None:
+            from onnxfold.target.provider import is_worth_lowering
+
+            if is_worth_lowering(self.provider, node):
+                return f"{self.provider} has no kernel for such a {node.operator.name}"
         return (
             f"such a {node.operator.name} failed when run"
             if self.refused and form_of(node) in self.refused

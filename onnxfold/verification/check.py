@@ -111,7 +111,10 @@ class Check:
 
     def _verdict(self, question: str, path: Path, *details: object) -> Verdict:
         try:
-            return cast(Verdict, self._ask(question, path, *details))
+            answer = cast(Verdict, self._ask(question, path, *details))
+            if answer.spoils_worker:
+                self.close()
+            return answer
         except WorkerLostError as lost:
             if (verdict := self._note.verdict) is not None:
                 return verdict._replace(reason=f"{verdict.reason}, and before that was explained {lost}")

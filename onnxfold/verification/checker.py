@@ -74,13 +74,15 @@ class Checker:
             if setup.foreign:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
+        failures = self._runtime.device_failures
         if self._reference is None:
             verdict = self._why_not("the first model" if setup.foreign else "the source")
         else:
             verdict = self._with_origin(Comparison(self._reference, path, second).verdict(proto, folder))
         if verdict.status == "unverified" and (fault := _load_fault(setup, self._runtime, path)):
             return Verdict("mismatch", f"{second} {fault}")
-        return verdict
+        has_failed = verdict.status == "mismatch" and self._runtime.device_failures > failures
+        return verdict._replace(spoils_worker=has_failed)
 
     def compare_opened(self, path: Path, dims: Sequence[OpenedDim]) -> Verdict:
         from onnxfold.verification.compare.opened import OpenedComparison

@@ -68,6 +68,7 @@ class Verdict(NamedTuple):
     cut_short: bool = False  # Time or memory ran out, so another try may get further.
     accuracy: Accuracy | None = None  # Of a candidate that is lossy, by design or in fact.
     placement: Placement | None = None  # Under a provider other than the CPU.
+    spoils_worker: bool = False  # A run failed on a device, which may now fail whatever it is given.
 
     @property
     def largest_error(self) -> float | None:

@@ -44,7 +44,10 @@ def one_hot_product_to_gather(node: Node, build: Builder) -> Outcome:
         if not build.can_use("Clip", indices.dtype) or (wraps and weight.nbytes > SMALL_BYTES):
             return None
         # Both ends of the Clip land on one row of zeros, which Gather also reaches from the back.
-        indices = build.clip(indices, -count - 1 if wraps else -1, count)
+        bounds = (-count - 1 if wraps else -1, count)
+        clipped = build.clip(indices, *bounds)
+        is_lacking = clipped.producer is not None and build.context.is_unwanted(clipped.producer)
+        indices = build.clip(build.cast(indices, dtypes.INT64), *bounds) if is_lacking else clipped
         blocks = [True, False, True] if wraps else [True, False]
 
     def table(array: Array) -> Array:

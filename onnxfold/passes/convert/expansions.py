@@ -136,14 +136,19 @@ def expand_packed_rotation(node: Node, build: Builder) -> Converted:
     """ONNX's body splits the heads with a -1, which fails on an empty batch or sequence."""
     if not has_packed_heads(node):
         return None
-    op, heads, width = build.op, node.attr("num_heads"), size_of(node.inputs[0], 2)
-    size, positions = width // heads, node.input(3)
+    heads, width = node.attr("num_heads"), size_of(node.inputs[0], 2)
+    x = build.reshape(node.inputs[0], [0, 0, heads, width // heads])
+    return build.reshape(rotated_heads(node, x, width // heads, build), [0, 0, width])
+
+
+def rotated_heads(node: Node, x: Value, size: int, build: Builder) -> Value:
+    """Stage what a RotaryEmbedding does to `[batch, sequence, heads, size]`."""
+    op, positions = build.op, node.input(3)
     turned = node.attr("rotary_embedding_dim") or size
     cos, sin = (
         build.unsqueeze(op("Gather", table, positions) if positions else table, [2])
         for table in node.inputs[1:3]
     )
-    x = build.reshape(node.inputs[0], [0, 0, heads, size])
     if node.attr("interleaved"):
         a, b = (op("Gather", x, np.arange(first, turned, 2), axis=3) for first in (0, 1))
     else:
@@ -161,7 +166,7 @@ def expand_packed_rotation(node: Node, build: Builder) -> Converted:
             np.argsort([*range(0, turned, 2), *range(1, turned, 2), *range(turned, size)]),
             axis=3,
         )
-    return build.reshape(y, [0, 0, width])
+    return y
 
 
 def gemm_as_matmul(node: Node, rank: int, build: Builder) -> Value:

@@ -38,6 +38,10 @@ PASS = define_pass(
 def convert_opset(context: Context) -> bool:
     """Every node takes its operator's form at the other opset, or is spelt out where that has none."""
     model, opset = context.model, context.options(OpsetOptions).opset
+    if not opset and context.target.provider is not None:
+        from onnxfold.target.provider import best_opset
+
+        opset = best_opset(context.target, model)
     if opset in (0, model.opset):
         return False
     known = f"{OLDEST_OPSET} to {NEWEST_OPSET}"

@@ -10,6 +10,7 @@ from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import Atom, Poly, symbol
 from onnxfold.ir.dim_math import substitute
 from onnxfold.passes.common.opset_options import OpsetOptions
+from onnxfold.passes.fuse.guarding import will_be_guarded
 from onnxfold.rewrite import Context
 
 
@@ -29,7 +30,7 @@ class AttentionOptions:
 def accepted_sizes(context: Context) -> Sizes:
     """Return sizes under what the user has accepted."""
     regular = context.options(AttentionOptions).regular_inputs
-    return Sizes(regular or _asks_for_opset(context), regular)
+    return Sizes(regular or _asks_for_opset(context) or will_be_guarded(context), regular)
 
 
 def accepts_float16(context: Context) -> bool:

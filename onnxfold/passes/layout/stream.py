@@ -178,7 +178,7 @@ def flatten_batch_axes(node: Node, build: Builder) -> Outcome:
     if shape is None or len(shape) < 3 or not isinstance(shape[-1], int):
         return None
     if node.op == "MatMul":
-        if build.target.avoids("merged-batch"):
+        if build.target.avoids("merged-batch") or build.target.is_slow_at("gemm-bias"):
             return None  # The other ways in start where the source has merged it.
         add = stream.sole_user("Add")
         seeds = [node] if add is not None and _layer_before(add, build) is node else []

@@ -56,7 +56,7 @@ class Search:
     def __init__(self, job: Job, show: Callable[[str], None]) -> None:
         np.seterr(all="ignore")
         self._job, self._pace = job, Pace(show)
-        self._runner = Runner(OnnxRuntime(job.check.provider, job.check.custom_ops), job.check, self._pace)
+        self._runner = Runner(OnnxRuntime.chosen_by(job.check), job.check, self._pace)
         self._survey = Survey(job, self._runner)
         self._notes: list[str] = []
         self._trials = self._static_trials() if self._job.is_static else self._mixed_trials()

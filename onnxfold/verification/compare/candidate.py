@@ -94,13 +94,14 @@ class Comparison:
         fault = fault or self._default_session_fault(pair, bool(suspects))
         if fault:
             return self._concluded("mismatch", fault.reason, fault.tensor)
-        if self._provider != CPU:
-            self._find_placement()
+        self._find_placement()
         return self._agreement(bool(suspects))
 
     def _find_placement(self) -> None:
         """onnxruntime gives the CPU whatever a provider does not take, which may be everything."""
         reference, provider = self._reference, self._provider
+        if provider == CPU:
+            return
         feeds = {case.taken: case.feed for case in reversed(self._cases)}.values()
         self._provider = f"{provider} or the CPU"
         if _PLACEMENT in self._setup.lost:
@@ -181,6 +182,8 @@ class Comparison:
         if fault := budgets.fault_on_sizes(self._reference, session, self._outputs):
             return self._concluded("mismatch", f"{self._label} {fault}")
         status, reason = budgets.judged(self._accuracy)
+        if status == "verified":
+            self._find_placement()
         if status == "verified" and self._reference.stubs.operators:
             return self._agreement(outputs_differ=False)
         self._missed += [budgets.NO_DATA] * self._accuracy.generated

@@ -57,8 +57,8 @@ class EdgeComparison:
         return self._on_rewritten_regions() if any(edge.case is None for edge in edges) else None
 
     def _failure(self, edge: EdgeCase, error: RunError) -> Fault | None:
-        # onnxruntime refuses an empty batch, loudly, in any model with Attention.
-        if error.exhausted or (edge.kind == EMPTY and error.operator == "Attention"):
+        # onnxruntime refuses an empty batch, loudly, in Attention, and on CUDA in RotaryEmbedding.
+        if error.exhausted or (edge.kind == EMPTY and error.operator in ("Attention", "RotaryEmbedding")):
             self.not_covered[f"{edge.kind}, on which {self._label} stops at {error}"] = None
             return None
         return Fault(f"{self._label} does not run where the other does: {error}")

@@ -32,6 +32,7 @@ from onnxfold.passes.fuse.attention.scores import (
     zeroing_nan_rows,
 )
 from onnxfold.passes.fuse.formula import is_close
+from onnxfold.passes.fuse.guarding import is_always_too_large, will_be_guarded
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
 from onnxfold.passes.fuse.sizes import Sizes, accepted_sizes, accepts_float16, appends_to
 from onnxfold.passes.fuse.views import lineage, origins, whole
@@ -72,6 +73,8 @@ def fuse_attention(softmax: Node, build: Builder) -> Outcome:
     rank = softmax.output.rank
     if not build.has("Attention") or rank not in (3, 4) or softmax.attr("axis") not in (-1, rank - 1):
         return None
+    if is_always_too_large(build.context, softmax.output):
+        return None
     sizes = accepted_sizes(build.context)
     outcome = _fuse(softmax, build, sizes)
     if outcome is None and not sizes.assume:
@@ -81,7 +84,7 @@ def fuse_attention(softmax: Node, build: Builder) -> Outcome:
         return outcome
     if next(iter(outcome)).dtype == dtypes.FLOAT16 and not accepts_float16(build.context):
         return _NEEDS_FLOAT16
-    if sizes.assume and softmax.output.static_shape is None:
+    if sizes.assume and softmax.output.static_shape is None and not will_be_guarded(build.context):
         build.context.note(_LIMIT)
     return outcome
 

@@ -164,11 +164,53 @@ def keeping_hidden_rows(build: Builder, mask: Value, zeroes_nan: bool, sizes: Si
         if zeroes_nan:
             highest = build.op("Max", highest, build.const(limits_of(mask.dtype).min, mask.dtype))
         return build.op("Sub", mask, highest)
-    raised = _above_lowest(build, mask, sizes)
+    raised = _above_lowest(build, _above_huge(build, mask), sizes)
     if zeroes_nan or not _may_hide_a_row(mask, sizes):
         return raised
     highest = build.reduce("ReduceMax", raised, [-1])
     return build.op("Add", raised, build.op("Sub", highest, highest))  # Adds NaN to those rows, and else 0.
+
+
+def huge(dtype: int) -> float:
+    """Return a number safely above those that a kernel with the quirk attention-huge-mask takes for -inf."""
+    return max(_ABSORBING / 2, float(limits_of(dtype).min))
+
+
+def _two_values(mask: Value) -> list[float] | None:
+    """Return the entries of a mask that a Where makes from two numbers."""
+    where = mask.made_by("Where")
+    values = [branch.scalar for branch in where.inputs[1:]] if where else [None]
+    return None if None in values else [float(value) for value in values]
+
+
+def _above_huge(build: Builder, mask: Value) -> Value:
+    """A tenth of the kernel's limit still absorbs every score, so it can stand for one huge number."""
+    values, where = _two_values(mask), mask.producer
+    if values is None or where is None or not build.target.has_quirk("attention-huge-mask"):
+        return mask
+    if not (-math.inf < min(values) <= _ABSORBING and max(values) > _HIDING):
+        return mask
+    numbers = (build.const(max(value, _ABSORBING / 10), mask.dtype) for value in values)
+    return build.like(where, where.inputs[0], *numbers)
+
+
+def has_no_huge_row(mask: Value) -> bool:
+    """Tell whether each row provably has an entry above `huge`, or else only -inf."""
+    limit = huge(mask.dtype)
+    while spread := mask.made_by("Expand", "Unsqueeze"):
+        if spread.op == "Unsqueeze" and (mask.shape or ())[-1:] != (spread.inputs[0].shape or ())[-1:]:
+            break
+        mask = spread.inputs[0]
+    if (entries := inspected(mask)) is not None:
+        highest = np.atleast_1d(entries).max(axis=-1, initial=-np.inf)
+        return bool(((highest > limit) | (highest == -np.inf)).all())
+    if (values := _two_values(mask)) is not None:
+        return all(value > limit or value == -math.inf for value in values)
+    return _lowest_entry(mask, Sizes(assume=False)) > limit
+
+
+def may_be_infinite(mask: Value) -> bool:
+    return not _lowest_entry(mask, Sizes(assume=False)) > -math.inf
 
 
 def _lowest_entry(mask: Value, sizes: Sizes, depth: int = _MAX_DEPTH) -> float:
