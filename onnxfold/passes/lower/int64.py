@@ -8,10 +8,14 @@ import numpy as np
 
 from onnxfold.infer.elements import RANGES
 from onnxfold.ir import ArrayTensor, Node, Value, dtypes
+from onnxfold.ops.traits import COPYING
 from onnxfold.passes.lower.int64_plan import Narrowing
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.patch import Patch
 from onnxfold.target.conditions import Slot, int64_complaint
+
+# Runtimes have a kernel for these in every operator that moves data.
+_MOVED_TYPES = (dtypes.FLOAT, dtypes.FLOAT16, dtypes.DOUBLE, dtypes.BOOL)
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,11 @@ def narrow_int64(context: Context) -> bool:
             and not (node.op == "Identity" and node.output.is_output)
         ):
             build.start(node)
-            patch = Patch(build, _narrowed(node, slots, build))
-            if patch.is_acceptable(lowering=True):
-                patch.commit()
-                changed = True
+            changed |= _commit(_narrowed(node, slots, build), build)
+    for node in context.model.graph.all_nodes():
+        if node.op == "Cast" and node.attached and node not in context.kept:
+            build.start(node)
+            changed |= _commit(_cast_first(node, build), build)
     context.bars.append(int64_complaint)
     if changed and assume_fit:
         context.note(
@@ -76,6 +81,28 @@ def explain_int64(node: Node, build: Builder) -> Outcome:
         f"{name!r} is not proved to fit in int32; --input-type can change an input, "
         "and assume_fit under [passes.lower-int64] promises it"
     )
+
+
+def _commit(replacements: dict[Value, Value], build: Builder) -> bool:
+    patch = Patch(build, replacements)
+    is_acceptable = patch.is_acceptable(lowering=True)
+    if is_acceptable:
+        patch.commit()
+    return is_acceptable
+
+
+def _cast_first(cast: Node, build: Builder) -> dict[Value, Value]:
+    """What may not fit, but is only moved and then cast, as a mask is, is cast before it is moved."""
+    x, moves = cast.inputs[0], []
+    while x.dtype == dtypes.INT64 and (move := x.made_by(*COPYING)) is not None and len(move.outputs) == 1:
+        moves.append(move)
+        x = move.inputs[0]
+    if not moves or cast.output.dtype not in _MOVED_TYPES:
+        return {}
+    x = build.like(cast, x)
+    for move in reversed(moves):
+        x = build.like(move, x, *[value if value.name else None for value in move.inputs[1:]])
+    return {cast.output: x}
 
 
 def _narrowed(node: Node, slots: list[Slot], build: Builder) -> dict[Value, Value]:

@@ -14,7 +14,7 @@ def _lowering(name: str, summary: str, *operators: str) -> Pass:
 
 
 EINSUM = _lowering("lower-einsum", "Write any Einsum with MatMul, Transpose and ReduceSum.", "Einsum")
-SCATTER = _lowering("lower-scatter", "Replace ScatterND and ScatterElements with Gather.", *sorted(SCATTERS))
+SCATTER = _lowering("lower-scatter", "Replace scatters with Gather.", *sorted(SCATTERS), "TensorScatter")
 MOD = _lowering("lower-mod", "Write Mod with Div, Mul and Sub.", "Mod")
 POW = _lowering("lower-pow", "Write Pow with Mul and Sqrt, or with Exp and Log.", "Pow")
 ERF = _lowering("lower-erf", "Replace Erf with an approximation that is within float32's rounding.", "Erf")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnxfold.ir import Node, Shape, Value, dtypes
-from onnxfold.ops.accessors import permutation, reduced_axes
+from onnxfold.ops.accessors import axis_of, permutation, reduced_axes
 from onnxfold.ops.traits import BROADCASTING, PLAIN_REDUCTIONS, RESHAPES
 from onnxfold.passes.layout.merged_axes import MERGING, at_rank
 from onnxfold.passes.lower.rank_views import Views, origin_of
@@ -71,6 +71,10 @@ def _ways(node: Node, limit: int, views: Views) -> Iterator[list[Value]]:
             v if v.shape == () else views.grouped(_stretched(v, shape, views), shape) for v in node.inputs
         ]
         yield [views.build.like(node, *operands)]
+    elif node.op == "Gather" and (axis := axis_of(node)) is not None:
+        sizes, indices = list(x.shape or ()), node.inputs[1]
+        rows = views.grouped(x, sizes[:axis], [sizes[axis]], sizes[axis + 1 :])
+        yield [views.build.like(node, rows, views.grouped(indices, indices.shape or ()), axis=1)]
     elif node.op == "MatMul":
         yield [_multiplied(node, views)]
     elif node.op in PLAIN_REDUCTIONS and (axes := reduced_axes(node)) and _reduces_in_steps(node):

@@ -12,7 +12,7 @@ from onnxfold.passes.primitives.extremes import spell_extreme
 from onnxfold.passes.primitives.modulo import spell_mod
 from onnxfold.passes.primitives.powers import spell_pow
 from onnxfold.passes.primitives.progressions import spell_range
-from onnxfold.passes.primitives.scatters import spell_scatter
+from onnxfold.passes.primitives.scatters import spell_scatter, spell_tensor_scatter
 from onnxfold.passes.primitives.speller import NoSpellingError, Speller
 from onnxfold.rewrite import Builder
 
@@ -24,6 +24,7 @@ SPELLINGS: dict[str, Callable[[Node, Speller], Value]] = {
     "Range": spell_range,
     "ReduceMax": spell_extreme,
     "ReduceMin": spell_extreme,
+    "TensorScatter": spell_tensor_scatter,
     **dict.fromkeys(SCATTERS, spell_scatter),
 }
 

@@ -29,6 +29,25 @@ def spell_scatter(node: Node, speller: Speller) -> Value:
     return spell(node, speller, reduction)
 
 
+def spell_tensor_scatter(node: Node, speller: Speller) -> Value:
+    """Each sample's update goes to a run of places that starts at its write index."""
+    build, (cache, update), starts = speller.build, node.inputs[:2], node.input(2)
+    known_rank(cache, update)
+    if not (axis := axis_of(node)):
+        raise NoSpellingError("its axis is not valid")
+    rank, size = cache.rank or 0, axis_size(build, cache, axis)
+    places = along(build, positions(speller, axis_size(build, update, axis)), axis, rank)
+    if starts is not None:
+        places = speller.op("Add", places, along(build, starts, 0, rank))
+    if node.attr("mode") == "circular":
+        places = speller.sub(places, speller.op("Mul", speller.op("Div", places, size), size))
+    places = build.op("Expand", places, _shape(build, update))
+    return speller.first(
+        lambda: build.op("ScatterElements", cache, places, update, axis=axis),
+        lambda: at_computed_places(speller, Writes(cache, axis, places, update, "none")),
+    )
+
+
 def _of_rows(node: Node, speller: Speller, reduction: str) -> Value:
     build, (data, indices, updates) = speller.build, node.inputs
     *listed, depth = indices.shape or (None,)

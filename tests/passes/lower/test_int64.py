@@ -46,6 +46,7 @@ def int64_readers(model):
             "float[?]",
             set(),
         ),
+        ("u = Unsqueeze(ids, first)  y = Cast<to=1>(u)", "float[?,?]", {"Unsqueeze"}),
         ("y = Slice(x, first, end, first)", "float[?,?]", set()),
         ("v, i = TopK(x, k)  d = Div(i, three)  y = Mod(d, three)", "int64[?,?]", {"TopK"}),
         ("a = ArgMax<axis=1>(x)  b = Mul(a, three)  y = Reshape(b, flat)", "int64[?]", {"Reshape"}),

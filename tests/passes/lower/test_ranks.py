@@ -19,10 +19,12 @@ NODES = [
     "s = Sigmoid(h)  r = Concat<axis=3>(h, s)",
     "a, b = Split<axis=3, num_outputs=2>(h)  r = Mul(a, b)",
     "s = Sigmoid(h)  r = Gather<axis=2>(s, picks)",
+    "r = Gather<axis=1>(x, grid)",
 ]
 WEIGHTS = {
     "shape": np.array([0, 2, 3, 2, 3, 4]), "apart": np.array([1, 3, 5]), "picks": np.array([2, 0]),
     "alternating": normal(2, 1, 2, 1, 4), "w": normal(4, 5), "stack": normal(2, 1, 2, 4, 2),
+    "grid": np.arange(16).reshape(2, 2, 2, 2),
 }  # fmt: skip
 
 

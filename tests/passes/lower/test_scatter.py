@@ -1,8 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
 from tests.passes.lower.lacking import lowered, why_left
-from tests.support import check, normal, parse, rewritten
+from tests.support import check, normal, parse, rewritten, run
 
 BOTH = "ScatterND,ScatterElements"
 REDUCTIONS = ["none", "add", "mul", "max", "min"]
@@ -125,3 +126,19 @@ def test_what_stays():
         { y = ScatterND<reduction="add">(x, i, u) }"""
     )
     assert "ScatterND" in [skip.operator for skip in rewritten(huge, deny=BOTH).log.skips]
+
+
+@pytest.mark.skipif(not onnx.defs.has("TensorScatter"), reason="it came with opset 24")
+@pytest.mark.parametrize(("mode", "starts"), [("linear", [1, 3]), ("circular", [4, 8])])
+def test_a_cache_update(mode, starts):
+    model = parse(
+        f"""(float[b,2,5,3] x, float[b,2,s,3] u, int64[b] i) => (float[b,2,5,3] y)
+        {{ y = TensorScatter<mode="{mode}">(x, u, i) }}""",
+        opset=24,
+    )
+    feed = {"x": normal(2, 2, 5, 3), "u": normal(2, 2, 2, 3), "i": np.array(starts)}
+    want = feed["x"].copy()
+    for sample, start in enumerate(starts):
+        want[sample][:, (start + np.arange(2)) % 5] = feed["u"][sample]
+    for settings in ({"opset": 18}, {"opset": 18, "deny": BOTH}):
+        np.testing.assert_array_equal(run(rewritten(model, **settings).model, feed)[0], want)
