@@ -113,7 +113,7 @@ def _optimize(
     check = resources.enter_context(LazyCheck(source, options, joined.origin if joined else None))
     from onnxfold.pipeline.optimization import Optimization
 
-    run = Optimization(source, output, options, done.report, progress)
+    run = Optimization(source, output, options, done.report, progress, provider)
     run.replay.stamps |= joined.stamps if joined else {}
     with _unless_changed(done.report, lambda: {} if run.written else run.replay.stamps):
         done.model = run.run(check)
