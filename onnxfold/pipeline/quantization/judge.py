@@ -68,6 +68,7 @@ class Quantizer:
     def __call__(self, candidate: Candidate) -> Plan | None:
         report = self._report
         exact = self._exact = self._exact or report.copy()
+        report["status"], report["message"] = exact["status"], exact["message"]
         if self._warning is None:
             try:
                 plan = self._judge(candidate)
@@ -76,7 +77,6 @@ class Quantizer:
             if plan is not None:
                 return plan
         self._resources.close()  # Windows cannot move a file that the worker has mapped.
-        report["status"], report["message"] = exact["status"], exact["message"]
         report["notes"] = exact["notes"] + self._notes
         report["warnings"] = [*exact["warnings"], *filter(None, [self._warning])]
         if not candidate.plan.then:
