@@ -119,7 +119,7 @@ class Optimization:
                 objectors = [judge.objection for judge in in_runtime]
                 quantizer = Quantizer(baseline, objectors, self.replay, options, report, progress)
                 resources.enter_context(quantizer)
-                judges[1:] = [*map(quantizer.before, judges[1:]), quantizer]  # The target still has its say.
+                judges[2:] = [*map(quantizer.before, judges[2:]), quantizer]  # The target still has its say.
             yield (
                 lambda result: (
                     enforce_speedup(result, baseline, options, report, progress) if is_timed else None
