@@ -242,7 +242,7 @@ def _listen(incoming: IO[bytes], requests: SimpleQueue[bytes]) -> None:
 def _watch(limit: float | None, parent: int) -> None:
     if limit is None:
         time.sleep(_UNWATCHED_SECONDS)
-        limit = machine_bytes() // 2
+        limit = default_memory()
     while os.getppid() == parent:  # A fork of the parent can hold the pipe open after the parent has died.
         if limit < math.inf and _used_bytes() > limit:
             os._exit(_OUT_OF_MEMORY_STATUS)
@@ -263,6 +263,10 @@ def _used_bytes() -> int:
 
     used = psutil.Process().memory_info()
     return int(used.vms if psutil.WINDOWS else used.rss - getattr(used, "shared", 0))
+
+
+def default_memory() -> int:
+    return machine_bytes() // 2
 
 
 def machine_bytes() -> int:

@@ -119,7 +119,7 @@ class Tensor(ABC):
     def summary(self) -> Summary:
         if self._summary is None:
             with np.errstate(invalid="ignore"):
-                ends = np.array([(part.min(), part.max()) for part in self._parts() if part.size] or [(0, 0)])
+                ends = np.array([(part.min(), part.max()) for part in self.parts() if part.size] or [(0, 0)])
                 self._summary = Summary(ends.min().item(), ends.max().item())
         return self._summary
 
@@ -139,9 +139,10 @@ class Tensor(ABC):
         low, high = self.summary
         return low if low == high else None
 
-    def _parts(self) -> Iterator[Array]:
+    def parts(self) -> Iterator[Array]:
+        """Yield the numbers a piece at a time, in a type that numpy reduces quickly."""
         kind = dtypes.to_numpy(self.dtype)
-        whole = self.nbytes <= SMALL_BYTES or dtypes.is_packed(self.dtype) or self.steps
+        whole = self.nbytes <= SMALL_BYTES or dtypes.is_packed(self.dtype) or type(self) is DeferredTensor
         for part in [self.numpy()] if whole else (np.frombuffer(chunk, kind) for chunk in self.chunks()):
             # numpy reduces float16 slowly, and the types of ml_dtypes not at all.
             native = kind.kind in "iub" or self.dtype in (dtypes.FLOAT, dtypes.DOUBLE)
@@ -208,9 +209,29 @@ class DeferredTensor(Tensor):
         return array
 
 
+class _ConvertedTensor(DeferredTensor):
+    __slots__ = ()
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        (source,) = self.sources
+        old, new = dtypes.to_numpy(source.dtype), dtypes.to_numpy(self.dtype)
+        for chunk in source.chunks():
+            with np.errstate(all="ignore"):
+                part = np.frombuffer(chunk, old).astype(new)
+            yield to_raw(part)
+
+
+def converted(source: Tensor, dtype: int) -> Tensor:
+    """Return floats as another type of whole bytes. Unlike with `derive`, they are never all in memory."""
+    return _settled(_ConvertedTensor(dtype, source.shape, np.asarray, [source]))
+
+
 def derive(dtype: int, shape: Sequence[int], compute: Callable[..., Any], *sources: Tensor) -> Tensor:
     """Return `compute(*arrays of the sources)` as `dtype`; a large result waits until it is read."""
-    tensor = DeferredTensor(dtype, shape, compute, sources)
+    return _settled(DeferredTensor(dtype, shape, compute, sources))
+
+
+def _settled(tensor: DeferredTensor) -> Tensor:
     if tensor.nbytes <= SMALL_BYTES or tensor.steps > MAX_DEFERRED_STEPS:
         return ArrayTensor(tensor.numpy().copy())  # A view would keep its large base alive.
     return tensor

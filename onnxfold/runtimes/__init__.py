@@ -37,6 +37,7 @@ class LoadOptions(NamedTuple):
     timed: bool = False  # Load as for deployment. Else spare memory, and leave idle cores to others.
     weights: str | None = None  # The folder from which a proto's external data leads.
     sizes_first: bool = False  # Size nodes run at once, and do not keep their inputs alive.
+    late_weights: bool = False  # Nodes run in their order, and no large weight is computed while loading.
     any_opset: bool = False  # A proto that is too new runs under the newest numbers that are known.
     usage: Usage = Usage()  # All but onnxruntime need it.
 

@@ -146,9 +146,12 @@ class OnnxRuntime:
         settings.log_severity_level = _FATAL
         settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[options.level])
         settings.intra_op_num_threads = options.threads
-        if options.sizes_first:
+        if options.sizes_first or options.late_weights:
             settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         add = settings.add_session_config_entry
+        if options.late_weights:
+            add("optimization.constant_folding_max_output_size_in_bytes", str(1 << 20))
+            add("optimization.disable_specified_optimizers", "FuseFp16InitializerToFp32NodeTransformer")
         if options.weights is not None:
             add("session.model_external_initializers_file_folder_path", options.weights)
         if options.timed:  # Else idle threads would spin on the cores that another session is timed on.

@@ -1,13 +1,18 @@
 import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
 from onnxfold.io import StagedOutput, load_model
 from onnxfold.io.wire import field_header
 from onnxfold.ir import derive, dtypes
+from onnxfold.pipeline.selection import make_plan
+from onnxfold.rewrite import rewrite
+from onnxfold.settings.layers import options_from
 from tests.io import models
+from tests.support import normal, parse
 
 MIB = 1024 * 1024
 
@@ -52,3 +57,22 @@ def test_computed_weights_are_made_one_at_a_time(tmp_path):
         model.graph.add_constant(f"w{index}", derive(dtypes.UINT8, [MIB], lambda: np.ones(MIB, np.uint8)))
     peak, written = peak_while_copying(lambda: model, tmp_path / "out.onnx", "inline")
     assert written > 32 * MIB > 8 * peak
+
+
+@pytest.mark.parametrize("corner", [1.0, -np.inf])
+def test_a_table_becomes_float16_a_piece_at_a_time(tmp_path, corner):
+    table = np.linspace(-3, 3, 8 * MIB, dtype=np.float32).reshape(-1, 64)
+    table[-1, -1] = corner
+    text = "(int64[N] ids) => (float[N,4] y) { e = Gather(table, ids) y = MatMul(e, w) }"
+    onnx.save(parse(text, {"table": table, "w": normal(64, 4)}), tmp_path / "m.onnx")
+    model = load_model(tmp_path / "m.onnx")
+    plan = make_plan(options_from({"fp16": True}), model.opset)
+
+    def converted():
+        rewrite(model, plan)
+        return model
+
+    peak, written = peak_while_copying(converted, tmp_path / "out.onnx", "inline")
+    assert 17 * MIB > written > 16 * MIB > 2 * peak
+    stored = max((value.const for value in model.graph.initializers), key=lambda tensor: tensor.size)
+    assert b"".join(stored.chunks()) == table.astype(np.float16).tobytes()

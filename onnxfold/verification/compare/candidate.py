@@ -143,7 +143,8 @@ class Comparison:
         cases += [(f" and {kind}", case) for kind, case in sized]
         run = default_session.DefaultSession(reference, pair, self._tolerances, self._label)
         fault = run.first_fault(cases, is_chaotic, self._setup.lost)
-        self._extras += [default_session.KIND] * run.ran
+        self._extras += [run.kind] * run.ran
+        self._missed += run.not_covered
         return fault
 
     def _acceptance(self, candidate: ModelUnderTest) -> Acceptance:

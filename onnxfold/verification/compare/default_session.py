@@ -6,17 +6,28 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from onnxfold.runtimes import RunError, Values
-from onnxfold.verification.check import IfLost
+from onnxfold.verification.check import CheckSetup, IfLost
 from onnxfold.verification.compare.edges import Fault
 from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.inputs.search import Case
-from onnxfold.verification.probes.model import ProbeSession
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
+from onnxfold.verification.probes.weights import LARGE_BYTES
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Tolerances
+from onnxfold.worker import default_memory
 
 KIND = "default session options"
 _SOURCE = f"{KIND} on the source"
+_UNFOLDED = f"the folding of large weights under {KIND}, which needs a larger --check-memory"
 _GROSS = 100  # Tolerances. The optimizer fuses the two models in different ways, which round differently.
+
+
+def _has_room_to_fold(model: ModelUnderTest, setup: CheckSetup) -> bool:
+    """Folded weights let the optimizer fuse more, so they are done without only where they cannot fit."""
+    needed = model.computed_weights.folded
+    if needed < LARGE_BYTES:
+        return True
+    return needed < (setup.options.check_memory or default_memory()) and setup.lost.get(KIND) is not False
 
 
 class DefaultSession:
@@ -25,18 +36,21 @@ class DefaultSession:
     def __init__(self, reference: Reference, pair: ModelPair, tolerances: Tolerances, label: str) -> None:
         self._reference, self._candidate, self._outputs = reference, pair.candidate, pair.outputs
         self._tolerances, self._label = tolerances, label
+        self._folds = _has_room_to_fold(pair.candidate, reference.setup)
+        self.kind = KIND if self._folds else f"{KIND}, but for the folding of large weights"
+        self.not_covered = [] if self._folds else [_UNFOLDED]
         self.ran = False
 
     def first_fault(
         self, cases: Sequence[tuple[str, Case]], is_chaotic: bool, lost: Mapping[str, bool]
     ) -> Fault | None:
         """Each case comes with words for it. `lost` is as in `CheckSetup`."""
-        if KIND in lost:
-            crashed = lost[KIND] and _SOURCE not in lost and all(self._on_source(c) for _, c in cases)
+        if self.kind in lost:
+            crashed = lost[self.kind] and _SOURCE not in lost and all(self._on_source(c) for _, c in cases)
             return Fault(f"with {KIND}, {self._label} crashes onnxruntime") if crashed else None
-        with self._reference.risking(IfLost(trying=KIND)):
+        with self._reference.risking(IfLost(trying=self.kind)):
             try:
-                session = self._candidate.session(level="all")
+                session = self._candidate.session(level="all", folds=self._folds)
             except RunError as error:
                 if error.exhausted or self._source is None:
                     return None
@@ -72,7 +86,7 @@ class DefaultSession:
     def _source(self) -> ProbeSession | None:
         try:
             with self._reference.risking(IfLost(trying=_SOURCE)):
-                return self._reference.source.session(level="all")
+                return self._reference.source.session(level="all", folds=self._folds)
         except RunError:
             return None
 

@@ -12,8 +12,8 @@ from onnx import ModelProto, NodeProto
 from onnxfold.io import weightless_proto
 from onnxfold.ir import Model
 from onnxfold.ir.from_proto import model_from_proto
-from onnxfold.runtimes import Level, LoadOptions, RunError, Runtime, Session, Values
-from onnxfold.verification.probes import taps
+from onnxfold.runtimes import CPU, Level, LoadOptions, RunError, Runtime, Session, Values
+from onnxfold.verification.probes import taps, weights
 from onnxfold.verification.probes.branches import BranchCounter, with_branches_inlined
 from onnxfold.verification.probes.flow import Flow
 from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, prune, rename_inside
@@ -69,6 +69,12 @@ class ModelUnderTest:
     def flow(self) -> Flow:
         return Flow(self.ir.graph)
 
+    @cached_property
+    def computed_weights(self) -> weights.ComputedBytes:
+        """Other providers have float16 kernels and a memory of their own, and run the model as it is."""
+        is_cpu = self._runtime.provider == CPU
+        return weights.computed_bytes(self.proto.graph) if is_cpu else weights.ComputedBytes()
+
     def name_nodes(self) -> None:
         """Make node names unique, so that errors and branches can be traced to their nodes."""
         seen = set()
@@ -84,12 +90,21 @@ class ModelUnderTest:
             del graph.value_info[:]
 
     def session(
-        self, probe: ModelProto | None = None, level: Level = "none", sizes_first: bool = False
+        self,
+        probe: ModelProto | None = None,
+        level: Level = "none",
+        sizes_first: bool = False,
+        folds: bool = True,
     ) -> ProbeSession:
+        """`folds`: the runtime's optimizer, if it is on, may compute large weights while it loads."""
         options = LoadOptions(level, weights=self._folder, sizes_first=sizes_first, any_opset=True)
-        return ProbeSession(
-            partial(self._runtime.load, probe or self.proto, options), bool(self.random_nodes)
-        )
+        probe = probe or self.proto
+        if self.computed_weights.total >= weights.LARGE_BYTES:
+            options = options._replace(late_weights=level == "none" or not folds)
+            probe = weights.with_weight_nodes(probe, first=not options.late_weights)
+            if level == "none":
+                weights.multiply_without_transposing(probe)
+        return ProbeSession(partial(self._runtime.load, probe, options), bool(self.random_nodes))
 
     def like(self, proto: ModelProto) -> ModelUnderTest:
         """Return a changed copy, which has the same weights."""

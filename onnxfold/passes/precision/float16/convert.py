@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxfold.ir import ArrayTensor, Node, Value, derive, dtypes
-from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.ir import ArrayTensor, Node, Value, dtypes
+from onnxfold.ir.tensor import SMALL_BYTES, converted
 from onnxfold.ops.traits import SHAPE_READERS
 from onnxfold.passes.precision.float16.choice import Choice, choose_precisions, float16_slots
 from onnxfold.passes.precision.float16.fragile import is_layer
@@ -110,7 +110,7 @@ def _store_float16(
     if wants_float16 and not tolerant and tensor.nbytes > SMALL_BYTES:
         _redirect(wants_float16, _cast(context, value, dtypes.FLOAT16))
     elif wants_float16 or widened:
-        narrow = derive(dtypes.FLOAT16, tensor.shape, lambda array: array, tensor)
+        narrow = converted(tensor, dtypes.FLOAT16)
         stored = context.model.graph.add_constant(context.names.fresh(value.name), narrow)
         _redirect(wants_float16, stored)
         if widened:

@@ -216,5 +216,4 @@ def _is_in_range(largest: float) -> bool:
 def _largest_finite(tensor: Tensor) -> float:
     if tensor.all_finite:
         return float(tensor.max_abs)
-    array = tensor.numpy()
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+    return max(float(np.abs(part[np.isfinite(part)]).max(initial=0)) for part in tensor.parts())
