@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
+from onnxfold.verification.acceptance import BEFORE_QUANTIZING
 
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource, WeightsMode
@@ -56,7 +57,8 @@ class LazyCheck:
         self._options = options
         self._resources = ExitStack()
         self._check: Check | None = None
-        self._acceptance = FLOAT16.within(options.max_error) if options.fp16 else EQUAL
+        exact = BEFORE_QUANTIZING if options.quantize else EQUAL
+        self._acceptance = FLOAT16.within(options.max_error) if options.fp16 else exact
 
     def __enter__(self) -> LazyCheck:
         options = self._options

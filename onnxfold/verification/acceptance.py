@@ -20,12 +20,14 @@ class Acceptance(NamedTuple):
     accumulation: float | None = None
     extremes: bool = True  # It must also hold on edge values and long axes, not only on ordinary data.
     budget: Mapping[str, float] = {}  # If given, it takes the place of the tolerances.
+    brief: bool = False  # The user's data is meant for calibration, and may be large: a part of it will do.
 
     def within(self, budget: Budget) -> Acceptance:
         return self._replace(budget=budget, extremes=False) if budget else self
 
 
 EQUAL = Acceptance("equal")
+BEFORE_QUANTIZING = EQUAL._replace(brief=True)
 FLOAT16 = Acceptance("float16", 2.0**-10, "norm", slack=2, accumulation=2.5, extremes=False)
 QUANTIZED = Acceptance("quantized", extremes=False)  # Scales fit the range of ordinary data.
 BFLOAT16 = FLOAT16._replace(name="bfloat16", rounding=2.0**-7)

@@ -17,7 +17,7 @@ from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.runtimes import CPU, MissingOperatorError, RunError, Runtime, Values
 from onnxfold.verification.check import CheckSetup, IfLost
-from onnxfold.verification.diagnose.pairing import Trace
+from onnxfold.verification.diagnose.pairing import MOST_ELEMENTS, Trace
 from onnxfold.verification.inputs import user_data
 from onnxfold.verification.inputs.admission import Admission
 from onnxfold.verification.inputs.edge_cases import EdgeCase, EdgeSearch
@@ -36,6 +36,8 @@ from onnxfold.verification.tolerance import Tolerances
 
 _LIGHT_NODES = 2000
 _LIGHT_WEIGHTS = 4_000_000  # Elements.
+_BRIEF_SAMPLES = 4
+_BRIEF_ELEMENTS = 15_000_000  # Of inner tensors.
 _MOST_OVERRIDDEN = 16_000_000
 
 
@@ -128,7 +130,8 @@ class Reference:
         """Only the latest is kept, as one can be large."""
         if self._trace is None or self._trace[0] is not case:
             self._trace = None
-            self._trace = case, Trace(self.source, case.feed, self.outputs, case.is_quick)
+            room = _BRIEF_ELEMENTS if self.setup.acceptance.brief else MOST_ELEMENTS
+            self._trace = case, Trace(self.source, case.feed, self.outputs, case.is_quick, room)
         return self._trace[1]
 
     @cached_property
@@ -265,7 +268,7 @@ class Reference:
         self.overriding: Case | None = None
         self.overridden: set[str] = set()
         if self._given and not self.stubs.operators:
-            self.cases = [self._run_given(origin, feed) for origin, feed in self._given.items()]
+            self.cases = [self._run_given(origin, feed) for origin, feed in self._given_to_run()]
             return
         shapes: dict[str, Sequence[int | None]] = {**edits.fixed_shapes, **options.test_shape}
         pins = {**next(iter(self._given.values()), {}), **edits.pin}
@@ -305,6 +308,13 @@ class Reference:
                 if taps.lacks_numpy_type(self._inputs[name]):
                     feed[name] = value.astype(np.float32)
         return feeds
+
+    def _given_to_run(self) -> list[tuple[str, Values]]:
+        given = list(self._given.items())
+        most = _BRIEF_SAMPLES * (8 if self.branches else 1)
+        if not self.setup.acceptance.brief or len(given) <= most:
+            return given
+        return [given[round(at * (len(given) - 1) / (most - 1))] for at in range(most)]
 
     def _run_given(self, origin: str, feed: Values) -> Case:
         try:

@@ -80,6 +80,17 @@ def test_the_budget_is_spent_and_holds_on_other_samples(budget, products):
     assert report["check"]["largest_error"] < 1e-4  # The exact result had a check of its own.
 
 
+def test_a_wrong_exact_rewrite_does_not_hide_in_the_budget():
+    @onnxfold.rule("Relu", name="nearly-relu")
+    def nearly_relu(node, build):
+        return build.op("LeakyRelu", node.inputs[0], alpha=0.002)
+
+    model = network("y = MatMul(a, w) z = Neg(b)", "float[B,128] y, float[B,128] z")
+    result, report = quantize(model, feeds(), verify=True, max_error="5%", enable="nearly-relu")
+    assert [item["pass_name"] for item in report["rolled_back"]] == ["nearly-relu"]
+    assert {"Relu", "MatMulInteger"} <= set(operators(result))
+
+
 def test_the_command_shows_the_figures_and_the_progress():
     Path("data").mkdir()
     for number, feed in enumerate(feeds()):

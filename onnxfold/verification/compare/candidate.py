@@ -170,9 +170,20 @@ class Comparison:
         runs = list(zip(self._cases, results, strict=True))
         budget = self._setup.acceptance.budget
         suspects = [] if budget else [case for case, got in runs if not self._agrees(case, got)]
-        if self._tolerances.acceptance != EQUAL or (suspects and self._setup.foreign):
+        is_lossy = self._tolerances.acceptance.name != EQUAL.name
+        if budget or is_lossy or (suspects and self._setup.foreign):
             self._accuracy = budgets.accuracy_on(runs, self._outputs, self._setup)
+        if self._setup.acceptance.brief:  # Looking inside is costly, so only each path's worst run gets it.
+            differing = {id(case) for case in suspects}
+            worst_last = sorted(
+                (run for run in runs if id(run[0]) in differing), key=lambda run: self._peak(*run)
+            )
+            return list({case.taken: case for case, _ in worst_last}.values())
         return suspects
+
+    def _peak(self, case: Case, got: Values) -> float:
+        flow = self._reference.source.flow
+        return max(self._tolerances.of(flow, n).gap(case.outputs[n], got[n]).peak for n in self._outputs)
 
     def _against_budget(self, candidate: ModelUnderTest, session: ProbeSession) -> Verdict:
         assert self._accuracy is not None

@@ -12,30 +12,37 @@ from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.tolerance import Gap, Tolerance, Tolerances
 
 _MOST_GUESSES = 8
-_MOST_ELEMENTS = 100_000_000  # Held at once from each model.
+MOST_ELEMENTS = 100_000_000  # Held at once from each model.
 
 
 class Trace:
     """A source along the path of one feed, with as many of its inner tensors as memory allows."""
 
-    def __init__(self, source: ModelUnderTest, feed: Values, outputs: Sequence[str], is_small: bool) -> None:
+    def __init__(
+        self,
+        source: ModelUnderTest,
+        feed: Values,
+        outputs: Sequence[str],
+        is_small: bool,
+        room: int = MOST_ELEMENTS,
+    ) -> None:
         self.feed, self.source = feed, source.along_path_of(feed)
         flow = self.source.flow
         inner = [name for name in flow.parents if name not in flow.containers and name not in feed]
         if not is_small:
-            inner = _thinned(self.source.sizes(feed, inner))
+            inner = _thinned(self.source.sizes(feed, inner), room)
         chosen = {*inner, *outputs}
         self.values = self.source.fetch(feed, [*(name for name in flow.parents if name in chosen), *outputs])
 
 
-def _thinned(sizes: dict[str, int]) -> list[str]:
+def _thinned(sizes: dict[str, int], room: int) -> list[str]:
     """Spend half of the room on the smallest tensors, and half on evenly spaced others from the last."""
     by_size = sorted(sizes, key=sizes.__getitem__)
     totals = accumulate(sizes[name] for name in by_size)
-    kept = {name for name, total in zip(by_size, totals, strict=True) if total <= _MOST_ELEMENTS / 2}
+    kept = {name for name, total in zip(by_size, totals, strict=True) if total <= room / 2}
     large = [name for name in sizes if name not in kept]
-    share = _MOST_ELEMENTS / 2 / max(sum(sizes[name] for name in large), 1)
-    credit = _MOST_ELEMENTS / 4
+    share = room / 2 / max(sum(sizes[name] for name in large), 1)
+    credit = room / 4
     for name in reversed(large):
         credit += sizes[name] * share
         if sizes[name] <= credit:
