@@ -147,7 +147,7 @@ def read_int32_input(node: Node, build: Builder) -> Outcome:
         with build.inside(reader.graph):
             results = build.like_all(reader, *[settled.get(value, value) for value in operands])
         for old, new in zip(reader.outputs, results, strict=True):
-            (settled if new.dtype == old.dtype else narrow)[old] = new
+            (narrow if (old.dtype, new.dtype) == (dtypes.INT64, dtypes.INT32) else settled)[old] = new
     return settled
 
 

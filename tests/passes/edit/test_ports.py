@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from onnxfold.errors import OptionError
+from scripts.random_graphs.trial import random_model
 from tests.support import assert_same, normal, parse, plain_session, rewritten, run
 
 MEAN, STD = np.float32([124, 116, 104]), np.float32([58, 57, 59])
@@ -270,3 +271,21 @@ def test_the_axis_of_the_positions(given, gets, wish, axis):
 def test_a_classifier_has_no_last_token():
     with pytest.raises(OptionError, match="no one axis"):
         rewritten(parse("(float[batch,4] x) => (float[batch,4] y) { y = Neg(x) }"), last_token="y")
+
+
+def test_the_last_position_of_any_axis_of_random_graphs():
+    moved = 0
+    for seed in range(30):
+        model, feeds = random_model(seed)
+        name, feed = model.graph.output[-1].name, next(iter(feeds.values()))
+        try:
+            y = run(model, feed)[-1]
+        except Exception:  # Not every graph runs on every onnxruntime.
+            continue
+        for axis in range(y.ndim)[seed % 2 :: 2]:
+            result = rewritten(model, outputs=name, last_token=f"{name}:{axis}")
+            (got,) = run(result.model, {info.name: feed[info.name] for info in result.model.graph.input})
+            scale = max(1, np.abs(y[np.isfinite(y)]).max(initial=0))
+            np.testing.assert_allclose(got, y.take([-1], axis), 1e-3, 1e-3 * scale, err_msg=f"seed {seed}")
+            moved += "take-last-position-early" in result.rules
+    assert moved >= 10
