@@ -61,10 +61,10 @@ def test_best_effort_writes_it_all_the_same(faulty_tract):
 
 
 def test_a_wrong_operator_is_lowered_wherever_it_has_that_form(faulty_tract):
-    faulty_tract(Softsign=1.5)
-    ran, report = optimized(chain("Softsign", "Sin", "Softsign"))
+    faulty_tract(Celu=1.5)
+    ran, report = optimized(chain("Celu", "Sin", "Celu"))
     assert (ran.status, report["runtime"]["status"], len(report["runtime"]["respelt"])) == (0, "right", 1)
-    assert "Softsign" not in operators(onnx.load(OUTPUT)) and "Did without Softsign" in ran.out
+    assert "Celu" not in operators(onnx.load(OUTPUT)) and "Did without Celu" in ran.out
 
 
 def test_a_rewrite_that_only_makes_bad_neighbours_is_left_out(faulty_tract):
