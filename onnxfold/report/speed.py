@@ -22,7 +22,8 @@ def speed_blocks(model: ModelReport) -> list[Block]:
 
 
 def _tuning_blocks(tuning: Tuning) -> list[Block]:
-    trials = tuning["trials"]
+    trials = [trial for trial in tuning["trials"] if trial["outcome"] != "untried"]
+    untried = len(tuning["trials"]) - len(trials)
     rows = [
         (
             trial["alternative"],
@@ -32,7 +33,10 @@ def _tuning_blocks(tuning: Tuning) -> list[Block]:
         )
         for trial in trials
     ]
+    if untried:
+        rows.append((f"({untried:,} untried)", "-", "-", "the time was up; --tune-seconds gives more"))
     tones: list[Tone] = ["good" if trial["outcome"] == "kept" else "" for trial in trials]
+    tones += ["doubt"] if untried else []
     lines = [(line,) for line in config_lines(tuning["config"])]
     return [
         Table("Tuning", ("Alternative", "Speed", "Noise", "Outcome"), rows, (1, 2), tones),

@@ -214,6 +214,7 @@ def test_trials_end_with_their_time(clock, monkeypatch):
     monkeypatch.setattr(contest, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
     run = tuned(AUDIO, "--tune-seconds", 5)
     assert set(run.outcomes.values()) == {"untried"} and run.config == {"tune": False}
+    assert "--tune-seconds gives more" in run.ran.out
 
 
 def test_an_alternative_that_does_not_run_costs_only_its_trial(clock):

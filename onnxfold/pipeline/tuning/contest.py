@@ -11,7 +11,7 @@ from onnxfold.pipeline.tuning.alternatives import Alternative
 from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, UnfitError
 from onnxfold.report.schema import Trial
 from onnxfold.verification.profile import Profile
-from onnxfold.verification.speed import MOST_RACES, Speed, Speedometer, UntimedError
+from onnxfold.verification.speed import MOST_RACES, RACES, Speed, Speedometer, UntimedError
 
 _LEAST_SHARE = 0.04  # Of the time, in the kernels that an alternative can speed up.
 _CLOSE = 0.97  # A loser that was this fast may win beside a later winner.
@@ -27,6 +27,7 @@ class Contest:
     ) -> None:
         self._entrants, self._meter, self._progress = entrants, meter, progress
         self._deadline = time.monotonic() + seconds
+        self._overtime = seconds  # For the last trial, since one that is cut off has wasted its time.
         self.ladder = [entrants.default]
         self.trials: dict[str, Trial] = {}  # The latest of each alternative.
         self._profile: tuple[Entrant, Profile | None] | None = None
@@ -101,18 +102,23 @@ class Contest:
                 return None
             raced.add(entrant.graph)
             speed = self._meter.compare(
-                self.best.path, entrant.path, self._left, lambda so_far: so_far.may_yet_win, MOST_RACES
+                self.best.path, entrant.path, self._left + self._overtime, self._goes_on, MOST_RACES
             )
             self._decide(alternative, entrant, speed)
             return speed
         except (UnfitError, UntimedError) as error:
-            outcome = ("untried", "the time was up") if self._left <= 0 else ("refused", str(error))
+            outcome = (
+                ("untried", "the time was up") if self._left <= -self._overtime else ("refused", str(error))
+            )
             self.record(alternative, *outcome)
             return None
         finally:
             if entrant is not None and entrant is not self.best:
                 entrant.discard()
             gc.collect()  # The collector is paused, and a graph is full of cycles.
+
+    def _goes_on(self, speed: Speed) -> bool:
+        return speed.may_yet_win and (len(speed.races) < RACES or self._left > 0)
 
     def _decide(self, alternative: Alternative, entrant: Entrant, speed: Speed) -> None:
         before, after = speed.races[0].drifts
