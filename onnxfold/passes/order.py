@@ -33,7 +33,7 @@ PASS_ORDER = (
     "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies", "reduce-ranks",
     # Tune
     "unsigned-activations", "dft-to-gemm", "conv-to-gemm", "winograd-conv", "conv-to-2d", "pad-channels",
-    "guard-attention",
+    "fuse-skip-norm", "guard-attention",
     # Fit
     "lower-ranks",
     # Precision

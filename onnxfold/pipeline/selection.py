@@ -66,6 +66,8 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
     passes = [_select(name, options.passes) for name in _chosen_names(options, target)]
     if options.target is None and (options.opset or 0) >= _NEWEST_OPERATORS:
         target = replace(target, portable=False)
+    if (options.provider or "").lower().startswith("cuda"):  # The check there would refuse what it fuses.
+        target = replace(target, quirks={**target.quirks, "bias-softmax-empty": True})
     for selected in _asked_by_flags(options, target, source_opset):
         _insert(passes, selected)
     _refuse_rival_lowerings(passes)
@@ -175,8 +177,13 @@ def _asked_by_flags(options: Options, target: Target, source_opset: int) -> list
         asked.append(_select("convert-opset", {"convert-opset": {**conversion, "opset": opset}}))
     elif target.provider is not None and options.only is None:  # The pass chooses, by the kernels.
         asked.append(_select("convert-opset", options.passes, by_target=True))
-    if target.has_quirk("attention-unusual-sizes") and GUARD not in (*options.disable, *options.enable):
-        asked.append(_select(GUARD, options.passes, by_target=True))
+    wanted = {
+        "fuse-skip-norm": target.is_slow_at("residual-add") and options.only is None,
+        GUARD: target.has_quirk("attention-unusual-sizes"),
+    }
+    for name in filter(wanted.get, wanted):
+        if name not in (*options.disable, *options.enable, *(options.only or ())):
+            asked.append(_select(name, options.passes, by_target=True))
     if options.fp16:
         asked.append(_select("convert-fp16", options.passes))
     return asked

@@ -49,7 +49,7 @@ class Patch:
         nodes = [inner for node in self.nodes for inner in node.walk() if inner.op]
         copied = {template.operator for template in self._stage.templates}
         for node in nodes:
-            if node.operator.schema is None and node.operator not in copied:
+            if node.operator.schema is None and node.operator not in copied and not node.operator.domain:
                 raise BrokenRuleError(f"opset {self._stage.opset} has no {node.operator.name}")
             if node.operator.schema is not None and not _suits_schema(node):
                 return False

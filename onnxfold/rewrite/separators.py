@@ -33,6 +33,8 @@ def separate_misfused(context: Context, source: SourceView) -> None:
             _separate(context, [(node, 1)], [-1])
         elif pads and node.op == "MaxPool" and node.inputs and _loses_its_zeros(node, source):
             _separate(context, [(node, 0)], [0] * (len(node.attr("kernel_shape", ())) + 2))
+        elif node.op == "Softmax" and node.inputs and node.inputs[0].static_shape is None:
+            _keep_bias_apart(context, node)
         elif node.op in ("Add", "Mul") and _is_misread_as_parameter(node):
             parameter, data = node.inputs
             node.set_input(0, data)
@@ -40,6 +42,15 @@ def separate_misfused(context: Context, source: SourceView) -> None:
     float16 = {node for node in nodes if node.outputs and _passes_dim_names(node)}
     if float16 and context.target.has_quirk("float16-dim-names"):
         _stop_dim_names(context, source, float16)
+
+
+def _keep_bias_apart(context: Context, softmax: Node) -> None:
+    """A Sum of two is the same work as an Add, and is not fused."""
+    add = _fused_maker(softmax.inputs[0], "Add")
+    if add is None or add in context.kept or not context.target.has_quirk("bias-softmax-empty"):
+        return
+    if context.model.opset >= 8 and context.target.has("Sum"):
+        add.set_operator(context.model.operator("Sum"))
 
 
 def _passes_dim_names(node: Node) -> bool:

@@ -90,6 +90,13 @@ class Stage:
         node = self._node(self.model.operator(op), inputs, f"{name}/{op}" if name else "", None, attributes)
         return self._finish(node, [True] * outputs)
 
+    def vendor_ops(
+        self, op: Operator, *inputs: Operand, named: Sequence[bool], **attributes: Any
+    ) -> list[Value]:
+        """Stage an operator of another domain, which the pass must import. No schema checks it."""
+        node = self._node(op, inputs, self.root.name, None, attributes)
+        return self._finish(node, named)
+
     def like(self, node: Node, *inputs: Operand, **attributes: Any) -> Value:
         """Stage a copy of a node with other inputs and changed attributes; None removes one."""
         return self.like_all(node, *inputs, **attributes)[0]

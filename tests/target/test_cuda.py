@@ -100,6 +100,15 @@ def test_a_lookup_clips_its_indices_in_a_type_that_has_a_kernel():
     assert left_to_cpu(model) == []
 
 
+@pytest.mark.parametrize("options", [{"target": "cuda"}, {"provider": "cuda"}, {}])
+@pytest.mark.parametrize("batch", ["N", "2"])
+def test_an_add_is_kept_from_fusing_with_a_softmax_that_may_be_empty(options, batch):
+    text = f"(float[{batch},3,4] x) => (float[{batch},3,4] y) {{ s = Add(x, b) y = Softmax(s) }}"
+    model = model_from_proto(parse(text, {"b": normal(3, 4)}))
+    rewrite(model, make_plan(Options(**options), model.opset))
+    assert [node.op for node in model.graph] == ["Sum" if options and batch == "N" else "Add", "Softmax"]
+
+
 def test_a_model_that_cannot_be_converted_keeps_its_opset():
     text = """(float[1,3,2] x) => (float[1,3,2] y) { y = Scan("", x) <num_scan_inputs=1,
         body = b (float[2] a) => (float[2] c) { c = Relu(a) }> }"""

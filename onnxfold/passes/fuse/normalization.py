@@ -15,7 +15,7 @@ from onnxfold.passes.common.sums import is_short_sum
 from onnxfold.passes.common.weights import fits
 from onnxfold.passes.fuse.formula import GATE, Formula, Reader
 from onnxfold.passes.fuse.moments import Normalization, NormParameters, find_normalization, root_power
-from onnxfold.passes.fuse.offsets import BOUNDED, CENTRED, Origins
+from onnxfold.passes.fuse.offsets import CENTRED, Origins, has_small_mean
 from onnxfold.passes.fuse.savings import FUSED_TYPES, smallest
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 from onnxfold.rewrite.rounding.upstream import is_deviation
@@ -81,8 +81,7 @@ def _suits_layer_norm(build: Builder, found: Normalization) -> bool:
         return False
     if not (found.is_centered and build.target.has_quirk("layer-norm-offset")):
         return True
-    origin, shape = build.context.state(Origins).of(found.x), found.x.shape or ()
-    return origin == CENTRED or (origin > BOUNDED and any(shape[axis] == origin for axis in found.axes))
+    return has_small_mean(build.context, found.x, found.axes)
 
 
 def _is_fused_at_load(build: Builder, found: Normalization) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from onnxfold.ir import Node, Tensor, Value, dtypes
 from onnxfold.ops.accessors import output_channels
 from onnxfold.ops.traits import MEANS, NORMS, RECTIFIERS, SQUASHING
+from onnxfold.rewrite import Context
 from onnxfold.rewrite.rounding.learned import LAYERS, is_learned_layer, is_learned_table
 from onnxfold.rewrite.rounding.upstream import SELECTING, Upstream, is_deviation
 
@@ -92,3 +93,9 @@ def _is_offset(addend: Value | None) -> bool:
         return True
     low, high = addend.const.summary
     return bool(np.abs(low + high) / 2 > _MAX_MEAN * (high - low) / 2 and addend.const.max_abs > 0.5)
+
+
+def has_small_mean(context: Context, x: Value, axes: Iterable[int]) -> bool:
+    """Tell whether the mean along these axes is small beside the spread."""
+    origin, shape = context.state(Origins).of(x), x.shape
+    return origin == CENTRED or (origin > BOUNDED and bool(shape and any(shape[a] == origin for a in axes)))

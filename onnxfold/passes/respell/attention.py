@@ -114,7 +114,9 @@ def _mask_conditions(node: Node, build: Builder) -> list[Value]:
         return []
     is_shown = build.op("Greater", mask, build.const(masks.huge(mask.dtype), mask.dtype))
     rows = build.reduce("ReduceMax", build.cast(is_shown, dtypes.FLOAT), [-1])
-    return [build.cast(build.reduce("ReduceMin", rows, [], keepdims=False), dtypes.BOOL)]
+    # CUDA reduces no empty tensor to a scalar.
+    listed = build.concat([build.reshape(rows, [-1]), build.const([1], dtypes.FLOAT)], 0)
+    return [build.cast(build.reduce("ReduceMin", listed, [], keepdims=False), dtypes.BOOL)]
 
 
 def _heads(node: Node, operand: int) -> int:
