@@ -29,7 +29,7 @@ from onnxfold.ir.dim import Poly, symbol
 UNSUITABLE = (UnknownError, IndexError, ValueError, TypeError, ArithmeticError, AttributeError)
 NO_NAME = ("", "?", "-1", "None", "unk", "unknown")
 _MAX_SOLVING_ROUNDS = 8
-_MAX_SPECULATIONS = 1000
+_MAX_SPECULATIONS = 1000  # That find nothing.
 _ARITHMETIC = frozenset({
     "Abs", "Add", "Cast", "CastLike", "Div", "Mod", "Mul", "Neg", "Pow", "Range", "ReduceProd", "ReduceSum",
     "Size", "Sub",
@@ -143,9 +143,12 @@ class Inference:
         self._speculations_left -= 1
         failing, self._failing, self._speculating = self._failing, set(), True
         try:
-            return fails_after(node, branch, self.infer, fails)
+            has_failed = fails_after(node, branch, self.infer, fails)
         finally:
             self._failing, self._speculating = failing, False
+        if has_failed:  # The If will go, so the look at each of its branches was not in vain.
+            self._speculations_left += len(node.subgraphs)
+        return has_failed
 
     def _fails(self, node: Node) -> bool:
         if node.op == "If" and (taken := taken_branch(node)) is not None:

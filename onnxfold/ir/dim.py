@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from itertools import count
+from operator import attrgetter
 from typing import Any, ClassVar, TypeAlias
 
 # The one assumption: no tensor takes more bytes than this terabyte, or would without its axes of size 0.
@@ -13,6 +14,7 @@ MAX_SIZE = 2**40
 MAX_WEIGHT = 40
 
 _atom_ids = count()
+_ID = attrgetter("id")
 
 
 class Atom:
@@ -138,7 +140,7 @@ def from_atom(atom: Atom) -> Poly:
 
 
 def _shared(terms: Terms) -> Poly:
-    made = max([monomial[-1] for monomial in terms if monomial]).derived
+    made = max([monomial[-1] for monomial in terms if monomial], key=_ID).derived
     key = frozenset(terms.items())
     found: Poly | None = made.get(key)
     if found is None:

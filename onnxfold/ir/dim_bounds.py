@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 from onnxfold.ir.dim import (
@@ -18,6 +19,7 @@ from onnxfold.ir.dim import (
     weight,
 )
 
+_SAMPLE_STEP = 1000
 _PROOF_DEPTH = 3
 _MAX_DEEP_WEIGHT = 14  # A proof branches at each atom, so a heavier dim gets one step only.
 
@@ -66,9 +68,41 @@ def at_least(dim: Dim, other: Dim) -> bool:
     if isinstance(dim, Poly) or isinstance(other, Poly):
         if bounds(dim)[0] >= bounds(other)[1]:
             return True
+        if _is_less_somewhere(dim, other):
+            return False
         gap = dim - other
         return _is_nonnegative(gap, _PROOF_DEPTH if weight(gap) <= _MAX_DEEP_WEIGHT else 1)
     return dim >= other
+
+
+def _is_less_somewhere(dim: Dim, other: Dim) -> bool:
+    """Look for a counterexample, which is much cheaper than a proof that fails."""
+    return any(map(operator.lt, _samples(dim), _samples(other)))
+
+
+def _samples(dim: Dim) -> Sequence[int]:
+    """Return a dim's values with all symbols least, and with all larger. Nothing, if those are not known."""
+    if not isinstance(dim, Poly):
+        return dim, dim
+    proofs = remembered(dim)
+    found: Sequence[int] | None = proofs.get("samples")
+    if found is None:
+        terms = [[(factor, factor), *map(_atom_samples, atoms)] for atoms, factor in dim.terms.items()]
+        products = [map(math.prod, zip(*factors, strict=False)) for factors in terms]
+        found = proofs["samples"] = tuple(map(sum, zip(*products, strict=False)))
+    return found
+
+
+def _atom_samples(atom: Atom) -> Sequence[int]:
+    if not atom.kind and atom.low > -math.inf:
+        found = [int(atom.low), int(min(atom.low + _SAMPLE_STEP, atom.high))]
+    elif atom.kind in ("min", "max"):
+        pick = min if atom.kind == "min" else max
+        found = [pick(values) for values in zip(*map(_samples, atom.operands), strict=False)]
+    else:
+        return ()
+    # Bounds that were learned from the model may rule these sizes out.
+    return found if all(atom.low <= value <= atom.high for value in found) else ()
 
 
 def is_nonzero(dim: Dim) -> bool:

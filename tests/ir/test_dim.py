@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from onnxfold.ir import dim_bounds
 from onnxfold.ir.dim import MAX_WEIGHT, product, simpler, symbol, weight
 from onnxfold.ir.dim_bounds import at_least, bounds, differ, is_nonzero, zero_implies_zero
 from onnxfold.ir.dim_math import (
@@ -125,3 +126,22 @@ def test_the_simpler_of_two_equal_dims():
 
 def test_a_product_of_many_sums_is_given_up():
     assert weight(product(symbol() + 1 for _ in range(40))) > MAX_WEIGHT
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_counterexamples_cost_no_proof(monkeypatch, first):
+    def answers():
+        pools = [[dim for dim, _ in random_dims(seed)[1]] for seed in range(first, first + 100)]
+        return [at_least(a, b) for pool in pools for a, b in itertools.product([*pool, 0, 1], repeat=2)]
+
+    quick = answers()
+    monkeypatch.setattr(dim_bounds, "_is_less_somewhere", lambda *_: False)
+    assert quick == answers()
+
+
+def test_a_counterexample_respects_what_was_learned():
+    size = symbol("size")
+    clamped = minimum(size, 5)
+    assert dim_bounds._is_less_somewhere(clamped, 2) and dim_bounds._is_less_somewhere(clamped, size)
+    clamped.atom.tighten(2, 5)
+    assert not dim_bounds._is_less_somewhere(clamped, 2)

@@ -5,7 +5,9 @@ import onnx
 import pytest
 
 import onnxfold
+from onnxfold.infer import inference
 from onnxfold.io.read.source_file import SourceFile
+from onnxfold.rewrite import Context
 from onnxfold.rewrite.stage import Stage
 from tests.support import assert_same, make_feed, normal, operators, parse, rewritten, run
 
@@ -87,3 +89,25 @@ def test_an_unrolled_decoding_loop_is_not_listed_again_at_each_step(monkeypatch,
         assert_same(run(model, make_feed(model)), run(rewritten(model).model, make_feed(model)))
         totals.append(sum(staged))
     assert totals[1] <= 2.5 * totals[0]
+
+
+def test_any_number_of_squeezing_ifs_goes_in_one_round(monkeypatch):
+    monkeypatch.setattr(inference, "_MAX_SPECULATIONS", 4)
+    resets, reset = [], Context.reset_facts
+    monkeypatch.setattr(Context, "reset_facts", lambda self: resets.append(reset(self)))
+    counts = []
+    for count in (1, 40):
+        steps = " ".join(
+            f"""s{i} = Shape(x{i}) d{i} = Gather(s{i}, last) c{i} = Equal(d{i}, one)
+            y{i} = If(c{i}) <then_branch = t () => (float[?] a{i}) {{ a{i} = Squeeze(x{i}, last) }},
+                             else_branch = e () => (float[?,?] b{i}) {{ b{i} = Sin(x{i}) }}>
+            x{i + 1} = Transpose<perm=[1,0]>(y{i})"""
+            for i in range(count)
+        )
+        model = parse(f"(float[N,M] x0) => (float[?,?] x{count}) {{ {steps} }}", {"last": [-1], "one": [1]})
+        resets.clear()
+        result, feed = rewritten(model), make_feed(model, N=2, M=3)
+        assert "If" not in result.ops
+        assert_same(run(model, feed), run(result.model, feed))
+        counts.append(len(resets))
+    assert counts[0] == counts[1]

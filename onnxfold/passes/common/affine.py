@@ -36,11 +36,11 @@ class Affine(NamedTuple):
 
     @property
     def scales(self) -> bool:
-        return bool(self.scale.ndim or self.scale != 1)
+        return bool(self.scale.ndim or float(self.scale) != 1)
 
     @property
     def shifts(self) -> bool:
-        return bool(self.shift.ndim or self.shift != 0)
+        return bool(self.shift.ndim or float(self.shift) != 0)
 
     @property
     def is_scalar(self) -> bool:

@@ -289,4 +289,4 @@ def _picks_one(reader: Node, like: Node) -> bool:
 
 
 def _are_equal(first: Affine, second: Affine) -> bool:
-    return all(map(np.array_equal, first, second))
+    return first is second or all(map(np.array_equal, first, second))
