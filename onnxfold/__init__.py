@@ -20,16 +20,17 @@ from onnxfold.version import __version__
 if TYPE_CHECKING:
     from onnxfold.api import Result, merge, optimize, rule, verify
     from onnxfold.ir import Node, Value
+    from onnxfold.recording import record
     from onnxfold.rewrite import Builder
 
 __all__ = [
     "Builder", "GateError", "InternalError", "MismatchError", "ModelError", "Node", "OnnxfoldError",
     "OptionError", "OutputError", "Result", "UnverifiedError", "Value", "__version__", "merge", "optimize",
-    "rule", "verify",
+    "record", "rule", "verify",
 ]  # fmt: skip
 
 # Imported on first use, since every command and every worker starts by importing this package.
-_HOMES = {"Builder": "rewrite", "Node": "ir", "Value": "ir"}
+_HOMES = {"Builder": "rewrite", "Node": "ir", "Value": "ir", "record": "recording"}
 
 
 def __getattr__(name: str) -> Any:

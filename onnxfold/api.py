@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from onnxfold.report.files import check_report_path, write_report
 from onnxfold.report.run import Command, Run
 from onnxfold.report.schema import document
 from onnxfold.settings.config import load_config
+from onnxfold.settings.feeds import is_stream, store_feeds
 from onnxfold.settings.layers import options_from, parse_settings, split_run_options
 from onnxfold.settings.options import OPTIONS, PER_MODEL
 from onnxfold.settings.output_names import single_output
@@ -82,7 +85,8 @@ def optimize(
     parsed = _parse(layers, options)
     destination = None if output is None else single_output(path or Path("model.onnx"), os.fspath(output))
     reports = _report_paths(report, path, destination, *parsed.data or ())
-    done = optimize_model(model, destination, parsed)
+    with _with_stream(parsed, options, reports) as parsed:
+        done = optimize_model(model, destination, parsed)
     _finish(done, reports, "optimize")
     result = Result(done)
     if path is None and not isinstance(model, bytes) and done.report["output"] is None:
@@ -109,9 +113,9 @@ def merge(
         raise OptionError(f"the output must be a path, not {type(output).__name__}.")
     parsed = _parse([] if config is None else load_config(Path(config)).layers_for(None), options)
     reports = _report_paths(report, first, second, output, *parsed.data or ())
-    done = merge_models(
-        first, second, connect, None if output is None else os.fspath(output), parsed, keep_model=True
-    )
+    destination = None if output is None else os.fspath(output)
+    with _with_stream(parsed, options, reports) as parsed:
+        done = merge_models(first, second, connect, destination, parsed, keep_model=True)
     _finish(done, reports, "optimize")
     return Result(done)
 
@@ -123,10 +127,12 @@ def verify(first: ModelSource, second: ModelSource, *, report: _Paths = (), **op
     """
     _refuse_other_sources(first, second)
     parsed = _parse([], options)
-    if foreign := [name for name in parse_settings(options) if not OPTIONS[name].belongs_to("verify")]:
+    given = parse_settings(_without_stream(options))
+    if foreign := [name for name in given if not OPTIONS[name].belongs_to("verify")]:
         raise OptionError(f"{foreign[0]!r} is an option of optimize, and means nothing to verify.")
     reports = _report_paths(report, first, second, *parsed.data or ())
-    done = verify_models(first, second, parsed)
+    with _with_stream(parsed, options, reports) as parsed:
+        done = verify_models(first, second, parsed)
     _finish(done, reports, "verify")
     return document([done.report])
 
@@ -155,10 +161,29 @@ def _refuse_other_sources(*sources: object) -> None:
 
 
 def _parse(layers: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> Options:
-    run, rest = split_run_options(options)
+    run, rest = split_run_options(_without_stream(options))
     if foreign := sorted(run.keys() - {"quiet"}):  # The library is always quiet.
         raise OptionError(f"{foreign[0]!r} is an option of the command's batches. A call does one model.")
     return options_from(*layers, rest)
+
+
+def _without_stream(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A stream of feeds is read last, so that a mistake in another option does not use it up."""
+    return {**options, "data": ()} if is_stream(options.get("data")) else options
+
+
+@contextmanager
+def _with_stream(parsed: Options, options: Mapping[str, Any], reports: Sequence[Path]) -> Iterator[Options]:
+    if not is_stream(options.get("data")):
+        yield parsed
+        return
+    from onnxfold.io.scratch import scratch_folder
+
+    with scratch_folder() as folder:
+        data = parse_settings({"data": store_feeds(options["data"], folder / "feeds")})["data"]
+        for path in reports:
+            check_report_path(path, data)
+        yield replace(parsed, data=data)
 
 
 def _report_paths(report: _Paths, *used: object) -> Sequence[Path]:

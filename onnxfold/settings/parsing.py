@@ -112,10 +112,18 @@ def paths(value: Any) -> tuple[Path, ...]:
 
 
 def paths_or_arrays(value: Any) -> tuple[Path | Mapping[str, Any], ...] | None:
-    if hasattr(value, "shape"):
+    items = [value] if isinstance(value, Mapping) or hasattr(value, "shape") else _items(value)
+    return tuple(map(_path_or_feed, items)) or None
+
+
+def _path_or_feed(item: Any) -> Path | Mapping[str, Any]:
+    from onnxfold.settings.feeds import StoredFeed
+
+    if isinstance(item, Mapping):
+        return item if isinstance(item, StoredFeed) else dict(item)  # An open .npz file does not pickle.
+    if hasattr(item, "shape"):
         raise ValueError("an array needs its input's name, as in {'x': array}")
-    items = [value] if isinstance(value, Mapping) else _items(value)
-    return tuple(dict(item) if isinstance(item, Mapping) else path(item) for item in items) or None
+    return path(item)
 
 
 def names(value: Any) -> tuple[str, ...]:
