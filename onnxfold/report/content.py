@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from onnxfold.report import text
 from onnxfold.report.blocks import Block, Items, Line, Table, Tone
 from onnxfold.report.lossy import accuracy_table, budgeted_error, form_table
+from onnxfold.report.outputs import main_first
 from onnxfold.report.run import Command, Run, describe_rollback, message_of, tone_of
 from onnxfold.report.schema import ModelReport, Remark
 from onnxfold.report.speed import speed_blocks
@@ -115,11 +116,9 @@ def pass_table(model: ModelReport) -> Table:
 
 
 def output_table(model: ModelReport, limit: int) -> Table:
-    """Over the limit, the outputs that come closest to their tolerance, or exceed it most, are shown."""
     outputs = model["check"]["outputs"] if model["check"] else []
     hidden = max(len(outputs) - limit, 0)
-    if hidden:
-        outputs = sorted(outputs, key=share_of_tolerance, reverse=True)[:limit]
+    outputs = main_first(outputs, share_of_tolerance, limit)
     rows = [(item["name"], text.error(item["error"]), text.error(item["tolerance"])) for item in outputs]
     over: Tone = "bad" if model["status"] == "mismatch" else "doubt"
     tones = [over if share_of_tolerance(item) > 1 else "" for item in outputs]

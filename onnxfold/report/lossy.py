@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxfold.report import text
 from onnxfold.report.blocks import Table, Tone
+from onnxfold.report.outputs import main_first
 from onnxfold.report.schema import LayerReport, ModelReport
 
 
@@ -26,11 +27,9 @@ def budgeted_error(model: ModelReport) -> str:
 
 
 def accuracy_table(model: ModelReport, limit: int) -> Table:
-    """Over the limit, the first output is shown, and those that come closest to their budget."""
     accuracy = model.get("accuracy") or {"outputs": [], "samples": 0, "generated": False}
-    outputs = accuracy["outputs"]
-    if len(outputs) > limit + 1:
-        outputs = [outputs[0], *sorted(outputs[1:], key=lambda o: (-_share(o), -_error(o)))[: limit - 1]]
+    fits = len(accuracy["outputs"]) <= limit + 1  # One more takes no more room than the row for the others.
+    outputs = main_first(accuracy["outputs"], _share, limit + fits)
     rows = [
         (
             output["name"],

@@ -20,9 +20,9 @@ _FLAGS = [
 # It frames the reports, so that they are tested as they are written, with their own security policy.
 _PROBE = """<body><pre id="found"></pre>
 <iframe src="hostile.html"></iframe><iframe src="batch.html"></iframe>
-<iframe src="real.html" width="1100"></iframe>
+<iframe src="real.html" width="1100"></iframe><iframe src="real.html" width="360"></iframe>
 <script>onload = () => {
-  const [hostile, batch, real] = [0, 1, 2].map((index) => frames[index].document);
+  const [hostile, batch, real, narrow] = [0, 1, 2, 3].map((index) => frames[index].document);
   const all = (root, selector) => [...root.querySelectorAll(selector)];
   const sorted = (column) => {
     all(batch, ".sortable button")[column].click();
@@ -30,6 +30,11 @@ _PROBE = """<body><pre id="found"></pre>
   };
   const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
   const boxes = all(real, "svg rect").map((box) => box.getBoundingClientRect());
+  const lines = (cell) => {
+    const range = narrow.createRange();
+    range.selectNodeContents(cell);
+    return range.getClientRects().length;
+  };
   found.textContent = JSON.stringify({
     title: hostile.title,
     active: all(hostile, "script, [src], [onerror], link").map((element) => element.tagName),
@@ -38,6 +43,7 @@ _PROBE = """<body><pre id="found"></pre>
     orders: [sorted(2), sorted(2), sorted(0)],
     rules: all(real, "figure b").map((name) => name.textContent),
     operators: all(real, "figure .before .operator text").map((label) => label.textContent),
+    lines: Object.fromEntries(all(narrow, "td:first-child").map((cell) => [cell.textContent, lines(cell)])),
     overlaps: boxes.filter((a) => boxes.some((b) => a !== b && overlap(a, b))).length,
   });
 };</script>"""
@@ -71,6 +77,7 @@ def test_reports_in_chromium(browse, hostile_report, batch_reports):
     assert sorted(found["rules"]) == sorted(sample["rule"] for sample in real["samples"])
     assert "BatchNormalization" in found["operators"]
     assert found["overlaps"] == 0
+    assert found["lines"]["BatchNormalization"] == max(found["lines"].values()) == 1
 
 
 def test_a_batch_page_holds_no_markup_from_a_model(hostile_report):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
+from onnxfold.report.formats.markup import UNBROKEN
 from onnxfold.report.text import plain
 
 _LETTER = 7.3  # The width of one, in the page's monospace font.
@@ -73,7 +74,7 @@ def _boxes(
 
     for node in nodes:
         inputs = [source(name) for name in dict.fromkeys(node["inputs"][:_MAX_INPUTS])]
-        box = add(_Box(_short(node["op"], 32), "operator", ", ".join(node["outputs"]), inputs))
+        box = add(_Box(_short(node["op"], UNBROKEN), "operator", ", ".join(node["outputs"]), inputs))
         producers.update(dict.fromkeys(node["outputs"], box))
     for name, made in list(results.items())[:_MAX_INPUTS]:
         result = _value(name, shapes)

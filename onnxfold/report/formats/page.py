@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from html import escape
 from pathlib import Path
 from typing import Any
 
 from onnxfold.report import content, text
-from onnxfold.report.blocks import Block, Items, Line, Table, is_empty
+from onnxfold.report.blocks import Items, Line, Table
 from onnxfold.report.formats.drawing import draw_rewrite
+from onnxfold.report.formats.markup import cell_class, paired_bars, safe, section, sections
+from onnxfold.report.formats.plots import layer_plot, time_plot
+from onnxfold.report.lossy import accuracy_table, budgeted_error, form_table
 from onnxfold.report.run import Command, Run, tone_of
 from onnxfold.report.schema import ModelReport
 from onnxfold.report.speed import speed_blocks
@@ -36,11 +38,11 @@ def render(run: Run) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
-<title>onnxfold: {_safe(title)}</title>
+<title>onnxfold: {safe(title)}</title>
 <style>{_asset("page.css")}</style>
 </head>
 <body>
-<header><p>onnxfold {__version__} &middot; {run.command}</p><h1>{_safe(title)}</h1></header>
+<header><p>onnxfold {__version__} &middot; {run.command}</p><h1>{safe(title)}</h1></header>
 <main>{body}</main>
 <script>{script}</script>
 </body>
@@ -52,26 +54,23 @@ def _asset(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def _safe(value: str) -> str:
-    return escape(text.plain(value))
-
-
 def _batch(run: Run) -> str:
     table = content.batch_table(run.models)
     header = "".join(
-        f'<th{_number_class(table, index)}><button type="button">{name}</button></th>'
+        f'<th{cell_class(table, index, name)}><button type="button">{name}</button></th>'
         for index, name in enumerate(table.header)
     )
     rows, details = [], []
     drawn = len(run.models) <= MAX_DRAWN_MODELS
     for number, (model, cells) in enumerate(zip(run.models, table.rows, strict=True)):
-        name, status, *figures = map(_safe, cells)
+        name, status, *figures = map(safe, cells)
         badge = f'<span class="badge {tone_of(model)}">{status}</span>'
         numbers = "".join(
             f'<td class="number" data-key="{"" if key is None else key}">{cell}</td>'
             for cell, key in zip(figures, _sort_keys(model), strict=True)
         )
-        rows.append(f'<tr><td><a href="#model-{number}">{name}</a></td><td>{badge}</td>{numbers}</tr>')
+        link = f'<td{cell_class(table, 0, cells[0])}><a href="#model-{number}">{name}</a></td>'
+        rows.append(f"<tr>{link}<td>{badge}</td>{numbers}</tr>")
         details.append(
             f"<details{' open' if model['exit_status'] else ''}><summary>{name} {badge}</summary>"
             f'<div id="model-{number}">{_model(model, run.command, drawn)}</div></details>\n'
@@ -79,8 +78,15 @@ def _batch(run: Run) -> str:
     return (
         f"{_banner([content.batch_verdict(run)])}"
         f'<section><table class="sortable"><thead><tr>{header}</tr></thead>'
-        f"<tbody>{''.join(rows)}</tbody></table></section>\n{''.join(details)}"
+        f"<tbody>{''.join(rows)}</tbody></table></section>\n{_packages(run)}{''.join(details)}"
     )
+
+
+def _packages(run: Run) -> str:
+    errors = [line for package in run.packages for line in package["errors"]]
+    warnings = [line for package in run.packages for line in package["warnings"]]
+    lists = [Items("Errors", text.capped(errors, ROWS)), Items("Warnings", text.capped(warnings, ROWS))]
+    return sections([*lists, *content.package_lists(run, ROWS)])
 
 
 def _sort_keys(model: ModelReport) -> list[float | str | None]:
@@ -100,22 +106,28 @@ def _sort_keys(model: ModelReport) -> list[float | str | None]:
 def _model(model: ModelReport, command: Command, drawn: bool) -> str:
     remarks = [Items("Warnings", text.capped(model["warnings"], ROWS)), *content.lists_of(model, ROWS)]
     operators = content.operator_table(model, command, ROWS)
-    left = _section(operators, _operator_bars(model, operators))
-    right = _sections(
-        [content.output_table(model, ROWS // 8), *speed_blocks(model), *remarks, content.pass_table(model)]
-    )
-    columns = f'<div class="columns"><div>{left}</div><div>{right}</div></div>' if left else right
+    left = section(operators, _operator_bars(model, operators))
+    right = sections([content.output_table(model, ROWS // 8), *remarks, content.pass_table(model)])
     return (
         _banner(content.headline(model, command))
         + _figures(model)
-        + columns
+        + section(accuracy_table(model, ROWS // 8))
+        + _columns(time_plot(model.get("speed")), sections(speed_blocks(model)))
+        + layer_plot(model.get("quantization"))
+        + _columns(section(form_table(model)) + left, right)
         + (_rewrites(model) if drawn else "")
     )
 
 
+def _columns(left: str, right: str) -> str:
+    return (
+        f'<div class="columns"><div>{left}</div><div>{right}</div></div>' if left and right else left + right
+    )
+
+
 def _banner(lines: Sequence[Line]) -> str:
-    rest = "".join(f"<p>{_safe(line.text)}</p>" for line in lines[1:] if line.text)
-    return f'<div class="verdict {lines[0].tone}"><strong>{_safe(lines[0].text)}</strong>{rest}</div>\n'
+    rest = "".join(f"<p>{safe(line.text)}</p>" for line in lines[1:] if line.text)
+    return f'<div class="verdict {lines[0].tone}"><strong>{safe(lines[0].text)}</strong>{rest}</div>\n'
 
 
 def _figures(model: ModelReport) -> str:
@@ -127,6 +139,11 @@ def _figures(model: ModelReport) -> str:
         ("Nodes", f"{text.count(nodes[0])} &rarr; {text.count(nodes[1])}", text.change(*nodes)),
         ("Size", f"{text.size(sizes[0])} &rarr; {text.size(sizes[1])}", text.change(*sizes)),
     ]
+    if speed := model.get("speed"):
+        times = f"{text.duration(speed['seconds_before'])} &rarr; {text.duration(speed['seconds_after'])}"
+        figures.append(("One run", times, f"{speed['speedup']:.2f}x as fast"))
+    if error := budgeted_error(model):
+        figures.append(("Relative error", error, ""))
     if rules := model["rules"]:
         figures.append(("Rewrites", f"{sum(rules.values()):,}", f"by {text.counted(len(rules), 'rule')}"))
     tiles = "".join(
@@ -136,48 +153,9 @@ def _figures(model: ModelReport) -> str:
 
 
 def _operator_bars(model: ModelReport, table: Table) -> list[str]:
-    sides = {"before": model["operators_before"], "after": model["operators_after"]}
-    most = max([1, *sides["before"].values(), *sides["after"].values()])
-    return [
-        "".join(
-            f'<i class="{side}" style="width:{counts.get(row[0], 0) / most:.1%}"></i>'
-            for side, counts in sides.items()
-        )
-        for row in table.rows
-    ]
-
-
-def _sections(blocks: Iterable[Block]) -> str:
-    return "".join(_section(block) for block in blocks)
-
-
-def _section(block: Block, bars: Sequence[str] = ()) -> str:
-    if is_empty(block) or isinstance(block, Line):
-        return ""
-    if isinstance(block, Items):
-        inner = f"<ul>{''.join(f'<li>{_safe(item)}</li>' for item in block.items)}</ul>"
-    else:
-        inner = _table(block, bars)
-    return f"<section><h2>{_safe(block.title)}</h2>{inner}</section>\n"
-
-
-def _table(table: Table, bars: Sequence[str]) -> str:
-    def cells(tag: str, row: Sequence[str], bar: str) -> str:
-        shown = "".join(
-            f"<{tag}{_number_class(table, i)}>{_safe(cell)}</{tag}>" for i, cell in enumerate(row)
-        )
-        return shown + (f'<{tag} class="bars">{bar}</{tag}>' if bars else "")
-
-    tones = dict(enumerate(table.tones))
-    rows = "".join(
-        f'<tr class="{tones.get(index, "")}">{cells("td", row, bars[index] if bars else "")}</tr>'
-        for index, row in enumerate(table.rows)
-    )
-    return f"<table><thead><tr>{cells('th', table.header, '')}</tr></thead><tbody>{rows}</tbody></table>"
-
-
-def _number_class(table: Table, column: int) -> str:
-    return ' class="number"' if column in table.numbers else ""
+    before, after = model["operators_before"], model["operators_after"]
+    most = max([1, *before.values(), *after.values()])
+    return [paired_bars(before.get(row[0], 0), after.get(row[0], 0), most) for row in table.rows]
 
 
 def _rewrites(model: ModelReport) -> str:
@@ -189,8 +167,8 @@ def _rewrites(model: ModelReport) -> str:
 def _card(sample: Mapping[str, Any], count: int) -> str:
     before, after = draw_rewrite(sample)
     return (
-        f"<figure><figcaption><b>{_safe(sample['rule'])}</b> "
-        f"<small>{_safe(sample['pass'])}, {text.counted(count, 'time')}</small></figcaption>"
+        f"<figure><figcaption><b>{safe(sample['rule'])}</b> "
+        f"<small>{safe(sample['pass'])}, {text.counted(count, 'time')}</small></figcaption>"
         f'<div><div class="before">{before}</div><span>&rarr;</span>'
         f'<div class="after">{after}</div></div></figure>\n'
     )
