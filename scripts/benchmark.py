@@ -29,6 +29,7 @@ from scripts.benchmark_report import CHECKED, ORT, UNCHECKED, Measurement, Model
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
+CACHE = Path.home() / ".cache" / "onnxfold-benchmark"
 RESULTS_VERSION = 1
 # A run that takes longer than this is not repeated: noise no longer matters.
 REPEAT_BELOW_SECONDS = 15
@@ -88,18 +89,26 @@ def count_nodes(path: Path) -> int:
     return count(model.graph.node)
 
 
+def launch(command: list[str], output: Path, args: argparse.Namespace) -> Measurement:
+    """Run a tool in the folder of its output, where the file `log` gets what it prints."""
+    limits = [str(args.timeout), str(int(args.memory * 2**30)), str(output.with_name("log"))]
+    # onnxsim deletes weight files of its working folder, so that must not be the source's.
+    launched = subprocess.check_output(
+        [sys.executable, "-S", "-c", LAUNCHER, *limits, *command], cwd=output.parent
+    )
+    status, seconds, peak = map(float, launched.split())
+    if status or not output.exists():
+        return Measurement(seconds, peak, failure="timed out" if seconds >= args.timeout else "failed")
+    return Measurement(seconds, peak)
+
+
 def run_once(tool: str, source: Path, args: argparse.Namespace, earlier: Measurement | None) -> Measurement:
     with tempfile.TemporaryDirectory(dir=args.cache) as folder:
         output, log = Path(folder, "out.onnx"), Path(folder, "log")
-        limits = [str(args.timeout), str(int(args.memory * 2**30)), str(log)]
-        command = commands(str(source), str(output))[tool]
-        # onnxsim deletes weight files of its working folder, so that must not be the source's.
-        launched = subprocess.check_output(
-            [sys.executable, "-S", "-c", LAUNCHER, *limits, *command], cwd=folder
-        )
-        status, seconds, peak = map(float, launched.split())
-        if status or not output.exists():
-            return Measurement(seconds, peak, failure="timed out" if seconds >= args.timeout else "failed")
+        run = launch(commands(str(source), str(output))[tool], output, args)
+        if run.failure:
+            return run
+        seconds, peak = run.seconds, run.peak_mib
         unverified = tool == CHECKED and "unverified" in log.read_text(errors="replace")
         if earlier is None:
             return Measurement(seconds, peak, count_nodes(output), unverified=unverified)
@@ -139,21 +148,36 @@ def prepare_environment() -> None:
             compileall.compile_dir(folder, quiet=2)
 
 
-def describe_setup(args: argparse.Namespace) -> str:
+def describe_machine(packages: Iterable[str]) -> str:
     cpu_info = Path("/proc/cpuinfo")
     lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
-    packages = ("onnxfold", "onnxsim", "onnxslim", "onnx", "onnxruntime", "numpy")
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in packages)
     return (
         f"{platform.system()} on {os.cpu_count()} cores ({cpu or platform.machine()}) with "
-        f"{physical_gib():.0f} GiB; Python {platform.python_version()}, {versions}. Best of {args.rounds} "
-        f"rounds. A run was stopped after {args.timeout} s, and could allocate {args.memory:.0f} GiB."
+        f"{physical_gib():.0f} GiB; Python {platform.python_version()}, {versions}."
+    )
+
+
+def describe_setup(args: argparse.Namespace) -> str:
+    machine = describe_machine(("onnxfold", "onnxsim", "onnxslim", "onnx", "onnxruntime", "numpy"))
+    return (
+        f"{machine} Best of {args.rounds} rounds. "
+        f"A run was stopped after {args.timeout} s, and could allocate {args.memory:.0f} GiB."
     )
 
 
 def physical_gib() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--timeout", type=int, default=120, help="seconds for one run (default: 120)")
+    add("--memory", type=float, default=physical_gib() * 0.6, help="GiB for one process, on Linux")
+    add("--cache", type=lambda text: Path(text).resolve(), default=CACHE, help="holds the models")
+    add("--docs", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to update")
+    add("--update", action="store_true", help="keep the last results of the models that are not run")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -162,13 +186,8 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", help=f"models to run (default: all): {', '.join(REAL | GENERATED)}")
     add("--also", type=Path, action="append", default=[], metavar="FOLDER", help="add FOLDER/*/model.onnx")
     add("--rounds", type=int, default=3)
-    add("--timeout", type=int, default=120, help="seconds for one run (default: 120)")
-    add("--memory", type=float, default=physical_gib() * 0.6, help="GiB for one process, on Linux")
-    add("--cache", type=Path, default=Path.home() / ".cache" / "onnxfold-benchmark", help="holds the models")
-    add("--docs", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to update")
-    add("--update", action="store_true", help="keep the last results of the models that are not run")
+    add_shared_arguments(parser)
     args = parser.parse_args()
-    args.cache = args.cache.resolve()
     args.local = {p.parent.name: p.resolve() for f in args.also for p in sorted(f.glob("*/model.onnx"))}
     known = [*(dict.fromkeys(REAL) | args.local), *GENERATED]
     if unknown := [name for name in args.names if name not in known]:

@@ -130,30 +130,44 @@ def chart(results: list[ModelResult]) -> str:
     def x_of(seconds: float) -> float:
         return round(left + (right - left) * (math.log10(seconds) - low) / (high - low), 1)
 
-    def text(x: float, y: float, words: str, anchor: str) -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="#222">{escape(words)}</text>'
-
     def dot(x: float, y: float, tool: str) -> str:
         return f'<circle cx="{x}" cy="{y}" r="5.5" fill="{COLOURS[tool]}" fill-opacity="0.9"/>'
 
-    parts = [text(left, 20, "Seconds for the whole process (logarithmic; no dot for a failed run)", "start")]
+    parts = [
+        svg_text(left, 20, "Seconds for the whole process (logarithmic; no dot for a failed run)", "start")
+    ]
     x = left + 6.0
     for tool in COLOURS:
-        parts += [dot(x, 40, tool), text(x + 10, 44, tool, "start")]
+        parts += [dot(x, 40, tool), svg_text(x + 10, 44, tool, "start")]
         x += 40 + 7 * len(tool)
     for tick in [step * 10.0**power for power in range(low, high) for step in (1, 2, 5)] + [10.0**high]:
         parts.append(f'<path d="M{x_of(tick)} {top}V{bottom}" stroke="#ddd"/>')
-        parts.append(text(x_of(tick), bottom + 16, f"{tick:g}", "middle"))
+        parts.append(svg_text(x_of(tick), bottom + 16, f"{tick:g}", "middle"))
     for index, result in enumerate(results):
         y = top + row * (index + 0.5)
         parts += [
-            text(left - 12, y + 4, result.name, "end"),
+            svg_text(left - 12, y + 4, result.name, "end"),
             f'<path d="M{left} {y}H{right}" stroke="#eee"/>',
         ]
         parts += [dot(x_of(run.seconds), y, tool) for tool, run in result.tools.items() if not run.failure]
-    size = f'width="{right + 30}" height="{bottom + 28}"'
+    return svg(right + 30, bottom + 28, parts)
+
+
+def svg_text(x: float, y: float, words: str, anchor: str) -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="#222">{escape(words)}</text>'
+
+
+def svg(width: int, height: int, parts: Iterable[str]) -> str:
+    size = f'width="{width}" height="{height}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([opening, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
+
+
+def replace_part(page: Path, start: str, sections: Iterable[str]) -> None:
+    """Replace what lies between this mark and the next end mark. A page without it gets it appended."""
+    before, _, rest = (page.read_text(encoding="utf-8") if page.exists() else "").partition(start)
+    body = "\n\n".join([start, *filter(None, sections), END])
+    page.write_text(before + body + (rest.partition(END)[2] or "\n"), encoding="utf-8")
 
 
 def write_docs(results: list[ModelResult], setup: str, page: Path) -> None:
@@ -165,7 +179,7 @@ def write_docs(results: list[ModelResult], setup: str, page: Path) -> None:
         return f"{result.nbytes / 2**20:,.1f}"
 
     sections = [
-        "## Results",
+        "## The optimizer's time, memory and nodes",
         setup,
         summary([result for result in results if not result.generated]),
         f"![The time that each tool takes on each model]({picture.name})",
@@ -179,7 +193,5 @@ def write_docs(results: list[ModelResult], setup: str, page: Path) -> None:
         "### Where a peer wins",
         peer_wins(results),
     ]
-    old = page.read_text(encoding="utf-8") if page.exists() else ""
-    body = "\n\n".join([START, *filter(None, sections), END])
-    page.write_text(old.partition(START)[0] + body + (old.partition(END)[2] or "\n"), encoding="utf-8")
+    replace_part(page, START, sections)
     picture.write_text(chart(results), encoding="utf-8")
