@@ -28,8 +28,8 @@ from scripts.benchmark_gains_report import Gain, Results, write_docs
 from scripts.benchmark_models import fetch
 
 RESULTS_VERSION = 1
-RACES = 3
-RACE_SECONDS = 0.25
+RACES = 5
+RACE_SECONDS = 0.15
 
 _READ_FEEDS = """
 import pathlib, sys, numpy
