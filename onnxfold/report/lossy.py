@@ -20,10 +20,14 @@ def _share(output: Mapping[str, Any]) -> float:
     return _error(output) / output["budget"] if output["budget"] else 0.0
 
 
-def budgeted_error(model: ModelReport) -> str:
+def largest_budgeted(model: ModelReport) -> float | None:
     accuracy = model.get("accuracy")
     errors = [_error(output) for output in accuracy["outputs"] if output["budget"]] if accuracy else []
-    return text.percent(max(errors)) if errors else ""
+    return max(errors, default=None)
+
+
+def budgeted_error(model: ModelReport) -> str:
+    return "" if (error := largest_budgeted(model)) is None else text.percent(error)
 
 
 def accuracy_table(model: ModelReport, limit: int) -> Table:

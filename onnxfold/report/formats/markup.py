@@ -55,7 +55,8 @@ def table_of(table: Table, bars: Sequence[str] = ()) -> str:
 
 
 def cell_class(table: Table, column: int, cell: str) -> str:
-    return ' class="number"' if column in table.numbers else ' class="long"' * (len(cell) > UNBROKEN)
+    is_long = len(cell) > (UNBROKEN // 2 if " " in cell else UNBROKEN)  # A sentence may wrap sooner.
+    return ' class="number"' if column in table.numbers else ' class="long"' * is_long
 
 
 def paired_bars(before: float, after: float, most: float) -> str:

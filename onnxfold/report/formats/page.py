@@ -5,6 +5,7 @@ from __future__ import annotations
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from onnxfold.report.blocks import Items, Line, Table
 from onnxfold.report.formats.drawing import draw_rewrite
 from onnxfold.report.formats.markup import cell_class, paired_bars, safe, section, sections
 from onnxfold.report.formats.plots import layer_plot, time_plot
-from onnxfold.report.lossy import accuracy_table, budgeted_error, form_table
+from onnxfold.report.lossy import accuracy_table, budgeted_error, form_table, largest_budgeted
 from onnxfold.report.run import Command, Run, tone_of
 from onnxfold.report.schema import ModelReport
 from onnxfold.report.speed import speed_blocks
@@ -91,14 +92,15 @@ def _packages(run: Run) -> str:
 
 def _sort_keys(model: ModelReport) -> list[float | str | None]:
     before, after, check = model["nodes_before"], model["nodes_after"], model["check"]
-    error = check["largest_error"] if check else None
+    if (error := largest_budgeted(model)) is None and check:
+        error = inf if check["largest_error"] is None and check["outputs"] else check["largest_error"]
     return [
         before,
         after,
         after / before if before and after is not None else None,
         model["bytes_before"],
         model["bytes_after"],
-        "Infinity" if error is None and check and check["outputs"] else error,
+        "Infinity" if error == inf else error,
         0 if model["cached"] else model["seconds"],
     ]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from onnxfold.report import text
-from onnxfold.report.blocks import Table
+from onnxfold.report.blocks import Table, Tone
 from onnxfold.report.formats.markup import card, folded, paired_bars, safe, table_of
 from onnxfold.report.schema import LayerReport, Quantization, SpeedReport
 from onnxfold.report.speed import profile_blocks
@@ -30,12 +30,14 @@ def time_plot(speed: SpeedReport | None) -> str:
         times[_OPERATORS:] = [(f"({len(rest):,} others)", sum(r[1] for r in rest), sum(r[2] for r in rest))]
     times.append(("All", before["seconds"], after["seconds"]))
     rows = [(name, *(text.duration(time) if time else "-" for time in pair)) for name, *pair in times]
-    table = Table("", ("Operator", "Before", "After"), rows, (1, 2), [*[""] * (len(rows) - 1), "title"])
+    tones: list[Tone] = ["" for _ in rows[:-1]]
+    table = Table("", ("Operator", "Before", "After"), rows, (1, 2), [*tones, "title"])
     bars = [paired_bars(first, second, max(times[-1][1:])) for _, first, second in times]
+    legend = _legend([("before", "Before"), ("after", "After")])
     note = "The runtime's own optimizer left these operators. Profiling adds to each node's time."
     return card(
         "Where the time goes",
-        f'{_legend([("before", "Before"), ("after", "After")])}<div class="plot">{table_of(table, bars)}</div>'
+        f'{legend}<div class="plot">{table_of(table, bars)}</div>'
         f"<p><small>{note}</small></p>{_slowest_nodes(before, 'before')}{_slowest_nodes(after, 'after')}",
     )
 
