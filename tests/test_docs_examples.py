@@ -11,9 +11,13 @@ import yaml
 
 from onnxfold.report.schema import ModelReport
 from onnxfold.settings.config import find_config
+from onnxfold.target import load_target
 from tests.commands import MODELS, ROOT, cli
 
-PAGES = ["../README", "commands", "config", "editing", "batches", "ci", "python", "switching", "tuning"]
+PAGES = [
+    "../README", "batches", "ci", "commands", "config", "editing", "first-run", "lowering", "opsets",
+    "python", "switching", "targets", "tuning", "verification",
+]  # fmt: skip
 
 
 def text_of(page):
@@ -34,13 +38,16 @@ def _in_copy_of_checkout(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_examples(page):
-    """`sh` blocks run, and `shell` blocks, which need other machines, do not."""
+    """`shell` blocks need other machines or files. A `toml` block that names its file is a target."""
     blocks = re.findall(r"^```(sh|python|toml|yaml)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
     assert blocks
     names = {}
     for language, code in blocks:
         if language == "python":
             exec(code, names)
+        elif language == "toml" and (named := re.match(r"# (\S+\.toml)\n", code)):
+            Path(named[1]).write_text(code)
+            assert load_target(named[1]).name == Path(named[1]).stem
         elif language == "toml":
             Path("onnxfold.toml").unlink(missing_ok=True)
             Path("pyproject.toml" if "[tool." in code else "onnxfold.toml").write_text(code)
