@@ -101,19 +101,23 @@ def scaling(results: list[ModelResult]) -> str:
 
 
 def peer_wins(results: list[ModelResult]) -> str:
-    """Compare like with like: no peer checks its result."""
-    lines = []
-    for figure, label, style in (
-        ("nodes", "Fewer nodes", ","),
-        ("seconds", "Fewer seconds", ".2f"),
-        ("peak_mib", "Fewer MiB", ",.0f"),
-    ):
-        wins = []
-        for result in results:
-            theirs, mine = result.best(PEERS, figure), result.best([UNCHECKED], figure)
-            if theirs and mine and theirs[0] < mine[0]:
-                wins.append(f"{result.name} ({theirs[1]}, {theirs[0]:{style}} to {mine[0]:{style}})")
-        lines.append(f"- **{label}** than `{UNCHECKED}`: {', '.join(wins) or 'on no model'}.")
+    """No peer checks its result. onnxruntime beats the checked run too often to list, so that is counted."""
+
+    def wins(ours: str, peers: Iterable[str], figure: str, style: str) -> list[str]:
+        pairs = ((each.name, each.best(peers, figure), each.best([ours], figure)) for each in results)
+        return [
+            f"{name} ({theirs[1]}, {theirs[0]:{style}} to {mine[0]:{style}})"
+            for name, theirs, mine in pairs
+            if theirs and mine and theirs[0] < mine[0]
+        ]
+
+    lines = [f"- **Fewer nodes**: {', '.join(wins(UNCHECKED, PEERS, 'nodes', ',')) or 'on no model'}."]
+    for figure, label, style in (("seconds", "Fewer seconds", ".2f"), ("peak_mib", "Fewer MiB", ",.0f")):
+        unchecked = ", ".join(wins(UNCHECKED, PEERS, figure, style)) or "on no model"
+        count = f"{ORT} on {len(wins(CHECKED, [ORT], figure, style))} of {len(results)} models"
+        checked = ", ".join([count, *wins(CHECKED, SIMPLIFIERS, figure, style)])
+        lines.append(f"- **{label}** than `{UNCHECKED}`: {unchecked}.")
+        lines.append(f"- **{label}** than the default run, with its check: {checked}.")
     lost = [r.name for r in results if r.tools[CHECKED].failure and r.best(PEERS, "seconds")]
     if lost:
         lines.append(f"- **Finished** where onnxfold with its check did not: {', '.join(lost)}.")
