@@ -50,8 +50,8 @@ def table_text(origin: str, kernels: Iterable[Any]) -> str:
                 key: {name[7:-1] for name in names if name.startswith("tensor(")}
                 for key, names in kernel.type_constraints.items()
             }
-            place = qualified_name(kernel.domain, kernel.op_name), *kernel.version_range
-            groups.setdefault(place, []).append(types)
+            first, last = kernel.version_range
+            groups.setdefault((qualified_name(kernel.domain, kernel.op_name), first, last), []).append(types)
     rows: dict[str, list[object]] = {}
     for (name, first, last), group in sorted(groups.items()):
         for entry in merged(sorted(group, key=lambda types: str(sorted(map(sorted, types.values()))))):

@@ -122,6 +122,7 @@ class Stopwatch:
 
     def __init__(self, runtime: Runtime, options: CheckOptions, progress: Callable[[str], None]) -> None:
         self._runtime, self._options, self._progress = runtime, options, progress
+        self._credited: str | None = None
 
     def time(self, paths: Sequence[Path], feed: Values, timing: TimingOptions) -> dict[str, Any]:
         from onnxfold.io import weightless_proto
@@ -204,7 +205,7 @@ class Stopwatch:
             speedup,
             seconds=[min(times) / len(samples) for times in (first, second)],
             drifts=[max(map(_drift, samples, results)) for results in outputs],
-            runtime=f"{runtime.name} {runtime.version} ({runtime.provider})",
+            runtime=f"{runtime.name} {runtime.version} ({self._ran_on(paths[-1], feeds[0], timing)})",
             clock="processor" if is_processor else "wall",
         )
 
@@ -224,6 +225,13 @@ class Stopwatch:
             return summarize(
                 self._runtime.profile(path, LoadOptions(timing.level, timing.threads, True), feeds())
             )
+
+    def _ran_on(self, path: Path, feed: Values, timing: TimingOptions) -> str:
+        """The models of all races are much alike, so one trace will do."""
+        if self._credited is None:
+            placement = self._placement(path, feed, timing)
+            self._credited = placement.ran_on if placement else self._runtime.provider
+        return self._credited
 
     def _placement(self, path: Path, feed: Values, timing: TimingOptions) -> Placement | None:
         with self._blaming(path, "trace it"):

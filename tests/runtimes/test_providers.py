@@ -14,6 +14,7 @@ from onnxfold.runtimes.ort_provider import CUDA, Provider
 from onnxfold.runtimes.ort_trace import read_trace
 from onnxfold.settings import parsing
 from onnxfold.verification import CheckOptions
+from onnxfold.verification.check import Sample
 from onnxfold.verification.placement import placement_of
 from onnxfold.verification.timing import Stopwatch, TimingOptions
 from tests.support import normal, parse
@@ -90,6 +91,8 @@ def test_a_provider_that_ran_no_node_gets_no_credit(card, tmp_path):
     stopwatch = Stopwatch(OnnxRuntime("cuda"), CheckOptions(), lambda _: None)
     result = stopwatch.time([saved(PRODUCT, tmp_path)], {"x": normal(1, 8)}, TimingOptions(runs=1, loads=1))
     assert result["provider"] == CPU
+    paths, samples = [saved(PRODUCT, tmp_path)] * 2, [Sample({"x": normal(1, 8)}, {})]
+    assert stopwatch.race(paths, samples, TimingOptions(seconds=0)).runtime.endswith(f"({CPU})")
 
 
 def test_a_feed_that_the_cpu_refuses_never_reaches_the_provider(card):

@@ -179,8 +179,8 @@ def huge(dtype: int) -> float:
 def _two_values(mask: Value) -> list[float] | None:
     """Return the entries of a mask that a Where makes from two numbers."""
     where = mask.made_by("Where")
-    values = [branch.scalar for branch in where.inputs[1:]] if where else [None]
-    return None if None in values else [float(value) for value in values]
+    values: list[Any] = [branch.scalar for branch in where.inputs[1:]] if where else [None]
+    return None if any(value is None for value in values) else [float(value) for value in values]
 
 
 def _above_huge(build: Builder, mask: Value) -> Value:
