@@ -113,24 +113,16 @@ class Inference:
             return True
         return self._speculate(node, branch, self._fails)
 
-    def breaks_the_interface(self, node: Node, branch: Graph) -> bool:
-        """Tell whether this branch of an If gives an output of the model a rank that it does not declare."""
-        graph = node.graph
-        declared = {
-            value: len(info.type.tensor_type.shape.dim)
-            for value, info in zip(graph.outputs, graph.output_infos, strict=True)
-            if graph.owner is None and info.type.tensor_type.HasField("shape")
-        }
+    def ranks_after(self, node: Node, branch: Graph) -> dict[Value, int | None]:
+        """Return the ranks that an If's outputs, and the values soon after, have if it takes this branch."""
+        ranks = {value: result.rank for value, result in zip(node.outputs, branch.outputs, strict=False)}
 
-        def breaks(values: Sequence[Value], results: Sequence[Value]) -> bool:
-            pairs = zip(values, results, strict=False)
-            return any(
-                value in declared and result.rank not in (None, declared[value]) for value, result in pairs
-            )
+        def note(reader: Node) -> bool:
+            ranks.update((value, value.rank) for value in reader.outputs)
+            return False
 
-        return breaks(node.outputs, branch.outputs) or self._speculate(
-            node, branch, lambda reader: breaks(reader.outputs, reader.outputs)
-        )
+        self._speculate(node, branch, note)
+        return ranks
 
     def _speculate(self, node: Node, branch: Graph, fails: Callable[[Node], bool]) -> bool:
         ranks = [

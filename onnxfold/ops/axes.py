@@ -1,7 +1,7 @@
 """The axes along which a node works, and how to make it work along others.
 
 Along any other axis, each slice of the results depends on the same slice of the data alone. So that axis may
-be cut, joined, merged or moved around the node.
+be cut, joined, merged or moved around the node, unless it `has_wide_parameters`.
 """
 
 from __future__ import annotations
@@ -47,6 +47,12 @@ def data_inputs(node: Node) -> list[Value]:
 def acts_on_trailing_axes(node: Node) -> bool:
     """Tell whether a node takes all axes from its `axis` on as one."""
     return node.op in LAYER_NORMS or (node.op in SOFTMAXES and node.version < 13)
+
+
+def has_wide_parameters(node: Node) -> bool:
+    """Tell whether a norm's scale or bias may reach beyond its axes, which ties it to the others as well."""
+    count = len(acted_axes(node) or ())
+    return node.op in LAYER_NORMS and any(v.rank is None or v.rank > count for v in node.inputs[1:] if v.name)
 
 
 def acted_axes(node: Node) -> list[int] | None:

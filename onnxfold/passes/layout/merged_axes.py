@@ -10,7 +10,7 @@ from onnxfold.infer.reshape_target import expand_factors
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ops.accessors import permutation
-from onnxfold.ops.axes import ALONG_AXES, acted_axes, data_inputs
+from onnxfold.ops.axes import ALONG_AXES, acted_axes, data_inputs, has_wide_parameters
 from onnxfold.ops.traits import ELEMENTWISE, REDUCTIONS
 from onnxfold.rewrite import Builder
 
@@ -30,7 +30,7 @@ def at_rank(node: Node, rank: int, reshaped: Reshaper, build: Builder) -> Iterat
     """
     shapes = _data_shapes(node) if node.op in MERGING else None
     acted = [] if node.op in ("Expand", "Transpose") else acted_axes(node)
-    if not shapes or acted is None or len(shapes[0]) <= rank:
+    if not shapes or acted is None or len(shapes[0]) <= rank or has_wide_parameters(node):
         return
     data = data_inputs(node)
     for groups in islice(_groupings(node, shapes, acted, rank), _MAX_TRIES):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxfold.ir import Node, Shape, Value
-from onnxfold.ops.axes import ALONG_AXES, acted_axes, acts_on_trailing_axes, data_inputs
+from onnxfold.ops.axes import ALONG_AXES, acted_axes, acts_on_trailing_axes, data_inputs, has_wide_parameters
 from onnxfold.ops.traits import BROADCASTING, ELEMENTWISE, REDUCTIONS
 from onnxfold.passes.common.matching import is_single
 from onnxfold.passes.common.sums import is_short_sum
@@ -67,8 +67,7 @@ class Permutation(Change):
         if (axes := acted_axes(node)) is None:
             return False
         if acts_on_trailing_axes(node):
-            fits = all(v.rank is not None and v.rank <= len(axes) for v in node.inputs[1:] if v.name)
-            return fits and self._moved_axes(node) == axes
+            return not has_wide_parameters(node) and self._moved_axes(node) == axes
         return self._sums_as_well(node)
 
     def _moved_axes(self, node: Node) -> list[int]:

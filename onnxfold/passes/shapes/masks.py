@@ -85,9 +85,9 @@ class _Unmasker:
         if node.op in RESHAPES:
             return self._lone_element(source)
         # The elements outside the mask are computed too, which must not stop the run.
-        if node.op not in ELEMENTWISE or (
-            node.op in ("Div", "Mod", "Pow") and rows.dtype not in dtypes.FLOATS
-        ):
+        divides = node.op in ("Div", "Mod", "Pow") and rows.dtype not in dtypes.FLOATS
+        parses = node.op == "Cast" and source.dtype in (dtypes.STRING, dtypes.UNKNOWN)
+        if node.op not in ELEMENTWISE or divides or parses:
             return None
         operands = [self.everywhere(value) if value.name else value for value in node.inputs]
         return None if None in operands else build.like(node, *operands)

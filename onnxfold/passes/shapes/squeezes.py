@@ -6,6 +6,7 @@ from onnxfold.infer import known_elements
 from onnxfold.ir import Dim, Graph, Node, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
+from onnxfold.ops.accessors import from_front, given_axes
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 PASS = define_pass(
@@ -29,7 +30,7 @@ def inline_guarded_squeeze(node: Node, build: Builder) -> Outcome:
     # a 1 it takes the other branch, so that run must be one that the model's interface rules out.
     if size != 1:
         taken = other
-    elif not _breaks_interface(node, other, taken, build):
+    elif not (_squeezes(taken, asked) and _only_branch_that_fits(node, taken, other, build)):
         return None
     if taken.initializers:
         return None
@@ -52,6 +53,24 @@ def _size_unless_empty(x: Value, asked: Dim) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
-def _breaks_interface(node: Node, branch: Graph, other: Graph, build: Builder) -> bool:
-    breaks = build.context.inference.breaks_the_interface
-    return breaks(node, branch) and not breaks(node, other)
+def _squeezes(branch: Graph, size: Dim) -> bool:
+    """Tell whether a branch drops an axis of this size, and so is not meant for any size but 1."""
+    for node in branch:
+        shape = node.inputs[0].shape if node.op == "Squeeze" else None
+        if shape and any(shape[axis] == size for axis in from_front(given_axes(node), len(shape)) or ()):
+            return True
+    return False
+
+
+def _only_branch_that_fits(node: Node, branch: Graph, other: Graph, build: Builder) -> bool:
+    """A declared rank may be wrong, so it counts only where every run with data is proved to have it."""
+    graph = node.graph
+    if graph.owner is not None:
+        return False
+    ranks, others = (build.context.inference.ranks_after(node, each) for each in (branch, other))
+    return any(
+        ranks.get(value) == (declared := len(info.type.tensor_type.shape.dim))
+        and others.get(value) not in (None, declared)
+        for value, info in zip(graph.outputs, graph.output_infos, strict=True)
+        if info.type.tensor_type.HasField("shape")
+    )

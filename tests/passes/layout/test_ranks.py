@@ -41,6 +41,12 @@ def test_axes_that_part_stay(work, weights):
     assert highest_rank("N,6,4,5", [0, 2, 3, 4, 5], work, [0, 120], weights) == 5
 
 
+@pytest.mark.parametrize(("scale", "rank"), [((5,), 4), ((4, 5), 5), ((3, 1, 5), 5), ((1, 1, 1, 1, 5), 5)])
+def test_a_norms_scale_holds_the_axes_that_it_spans(scale, rank):
+    work, weights = "LayerNormalization(r, k)", {"k": normal(*scale)}
+    assert highest_rank("N,6,4,5", [0, 2, 3, 4, 5], work, [0, 120], weights) == rank
+
+
 def attention(second=1):
     text = """(float[N,5,8] x) => (float[?,?,?,?] y) {
         p = MatMul(x, w) r = Reshape(p, inner) t = Transpose<perm=[2,0,3,1,4]>(r)

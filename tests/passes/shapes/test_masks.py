@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.shapes.shape_cases import simplified
-from tests.support import normal, parse, rewritten
+from tests.support import normal, parse, rewritten, run
 
 LISTED = "n = NonZero(m) at = Transpose<perm=[1,0]>(n) count = Shape<end=1>(at)"
 NUMBERS = {"nought": np.float32(0), "half": np.float32(0.5), "row": normal(3)}
@@ -49,6 +49,13 @@ def test_integers_outside_the_mask_are_not_divided_by():
     text = f"""(int64[N] m) => (int64[N] y) {{
         {LISTED} g = GatherND(m, at) u = Div(k, g) y = ScatterND(m, at, u) }}"""
     assert "NonZero" in rewritten(parse(text, {"k": 7})).ops
+
+
+def test_words_outside_the_mask_are_not_parsed():
+    text = f"""(float[3] x, bool[3] m, string[3] words) => (float[3] y) {{
+        {LISTED} g = GatherND(words, at) u = Cast<to=1>(g) y = ScatterND(x, at, u) }}"""
+    feed = {"x": np.float32([7, 8, 9]), "m": np.bool_([1, 0, 1]), "words": np.array(["1", "no", "2"], object)}
+    assert run(rewritten(parse(text)).model, feed)[0].tolist() == [1, 8, 2]
 
 
 @pytest.mark.parametrize(("fill", "opset", "gone"), [(1, 11, True), (0, 11, False), (1, 9, False)])

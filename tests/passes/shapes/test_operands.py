@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import check, make_feed, normal, parse
+from tests.support import check, check_plainly, make_feed, normal, parse
 
 
 def resized(shape, area, attributes, opset=18):
@@ -34,6 +34,15 @@ def test_a_ratio_that_rounds_serves_where_no_neighbour_is_picked():
 @pytest.mark.parametrize(("shape", "area"), [("N,2,H,W", fixed(8, 8)), ("N,2,T", "area = Mul(rest, two)")])
 def test_open_ratios_and_long_signals_stay(shape, area):
     assert "Shape" in resized(shape, area, 'mode="nearest"')
+
+
+@pytest.mark.parametrize(("axes", "factors"), [([-1, 2], [3, 2]), ([0, 1, 3, 2], [1, 1, 3, 2])])
+def test_scales_follow_the_order_of_the_axes(axes, factors):
+    text = f"""(float[N,16,H,W] x) => (float[?,?,?,?] y) {{
+        c = Conv(x, w) s = Shape(c) had = Gather(s, axes) sizes = Mul(had, factors)
+        y = Resize<mode="linear", axes={axes}>(c, "", "", sizes) }}"""
+    model = parse(text, {"w": normal(16, 16, 1, 1), "axes": axes, "factors": factors})
+    assert check_plainly(model, [make_feed(model)]).ops == ["Conv", "Resize"]
 
 
 def recurrent(op, gates, state):
