@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxfold.infer.elements import RANGES
-from onnxfold.ir import ArrayTensor, Node, Value, dtypes
+from onnxfold.ir import Array, ArrayTensor, Node, Value, dtypes
 from onnxfold.ops.traits import COPYING
 from onnxfold.passes.lower.int64_plan import Narrowing
-from onnxfold.rewrite import ANY_OPERATOR, Builder, Context, Outcome, Phase, define_pass
+from onnxfold.rewrite import ANY_OPERATOR, END, Builder, Context, Outcome, Phase, define_pass
 from onnxfold.rewrite.patch import Patch
 from onnxfold.target.conditions import Slot, int64_complaint
 
@@ -127,9 +127,14 @@ def _narrowed(node: Node, slots: list[Slot], build: Builder) -> dict[Value, Valu
 
 def _as_int32(x: Value, build: Builder, clamp: bool = False) -> Value:
     if x.const is not None and x.dtype == dtypes.INT64:
-        ends = RANGES[dtypes.INT32 if clamp else dtypes.INT64]
-        return build.derive(lambda array: np.clip(array, *ends), x, dtype=dtypes.INT32)
+        return build.derive(_clamped if clamp else lambda array: array, x, dtype=dtypes.INT32)
     widened = x.producer if x.producer is not None and x.producer.op == "Cast" else None
     if widened is not None and x.dtype == dtypes.INT64 and widened.inputs[0].dtype == dtypes.INT32:
         return widened.inputs[0]
     return build.cast(x, dtypes.INT32)
+
+
+def _clamped(bounds: Array) -> Array:
+    """Even backwards, onnxruntime reads a type's largest number as "all the rest". No other may become it."""
+    low, high = RANGES[dtypes.INT32]
+    return np.where(np.isin(bounds, (high, END)), high, np.clip(bounds, low, high - 1))

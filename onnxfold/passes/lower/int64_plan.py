@@ -12,12 +12,12 @@ from onnxfold.target.conditions import Slot, narrowable_slots
 # What is taken as given: no tensor has more elements. It leaves room for the sum of two sizes.
 MAX_ELEMENTS = 2**30 - 2**20
 
-# The low 32 bits of their result depend on the low 32 bits of their data alone.
-_WRAPPING = MOVING | SHAPE_READERS | named("Add CumSum Mul Neg ReduceSum Sub Where")
+# The low 32 bits of their result depend on the low 32 bits of their data alone. A ReduceSum may saturate.
+_WRAPPING = MOVING | SHAPE_READERS | named("Add CumSum Mul Neg Sub Where")
 # They give the same in either type, as long as all that goes in and comes out fits.
 _OF_ANY_WIDTH = (
     _WRAPPING | COMPARISONS | ARG_REDUCTIONS | SCATTERS
-    | named("Abs Clip Div Max Min Mod NonZero Range ReduceMax ReduceMin ReduceProd Relu Sign TopK")
+    | named("Abs Clip Div Max Min Mod NonZero Range ReduceMax ReduceMin ReduceProd ReduceSum Relu Sign TopK")
 )  # fmt: skip
 # A run fails unless their second input lies within an axis.
 _INDEXED = SCATTERS | named("CumSum Gather GatherElements GatherND")

@@ -4,7 +4,7 @@ import pytest
 
 import onnxfold
 from onnxfold.errors import GateError
-from tests.support import assert_same, normal, parse, run
+from tests.support import assert_same, normal, parse, rewritten, run
 
 WEIGHTS = {
     "table": normal(9, 2), "zero": np.array(0), "one": np.array(1), "three": np.array(3),
@@ -88,3 +88,18 @@ def test_a_promise_covers_inputs_but_no_constant(optimized):
 def test_types_without_int64_narrow_too(optimized):
     keys = 'types = ["float", "int32"]\noperators.Cast.types = ["int32", "int64"]'
     assert not int64_readers(optimized("a = ArgMax<axis=1>(x)  y = Mul(a, three)", "int64[?,?]", keys))
+
+
+def test_a_sum_that_wraps_stays_wide():
+    text = """(int32[3] x) => (int32 y) {
+        wide = Cast<to=7>(x) total = ReduceSum<keepdims=0>(wide) y = Cast<to=6>(total) }"""
+    result = rewritten(parse(text), enable=["lower-int64"]).model
+    assert run(result, {"x": np.int32([2**31 - 1, 2**31 - 1, 5])})[0] == 3
+
+
+@pytest.mark.parametrize("end", [2**62, 2**63 - 1, 2**31 - 1, -(2**63)])
+def test_a_backward_slice_keeps_its_end(end):
+    text = "(float[N] x) => (float[?] y) { y = Slice(x, back, end, axis, back) }"
+    model = parse(text, {"back": [-1], "end": [end], "axis": [0]})
+    result = rewritten(model, enable=["lower-int64"]).model
+    assert_same(run(model, {"x": normal(3)}), run(result, {"x": normal(3)}))
