@@ -86,6 +86,14 @@ def test_a_gru_keeps_its_constant_zero_state():
     assert len(check(model, target=ORT_ONLY).model.graph.node[0].input) == 3
 
 
+def test_an_rnn_of_dynamic_batch_keeps_its_zero_state():
+    body = """s = Shape(x) n = Gather(s, {1}) t = Concat<axis=0>({1}, n, {3})
+        h = ConstantOfShape<value=float[1] {0.0}>(t)
+        y = LSTM<hidden_size=3>(x, W[1,12,4], W[1,12,3], , , h, h)"""
+    assert "ConstantOfShape" in check(graph("5,N,4>5,1,N,3", body)).ops
+    assert check(graph("5,N,4>5,1,N,3", body), target=ORT_ONLY).ops == ["LSTM"]
+
+
 @pytest.mark.parametrize("ending", ["m = Mul(x, c) h = Div(m, six)", "m = Div(c, six) h = Mul(x, m)"])
 def test_hard_swish_stays_whole_until_there_is_an_operator(ending):
     text = f"""(float[N,2,4,4] x) => (float[N,2,4,4] y)

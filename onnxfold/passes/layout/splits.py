@@ -51,6 +51,8 @@ def split_instead_of_cuts(node: Node, build: Builder) -> Outcome:
     x = node.inputs[0]
     if len(x.uses) < 2 or x.const is not None or holds_sizes(x) or x.dtype not in MOVABLE:
         return None
+    if x.made_by("ConstantOfShape"):
+        return None  # OpenCV 4 folds it, and then cannot split it.
     own = piece_of(node)
     if own is None or not isinstance(size := (x.shape or ())[own.axis], int):
         return None

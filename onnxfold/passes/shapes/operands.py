@@ -74,8 +74,17 @@ def drop_zero_states(node: Node, build: Builder) -> Outcome:
     is_needed = node.op == "GRU" and state is not None and state.static_shape is not None
     if is_needed and build.target.avoids("gru-without-state"):
         return None  # It folds to a constant, which every runtime takes.
+    is_open = state is not None and state.static_shape is None and not _has_default_fill(state)
+    if is_open and build.target.avoids("rnn-open-batch"):
+        return None
     inputs = [None if i in _STATES and _is_zero(value) else value for i, value in enumerate(node.inputs)]
     return dict(zip(node.outputs, build.like_all(node, *inputs), strict=True)) if None in inputs else None
+
+
+def _has_default_fill(state: Value) -> bool:
+    """tract takes such a state for float64 and refuses it, so there is nothing to lose by leaving it out."""
+    fill = state.made_by("ConstantOfShape")
+    return fill is not None and not fill.attributes
 
 
 def _is_zero(state: Value) -> bool:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import check, check_plainly, make_feed, normal, parse
+from tests.support import ORT_ONLY, check, check_plainly, make_feed, normal, parse
 
 
 def resized(shape, area, attributes, opset=18):
@@ -51,7 +51,9 @@ def recurrent(op, gates, state):
         n = Shape<start=1, end=2>(x) s = Concat<axis=0>(one, n, three) {state}
         y, last = {op}<hidden_size=3>(x, w, r, "", "", {states}) }}"""
     weights = {"w": normal(1, 3 * gates, 4), "r": normal(1, 3 * gates, 3), "one": [1], "three": [3]}
-    return check(parse(text, weights | {"zeros": np.zeros((1, 1, 3), np.float32), "k": normal(3)})).ops
+    return check(
+        parse(text, weights | {"zeros": np.zeros((1, 1, 3), np.float32), "k": normal(3)}), target=ORT_ONLY
+    ).ops
 
 
 @pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
