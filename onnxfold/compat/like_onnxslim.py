@@ -17,23 +17,19 @@ from onnxfold.analysis.ports import interface
 from onnxfold.api import optimize
 from onnxfold.compat.keywords import cannot_honour, listed, pass_on_warnings, refuse_unknown
 from onnxfold.compat.pass_names import skipping
-from onnxfold.compat.precision import widen, with_interface
+from onnxfold.compat.precision import widen
 from onnxfold.errors import OptionError
 from onnxfold.infer import Inference
 from onnxfold.io import ModelSource, export_proto, load_model
-from onnxfold.ir import Model, dtypes
+from onnxfold.ir import Model
+from onnxfold.passes.edit.cut import cut_at_names, expand_globs
 from onnxfold.pipeline.checking import as_file
 from onnxfold.report.formats.terminal import render
 from onnxfold.report.inspection import inspection_blocks
 from onnxfold.settings.layers import options_from
 
 _MACHINERY = ("inspect", "no_shape_infer", "verbose")  # They steer onnxslim, and not what a model computes.
-_TYPES = {
-    "fp16": TensorProto.FLOAT16,
-    "fp32": TensorProto.FLOAT,
-    "int32": TensorProto.INT32,
-    "bool": dtypes.BOOL,
-}
+_TYPES = {"fp16": "float16", "fp32": "float32", "int32": "int32", "bool": "bool"}
 _HALF, _SINGLE = ("fp16", "float16"), ("fp32", "float32")
 
 
@@ -68,22 +64,18 @@ def slim(
     if dtype and dtype not in (*_HALF, *_SINGLE):
         raise cannot_honour(f"dtype={dtype!r}", "It converts only between float32 and float16.")
     starts, ends = _typed(inputs), _typed(outputs)
-    types = {name: kind for name, kind in (starts | ends).items() if kind is not None}
-    is_cast = bool(types) or dtype in _HALF
     if dtype in _SINGLE and _has_float16(model):
         widen(model := export_proto(load_model(model)))
-    saving: dict[str, Any] = {
-        "output": output_model or None,
-        "weights": "external" if save_as_external_data and output_model else None,
-    }
     skipped = [*listed(skip_optimizations), *listed(skip_fusion_patterns)]
     result = optimize(
         model,
-        **({} if is_cast else saving),
+        output_model or None,
+        weights="external" if save_as_external_data and output_model else None,
         **skipping(skipped + ["constant_folding"] * bool(no_constant_folding)),
         **_check_inputs(listed(model_check_inputs)),
         inputs=list(starts),
         outputs=list(ends),
+        **_interface_types(model, starts, ends, half=dtype in _HALF),
         passes={"fold-constants": {"max_growth": int(size_threshold)}} if size_threshold else None,
         input_shape=_shapes(model, input_shapes) if input_shapes else None,
         freeze_initializers=True,
@@ -91,14 +83,6 @@ def slim(
         strict=bool(model_check),
     )
     pass_on_warnings(result)
-    if is_cast:  # All that this run does is to drop Casts that undo each other.
-        result = optimize(
-            with_interface(result.model, types, half=dtype in _HALF),
-            **saving,
-            only=["simplify-casts", "remove-no-ops"],
-            keep_ops=skipping(skipped)["keep_ops"],
-            verify=False,
-        )
     return None if output_model else result.model
 
 
@@ -144,12 +128,30 @@ def _has_float16(source: ModelSource) -> bool:
     return any(value.dtype == TensorProto.FLOAT16 for graph in graphs for value in graph.values())
 
 
-def _typed(specs: Sequence[str] | None) -> dict[str, int | None]:
+def _typed(specs: Sequence[str] | None) -> dict[str, str | None]:
     """Read `NAME` or `NAME:fp32`."""
     parts = ((spec, *spec.rpartition(":")[::2]) for spec in listed(specs))
     return dict(
         (name, _TYPES[kind]) if name and kind in _TYPES else (spec, None) for spec, name, kind in parts
     )
+
+
+def _interface_types(
+    source: ModelSource, starts: Mapping[str, str | None], ends: Mapping[str, str | None], half: bool
+) -> dict[str, Any]:
+    """With `half`, callers feed and read float16 in place of float32."""
+    types = {"inputs": dict(starts), "outputs": dict(ends)}
+    if half:
+        model = _inferred(source)
+        if starts or ends:
+            cut_at_names(model, *expand_globs(model.graph, list(starts), list(ends)))
+        ports = interface(model)
+        for side, kinds in types.items():
+            for port in ports[side]:
+                if (kinds.get(port["name"]) or port["type"]) in ("float", "float32"):
+                    kinds[port["name"]] = "float16"
+    inputs, outputs = ({name: kind for name, kind in side.items() if kind} for side in types.values())
+    return {"input_type": inputs, "output_type": outputs}
 
 
 def _check_inputs(specs: Sequence[str]) -> dict[str, Any]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
 from onnxfold.compat.keywords import cannot_honour
-from onnxfold.ir import dtypes
-from onnxfold.ir.model import walk_protos
 
 # The attributes of standard operators that hold an element type.
 _TYPE_ATTRIBUTES = (
@@ -47,39 +45,3 @@ def _parts(message: Any) -> Iterator[Message]:
         if field.message_type is not None:
             for item in [value] if isinstance(value, Message) else value:
                 yield from _parts(item)
-
-
-def with_interface(model: ModelProto, types: Mapping[str, int], half: bool) -> ModelProto:
-    """Cast these inputs and outputs. With `half`, callers feed and read float16 in place of float32."""
-    graph = model.graph
-    nodes = list(walk_protos(graph.node))
-    taken = {name for node in nodes for name in (*node.input, *node.output)}
-    inner: dict[str, str] = {}
-    casts: tuple[list[NodeProto], list[NodeProto]] = ([], [])
-    for is_output, infos in enumerate((graph.input, graph.output)):
-        for info in infos:
-            own = info.type.tensor_type.elem_type
-            outer = types.get(info.name, own)
-            outer = TensorProto.FLOAT16 if half and outer == TensorProto.FLOAT else outer
-            if outer == own:
-                continue
-            info.type.tensor_type.elem_type = outer
-            if info.name not in inner:
-                name = f"{info.name}_{dtypes.name(own)}"
-                while name in taken:
-                    name += "_"
-                taken.add(inner.setdefault(info.name, name))
-                ends = ([name], [info.name]) if is_output else ([info.name], [name])
-                casts[is_output].append(helper.make_node("Cast", *ends, to=outer if is_output else own))
-    for node in nodes:
-        node.input[:] = [inner.get(name, name) for name in node.input]
-        node.output[:] = [inner.get(name, name) for name in node.output]
-    for body in [
-        graph,
-        *(attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")),
-    ]:
-        ports = [] if body is graph else [*body.input, *body.output]
-        for item in (*ports, *body.value_info, *body.initializer):
-            item.name = inner.get(item.name, item.name)  # type: ignore[attr-defined]
-    graph.node.extend(casts[0] + casts[1])  # Loading sorts them.
-    return model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxfold.errors import OptionError
@@ -25,7 +26,7 @@ def calibrate(plan: Plan, replay: Replay, options: Options, inputs: CheckOptions
     given = options.part(CheckOptions)
     with temporary_file(model) as path:
         try:
-            with Check(path, inputs or fitted(given, options, replay.source(), model)) as check:
+            with Check(path, fitted(inputs or given, options, replay.source(), model)) as check:
                 return plan._replace(ranges=check.source_ranges())
         except OptionError:  # A cut made inputs for which the user has no data.
             with Check(path, replace(given, data=None, test_shape={})) as check:
@@ -41,9 +42,12 @@ def fitted(options: CheckOptions, edits: Edits, original: Model, edited: Model) 
     source = original.graph.inputs
     if options.data is None or all(value.name in names for value in source):
         return options
-    from onnxfold.verification.inputs.user_data import read_feeds
+    feeds = [feed for feed in options.data if isinstance(feed, Mapping)]
+    if len(feeds) < len(options.data):  # Arrays may have the result's sizes by now, but files do not.
+        from onnxfold.verification.inputs.user_data import read_feeds
 
-    types = {value.name: value.declared.type for value in source if value.declared is not None}
-    required = [v.name for v in source if v.stored is None and v.name not in edits.pin]
-    feeds = read_feeds(options.data, types, required).values()
-    return replace(options, data=tuple({n: v for n, v in feed.items() if n in names} for feed in feeds))
+        types = {value.name: value.declared.type for value in source if value.declared is not None}
+        required = [v.name for v in source if v.stored is None and v.name not in edits.pin]
+        feeds = list(read_feeds(options.data, types, required).values())
+    kept = ({name: value for name, value in feed.items() if name in names} for feed in feeds)
+    return replace(options, data=tuple(filter(None, kept)) or None)

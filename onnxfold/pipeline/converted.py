@@ -65,14 +65,15 @@ class Converted:
 
     def fitted(self, options: CheckOptions) -> CheckOptions:
         """Turn test inputs for the source into ones for the result."""
-        ports = {name: self._port(name) for name in self._old if name not in self.options.pin}
+        names = (*self._old, *self.options.inputs)
+        ports = {name: self._port(name) for name in names if name not in self.options.pin}
         ports = {name: port for name, port in ports.items() if port.new_name in self._new}
         check_test_shapes(options.test_shape, {n: self._loose(t) for n, t in self._old.items()})
         shapes = {
             ports[n].new_name: ports[n].for_caller(s) for n, s in options.test_shape.items() if n in ports
         }
-        is_whole = len(ports) == len(self._new)  # The user has no data for an input that a cut made.
-        feeds = [feed for feed in options.data or () if isinstance(feed, Mapping) and is_whole]
+        cuts = set(self.options.inputs) - self._old.keys()  # A source that does not run gives them no data.
+        feeds = [feed for feed in options.data or () if isinstance(feed, Mapping) and feed.keys() >= cuts]
         data = [
             {p.new_name: caller_input(p, feed[n]) for n, p in ports.items() if n in feed} for feed in feeds
         ]

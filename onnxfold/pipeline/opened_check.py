@@ -58,9 +58,7 @@ class OpenedCheck(Check):
         if first.status == "unverified":
             return both._replace(status=first.status, reason=first.reason, cut_short=first.cut_short)
         if first.not_covered and second.status == "verified":
-            return both._replace(
-                reason=f"{second.reason}, but the source could be compared only at its own lengths"
-            )
+            return both._replace(reason="only at the source's own lengths, as it cannot run at new ones")
         return both
 
 
@@ -70,7 +68,7 @@ class Opened:
     def __init__(
         self, model: Model, change: ShapeChange, source_inputs: Sequence[Value], options: Options
     ) -> None:
-        self._model, self._at_source = model, change.at_source
+        self._model, self._at_source, self._suspects = model, change.at_source, change.suspects
         self._dims = [
             OpenedDim(name, c.old, _size(c.new, options.dim), [(v.name, a) for v, a in c.axes], c.is_batch)
             for name, c in change.opened.items()
@@ -78,19 +76,38 @@ class Opened:
         names = [value.name for value in model.graph.inputs]
         types = {value.name: value.declared.type for value in source_inputs if value.declared is not None}
         required = [v.name for v in source_inputs if v.stored is None and v.name not in options.pin]
-        self._source_options, self.options = _fitted(
+        self.source_options, self.options = _fitted(
             options.part(CheckOptions), types, required, self._dims, names
         )
+
+    def source_edits(self, edits: InterfaceEdits) -> InterfaceEdits:
+        return replace(edits, input_shape=self._at_source)
+
+    def use_data(self, feeds: Sequence[Feed]) -> None:
+        """Give the second link feeds of the source's sizes that hold each input of the opened model."""
+        inputs = self._model.graph.inputs
+        types = {value.name: value.declared.type for value in inputs if value.declared is not None}
+        required = [value.name for value in inputs if value.stored is None]
+        _, fitted = _fitted(
+            replace(self.options, data=tuple(feeds)), types, required, self._dims, list(types)
+        )
+        self.options = fitted
 
     def check_edit(
         self, source: Path, edits: InterfaceEdits, resources: ExitStack
     ) -> tuple[Path, InterfaceEdits, Callable[..., Check]]:
         """Return the second link's source, edits and kind of check. Raises MismatchError for a wrong edit."""
         path, dims = resources.enter_context(temporary_file(self._model)), self._dims
-        with Check(source, self._source_options, replace(edits, input_shape=self._at_source)) as check:
+        with Check(source, self.source_options, self.source_edits(edits)) as check:
             first = check.compare_opened(path, dims)
         if first.status == "mismatch":
             raise MismatchError(f"--input-shape fails its check, before any optimization: {first.reason}")
+        if first.status == "verified" and self._suspects:
+            first = first._replace(
+                status="unverified",
+                reason=f"{self._suspects[0]} has a constant that may stand for the old size, and the source "
+                "cannot be compared at another",
+            )
         sizes = {**edits.dim, **{dim.name: dim.new for dim in dims if dim.new is not None}}
         rest = replace(
             edits, input_shape={}, dim=sizes, pin={}, inputs=(), outputs=(), test_sizes=_test_sizes(dims)
@@ -153,7 +170,7 @@ def _fitted(
                 f"{origin}: its sizes are neither those of the source nor those of --input-shape"
             )
         olds += _in_batches(feed, batch, batch and batch.old) if is_old else []
-        if is_new and types.keys() >= set(names):  # The user has no data for an input that a cut made.
+        if is_new and types.keys() >= set(names):  # An input that a cut made gets its data later.
             news += _in_batches({n: v for n, v in feed.items() if n in names}, batch, batch and batch.new)
     return replace(before, data=tuple(olds) or None), replace(after, data=tuple(news) or None)
 

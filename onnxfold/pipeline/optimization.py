@@ -29,6 +29,8 @@ from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check, InterfaceEdits
 
 if TYPE_CHECKING:
+    from onnxfold.pipeline.cut_data import Feeds
+    from onnxfold.pipeline.opened_check import Opened
     from onnxfold.pipeline.provider import TargetProvider
     from onnxfold.pipeline.runtime_judge import RuntimeJudge
 
@@ -53,6 +55,7 @@ class Optimization:
         self._fitted: CheckOptions | None = (
             None  # The user's test inputs, where edits make them unfit as given.
         )
+        self._warnings: list[str] = []  # They hold for every candidate.
         self.written: Stamps = {}
 
     def run(self, check: LazyCheck) -> Model:
@@ -143,8 +146,9 @@ class Optimization:
 
     def _start_check(self, lazy_check: LazyCheck, plan: Plan) -> Check | None:
         options, opened, converted = self._options, None, None
-        runs = options.verify or any(each.definition.calibrated for each in plan.passes)
-        runs = runs or options.quantize or options.tune or options.min_speedup is not None
+        measures = any(each.definition.calibrated for each in plan.passes)
+        measures = measures or options.quantize or options.tune or options.min_speedup is not None
+        runs = options.verify or measures
         if options.converts and runs:
             from onnxfold.pipeline.converted import Converted
 
@@ -155,9 +159,35 @@ class Optimization:
 
             if (opened := open_source(self.replay, plan, options)) is not None:
                 self._fitted = opened.options
+        if (measures or opened or converted) and (feeds := self._data_at_cut(options, opened)):
+            if opened is not None:
+                opened.use_data(feeds)
+            elif converted is not None:
+                converted.options = replace(options, data=feeds)
+            self._fitted = opened.options if opened else replace(options.part(CheckOptions), data=feeds)
+        if opened and options.data and not opened.options.data and not self._warnings:
+            self._warnings.append("--data has the old length, so the result runs on generated inputs.")
         if converted is not None:
             self._fitted = converted.fitted(self._fitted or options.part(CheckOptions))
         return lazy_check.start(self._edits(), opened, converted) if options.verify else None
+
+    def _data_at_cut(self, options: Options, opened: Opened | None) -> Feeds:
+        """Return nothing where no cut makes an input, or the user has no data that the source takes."""
+        inputs = opened.source_options if opened else options.part(CheckOptions)
+        own = {value.name for value in self.replay.source().graph.inputs} if options.inputs else set()
+        if options.data is None or own.issuperset(options.inputs):
+            return ()
+        from onnxfold.pipeline.cut_data import data_at_cut
+
+        why = "the source cannot run at its sizes"
+        try:
+            if inputs.data is not None:
+                edits = opened.source_edits(self._edits()) if opened else self._edits()
+                return data_at_cut(self._source, inputs, edits)
+        except UnverifiedError as error:
+            why = str(error)
+        self._warnings.append(f"--data is not used for what --inputs makes inputs of: {why}.")
+        return ()
 
     def _edits(self) -> InterfaceEdits:
         options = self._options
@@ -179,6 +209,7 @@ class Optimization:
         plan, model, log = self._rewrite(plan)
         record_figures(report, "after", model)
         record_log(report, log, model)
+        report["warnings"] += self._warnings
         warn_of_unknown_operators(report, self._options.keep_ops)
         if self._options.max_error and not (self._options.quantize or self._options.fp16):
             report["warnings"].append("--max-error is not used, since only --quantize and --fp16 spend it.")

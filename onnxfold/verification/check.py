@@ -164,6 +164,13 @@ class Check:
         except WorkerLostError as lost:
             raise UnverifiedError(str(lost)) from None
 
+    def given_feeds(self) -> list[dict[str, Any]]:
+        """Return the user's feeds, with the values that a cut makes inputs of. Raises as above."""
+        try:
+            return cast("list[dict[str, Any]]", self._ask("given_feeds"))
+        except WorkerLostError as lost:
+            raise UnverifiedError(str(lost)) from None
+
     def source_samples(self) -> list[Sample]:
         """Return runs to time: a few of the user's that differ in size, else the first. Raises as above."""
         try:

@@ -56,6 +56,13 @@ class Checker:
             raise UnverifiedError(self._why_not("the model").reason)
         return self._reference.cases[0].feed
 
+    def given_feeds(self) -> list[Values]:
+        if self._reference is None:
+            raise UnverifiedError(self._why_not("the source").reason)
+        if lacking := self._reference.stubs.operators:
+            raise UnverifiedError(f"onnxruntime lacks {', '.join(lacking)}")
+        return [case.feed for case in self._reference.cases]
+
     def samples(self) -> list[Sample]:
         if self._reference is None:
             raise UnverifiedError(self._why_not("the model").reason)

@@ -2,8 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxfold import OptionError, UnverifiedError
+from onnxfold import MismatchError, OptionError, UnverifiedError
 from onnxfold.compat import like_onnxslim, slim
+from onnxfold.passes.edit import interface
 from tests.commands import MODELS, small_model, unrunnable_model
 from tests.support import assert_same, normal, operators, parse, run
 
@@ -44,6 +45,27 @@ def test_fp16_converts_the_interface_too():
     assert operators(model) == ["MatMul", "Tanh", "Neg"]
     (expected,) = run(source, {"x": x.astype(np.float32)})
     assert_same([expected.astype(np.float16)], run(model, {"x": x}))
+
+
+def test_the_types_of_the_interface_are_checked_too(monkeypatch):
+    convert = interface.convert_ports
+
+    def with_a_shift(context, ports):
+        convert(context, ports._replace(inputs={"x": ports.inputs["x"]._replace(mean=(1,))}))
+
+    monkeypatch.setattr(interface, "convert_ports", with_a_shift)
+    with pytest.raises(MismatchError):
+        slim(parse(CHAIN, WEIGHTS), dtype="fp16")
+
+
+def test_fp16_with_a_cut_a_default_and_an_input_that_is_an_output(unchecked):
+    source = parse(
+        """(float[2] x, float[2] d, int64[2] i) => (float[2] x, float[2] y, int64[2] j)
+        <float[2] d = {1, 2}> { a = Add(x, d) y = Neg(a) j = Neg(i) }"""
+    )
+    for cut, types in (({}, [10, 7, 10, 10, 7]), ({"inputs": ["a"], "outputs": ["y"]}, [10, 10])):
+        graph = slim(source, dtype="fp16", **cut).graph
+        assert [info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)] == types
 
 
 def test_model_check_demands_a_check():

@@ -60,6 +60,41 @@ def test_the_ends_of_a_cut_can_be_converted():
 
 
 @pytest.mark.parametrize(
+    "flags",
+    [
+        {"input_layout": "h:nhwc"},
+        {"input_shape": "h:batch,16,6,5"},
+        {"input_shape": "h:3,16,6,5", "rename": "h=start"},
+    ],
+)
+def test_the_users_data_reaches_the_inputs_of_a_cut(flags):
+    result = onnxfold.optimize(network("2,3,6,5"), inputs="h", data={"x": X, "gain": 2}, strict=True, **flags)
+    covered = " ".join(result.report["models"][0]["check"]["covered"])
+    assert "given inputs" in covered.rpartition("the result against the edited model")[2]
+
+
+def test_fp16_measures_a_cut_on_the_users_data():
+    result = onnxfold.optimize(network(), inputs="h", fp16=True, verify=False, data={"x": X * 1e6, "gain": 2})
+    (y,) = run(result.model, {"h": np.full((1, 16, 1, 1), 1e6, np.float32), "gain": GAIN})
+    assert np.isfinite(y).all()
+
+
+def test_data_that_cannot_reach_a_cut_gets_a_warning():
+    model = parse("(float[2] x) => (float[2] y) <float[2] h> { h = my.Op(x) y = Neg(h) }", domains=["my"])
+    result = onnxfold.optimize(model, inputs="h", rename="h=start", data={"x": normal(2)})
+    assert "--data is not used" in " ".join(result.report["models"][0]["warnings"])
+
+
+def test_an_input_that_is_an_output_takes_one_narrower_type():
+    model = parse("(float[2] x) => (float[2] x, float[2] y) { y = Neg(x) }")
+    result = onnxfold.optimize(model, input_type="x:float16", output_type="x:float16", strict=True)
+    x = normal(2, dtype=np.float16)
+    assert_same([x, -x.astype(np.float32)], run(result.model, {"x": x}))
+    with pytest.raises(onnxfold.OptionError, match="both an input and an output"):
+        onnxfold.optimize(model, input_type="x:float64", output_type="x:float64")
+
+
+@pytest.mark.parametrize(
     "wrong", [{"channels": (0, 1, 2)}, {"mean": (104, 116, 124)}, {"std": (57,)}, {"token_axis": 0}]
 )
 def test_the_check_does_not_trust_the_edit(wrong, monkeypatch):

@@ -54,8 +54,16 @@ def test_a_batch_that_the_old_one_does_not_divide():
 
 def test_the_report_says_what_another_length_was_not_compared_with():
     report = report_of(input_shape="1,3,12,8", strict=True)
-    assert "only at its own lengths" in report["message"]
+    assert report["message"].startswith("only at the source's own lengths")
+    assert "Compare the result with your framework" in report["warnings"][0]
     assert "axis 2 of 'x' is not 8" in report["check"]["not_covered"][0]
+
+
+def test_a_length_that_may_be_folded_into_arithmetic_is_unverified():
+    model = parse("(float[1,14] x) => (float[1,14] y) { y = Add(x, c) }", {"c": np.float32(14)})
+    with pytest.raises(onnxfold.UnverifiedError, match=r"Add .* may stand for the old size"):
+        report_of(model, input_shape="1,20", strict=True)
+    assert report_of(model, input_shape="3,14")["status"] == "verified"
 
 
 def test_a_minus_one_that_swallows_the_batch_is_caught_and_no_rule_is_blamed(monkeypatch):
@@ -94,6 +102,16 @@ def test_the_users_data_may_have_the_old_batch_or_another(given):
     report = report_of(input_shape="4,3,8,8", data={"x": normal(given, 3, 8, 8)}, fp16=given > 1, strict=True)
     assert report["status"] == "verified"
     assert any("given inputs" in line for line in report["check"]["covered"])
+
+
+def test_data_of_the_new_size_serves_the_timing_beside_a_pin():
+    report = report_of(PAIR, input_shape="3,6", pin="mask=2", data={"x": normal(3, 6)}, min_speedup=0.01)
+    assert report["speed"]["inputs"] == [{"x": [3, 6]}]
+
+
+def test_data_that_the_result_cannot_take_gets_a_warning():
+    report = report_of(input_shape="1,3,12,8", data={"x": normal(1, 3, 8, 8)})
+    assert "--data has the old length" in report["warnings"][-1]
 
 
 def test_a_cut_comes_first_and_its_inputs_change_too():

@@ -15,10 +15,10 @@ from onnxfold.settings.ports import OTHER_LAYOUT, Port, Ports, reordering
 
 def convert_ports(context: Context, ports: Ports) -> None:
     graph, editor = context.model.graph, Editor(context, "the interface")
+    done: dict[str, Value] = {}  # An input that is also an output is done as both.
     for index, value in enumerate(graph.inputs):
         if (port := ports.inputs.get(value.name)) is not None:
-            graph.inputs[index] = _input(editor, value, port)
-    done: dict[str, Value] = {}
+            graph.inputs[index] = done[port.name] = _input(editor, value, port)
     for index, (value, info) in enumerate(zip(list(graph.outputs), list(graph.output_infos), strict=True)):
         if (port := ports.outputs.get(info.name)) is not None:
             done[port.name] = done.get(port.name) or _output(editor, value, port)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
+import numpy as np
 from onnx import ValueInfoProto
 
 from onnxfold.errors import OptionError, did_you_mean
@@ -26,10 +27,20 @@ def find_ports(graph: Graph, edits: Edits) -> Ports:
     names = _new_names({**inputs, **outputs}, edits.rename)
     ports = Ports(_input_ports(inputs, names, edits), _output_ports(graph, outputs, names, edits))
     for name in inputs.keys() & outputs.keys():
-        if ports.inputs[name].is_converted or ports.outputs[name].is_converted:
-            raise OptionError(f"{name!r} is both an input and an output, so it can only be renamed.")
+        if not _passes_through(ports.inputs[name], ports.outputs[name]):
+            raise OptionError(
+                f"{name!r} is both an input and an output, so it can only be renamed, or get one narrower "
+                "type as both."
+            )
     changed = ({n: p for n, p in side.items() if p.is_converted or p.new_name != n} for side in ports)
     return Ports(*changed)
+
+
+def _passes_through(given: Port, got: Port) -> bool:
+    """Tell whether the caller would get back just what they gave."""
+    if given != got or given._replace(new_dtype=given.dtype).is_converted:
+        return False
+    return not given.is_converted or bool(np.can_cast(given.new_dtype, given.dtype))
 
 
 def _new_names(known: Collection[str], rename: Mapping[str, str]) -> dict[str, str]:

@@ -103,14 +103,15 @@ def token_axis(graph: Graph, tip: Tip, given: int | None) -> int:
     positions = [axis for axis, text in enumerate(names) if _POSITIONS.search(text) and axis not in batches]
     if len(positions) == 1:
         return positions[0]
-    if len(dims) == 3:
+    # Without a named batch, [16, 1, 32] may be 16 steps of one item, or one step of 16.
+    if len(dims) == 3 and (batches or dims[1] != 1 or dims[0] == 1):
         return 0 if batches == [1] else 1
     for ids in (v.shape for v in graph.inputs if v.dtype in dtypes.INTEGERS and v.shape and len(dims) < 3):
         if list(ids) == dims[: len(ids)] and len(ids) - 1 not in batches:
             return len(ids) - 1
     raise OptionError(
         f"--last-token: no one axis of {name!r} is known to hold the positions. "
-        f"If it has one, give it as in {name}:{max(len(dims) - 2, 0)}"
+        f"If it has one, give it as in {name}:{max(len(dims) - 2, 0) if len(dims) != 3 else 0}"
     )
 
 

@@ -205,14 +205,33 @@ def test_lengths_and_the_batch_change_together():
         ("y = Gather<axis=1>(x, i)", {"i": 5}, "counts from its end"),
         ("y = Reshape(x, s)", {"s": [1, 2, 3, 4]}, "the outer one grows"),
         ("y = Expand(x, s)", {"s": [6, 1, 1]}, "an output that had the size"),
-        ("y = Div(x, c)", {"c": np.float32(6)}, "its scaling by 6"),
+        ("y = Div(x, c)", {"c": np.float32(6)}, "the old size of 6"),
+        ("y = Add(x, c)", {"c": np.float32(-6)}, "the old size of 6"),
+        ("y = Min(x, c)", {"c": np.float32(5)}, "the old size of 6"),
+        ("y = Mul(x, c)", {"c": np.float32(6**-0.5)}, "the old size of 6"),
+        ("y = Mul(x, c)", {"c": np.full((6, 4), 1 / 6, "f")}, "the old size of 6"),
+        ("f = Cast<to=1>(c) y = Div(x, f)", {"c": 6}, "the old size of 6"),
+        ("f = Flatten(x) s = ReduceSum(f) y = Mul(s, c)", {"c": np.float32(1 / 24)}, "the old size of 24"),
     ],
 )
 def test_what_is_assumed_is_said(nodes, constants, words):
     result = onnxfold.optimize(exported([1, 6, 4], nodes, constants), input_shape="1,9,4", verify=False)
-    (warning,) = result.report["models"][0]["warnings"]
+    warning, _ = result.report["models"][0]["warnings"]
     assert "-> y', it is assumed that" in warning
     assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants"),
+    [
+        ("y = Add(x, c)", {"c": np.float32(7)}),
+        ("s = ReduceSum(x, one) y = Div(s, c)", {"c": np.float32(6)}),
+        ("s = Shape<start=1, end=2>(x) f = Cast<to=1>(s) y = Div(x, f)", {}),
+    ],
+)
+def test_another_number_or_one_that_follows_the_length_is_not_suspected(nodes, constants):
+    result = onnxfold.optimize(exported([1, 6, 4], nodes, constants), input_shape="1,9,4", verify=False)
+    assert "the old size" not in " ".join(result.report["models"][0]["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -268,6 +268,11 @@ def test_the_axis_of_the_positions(given, gets, wish, axis):
     assert sizes.index(1) == axis
 
 
+def test_steps_of_one_item_are_not_taken_for_items_of_one_step():
+    with pytest.raises(OptionError, match="give it as in y:0"):
+        rewritten(parse("(float[6,1,4] x) => (float[6,1,4] y) { y = Neg(x) }"), last_token="y")
+
+
 def test_a_classifier_has_no_last_token():
     with pytest.raises(OptionError, match="no one axis"):
         rewritten(parse("(float[batch,4] x) => (float[batch,4] y) { y = Neg(x) }"), last_token="y")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 from onnx import TensorShapeProto, ValueInfoProto
 
-from onnxfold.ir import Dim, Model, Value, dtypes
+from onnxfold.ir import Dim, Model, Value
 from onnxfold.ir.dim import symbol
 from onnxfold.passes.edit.dims.batch import open_batch
-from onnxfold.passes.edit.dims.editor import Guesses
+from onnxfold.passes.edit.dims.editor import Guesses, describe
 from onnxfold.passes.edit.dims.lengths import open_lengths
+from onnxfold.passes.edit.dims.lookalikes import Lookalikes
 from onnxfold.passes.edit.dims.request import Change
 from onnxfold.passes.edit.dims.trace import expose_tensors, traced
 from onnxfold.passes.edit.fix_shapes import editable
@@ -19,16 +19,14 @@ from onnxfold.rewrite import Context
 from onnxfold.rewrite.removal import sweep
 
 _MOST_NAMED = 3
-_BOX = 4  # Numbers.
 
 
-def open_dims(context: Context, changes: dict[str, Change]) -> None:
-    """Make these dims dynamic, under these names."""
+def open_dims(context: Context, changes: dict[str, Change]) -> list[str]:
+    """Make these dims dynamic, under these names. Return the nodes that may still hold an old length."""
     model = context.model
     expose_tensors(context)
     lengths = {name: change for name, change in changes.items() if not change.is_batch}
-    if lengths:
-        _open_lengths(context, lengths)
+    suspects = _open_lengths(context, lengths) if lengths else []
     for name, change in changes.items():
         if change.is_batch:
             _open_batch(context, name, change)
@@ -38,9 +36,16 @@ def open_dims(context: Context, changes: dict[str, Change]) -> None:
         context.warn(
             f"--input-shape: at {', '.join(list(nodes)[:_MOST_NAMED])}{more}, it is assumed that {what}."
         )
+    if lengths:
+        context.warn(
+            f"--input-shape: the source cannot show what another size of "
+            f"{' and '.join(map(_spelt, lengths.values()))} should give. Compare the result with your "
+            "framework at one new size."
+        )
+    return suspects
 
 
-def _open_lengths(context: Context, changes: dict[str, Change]) -> None:
+def _open_lengths(context: Context, changes: dict[str, Change]) -> list[str]:
     sizes: dict[Value, dict[int, Dim]] = {}
     names: dict[Dim, str] = {}
     for name, change in changes.items():
@@ -52,9 +57,15 @@ def _open_lengths(context: Context, changes: dict[str, Change]) -> None:
                 f"--input-shape: {_spelt(change)} was 1, so the graph cannot show what the exporter "
                 "left out for longer inputs, such as a mask or positions."
             )
+    olds = {change.old for change in changes.values()}
     with traced(context):
         graph = context.model.graph
+        lookalikes = Lookalikes(graph)
         extents = open_lengths(context, sizes, " and ".join(map(_spelt, changes.values())))
+        suspects = dict(lookalikes.left(sorted(olds), extents))
+        for node, size in suspects.items():
+            context.state(Guesses).add(node, f"its constant has nothing to do with the old size of {size}")
+        described = list(map(describe, suspects))
         for index, value in enumerate(graph.outputs):
             info = graph.output_infos[index] = editable(graph.output_infos[index])
             for axis, dim in enumerate(_dims(info)):
@@ -71,23 +82,16 @@ def _open_lengths(context: Context, changes: dict[str, Change]) -> None:
     for name, change in changes.items():
         _declare(change, name)
     sweep(graph)
-    _report_numbers_like_sizes(context, {change.old for change in changes.values()} - {1, 2})
+    _report_repeats_like_sizes(context, olds - {1, 2})
+    return described
 
 
-def _report_numbers_like_sizes(context: Context, sizes: set[int]) -> None:
-    """Nothing in the graph tells whether a model divides boxes by its width, or by the same number."""
+def _report_repeats_like_sizes(context: Context, sizes: set[int]) -> None:
     for node in context.model.graph.all_nodes():
         if node.op in ("ConstantOfShape", "Expand", "Tile"):
             had = () if node.op == "ConstantOfShape" else node.inputs[0].shape or ()
             for size in sizes.intersection(node.output.shape or ()).difference(had):
                 context.state(Guesses).add(node, f"its size of {size} has nothing to do with the old size")
-        for value in node.inputs if node.op in ("Div", "Mul") and node.output.dtype in dtypes.FLOATS else ():
-            if value.const is not None and value.const.size <= _BOX:
-                factors = value.const.numpy().astype(float).ravel()
-                for size in sizes:
-                    if (factors == size).any() or np.isclose(factors * size, 1, rtol=1e-6).any():
-                        what = f"its scaling by {size} has nothing to do with the old size"
-                        context.state(Guesses).add(node, what)
 
 
 def _open_batch(context: Context, name: str, change: Change) -> None:
