@@ -11,7 +11,7 @@ from typing import Any
 
 HIDDEN = "hidden"
 OTHER_WEIGHTS = "another framework's weights"
-LEFTOVER = "left by training or Python"
+LEFTOVER = "left by training or tools"
 
 _MARKERS = (
     "genai_config.json", "generation_config.json", "merges.txt", "model_index.json", "modules.json",
@@ -34,7 +34,7 @@ _OTHER_WEIGHTS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _LEFTOVERS = re.compile(
-    r"__pycache__|checkpoint-\d+|events\.out\.tfevents\..*|(optimizer|scheduler|training_args)\.bin"
+    r"__pycache__|node_modules|wandb|checkpoint-\d+|events\.out\.tfevents\..*|(optimizer|scheduler|training_args)\.bin"
 )
 
 
@@ -69,7 +69,7 @@ def why_needless(path: Path) -> str | None:
     """Judge a file or a folder by its name. What is not known is kept, since a client may need it."""
     if path.name.startswith("."):
         return HIDDEN
-    if _LEFTOVERS.fullmatch(path.name):
+    if _LEFTOVERS.fullmatch(path.name) or os.path.isfile(path / "pyvenv.cfg"):
         return LEFTOVER
     # OpenVINO and ncnn keep a graph and its weights under one stem.
     partners = {".bin": (".xml", ".param"), ".xml": (".bin",), ".param": (".bin",)}.get(path.suffix, ())

@@ -68,7 +68,7 @@ class Opened:
     def __init__(
         self, model: Model, change: ShapeChange, source_inputs: Sequence[Value], options: Options
     ) -> None:
-        self._model, self._at_source, self._suspects = model, change.at_source, change.suspects
+        self._model, self._at_source, self._doubts = model, change.at_source, change.doubts
         self._dims = [
             OpenedDim(name, c.old, _size(c.new, options.dim), [(v.name, a) for v, a in c.axes], c.is_batch)
             for name, c in change.opened.items()
@@ -102,12 +102,9 @@ class Opened:
             first = check.compare_opened(path, dims)
         if first.status == "mismatch":
             raise MismatchError(f"--input-shape fails its check, before any optimization: {first.reason}")
-        if first.status == "verified" and self._suspects:
-            first = first._replace(
-                status="unverified",
-                reason=f"{self._suspects[0]} has a constant that may stand for the old size, and the source "
-                "cannot be compared at another",
-            )
+        if first.status == "verified" and self._doubts:
+            reason = f"{self._doubts[0]}, and the source cannot be compared at another size"
+            first = first._replace(status="unverified", reason=reason)
         sizes = {**edits.dim, **{dim.name: dim.new for dim in dims if dim.new is not None}}
         rest = replace(
             edits, input_shape={}, dim=sizes, pin={}, inputs=(), outputs=(), test_sizes=_test_sizes(dims)

@@ -48,8 +48,9 @@ def test_a_hub_folder_keeps_what_its_client_needs_and_says_what_not():
         ".env",
         "onnx/old.onnx_data",
     ]
+    folders = [".git/config", "checkpoint-5/config.json", "env/pyvenv.cfg", "node_modules/a.js"]
     modules = json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}])
-    write({f"hub/{name}": name for name in (*needed, *needless, ".git/config", "checkpoint-5/config.json")})
+    write({f"hub/{name}": name for name in (*needed, *needless, *folders)})
     write({"hub/config.json": CONFIG, "hub/modules.json": modules})
     save(small_model(), "hub/onnx/model.onnx")
     ran, (package,) = optimize("hub", "-o", "out")
@@ -59,7 +60,7 @@ def test_a_hub_folder_keeps_what_its_client_needs_and_says_what_not():
         name: Path("hub", name).read_bytes() for name in (*needed, "config.json", "modules.json")
     }
     assert sorted(package["copied"]) == sorted(copied)
-    assert package["left_out"].keys() == {*needless, ".git/", "checkpoint-5/"}
+    assert package["left_out"].keys() == {*needless, ".git/", "checkpoint-5/", "env/", "node_modules/"}
     assert [path.name for path in Path("out").glob(".*")] == [".onnxfold-cache"]
     assert "pytorch_model.bin" in ran.out and "warning" not in ran.err
 

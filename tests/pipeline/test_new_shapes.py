@@ -66,6 +66,11 @@ def test_a_length_that_may_be_folded_into_arithmetic_is_unverified():
     assert report_of(model, input_shape="3,14")["status"] == "verified"
 
 
+def test_a_length_that_was_one_is_unverified():
+    model = parse("(float[1,1,4] x) => (float[1,1,4] y) { y = Neg(x) }")
+    assert report_of(model, input_shape="1,5,4")["status"] == "unverified"
+
+
 def test_a_minus_one_that_swallows_the_batch_is_caught_and_no_rule_is_blamed(monkeypatch):
     def leave_target(self, node):
         self.places.put(node.output, node.output.shape, self.places[node.inputs[0]])

@@ -24,7 +24,7 @@ class ShapeChange:
         self.wishes: dict[str, Sequence[Wish]] = {}
         self.at_source: dict[str, tuple[Wish, ...]] = {}  # The wishes, with the old size where one changes.
         self.opened: dict[str, Change] = {}  # By the name that each has while it is dynamic.
-        self.suspects: list[str] = []  # The nodes that may still compute with an old length.
+        self.doubts: list[str] = []  # Why the model may well be wrong at a new length.
 
 
 def named_shapes(model: Model, edits: Edits) -> Shapes:
@@ -102,7 +102,7 @@ def open_fixed_dims(context: Context) -> bool:
     for value in (value for change in changes for value, _ in change.axes if value.stored is not None):
         raise OptionError(f"--input-shape: the input {value.name!r} has a default of the old shape.")
     state.opened = dict(zip(dim_names(changes, inputs), changes, strict=True))
-    state.suspects = open_dims(context, state.opened)
+    state.doubts = open_dims(context, state.opened)
     return True
 
 

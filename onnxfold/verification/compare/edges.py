@@ -17,7 +17,7 @@ from onnxfold.verification.diagnose.pairing import Pairing, Trace
 from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, EdgeCase, layer_extremes
 from onnxfold.verification.probes.flow import HEAD_DEPTH
 from onnxfold.verification.probes.model import ProbeSession
-from onnxfold.verification.probes.ranges import follows_overflow
+from onnxfold.verification.probes.ranges import follows_hidden_nan, follows_overflow
 from onnxfold.verification.reference import Reference
 from onnxfold.verification.tolerance import Tolerances, is_float
 
@@ -136,6 +136,8 @@ class EdgeComparison:
                 name = found.tensor
                 if edge.style and name and follows_overflow(pair.source, name, edge.feed, pair.feed):
                     return None  # The source does not take these values.
+                if name and follows_hidden_nan(pair.source, name, edge.feed):
+                    return None
         except RunError as error:
             if edge.style is None and not error.exhausted:
                 found = Diagnosis("mismatch", differing, "other values")

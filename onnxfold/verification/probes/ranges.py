@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from onnxfold.ir import Array
+from onnxfold.ops.traits import RECURRENT
 from onnxfold.runtimes import Values
 from onnxfold.verification.acceptance import FLOAT16
 from onnxfold.verification.probes.model import ModelUnderTest
@@ -58,6 +59,20 @@ def follows_overflow(model: ModelUnderTest, name: str, feed: Values, ordinary: V
         return False
     flat = model.along_path_of(feed).flow
     return not (infinite(feed) - infinite(ordinary)).isdisjoint({name, *flat.above([name])})
+
+
+def follows_hidden_nan(model: ModelUnderTest, name: str, feed: Values) -> bool:
+    """Tell whether a tensor is computed from a recurrent layer that gets NaN or Inf on `feed`.
+
+    onnxruntime's LSTM and GRU with a bias make numbers of those, where their formulas give NaN.
+    """
+    if all(node.op not in RECURRENT for node in model.ir.graph.all_nodes()):
+        return False
+    flat = model.along_path_of(feed).flow
+    nodes = filter(None, map(flat.producers.get, {name, *flat.above([name])}))
+    read = {node.inputs[0].name for node in nodes if node.op in RECURRENT}
+    tensors = chain(feed.items(), float_tensors(model, feed)) if read else ()
+    return any(n in read and not np.isfinite(value).all() for n, value in tensors)
 
 
 def first_overflow(

@@ -110,6 +110,10 @@ SEQUENCES = {
     ),
     "repeated summary": ("g = ReduceMax(x, one) y = Tile(g, r)", lambda n: {"r": [1, n, 1]}),
     "sizes swapped": ("y = Reshape(x, s)", lambda n: {"s": [1, -1, n]}),
+    "reversed": (
+        "y = ReverseSequence<batch_axis=0, time_axis=1>(x, l)",
+        lambda n: {"l": [n]},
+    ),
     "sort": ("y, i = TopK<axis=1>(x, k)", lambda n: {"k": [n]}),
     "branch": (
         """y = If(flag) <then_branch = a () => (float[?,?] p) { p = Reshape(x, s) },
@@ -173,6 +177,14 @@ def test_a_sequence_gets_another_length(name):
 def test_an_adaptive_pool_still_covers_the_image():
     def export(shape):
         return exported(shape, f"y = AveragePool<kernel_shape={shape[2:]}>(x)", {})
+
+    assert_like_exports(export, [1, 2, 4, 4], [[1, 2, 6, 3]], "1,2,height,width")
+
+
+@pytest.mark.parametrize("op", ["AveragePool", "MaxPool"])
+def test_an_adaptive_pool_of_one_axis_still_covers_it(op):
+    def export(shape):
+        return exported(shape, f"y = {op}<kernel_shape=[{shape[2]}, 1]>(x)", {})
 
     assert_like_exports(export, [1, 2, 4, 4], [[1, 2, 6, 3]], "1,2,height,width")
 
@@ -243,6 +255,7 @@ def test_another_number_or_one_that_follows_the_length_is_not_suspected(nodes, c
         ("f = Flatten(x) y = Gemm(f, g)", {"g": normal(24, 2)}, "Gemm .* exactly 24 features"),
         ("f = Reshape(x, s) y = MatMul(f, g)", {"s": [-1, 24], "g": normal(24, 2)}, "exactly 24 features"),
         ("y = LayerNormalization<axis=1>(x, g)", {"g": normal(6, 4)}, "exactly 6 along axis 1"),
+        ("y = ReverseSequence<batch_axis=0, time_axis=1>(x, l)", {"l": [4]}, "constant lengths"),
         ("y = Conv(x, g)", {"g": normal(2, 6, 1)}, "Conv .* exactly 6 along axis 1"),
         ("y = Gather<axis=1>(x, i)", {"i": [4, 1]}, "constant indices"),
         ("p = Gather(g, i) y = Add(x, p)", {"g": normal(8, 4), "i": np.arange(6)}, "outside an axis of 8"),

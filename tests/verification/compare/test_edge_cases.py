@@ -10,7 +10,7 @@ from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.verification import InterfaceEdits
 from onnxfold.verification.inputs import edge_cases
 from onnxfold.verification.inputs.bounds import bounds_of
-from tests.support import normal, parse
+from tests.support import normal, parse, rewritten
 from tests.verification.helpers import status, verdict
 
 
@@ -237,3 +237,12 @@ def test_a_quantized_model_need_not_take_values_beyond_its_scale():
     template = "(float[N] x) => (float[N] y) <float s = {0.4}, int8 z = {0}> { BODY }"
     models = pair(template, "y = Identity(x)", "q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z)")
     assert status(*models, atol=0.21) == "verified"
+
+
+def test_nan_that_only_a_recurrent_kernel_hides_is_not_held_against_its_plain_form():
+    model = parse(
+        """(float[2,1,4] x) => (float[2,1,1,2] y) {
+        n = ReduceL2(x, axes) u = Div(x, n) y = LSTM<hidden_size=2>(u, w, r, b) }""",
+        {"axes": [2], "w": normal(1, 8, 4), "r": normal(1, 8, 2), "b": normal(1, 16)},
+    )
+    assert status(model, rewritten(model, enable=["unroll-rnn"]).model) == "verified"

@@ -75,6 +75,7 @@ class _LengthFollower:
             "Concat": self._concat,
             "Expand": self._expand,
             "Resize": self._resize,
+            "ReverseSequence": self._reverse,
             "Slice": cuts.slice,
             "Split": cuts.split,
             "TopK": self._top_k,
@@ -300,22 +301,31 @@ class _LengthFollower:
         return fixed(size)
 
     def _pool(self, node: Node) -> None:
-        """An exporter spells an adaptive pool to 1 as a window that covers the whole tensor."""
-        x = node.inputs[0]
-        spatial = self.extents.of(x)[2:]
-        is_whole = tuple(node.attr("kernel_shape")) == tuple(extent.old for extent in spatial)
-        if (
-            not is_whole
-            or not any(e.moves for e in spatial)
-            or any(node.attr("pads", ()))
-            or node.outputs[1:]
-        ):
+        """An exporter spells an adaptive pool to 1 as a window that covers the whole of those axes."""
+        x, kernel = node.inputs[0], node.attr("kernel_shape")
+        spatial, sizes = self.extents.of(x)[2:], shape_of(node.output)[2:]
+        whole = [a for a, extent in enumerate(spatial) if extent.old == kernel[a] and sizes[a] == 1]
+        if any(node.attr("pads", ())) or not any(spatial[a].moves and kernel[a] != 1 for a in whole):
             return
-        if set(shape_of(node.output)[2:]) == {1} and set(node.attr("kernel_shape")) != {1}:
-            self.editor.guessed(node, "a window that covered the whole tensor still does")
-            self.editor.take_over(
-                node.output, self._build.op(f"Global{node.op}", x, p=node.attributes.get("p"))
-            )
+        kept = [a for a, extent in enumerate(spatial) if kernel[a] == 1 and extent.old == sizes[a] != 1]
+        if node.outputs[1:] or len(whole + kept) < len(kernel) or (kept and node.op == "LpPool"):
+            self.editor.guessed(node, "its window has nothing to do with the old size, which it equals")
+            return
+        self.editor.guessed(node, "a window that covered a whole axis still does")
+        if kept:
+            op = "ReduceMax" if node.op == "MaxPool" else "ReduceMean"
+            pooled = self._build.reduce(op, x, [axis + 2 for axis in whole], keepdims=True)
+        else:
+            pooled = self._build.op(f"Global{node.op}", x, p=node.attributes.get("p"))
+        self.editor.take_over(node.output, pooled)
+
+    def _reverse(self, node: Node) -> None:
+        steps, lengths = self.extents.of(node.inputs[0])[node.attr("time_axis")], node.inputs[1]
+        if steps.moves and lengths.const is not None:
+            if lengths.const.uniform != steps.old:
+                raise BakedError("has constant lengths for its sequences")
+            self.editor.guessed(node, "it reverses the whole axis")
+            node.set_input(1, self.editor.expand(self.editor.size(steps.new), shape_of(lengths)))
 
     def _recurrent(self, node: Node) -> None:
         steps, lengths = self.extents.of(node.inputs[0])[node.attr("layout", 0)], node.input(4)

@@ -13,6 +13,7 @@ from onnxfold.ops.traits import COMPARISONS, named
 from onnxfold.passes.edit.dims.extents import Extents
 
 _ARITHMETIC = COMPARISONS | named("Add Clip Div Max Min Mod Mul Pow Sub Sum")
+_TAKING_SIZES = named("AffineGrid Col2Im DFT MaxUnpool OneHot")  # No rule rewrites those.
 _BOX = 4  # Numbers.
 _COMMON = frozenset({0, 1, 2})
 _BRIGHTEST = 255  # Far more often a pixel's than the last index of 256.
@@ -26,7 +27,7 @@ class Lookalikes:
         self._operands = [
             (node, value, numbers)
             for node in graph.all_nodes()
-            if node.op in _ARITHMETIC
+            if node.op in _ARITHMETIC | _TAKING_SIZES
             for value in node.inputs
             if (numbers := _numbers(value))
         ]

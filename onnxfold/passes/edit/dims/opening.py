@@ -22,11 +22,11 @@ _MOST_NAMED = 3
 
 
 def open_dims(context: Context, changes: dict[str, Change]) -> list[str]:
-    """Make these dims dynamic, under these names. Return the nodes that may still hold an old length."""
+    """Make these dims dynamic, under these names. Return reasons to doubt the result at new sizes."""
     model = context.model
     expose_tensors(context)
     lengths = {name: change for name, change in changes.items() if not change.is_batch}
-    suspects = _open_lengths(context, lengths) if lengths else []
+    doubts = _open_lengths(context, lengths) if lengths else []
     for name, change in changes.items():
         if change.is_batch:
             _open_batch(context, name, change)
@@ -42,17 +42,19 @@ def open_dims(context: Context, changes: dict[str, Change]) -> list[str]:
             f"{' and '.join(map(_spelt, lengths.values()))} should give. Compare the result with your "
             "framework at one new size."
         )
-    return suspects
+    return doubts
 
 
 def _open_lengths(context: Context, changes: dict[str, Change]) -> list[str]:
     sizes: dict[Value, dict[int, Dim]] = {}
     names: dict[Dim, str] = {}
+    doubts = []
     for name, change in changes.items():
         names[size := symbol(name, low=1)] = name
         for value, axis in change.axes:
             sizes.setdefault(value, {})[axis] = size
         if change.old == 1:
+            doubts.append(f"{_spelt(change)} was 1")
             context.warn(
                 f"--input-shape: {_spelt(change)} was 1, so the graph cannot show what the exporter "
                 "left out for longer inputs, such as a mask or positions."
@@ -62,10 +64,9 @@ def _open_lengths(context: Context, changes: dict[str, Change]) -> list[str]:
         graph = context.model.graph
         lookalikes = Lookalikes(graph)
         extents = open_lengths(context, sizes, " and ".join(map(_spelt, changes.values())))
-        suspects = dict(lookalikes.left(sorted(olds), extents))
-        for node, size in suspects.items():
-            context.state(Guesses).add(node, f"its constant has nothing to do with the old size of {size}")
-        described = list(map(describe, suspects))
+        for node, old in lookalikes.left(sorted(olds), extents):
+            context.state(Guesses).add(node, f"its constant has nothing to do with the old size of {old}")
+            doubts.append(f"{describe(node)} has a constant that may stand for the old size")
         for index, value in enumerate(graph.outputs):
             info = graph.output_infos[index] = editable(graph.output_infos[index])
             for axis, dim in enumerate(_dims(info)):
@@ -83,7 +84,7 @@ def _open_lengths(context: Context, changes: dict[str, Change]) -> list[str]:
         _declare(change, name)
     sweep(graph)
     _report_repeats_like_sizes(context, olds - {1, 2})
-    return described
+    return doubts
 
 
 def _report_repeats_like_sizes(context: Context, sizes: set[int]) -> None:
