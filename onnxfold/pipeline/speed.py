@@ -24,6 +24,8 @@ from onnxfold.verification.profile import Profile
 from onnxfold.verification.speed import Speed, Speedometer, UntimedError
 
 _NODES_REPORTED = 50
+_SLOW_SECONDS = 0.1
+_NO_LOSS = 0.98
 
 
 class Baseline:
@@ -93,8 +95,16 @@ class Baseline:
     def speed_of(self, plan: Plan, path: Path) -> Speed:
         """Raises UntimedError."""
         if self._measured is None or self._measured[0]._replace(ranges={}) != plan._replace(ranges={}):
-            self._measured = plan, self.meter.compare(self.path, path, self._options.check_timeout)
+            self._measured = (
+                plan,
+                self.meter.compare(self.path, path, self._options.check_timeout, self._is_open),
+            )
         return self._measured[1]
+
+    def _is_open(self, so_far: Speed) -> bool:
+        """`--quantize` has many races to run, so one is enough for a slow model that does not lose it."""
+        is_brief = self._options.quantize and self._options.min_speedup is None
+        return not is_brief or so_far.races[0].seconds[0] < _SLOW_SECONDS or so_far.speedup < _NO_LOSS
 
     def report_on(self, result: Candidate) -> SpeedReport:
         """Raises UntimedError."""

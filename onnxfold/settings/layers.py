@@ -11,7 +11,7 @@ from onnxfold.settings.options import OPTIONS, PER_RUN, Options
 _TABLES = [name for name, option in OPTIONS.items() if option.form == "table"]
 _NEGATED = {f"no_{name}": name for name, option in OPTIONS.items() if option.form == "switch"}
 _SPELLINGS = _NEGATED | {f"{name}s": name for name in _TABLES} | {name: name for name in OPTIONS}
-_TUNE_SECONDS = 15  # As a part of --quantize.
+_TUNE_SECONDS = 20  # As a part of --quantize.
 
 
 def options_from(*layers: Mapping[str, Any]) -> Options:

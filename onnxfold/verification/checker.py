@@ -22,6 +22,8 @@ from onnxfold.verification.verdict import RuntimeVerdict, Verdict
 
 _LEVELS: dict[Level, str] = {"none": "", "all": " with default session options"}
 
+_SLOW_SECONDS = 0.2  # For one run. A brief check then offers one size for timing.
+
 
 class Checker:
     """Making one runs the source. `announce` tells the parent what a crash would mean."""
@@ -70,6 +72,8 @@ class Checker:
         by_size = {tuple(getattr(v, "shape", ()) for v in case.feed.values()): case for case in cases[::-1]}
         ordered = sorted(by_size.values(), key=lambda case: case.cost)
         places = dict.fromkeys([len(ordered) // 2, 0, len(ordered) - 1])  # A typical size, then both ends.
+        if self._setup.acceptance.brief and ordered[-1].seconds > _SLOW_SECONDS:
+            places = dict.fromkeys([(len(ordered) - 1) // 2])
         return [Sample(ordered[place].feed, ordered[place].outputs) for place in places]
 
     def compare(self, path: Path) -> Verdict:

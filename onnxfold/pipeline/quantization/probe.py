@@ -49,14 +49,18 @@ class Probe:
             self._measured[key] = self._measure(choice, self._gauge.search)
         return self._measured[key]
 
-    def find_loads(self, offers: Offers, layers: Mapping[str, Layer], runs: int) -> None:
-        """Spend about this many runs. The coarsest form comes first, and its loads suggest the others'."""
+    def find_loads(self, offers: Offers, layers: Mapping[str, Layer], runs: int, seconds: float) -> None:
+        """Spend these runs or seconds. The coarsest form comes first, and its loads suggest the others'."""
         kinds = {
             form: found
             for form in reversed(FORMS)
             if (found := {name: layers[name].tensor.shape for name in offers if form in offers[name]})
         }
         prior: dict[str, float] = {}
+        self._measure({}, [])  # Loads the session.
+        coarsest, started = next(iter(kinds)), self._runner.clock()
+        count = len(self.errors(dict.fromkeys(kinds[coarsest], coarsest)))
+        runs = min(runs, int(max(seconds, 0) * count / max(self._runner.clock() - started, 1e-6)))
         for position, (form, found) in enumerate(kinds.items()):
             has_successor = any(later != Float16Storage.name for later in list(kinds)[position + 1 :])
             loads, spent = self._loads_in(form, found, prior, runs * 2 // 3 if has_successor else runs)

@@ -30,6 +30,7 @@ from onnxfold.verification.accuracy import Distances, accuracy_of
 _FIRST_AIM = 0.95  # Of the budget, on the search's own samples.
 _MOST_MISSES = 3  # Each lets the search learn a little from the samples that judge it.
 _FLOAT16_NEEDS = 0.01  # The budget that float16 storage is taken to meet, where only noise can test it.
+_PROMISING = 0.05  # Where single static Convs save this share of the time, Q/DQ throughout is tried.
 _MOST_RUNS = 3000
 _RACE_SECONDS, _RACE_ROUNDS = 1.0, 5
 _BYTES_PER_SECOND = 5e7  # Quantized, written and loaded.
@@ -152,7 +153,7 @@ class Search:
         self._pace.begin("measuring layers")
         path = self._written(self._quantized(replace(survey.recipe, switched=switched)), "probe.onnx")
         probe = Probe(path, offers, self._runner, gauge)
-        probe.find_loads(offers, survey.layers, runs)
+        probe.find_loads(offers, survey.layers, runs, settings.search_seconds)
         aim, misses, reason = _FIRST_AIM, 0, "no layer's error fits the budget"
         is_first = True
         while misses < _MOST_MISSES:
@@ -191,7 +192,8 @@ class Search:
     def _faster_throughout(self, offers: Offers, choice: Choice) -> Trial | None:
         """Static Convs gain most when no float lies between them, which single layers cannot show."""
         survey = self._survey
-        if not self._job.is_timed or not any(StaticInt8.name in forms for forms in offers.values()):
+        saved = sum(forms[StaticInt8.name].seconds for forms in offers.values() if StaticInt8.name in forms)
+        if not self._job.is_timed or saved < _PROMISING * survey.totals.seconds:
             return None
         try:
             trial, path = self._throughout()

@@ -37,7 +37,7 @@ class QuantizeOptions:
         },
     )
     search_seconds: float = field(
-        default=20.0, metadata={"help": "Processor time for measuring the errors of single layers."}
+        default=15.0, metadata={"help": "Processor time for measuring the errors of single layers."}
     )
     recipe: Recipe = field(default_factory=Recipe)
 
