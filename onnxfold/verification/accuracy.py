@@ -25,6 +25,7 @@ class Distance(NamedTuple):
     cosine: float | None = None
     agreed: int = 0  # Of the `choices` of a class or a label.
     choices: int = 0
+    exposure: float = 0.0  # The error that a like sample might have, if a search has estimated that.
 
 
 Distances = Mapping[str, Distance | None]  # None where an output holds nothing to compare.

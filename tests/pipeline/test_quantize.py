@@ -134,6 +134,15 @@ def test_samples_that_the_search_did_not_use_can_overrule_it():
     assert max(errors_on(data, model, result)) < 0.03
 
 
+def test_confident_samples_do_not_hide_the_error_on_unsure_ones():
+    model = network("z = MatMul(d, w) y = Softmax(z)", "float[B,2] y", w=normal(128, 2))
+    session, rows = plain_session(model), normal(400, 128)
+    rows = rows[np.argsort(session.run(None, {"x": rows})[0].min(1))]
+    confident, unsure = ([{"x": row[None]} for row in part] for part in (rows[150:158], rows[-8:]))
+    result, _ = quantize(model, confident, max_error="1%")
+    assert 0 < np.mean(errors_on(unsure, model, result)) < 0.015
+
+
 def test_what_decides_a_length_stays_float():
     tail = """t = MatMul(x, k) m = ReduceMax<keepdims=0>(t) n = Ceil(m) z = Range(zero, n, one)
         y = MatMul(d, w)"""

@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from onnxfold.pipeline.quantization import samples as sampling
+from onnxfold.pipeline.quantization.exposure import exposure
 from onnxfold.pipeline.quantization.messages import Job, NothingFitsError
 from onnxfold.pipeline.quantization.runner import Runner
 from onnxfold.runtimes import RunError, Values
@@ -16,6 +17,7 @@ from onnxfold.verification.accuracy import Distances, distance, distances
 from onnxfold.verification.probes.model import ProbeSession
 
 _WORST = 1.5  # Budgets that a single sample may cost.
+_UNLUCKY = 1.5  # Standard deviations by which the logits of an unsure sample are taken to move.
 _MARGINS = {"real": 1.0, "tokens": 0.75, "noise": 0.5}  # The share of the budget that may be spent.
 _MOST_SAMPLES = 128
 _MOST_SECONDS = 4.0  # Past `ENOUGH` samples, for one run of them all.
@@ -92,11 +94,14 @@ class Gauge:
         self, session: ProbeSession, samples: Sequence[Sample], extra: Values | None = None
     ) -> list[Distances]:
         """With `extra` inputs, as a probe takes, only the outputs that have a budget are compared."""
-        run = self._runner.run
-        return [
-            distances(want, run(session, feed | (extra or {})), want if extra is None else self.limits)
-            for feed, want in samples
-        ]
+        results = []
+        for feed, want in samples:
+            got = self._runner.run(session, feed | (extra or {}))
+            found = distances(want, got, want if extra is None else self.limits)
+            results.append(
+                {n: each and each._replace(exposure=exposure(want[n], got[n])) for n, each in found.items()}
+            )
+        return results
 
     def _shares(self, found: Sequence[Distances]) -> list[list[float]]:
         by_output = (
@@ -123,6 +128,9 @@ class Gauge:
             # Where errors scatter widely, as behind a Softmax, a rare sample is far worse than any seen.
             worst = max(shares) * (1 + scatter / (mean or 1) * math.sqrt(sampling.ENOUGH / count))
             bound = max(bound, mean + 2 * scatter / math.sqrt(count), worst / _WORST)
+        for name, limit in self.limits.items():
+            squares = [each.exposure**2 for sample in found if (each := sample[name]) is not None]
+            bound = max(bound, _UNLUCKY * math.sqrt(fmean(squares or [0])) / limit / _WORST)
         return bound
 
 
