@@ -43,7 +43,7 @@ def _margin_shifts(want: Array, got: Array) -> Array:
     best = np.argpartition(want, -2, axis=-1)[..., -2:]
     before, after = (np.take_along_axis(side, best, -1).reshape(-1, 2).astype(float) for side in (want, got))
     is_known = (before.min(1) > _SMALLEST) & (after.min(1) > _SMALLEST)
-    return np.diff(np.log(after[is_known] / before[is_known]))
+    return np.asarray(np.diff(np.log(after[is_known] / before[is_known])))
 
 
 def _logit_shifts(want: Array, got: Array) -> Array:

@@ -94,7 +94,7 @@ class Gauge:
         self, session: ProbeSession, samples: Sequence[Sample], extra: Values | None = None
     ) -> list[Distances]:
         """With `extra` inputs, as a probe takes, only the outputs that have a budget are compared."""
-        results = []
+        results: list[Distances] = []
         for feed, want in samples:
             got = self._runner.run(session, feed | (extra or {}))
             found = distances(want, got, want if extra is None else self.limits)
