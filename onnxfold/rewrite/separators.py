@@ -10,9 +10,10 @@ from onnxfold.ir import ArrayTensor, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_names import DimNames
 from onnxfold.ir.value_types import declarations
+from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
 from onnxfold.rewrite.context import Context
 
-_DEQUANTIZERS = ("DequantizeLinear", "com.microsoft::DequantizeLinear")
+_FUSED_WITH_QUANTIZERS = ("MatMul", "Mul", "Where")
 _PASSING_QUANTIZATION = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -24,7 +25,7 @@ def separate_misfused(context: Context, source: SourceView) -> None:
     dequantized: set[Value] = set()
     nodes = context.model.graph.all_nodes()
     for node in nodes:
-        if node.op in _DEQUANTIZERS and len(node.inputs) > 1 and node.inputs[1].scalar is not None:
+        if node.op in DEQUANTIZE and len(node.inputs) > 1 and node.inputs[1].scalar is not None:
             dequantized.add(node.output)
         elif node.op in _PASSING_QUANTIZATION and not dequantized.isdisjoint(node.inputs[:1]):
             dequantized.add(node.output)
@@ -39,6 +40,10 @@ def separate_misfused(context: Context, source: SourceView) -> None:
             parameter, data = node.inputs
             node.set_input(0, data)
             node.set_input(1, parameter)
+        if node.op in _FUSED_WITH_QUANTIZERS:
+            for reader, index in _misread_scales(node, dequantized):
+                if rank := reader.inputs[index].rank:
+                    _separate(context, [(reader, index)], [0] * rank)
     float16 = {node for node in nodes if node.outputs and _passes_dim_names(node)}
     if float16 and context.target.has_quirk("float16-dim-names"):
         _stop_dim_names(context, source, float16)
@@ -98,6 +103,31 @@ def _loses_its_zeros(pool: Node, source: SourceView) -> bool:
     was_fused = _were_neighbours(pad, cast or pool) and (cast is None or _were_neighbours(cast, pool))
     operands = pad.proto.input[1:] if pad.proto else ()
     return not (was_fused and all(not name or name in source.constants for name in operands))
+
+
+def _misread_scales(node: Node, dequantized: set[Value]) -> list[tuple[Node, int]]:
+    """Return the new edges to quantizers with several scales, where the integer kernel takes one."""
+    makers = {
+        index: x.producer for index, x in enumerate(node.inputs) if x.producer and x.producer.op in DEQUANTIZE
+    }
+    count = sum(index in makers or x in dequantized for index, x in enumerate(node.inputs))
+    if count < (1 if node.op == "Where" else 2):
+        return []
+    weights = makers.get(1) if node.op == "MatMul" and node.inputs[1].rank == 2 else None
+    if weights is not None and weights.attr("axis") in (1, -1) and not weights.attr("block_size"):
+        del makers[1]  # It does take one for each column of a matrix.
+    edges = [
+        (node, i) for i, maker in makers.items() if _has_scales(maker) and not _were_neighbours(maker, node)
+    ]
+    readers = [reader for reader, index in node.output.uses if reader.op in QUANTIZE and not index]
+    return edges + [
+        (reader, 0) for reader in readers if _has_scales(reader) and not _were_neighbours(node, reader)
+    ]
+
+
+def _has_scales(quantizer: Node) -> bool:
+    scale = quantizer.input(1)
+    return scale is not None and scale.shape not in ((), (1,))
 
 
 def _is_misread_as_parameter(node: Node) -> bool:

@@ -73,3 +73,38 @@ def test_a_normalized_vector_is_not_taken_for_its_scale_or_bias(centring):
         g = Mul(scale, d) y = Add(bias, g) top = ArgMax(y) }}"""
     weights = {"scale": normal(3), "bias": normal(3, seed=1), "three": np.array([3]), "first": np.array(0)}
     check_plainly(parse(text, weights), [{"x": normal(3, seed=2)}])
+
+
+GRIDS = {
+    "step": np.float32(0.125),
+    "zero": np.uint8(128),
+    "steps": np.float32([0.125, 0.25, 0.5, 0.0625]),
+    "zeros": np.full(4, 128, np.uint8),
+    "k": np.arange(120, 136, dtype=np.uint8).reshape(4, 4),
+}
+ONE_STEP, STEPS = "step, zero", "steps, zeros"
+
+
+def requantized(source, result, grid):
+    return f"{result}_q = QuantizeLinear({source}, {grid}) {result} = DequantizeLinear({result}_q, {grid})"
+
+
+@pytest.mark.parametrize(
+    ("grid", "axis", "is_apart"), [(ONE_STEP, 0, True), (STEPS, 1, True), (ONE_STEP, 1, False)]
+)
+def test_a_new_product_has_several_scales_for_its_columns_alone(grid, axis, is_apart):
+    text = f"""(float[4,4] x) => (float[4,4] y) {{
+        {requantized("x", "d", grid)} w = DequantizeLinear<axis={axis}>(k, steps, zeros)
+        y = Einsum<equation="bk,kn->bn">(d, w) }}"""
+    ops = check_plainly(parse(text, GRIDS), [{"x": normal(4, 4)}]).ops
+    assert "MatMul" in ops
+    assert ("Reshape" in ops) == is_apart
+
+
+@pytest.mark.parametrize(("before", "after"), [(ONE_STEP, STEPS), (STEPS, ONE_STEP)])
+def test_a_new_where_is_not_fused_with_several_scales(before, after):
+    text = f"""(float[N,4] x) => (float[?,?] y) <float nought = {{0}}, float one = {{1}}> {{
+        {requantized("x", "d", before)} m = Less(x, nought) n = NonZero(m) at = Transpose(n)
+        count = Shape<end=1>(at) ones = Expand(one, count) r = ScatterND(d, at, ones)
+        {requantized("r", "y", after)} }}"""
+    assert "Where" in check_plainly(parse(text, GRIDS), [{"x": normal(3, 4)}]).ops
