@@ -37,6 +37,10 @@ class OutputError(OnnxfoldError):
     exit_status = 3
 
 
+class TooLargeError(OutputError):
+    """A model does not fit into one protobuf message."""
+
+
 class InternalError(OnnxfoldError):
     """A bug in a rule or in the check."""
 

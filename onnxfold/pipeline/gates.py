@@ -40,6 +40,17 @@ def enforce_target(
         target_unmet(f"the target {target.name} is not met: {where}{first['reason']}{more}", options, report)
 
 
+def target_objection(
+    lossy: Candidate, options: Options, report: ModelReport, in_full: bool = False
+) -> str | None:
+    """The same gate for the quantizer's results, which have other forms to fall back on."""
+    try:
+        enforce_target(lossy, options, report, in_full)
+    except GateError as error:
+        return f"in the quantized model, {error}"
+    return None
+
+
 def target_unmet(message: str, options: Options, report: ModelReport) -> None:
     """Fail the run; under --best-effort, only warn."""
     if not options.best_effort:

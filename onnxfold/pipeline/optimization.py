@@ -9,14 +9,21 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxfold.errors import GateError, InternalError, MismatchError, OptionError, UnverifiedError
+from onnxfold.errors import (
+    GateError,
+    InternalError,
+    MismatchError,
+    OptionError,
+    TooLargeError,
+    UnverifiedError,
+)
 from onnxfold.io import ModelSource, StagedOutput, scratch_folder
 from onnxfold.io.stamps import Stamps
 from onnxfold.ir import Model
 from onnxfold.pipeline.calibration import calibrate
 from onnxfold.pipeline.checking import LazyCheck, weights_mode
 from onnxfold.pipeline.dead_ends import undo_dead_ends
-from onnxfold.pipeline.gates import enforce_limits, enforce_target, without_target_opset
+from onnxfold.pipeline.gates import enforce_limits, enforce_target, target_objection, without_target_opset
 from onnxfold.pipeline.rollback import Rollback
 from onnxfold.pipeline.search import Candidate, Judge, Replay, search
 from onnxfold.pipeline.selection import make_plan
@@ -33,6 +40,7 @@ if TYPE_CHECKING:
     from onnxfold.pipeline.opened_check import Opened
     from onnxfold.pipeline.provider import TargetProvider
     from onnxfold.pipeline.runtime_judge import RuntimeJudge
+    from onnxfold.pipeline.speed import Baseline
 
 
 class Optimization:
@@ -70,18 +78,28 @@ class Optimization:
         options, report = self._options, self._report
         plan = self._load()
         check = self._start_check(lazy_check, plan)
+        rollback = Rollback(check, self.replay, options, report, self._progress) if check else None
+        in_runtime = self._runtime_judge(plan, check)
         judges: list[Judge] = [
             lambda candidate: undo_dead_ends(candidate, options),
             lambda candidate: enforce_target(candidate, options, report),
+            *filter(None, [rollback, in_runtime]),
         ]
-        if check is not None:
-            judges.append(Rollback(check, self.replay, options, report, self._progress))
-        judges += (in_runtime := self._runtime_judges(plan, check))
-        with (
-            self._timing(plan, check, judges, in_runtime) as time_it,
-            search(plan, self._make, judges) as result,
-        ):
-            time_it(result)
+        with ExitStack() as resources:
+            baseline = self._baseline(plan, check, resources)
+            if baseline is not None and self._tunes(plan):
+                from onnxfold.pipeline.tuning.judge import Tuner
+
+                judges.append(
+                    Tuner(baseline, rollback, in_runtime, self.replay, options, report, self._progress)
+                )
+            if baseline is not None and options.quantize:
+                judges = self._then_quantizing(judges, baseline, in_runtime, resources)
+            result = resources.enter_context(search(plan, self._make, judges))
+            if baseline is not None and (self._tunes(plan) or options.min_speedup is not None):
+                from onnxfold.pipeline.speed import enforce_speedup
+
+                enforce_speedup(result, baseline, options, report, self._progress)
             if check is not None:
                 check.close()  # Windows cannot replace or delete files that the worker has mapped.
             if self._provider is not None:
@@ -91,43 +109,41 @@ class Optimization:
                 self._commit(result.staged())
             return result.model
 
-    def _runtime_judges(self, plan: Plan, check: Check | None) -> list[RuntimeJudge]:
+    def _runtime_judge(self, plan: Plan, check: Check | None) -> RuntimeJudge | None:
         if not (runtime := self._options.runtime or plan.target.run_in):
-            return []
+            return None
         from onnxfold.pipeline.runtime_judge import RuntimeJudge
 
-        return [RuntimeJudge(runtime, check, self.replay, self._options, self._report, self._progress)]
+        return RuntimeJudge(runtime, check, self.replay, self._options, self._report, self._progress)
 
-    @contextmanager
-    def _timing(
-        self, plan: Plan, check: Check | None, judges: list[Judge], in_runtime: list[RuntimeJudge]
-    ) -> Iterator[Callable[[Candidate], None]]:
-        """Add the judges that time candidates, and yield the gate."""
-        options, report, progress = self._options, self._report, self._progress
-        is_timed = options.tune or options.min_speedup is not None
-        if not (is_timed or options.quantize):
-            yield lambda result: None
-            return
-        from onnxfold.pipeline.speed import Baseline, enforce_speedup
-        from onnxfold.pipeline.tuning.judge import Tuner
+    def _baseline(self, plan: Plan, check: Check | None, resources: ExitStack) -> Baseline | None:
+        """Return None where nothing is timed."""
+        options = self._options
+        if not (options.tune or options.quantize or options.min_speedup is not None):
+            return None
+        from onnxfold.pipeline.speed import Baseline
 
-        with ExitStack() as resources:
-            baseline = Baseline(self._source, self.replay, plan, options, check, self._fitted)
-            resources.enter_context(baseline)
-            if options.tune:
-                judges.append(Tuner(baseline, judges, self.replay, options, report, progress))
-            if options.quantize:
-                from onnxfold.pipeline.quantization.judge import Quantizer
+        baseline = Baseline(self._source, self.replay, plan, options, check, self._fitted)
+        return resources.enter_context(baseline)
 
-                objectors = [judge.objection for judge in in_runtime]
-                quantizer = Quantizer(baseline, objectors, self.replay, options, report, progress)
-                resources.enter_context(quantizer)
-                judges[2:] = [*map(quantizer.before, judges[2:]), quantizer]  # The target still has its say.
-            yield (
-                lambda result: (
-                    enforce_speedup(result, baseline, options, report, progress) if is_timed else None
-                )
-            )
+    def _tunes(self, plan: Plan) -> bool:
+        """Times in float on this processor say nothing of Q/DQ throughout on a device that wants that."""
+        options = self._options
+        return options.tune and not (options.quantize and plan.target.is_slow_at("float-arithmetic"))
+
+    def _then_quantizing(
+        self, exact: list[Judge], baseline: Baseline, in_runtime: RuntimeJudge | None, resources: ExitStack
+    ) -> list[Judge]:
+        """The judges of the exact result fall silent after it. The target and its runtime still object."""
+        from onnxfold.pipeline.quantization.judge import Quantizer
+
+        options, report = self._options, self._report
+        objectors: list[Callable[[Candidate], str | None]] = [
+            lambda lossy: target_objection(lossy, options, report),
+            *([in_runtime.objection] if in_runtime else []),
+        ]
+        quantizer = Quantizer(baseline, objectors, self.replay, options, report, self._progress)
+        return [*map(quantizer.before, exact), resources.enter_context(quantizer)]
 
     def _load(self) -> Plan:
         """Return the first plan to try."""
@@ -232,7 +248,15 @@ class Optimization:
     def _stage(self, model: Model, plan: Plan, files: ExitStack) -> StagedOutput:
         self._progress("writing")
         path = self._output or files.enter_context(scratch_folder()) / "model.onnx"
-        staged = files.enter_context(StagedOutput(model, path, weights_mode(plan, self._options.weights)))
+        try:
+            staged = files.enter_context(StagedOutput(model, path, weights_mode(plan, self._options.weights)))
+        except TooLargeError:
+            if not plan.target.inline_weights:
+                raise
+            raise TooLargeError(
+                f"{self._report['source']}: {plan.target.name} needs its weights inline, where they would be "
+                "over protobuf's limit of 2 GB. Split the model, or try --fp16."
+            ) from None
         self._report["bytes_after"] = staged.nbytes
         return staged
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxfold.errors import UnverifiedError
 from onnxfold.ir import Model, Node
-from onnxfold.pipeline.gates import enforce_target, target_unmet
+from onnxfold.pipeline.gates import enforce_target, target_objection, target_unmet
 from onnxfold.pipeline.respelling import Respeller, Respelling
 from onnxfold.pipeline.search import Candidate, Replay
 from onnxfold.report.schema import ModelReport, Remark
@@ -34,10 +34,12 @@ class RuntimeJudge:
         self._runtime, self._check, self._replay = runtime, check, replay
         self._options, self._report, self._progress = options, report, progress
         self._respelt: list[str] = []
+        self._has_run = False  # Whether the last exact candidate did.
 
     def __call__(self, candidate: Candidate) -> Plan | None:
         verdict = self._recorded(candidate)
-        if verdict.status == "not-run":
+        self._has_run = verdict.status != "not-run"
+        if not self._has_run:
             self._do_without(candidate, verdict)
         if not verdict.failed:
             return None
@@ -51,11 +53,16 @@ class RuntimeJudge:
     def objection(self, lossy: Candidate) -> str | None:
         """Run what the quantizer has made of the exact candidate, which can try other forms."""
         verdict = self._recorded(lossy)
-        return f"the quantized model is {verdict}" if verdict.failed else None
+        if verdict.status != "not-run":
+            return f"the quantized model is {verdict}" if verdict.failed else None
+        if self._has_run:
+            return f"the quantized model was {verdict}"
+        return target_objection(lossy, self._options, self._report, in_full=True)
 
-    def preview(self, path: Path, plan: Plan) -> RuntimeVerdict:
-        """Run a file that may become a candidate."""
-        return self._run(path, plan)
+    def preview(self, path: Path, plan: Plan) -> str | None:
+        """Say why a file that may become a candidate would do worse than the last one."""
+        verdict = self._run(path, plan)
+        return str(verdict) if verdict.failed or (self._has_run and verdict.status == "not-run") else None
 
     def _recorded(self, candidate: Candidate) -> RuntimeVerdict:
         self._progress(f"running in {self._runtime}")

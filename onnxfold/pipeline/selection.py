@@ -64,7 +64,9 @@ def make_plan(options: Options, source_opset: int = 0) -> Plan:
     if target.inline_weights and options.weights == "external":
         raise OptionError(f"{target.name} needs its weights inline, so leave out --weights external.")
     passes = [_select(name, options.passes) for name in _chosen_names(options, target)]
-    if options.target is None and (options.opset or 0) >= _NEWEST_OPERATORS:
+    if options.portable is not None:
+        target = replace(target, portable=options.portable)
+    elif options.target is None and (options.opset or 0) >= _NEWEST_OPERATORS:
         target = replace(target, portable=False)
     if (options.provider or "").lower().startswith("cuda"):  # The check there would refuse what it fuses.
         target = replace(target, quirks={**target.quirks, "bias-softmax-empty": True})

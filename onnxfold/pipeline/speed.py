@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -15,6 +16,7 @@ from onnxfold.pipeline.checking import as_file, temporary_file
 from onnxfold.pipeline.gates import budget_unmet
 from onnxfold.pipeline.search import Candidate, Replay
 from onnxfold.report.schema import ModelReport, SpeedReport
+from onnxfold.report.speed import against_source
 from onnxfold.rewrite import Phase, Plan
 from onnxfold.runtimes.catalog import is_installed
 from onnxfold.settings.options import CheckOptions, Options
@@ -50,7 +52,8 @@ class Baseline:
         inputs = inputs or options.part(CheckOptions)
         self.inputs = self._fitted = replace(inputs, runtime=options.runtime or at_home)
         self._resources = ExitStack()
-        self._measured: tuple[Plan, Speed] | None = None
+        self._measured: tuple[Plan, Speed | UntimedError] | None = None
+        self._is_late = False  # Whether the last timing ran out of time.
 
     def __enter__(self) -> Baseline:
         return self
@@ -95,11 +98,24 @@ class Baseline:
     def speed_of(self, plan: Plan, path: Path) -> Speed:
         """Raises UntimedError."""
         if self._measured is None or self._measured[0]._replace(ranges={}) != plan._replace(ranges={}):
-            self._measured = (
-                plan,
-                self.meter.compare(self.path, path, self._options.check_timeout, self._is_open),
-            )
+            try:
+                self._measured = plan, self.compare(self.path, path)
+            except UntimedError as error:  # It may have taken all of its time limit.
+                self._measured = plan, error
+        if isinstance(self._measured[1], UntimedError):
+            raise self._measured[1]
         return self._measured[1]
+
+    def compare(self, first: Path, second: Path) -> Speed:
+        """No race starts after `--tune-seconds`, unless a gate depends on it. Raises UntimedError."""
+        options, meter = self._options, self.meter
+        deadline = time.monotonic() + options.tune_seconds
+
+        def goes_on(so_far: Speed) -> bool:
+            self._is_late = options.min_speedup is None and time.monotonic() > deadline
+            return not self._is_late and self._is_open(so_far)
+
+        return meter.compare(first, second, options.check_timeout, goes_on)
 
     def _is_open(self, so_far: Speed) -> bool:
         """`--quantize` has many races to run, so one is enough for a slow model that does not lose it."""
@@ -111,13 +127,13 @@ class Baseline:
         path = result.staged().path
         try:
             speed = self.speed_of(result.plan, path)
-            before, after = map(self._profile, (self.path, path))
+            before, after = (None, None) if self._is_late else map(self._profile, (self.path, path))
         finally:
             self._resources.close()  # Windows cannot replace files that the worker has mapped.
         race = sorted(speed.races, key=lambda each: each.speedup)[len(speed.races) // 2]
         return SpeedReport(
             speedup=speed.speedup,
-            noise=speed.noise,
+            noise=speed.noise if len(speed.races) > 1 else None,
             seconds_before=race.seconds[0],
             seconds_after=race.seconds[0] / speed.speedup,
             runtime=race.runtime,
@@ -132,7 +148,11 @@ class Baseline:
         )
 
     def _profile(self, path: Path) -> Profile | None:
-        profile = self.meter.profile(path, self._options.check_timeout)
+        """A profile that fails does not take back the times."""
+        try:
+            profile = self.meter.profile(path, self._options.check_timeout)
+        except UntimedError:
+            return None
         return profile and profile | {"nodes": profile["nodes"][:_NODES_REPORTED]}
 
 
@@ -161,5 +181,5 @@ def enforce_speedup(
             "Dynamic dims were timed at small sizes: --data or --test-shape give your own."
         )
     if least is not None and speed["speedup"] < least:
-        found = f"the result runs {speed['speedup']:.2f}x as fast as the source (noise: {speed['noise']:.0%})"
+        found = f"the result runs {against_source(speed)}"
         budget_unmet("min-speedup", f"{found}, and --min-speedup asks for {least:g}x", report)

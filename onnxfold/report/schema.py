@@ -40,7 +40,7 @@ class SpeedReport(TypedDict):
     """The result against the source. Times are those of one run."""
 
     speedup: float
-    noise: float  # As a share of the speed-up.
+    noise: float | None  # As a share of the speed-up. None after a single race.
     seconds_before: float
     seconds_after: float
     runtime: str

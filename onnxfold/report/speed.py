@@ -52,12 +52,17 @@ def config_lines(config: Mapping[str, Any]) -> list[str]:
     return [f"{key} = {json.dumps(value)}" for key, value in pairs]
 
 
+def against_source(speed: SpeedReport) -> str:
+    doubt = "one race" if speed["noise"] is None else f"noise: {speed['noise']:.0%}"
+    return f"{speed['speedup']:.2f}x as fast as the source ({doubt})"
+
+
 def _speed_line(speed: SpeedReport) -> Line:
     inputs = [f"{name} {text.shape(shape)}" for name, shape in speed["inputs"][0].items()]
     more = f", and {text.counted(len(speed['inputs']) - 1, 'more size')}" if len(speed["inputs"]) > 1 else ""
     on = f", on {', '.join(text.capped(inputs, _INPUTS_SHOWN))}{more}" if inputs else ""
     return Line(
-        f"Runs {speed['speedup']:.2f}x as fast as the source (noise: {speed['noise']:.0%}): "
+        f"Runs {against_source(speed)}: "
         f"{text.duration(speed['seconds_before'])} before and {text.duration(speed['seconds_after'])} after, "
         f"in {speed['runtime']} with {text.counted(speed['threads'], 'thread')}{on}."
     )

@@ -163,6 +163,8 @@ class Options(CheckOptions, Edits):
     deny: tuple[str, ...] = names(
         "OP", "Lower these operators, as a target that lacks them would.",
         commands=_INSPECTING, help_in={"inspect": "List the nodes of these operators."})
+    portable: bool | None = switch(
+        "Keep clear of forms that harm some other runtime. Default: as the target says.", default=None)
     best_effort: bool = switch("Write the model although the target is not met, and list what is left.")
 
     weights: Literal["auto", "inline", "external"] = choice(

@@ -92,6 +92,11 @@ class OperatorLimits(NamedTuple):
             return f"with an input {found}"
         return None if self.types is None else data_complaint(node, TensorLimits(self.types))
 
+    def needs_constant(self, node: Node, index: int) -> bool:
+        return any(
+            limits.constant and index in _positions(node, name) for name, limits in self.inputs.items()
+        )
+
 
 def data_complaint(node: Node, limits: TensorLimits) -> str | None:
     """Check the inputs and outputs that carry data, as opposed to shapes, indices and conditions."""

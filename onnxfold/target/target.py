@@ -135,6 +135,10 @@ class Target:
         lower = range(rank if self.max_rank is None else min(rank, self.max_rank + 1))
         return max(filter(choice.admits, lower), default=None)
 
+    def needs_constant(self, node: Node, index: int) -> bool:
+        """Tell whether this input must be stored, and not computed."""
+        return node.op in self.limits and self.limits[node.op].needs_constant(node, index)
+
     def objection(self, node: Node) -> str | None:
         """Say why rewriting should avoid or lower this node, which may be staged; None if it need not."""
         return self._while_rewriting._objection(node) or self._refusal(node)

@@ -18,6 +18,7 @@ from onnxfold.worker import Worker, WorkerLostError
 RACES = 3  # Two sessions of one model differ by where their memory lies, so each race loads anew.
 MOST_RACES = 5  # For a gain that the first ones leave in doubt.
 _RACE_SECONDS = 0.25
+_SINGLE_RACE_NOISE = 0.05
 _LEAST_GAIN = 0.02  # Less is not worth a stranger graph, even where it can be measured.
 
 
@@ -57,7 +58,8 @@ class Speed(NamedTuple):
 
     @property
     def loses(self) -> bool:
-        return self.speedup + min(self.noise, _LEAST_GAIN) < 1 - _LEAST_GAIN / 2
+        doubt = min(self.noise, _LEAST_GAIN) if len(self.races) > 1 else _SINGLE_RACE_NOISE
+        return self.speedup + doubt < 1 - _LEAST_GAIN / 2
 
 
 class Speedometer:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxfold.pipeline import speed
 from onnxfold.pipeline.speed import Baseline
 from onnxfold.pipeline.tuning import contest
 from onnxfold.report.speed import config_lines
@@ -120,9 +121,9 @@ def test_a_winner_that_the_targets_runtime_gets_wrong_is_dropped(clock, monkeypa
 def test_real_timing_gives_a_config_that_reproduces_whatever_won():
     np.savez("feed.npz", x=normal(2, 32, 9))
     run = tuned(AUDIO, "--data", "feed.npz", "--disable", "conv-to-gemm,pad-channels", "--report", "r.html")
-    speed = run.report["speed"]
-    assert speed["inputs"] == [{"x": [2, 32, 9]}] and speed["runtime"].startswith("onnxruntime")
-    assert any("Conv" in item["operator"] for item in speed["profile_before"]["operators"])
+    found = run.report["speed"]
+    assert found["inputs"] == [{"x": [2, 32, 9]}] and found["runtime"].startswith("onnxruntime")
+    assert any("Conv" in item["operator"] for item in found["profile_before"]["operators"])
     assert "conv-to-2d" in run.outcomes and "tune = false" in Path("r.html").read_text()
     assert_reproduced(run)
 
@@ -155,6 +156,86 @@ def test_a_close_loser_meets_the_next_winner(clock):
     )
     clock.extra = together
     assert tuned(model).config == {"tune": False, "disable": ["merge-siblings"], "enable": ["conv-to-2d"]}
+
+
+def test_forms_that_harm_other_runtimes_are_offered_unless_the_user_or_a_target_decides(clock):
+    model = parse(
+        """(float[2,8] x) => (float[2,8] y) {
+        a = Add(x, three) c = Clip(a, zero, six) m = Mul(x, c) y = Div(m, six) }""",
+        {"zero": np.float32(0), "three": np.float32(3), "six": np.float32(6)},
+        opset=11,
+    )
+    run = tuned(model)
+    assert run.config == {"tune": False, "portable": False}
+    assert operators(onnx.load("m.opt.onnx")) == ["HardSigmoid", "Mul"]
+    assert_reproduced(run)
+    for flags in (["--portable"], ["--target", "float-only"], ["--deny", "Erf"]):
+        assert not tuned(model, *flags).outcomes and "Clip" in operators(onnx.load("m.opt.onnx"))
+
+
+def test_passes_that_the_user_listed_stay_though_the_source_is_faster(clock):
+    clock.prices = {"Identity": -5}
+    assert "only" not in tuned(AUDIO, "--only", "remove-no-ops").config
+    assert "Identity" not in operators(onnx.load("m.opt.onnx"))
+
+
+@pytest.mark.parametrize(("price", "outcome"), [(100, "kept"), (12, "refused")])
+def test_under_quantize_speed_may_buy_size(clock, price, outcome):
+    clock.prices = {"Conv": price, "Transpose": 0}
+    run = tuned(AUDIO, *FIXED, "--disable", "conv-to-gemm,conv-to-2d", "--quantize", "--max-error", "1e-6")
+    assert run.outcomes["winograd-conv"] == outcome
+
+
+def test_nothing_is_timed_for_a_device_that_wants_static_pairs():
+    run = tuned(AUDIO, "--input-shape", "x:1,32,20", "--quantize", "--target", "conv-npu")
+    assert run.report["tuning"] is run.report["speed"] is None
+
+
+def test_once_the_time_is_up_one_failed_check_ends_the_checking(clock, monkeypatch):
+    now, checked = [0], []
+
+    def compare(self, path):
+        checked.append(operators(onnx.load(path)))
+        if checked[-1] == checked[0]:
+            return Verdict("verified", "")
+        now[0] += 1000
+        return Verdict("mismatch", "they differ")
+
+    monkeypatch.setattr(contest, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Check, "compare", compare)
+    clock.prices = {"Conv": 100, "MatMul": -40}
+    clock.extra = lambda model: 50 * all(len(each.dims) < 4 for each in model.graph.initializer)
+    run = tuned(AUDIO, verify=True)
+    assert len(checked) == 2 and run.config == {"tune": False}
+    assert "the time was up, and a faster choice had failed" in run.report["tuning"]["trials"][0]["reason"]
+
+
+@pytest.mark.parametrize(("flags", "races"), [((), 1), (("--min-speedup", 1), 3)])
+def test_a_slow_model_races_its_source_once_unless_a_gate_depends_on_it(monkeypatch, flags, races):
+    asked, ticks = [], iter(range(0, 10**6, 100))
+
+    def ask(self, method, *_, seconds):
+        asked.append(method)
+        return Race(1, (1, 1), (0, 0), "abacus", "wall") if method == "race" else None
+
+    monkeypatch.setattr(speed, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    monkeypatch.setattr(Speedometer, "_ask", ask)
+    monkeypatch.setattr(Baseline, "_own_samples", lambda _: [Sample({}, {})])
+    run = tuned(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), *flags)
+    assert (asked.count("race"), "profile" in asked) == (races, races > 1)
+    assert ("one race" in run.ran.out) == (races == 1)
+
+
+def test_a_timing_that_fails_is_not_repeated(clock):
+    attempts = []
+
+    def extra(model):
+        attempts.append(model)
+        raise UntimedError("it did not finish")
+
+    clock.extra = extra
+    run = tuned(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"))
+    assert len(attempts) == 1 and "it did not finish" in run.ran.err
 
 
 def test_what_the_user_chose_stays(clock):

@@ -8,7 +8,7 @@ from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
 from onnxfold.collector import collector_paused
-from onnxfold.errors import OutputError
+from onnxfold.errors import TooLargeError
 from onnxfold.io import wire
 from onnxfold.io.markers import Markers
 from onnxfold.io.read.file_tensor import (
@@ -71,7 +71,7 @@ class Layout:
                 pieces = self._pieces()
         if pieces is None:
             advice = "Leave out --weights inline." if weights == "inline" else "Split the model."
-            raise OutputError(f"the model file would be over protobuf's limit of 2 GB. {advice}")
+            raise TooLargeError(f"the model file would be over protobuf's limit of 2 GB. {advice}")
         self.model = pieces
 
     def relocated(self, location: str) -> list[Piece]:

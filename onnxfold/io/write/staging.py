@@ -211,7 +211,7 @@ class StagedOutput:
         try:
             yield
         except OutputError as error:
-            raise OutputError(f"{self.output}: {error}") from error.__cause__
+            raise type(error)(f"{self.output}: {error}") from error.__cause__
         except OSError as error:
             raise OutputError(f"{self.output}: cannot be written: {_explain(error)}") from error
 

@@ -49,6 +49,12 @@ def _mixes(node: Node) -> bool:
     return node.op == "Conv" and node.attr("group") == 1
 
 
+def _group_width(conv: Node) -> int | None:
+    """The channels that each filter reads."""
+    shape = conv.inputs[1].static_shape or ()
+    return shape[1] if len(shape) > 1 else None
+
+
 class _Region:
     """The values that must have the same channels, with the nodes that make or read them.
 
@@ -97,7 +103,7 @@ class _Region:
                 return None
             if _mixes(node):
                 return []
-            is_apart = node.attr("group", self._channels) == self._channels
+            is_apart = node.op != "Conv" or (node.attr("group"), 1) == (self._channels, _group_width(node))
             return (
                 given if is_apart and all((v.shape or (0,))[0] == self._channels for v in weights) else None
             )

@@ -45,6 +45,7 @@ _RESPELLINGS = (
     _enabling("pad-channels", grows=True),
     _enabling("pad-channels", {"multiple": 8}, grows=True),
 )
+_NOT_PORTABLE = Alternative("forms that are not portable", "portable", {"portable": False})
 # The last resort, where all else is slower than the source.
 NO_REWRITES = Alternative("no rewrites", "none", {"only": ["none"]})
 
@@ -53,16 +54,24 @@ def alternatives_for(default: Candidate, options: Options) -> list[Alternative]:
     """Return the most promising first. What the user chose, on or off, stays so."""
     load_topics("tune")
     operators = default.model.operator_counts()
-    found = [
+    may_grow = options.quantize or not options.shrink
+    found = [_NOT_PORTABLE] if _may_leave_portable(default, options) else []
+    found += [
         each
         for each in _RESPELLINGS
-        if _has_work(each.subject, operators) and not (each.grows and options.shrink)
+        if _has_work(each.subject, operators) and (may_grow or not each.grows)
         if not any(key.replace("-", "_") in options.passes.get(each.subject, {}) for key in _options_of(each))
     ]
     found += [Alternative(f"opset {n}", "opset", {"opset": n}) for n in _higher_opsets(default, options)]
     found += [Alternative(f"without {name}", name, {"disable": [name]}) for name in _optional_passes(default)]
     chosen = {*options.enable, *options.disable, *(options.only or ()), *(options.pipeline or ())}
     return [each for each in found if each.subject not in chosen]
+
+
+def _may_leave_portable(default: Candidate, options: Options) -> bool:
+    """A target says for itself which forms its device takes, and that device may not be what is timed."""
+    target = default.plan.target
+    return target.portable and not target.is_gate and options.portable is None
 
 
 def _has_work(name: str, operators: Collection[str]) -> bool:

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from onnxfold.pipeline.quantization.knapsack import Totals
 from onnxfold.pipeline.tuning.alternatives import Alternative
 from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, UnfitError
 from onnxfold.report.schema import Trial
+from onnxfold.settings.options import Options
 from onnxfold.verification.profile import Profile
 from onnxfold.verification.speed import MOST_RACES, RACES, Speed, Speedometer, UntimedError
 
@@ -23,8 +25,9 @@ class Contest:
     """`ladder` is the default result, and then each that beat the one before it."""
 
     def __init__(
-        self, entrants: Entrants, meter: Speedometer, seconds: float, progress: Callable[[str], None]
+        self, entrants: Entrants, meter: Speedometer, options: Options, progress: Callable[[str], None]
     ) -> None:
+        seconds, self._weighs_size = options.tune_seconds, options.quantize
         self._entrants, self._meter, self._progress = entrants, meter, progress
         self._deadline = time.monotonic() + seconds
         self._overtime = seconds  # For the last trial, since one that is cut off has wasted its time.
@@ -39,6 +42,10 @@ class Contest:
     @property
     def _left(self) -> float:
         return self._deadline - time.monotonic()
+
+    @property
+    def is_over(self) -> bool:
+        return self._left <= -self._overtime
 
     def climb(self, alternatives: Sequence[Alternative]) -> None:
         """Go round until each alternative has met the best, or lost clearly, or the time is up."""
@@ -107,9 +114,7 @@ class Contest:
             self._decide(alternative, entrant, speed)
             return speed
         except (UnfitError, UntimedError) as error:
-            outcome = (
-                ("untried", "the time was up") if self._left <= -self._overtime else ("refused", str(error))
-            )
+            outcome = ("untried", "the time was up") if self.is_over else ("refused", str(error))
             self.record(alternative, *outcome)
             return None
         finally:
@@ -122,6 +127,7 @@ class Contest:
 
     def _decide(self, alternative: Alternative, entrant: Entrant, speed: Speed) -> None:
         before, after = speed.races[0].drifts
+        growth = entrant.nbytes / self.best.nbytes
         if not speed.wins:
             self.record(alternative, "slower" if speed.speedup < _CLOSE else "no gain", speed=speed)
         elif after > _DRIFT_FACTOR * before + _DRIFT_SLACK:
@@ -129,6 +135,8 @@ class Contest:
                 f"the runtime's kernels would move the outputs by {after:.1%}, and now do by {before:.1%}"
             )
             self.record(alternative, "refused", reason, speed)
+        elif self._weighs_size and Totals(growth, 1 / speed.speedup).cost >= 1:
+            self.record(alternative, "refused", f"the gain is not worth {growth:.2f} times the size", speed)
         else:
             self.record(alternative, "kept", speed=speed)
             self.ladder.append(entrant)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxfold.errors import GateError, InternalError, OptionError
+from onnxfold.errors import GateError, InternalError, OptionError, OutputError
 from onnxfold.infer import Inference
 from onnxfold.io import StagedOutput, scratch_folder
 from onnxfold.ir import Model
@@ -65,18 +66,22 @@ class Entrants:
         _hold_to_budget("nodes", model.operator_counts().total(), self._nodes, options.max_nodes)
         files = self._files.enter_context(ExitStack())
         folder = files.enter_context(scratch_folder())
-        staged = files.enter_context(
-            StagedOutput(model, folder / "model.onnx", weights_mode(plan, options.weights))
-        )
-        _hold_to_budget("bytes", staged.nbytes, self._bytes, options.max_bytes)
+        try:
+            staged = files.enter_context(
+                StagedOutput(model, folder / "model.onnx", weights_mode(plan, options.weights))
+            )
+            _hold_to_budget("bytes", staged.nbytes, self._bytes, options.max_bytes)
+        except (OutputError, UnfitError) as error:
+            files.close()
+            raise UnfitError(str(error)) from None
         return Entrant(choice, plan, staged.path, staged.nbytes, graph, files.close)
 
     def _plan_for(self, options: Options) -> Plan:
         """Keep what the other judges have learned, and what --best-effort has given up."""
         judged = self.default.plan
-        plan = make_plan(options, self._source_opset)._replace(bans=judged.bans)
-        if judged.target != plan.target:
-            plan = retargeted(plan, judged.target, options)
+        plan = make_plan(options, self._source_opset)._replace(bans=judged.bans, excuses=judged.excuses)
+        if (target := replace(judged.target, portable=plan.target.portable)) != plan.target:
+            plan = retargeted(plan, target, options)
         is_above = self._opset > (plan.target.max_opset or self._opset)
         return (is_above and without_target_opset(plan, options)) or plan
 

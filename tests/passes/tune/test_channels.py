@@ -53,6 +53,15 @@ def test_channels_are_padded_up_to_the_next_conv(nodes, multiple):
     assert filters[0] == max(multiple, 8) and not any(count % multiple for count in filters[:-1])
 
 
+def test_a_conv_that_reads_two_channels_for_each_filter_ends_the_search():
+    model = parse(
+        """(float[N,3,5,5] x) => (float[N,4,3,3] y) { a = Conv(x, up) e = Conv(x, more)
+        g = Conv<group=6>(e, pairs) b = Add(a, g) y = Conv(b, down) }""",
+        WEIGHTS | {"more": normal(12, 3, 1, 1), "pairs": normal(6, 2, 1, 1)},
+    )
+    assert not padded(model).rules
+
+
 def test_an_infinite_input_makes_no_new_nan():
     weights = {name: np.abs(WEIGHTS[name]) for name in ("up", "bias", "down")}
     model = parse(

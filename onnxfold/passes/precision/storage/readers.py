@@ -8,7 +8,15 @@ from onnxfold.rewrite import Context
 
 
 def can_be_computed(weight: Value, context: Context) -> bool:
-    return bool(weight.uses) and all(_is_plain(r) and r not in context.kept for r, _ in weight.uses)
+    return bool(weight.uses) and all(
+        _is_plain(reader) and reader not in context.kept and not _must_be_stored(reader, index, context)
+        for reader, index in weight.uses
+    )
+
+
+def _must_be_stored(reader: Node, index: int, context: Context) -> bool:
+    """The target may say so. And a layer that it lacks is known, and lowered, by its stored weights."""
+    return context.target.needs_constant(reader, index) or context.is_unwanted(reader)
 
 
 def _is_plain(reader: Node) -> bool:
