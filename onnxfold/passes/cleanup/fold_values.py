@@ -29,7 +29,10 @@ class Folder:
         attempt = (node, tuple(node.inputs))
         if attempt in self._refused:
             return None
-        results = self._in_float32(node, model) if _is_half_arithmetic(node) else self._compute(node, model)
+        is_wide = _is_half_arithmetic(node) and all(
+            value.const is None or value.const.nbytes <= SMALL_BYTES for value in node.inputs
+        )
+        results = self._in_float32(node, model) if is_wide else self._compute(node, model)
         if results is None:
             self._refused.add(attempt)
             return None
@@ -37,18 +40,28 @@ class Folder:
 
     def result_of(self, nodes: Sequence[Node], end: Value, model: Model) -> Tensor | None:
         """Compute nodes that read only constants and each other, and return the tensor of one output."""
-        known: dict[Value, Value] = {}
+        known: dict[Value, Value] = {}  # Results of float16 arithmetic are held in float32.
         for node in nodes:
-            inputs = [known.get(value, value) for value in node.inputs]
+            is_wide = _is_half_arithmetic(node)
+            inputs = [
+                _converted(known[value], dtypes.FLOAT if is_wide and _is_half(value) else value.dtype)
+                if value in known
+                else self._widened(node, index)
+                if is_wide
+                else value
+                for index, value in enumerate(node.inputs)
+            ]
             copy = Node(node.operator, node.graph, inputs, node.name, node.proto, node.overrides)
             for value in node.outputs:
                 known[value] = twin = copy.add_output(value.name)
-                twin.dtype, twin.shape, twin.uses = value.dtype, value.shape, value.uses
+                twin.dtype = dtypes.FLOAT if is_wide and _is_rounded(node) else value.dtype
+                twin.shape, twin.uses = value.shape, value.uses
             if (results := self.outputs_of(copy, model)) is None:
                 return None
             for twin, tensor in results.items():
                 twin.set_const(ArrayTensor(tensor.numpy()))  # Deferred, each reader would compute it again.
-        return known[end].const
+        result = known[end].const
+        return result if result is None or result.dtype == end.dtype else self._rounded(end, result)
 
     def _compute(self, node: Node, model: Model) -> dict[Value, Tensor] | None:
         sources = [value.const for value in node.inputs if value.const is not None]
@@ -69,23 +82,22 @@ class Folder:
         """Round a run of float16 arithmetic only at its end, as onnxruntime does."""
         inputs = [self._widened(node, index) for index in range(len(node.inputs))]
         wide = Node(node.operator, node.graph, inputs, node.name, node.proto, node.overrides)
-        output, rounds = (
-            wide.add_output(node.output.name),
-            node.output.dtype == dtypes.FLOAT16 and node.op != "Cast",
-        )
+        output, rounds = wide.add_output(node.output.name), _is_rounded(node)
         output.dtype, output.shape = dtypes.FLOAT if rounds else node.output.dtype, node.output.shape
         results = self._compute(wide, model)
         if results is None:
             return None
-        result = exact = results[output]
-        if rounds:
-            result = derive(dtypes.FLOAT16, exact.shape, lambda array: array, exact)
-            uses = list(node.output.uses)
-            for reader, index in uses:
-                self._unrounded[reader, index] = (result, exact)
-                if index == 0 and reader.op in ("Cast", "CastLike", "Identity"):  # These may go unfolded.
-                    uses.extend(reader.output.uses)
-        return {node.output: result}
+        return {node.output: self._rounded(node.output, results[output]) if rounds else results[output]}
+
+    def _rounded(self, value: Value, exact: Tensor) -> Tensor:
+        """Round to float16, and keep the float32 for the readers that may fold next."""
+        result = derive(dtypes.FLOAT16, exact.shape, lambda array: array, exact)
+        uses = list(value.uses)
+        for reader, index in uses:
+            self._unrounded[reader, index] = (result, exact)
+            if index == 0 and reader.op in ("Cast", "CastLike", "Identity"):  # These may go unfolded.
+                uses.extend(reader.output.uses)
+        return result
 
     def _widened(self, node: Node, index: int) -> Value:
         value = node.inputs[index]
@@ -94,15 +106,29 @@ class Folder:
         rounded, source = self._unrounded.get((node, index), (value.const, value.const))
         if rounded.content_key() != value.const.content_key():
             source = value.const  # A rewrite has changed this input since.
-        wide = Value(value.name, value.graph)
-        wide.set_const(derive(dtypes.FLOAT, source.shape, lambda array: array, source))
-        return wide
+        return _holding(value, source, dtypes.FLOAT)
+
+
+def _holding(like: Value, tensor: Tensor, dtype: int) -> Value:
+    value = Value(like.name, like.graph)
+    value.set_const(derive(dtype, tensor.shape, lambda array: array, tensor))
+    return value
+
+
+def _converted(value: Value, dtype: int) -> Value:
+    return value if value.const is None or value.dtype == dtype else _holding(value, value.const, dtype)
+
+
+def _is_half(value: Value) -> bool:
+    return value.dtype == dtypes.FLOAT16
+
+
+def _is_rounded(node: Node) -> bool:
+    return _is_half(node.output) and node.op != "Cast"
 
 
 def _is_half_arithmetic(node: Node) -> bool:
-    if node.op not in _COMPUTED_WIDE or all(value.dtype != dtypes.FLOAT16 for value in node.inputs):
-        return False
-    return all(value.const is None or value.const.nbytes <= SMALL_BYTES for value in node.inputs)
+    return node.op in _COMPUTED_WIDE and any(map(_is_half, node.inputs))
 
 
 def _split(node: Node, whole: Tensor) -> dict[Value, Tensor] | None:

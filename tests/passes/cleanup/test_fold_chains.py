@@ -65,3 +65,13 @@ def test_weights_are_neither_copied_nor_widened(nodes, dtype):
 def test_a_bomb_with_a_small_result_is_not_computed():
     nodes = "t = Expand(down, s) a = Abs(t) m = ReduceMax<keepdims=0>(a) k = Add(m, down)"
     assert rewritten(model_with(nodes, 1, s=np.array([10**5, 100, 100])), **ONLY).rules == {}
+
+
+def test_float16_arithmetic_is_rounded_once_at_its_end():
+    text = """(float16[1,100] x) => (float16[1,100] y) {
+        m = Mul(column, row) square = Mul(m, m) top = ReduceMax(square, axis) root = Sqrt(top)
+        y = Add(x, root) }"""
+    weights = {"column": np.full((100, 1), 20, np.float16), "row": np.float16([range(100)]), "axis": [0]}
+    result = check(parse(text, weights))
+    assert result.ops == ["Add"]
+    assert result.weight("root").tolist() == [list(range(0, 2000, 20))]  # Most squares overflow float16.
