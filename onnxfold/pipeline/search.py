@@ -75,6 +75,8 @@ class Replay:
         model, self._loaded = self.source(), None
         log = rewrite(model, plan)
         if plan.then and (plan.stop_after is None or plan.stop_after > len(log.rewrites)):
+            for node in model.graph.all_nodes():
+                node.frozen = False  # These passes were planned on the saved file, which has no such marks.
             log.rewrites += rewrite(model, plan._replace(passes=plan.then, stop_after=None)).rewrites
         return model, log
 

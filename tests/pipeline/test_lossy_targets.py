@@ -38,6 +38,25 @@ def test_a_form_that_does_not_finish_in_the_runtime_is_not_written(monkeypatch):
     assert (set(forms_in(report).values()), report["runtime"]["status"]) == ({"int8-storage"}, "right")
 
 
+@pytest.mark.parametrize("keep_ops", [[], ["Relu"]])
+def test_each_layer_that_the_report_calls_static_is_so(keep_ops):
+    """The first node, a weight's Cast or one that is kept, is closed to other rules."""
+    halves = (normal(16, 16, 3, 3) / 12).astype(np.float16).astype(np.float32)
+    model = parse(
+        """(float[1,16,8,8] x) => (float[1,16,6,6] y, float[1,16,8,8] z) { z = Relu(x) y = Conv(x, w) }""",
+        {"w": halves},
+        opset=17,
+    )
+    data = feeds(8, (1, 16, 8, 8))
+    result, report = quantize(
+        model, data, target="conv-npu", max_error="9%", keep_ops=keep_ops, shrink=not keep_ops
+    )
+    makers = {node.output[0]: node.op_type for node in result.graph.node}
+    (conv,) = (node for node in result.graph.node if node.op_type == "Conv")
+    assert set(forms_in(report).values()) == {"int8-static"}
+    assert {makers.get(name) for name in conv.input} == {"DequantizeLinear"}
+
+
 def test_weights_stay_stored_where_the_target_needs_that():
     Path("device.toml").write_text("version = 2\n[operators.Conv]\ninputs.W.constant = true\n")
     halves = normal(16, 16, 3, 3).astype(np.float16).astype(np.float32)

@@ -156,6 +156,7 @@ def _quantize_throughout(build: Builder, recipe: Recipe) -> None:
     for value, span in spans.items():
         if span is not None:
             build.start(value.producer or main.sink.next)
+            build.freeze(False)  # Its readers must see the pair, though the user keeps the node before it.
             _commit(build, {value: static.through_pair(build, value, span)})
     for layer in layers:
         if not layer.kept and layer.value.uses:
