@@ -19,6 +19,7 @@ from onnxfold.pipeline.quantization.search import Search
 from onnxfold.pipeline.quantization.sensitivity import attribute
 from onnxfold.settings.layers import options_from
 from onnxfold.verification import Check, RuntimeVerdict
+from onnxfold.worker import WorkerLostError
 from tests.commands import reported, save
 from tests.support import normal, operators, parse, plain_session
 
@@ -327,3 +328,13 @@ def test_a_large_offer_that_does_not_fit_leaves_room_for_small_ones():
     loads = {("big", "fine"): 0.01, ("big", "coarse"): 2.0, ("small", "coarse"): 0.5}
     assert choose(offers, loads, Totals(1000, 1), 1.0) == {"big": "fine", "small": "coarse"}
     assert choose(offers, loads, Totals(1000, 1), 2.2) == {"big": "coarse"}
+
+
+def test_a_search_that_was_killed_is_no_final_answer(monkeypatch):
+    def killed(*_):
+        raise WorkerLostError("the worker was killed", "SIGKILL")
+
+    monkeypatch.setattr(judge.Quantizer, "_start", killed)
+    _, report = quantize(network(), feeds(), verify=True, tune=False)
+    assert_exact(report, "was killed")
+    assert report["check"]["cut_short"]

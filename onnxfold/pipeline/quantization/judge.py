@@ -73,6 +73,8 @@ class Quantizer:
             try:
                 plan = self._judge(candidate)
             except WorkerLostError as lost:
+                if report["check"] and not lost.crashed:  # So that a batch tries this model again.
+                    report["check"]["cut_short"] = True
                 plan = self._give_up(candidate, str(lost))
             if plan is not None:
                 return plan
