@@ -104,7 +104,9 @@ class Target:
         op, dtype = node.op, node.output.dtype
         return self.has_kernel(op, dtype, node.version) and not self.has_kernel(op, dtype, opset)
 
-    def overflows_float16(self, op: str, opset: int) -> bool:
+    def fails_in_float16(self, op: str, opset: int) -> bool:
+        if op == "MeanVarianceNormalization":
+            return opset in (9, 13, 18) and self.has_quirk("variance-float16")
         return op == "Softplus" and opset == 18 and self.has_quirk("softplus-float16")
 
     def has(self, operator: str) -> bool:

@@ -81,6 +81,11 @@ def _loadable(context: Context, opset: int) -> int:
     return end
 
 
+def _computes_in(node: Node, dtype: int) -> bool:
+    """Tell whether the node's one result has this type, as its first input does."""
+    return bool(node.inputs) and [value.dtype for value in (node.inputs[0], *node.outputs)] == [dtype, dtype]
+
+
 class _Converter:
     """Each node keeps its own operator version until its turn, whichever opset the model is at."""
 
@@ -119,9 +124,11 @@ class _Converter:
         self._build.start(node)
         if self._has_new_facts:
             self._context.inference.infer(node)
-        if (spelt := self._spelt_for_runtimes(node)) is not None:
+        if (spelt := self._spelt_if_experimental(node)) is not None:
             self._commit(node, {node.output: spelt})
             return []
+        if self._build.target.fails_in_float16(node.op, self._opset) and _computes_in(node, dtypes.FLOAT16):
+            return self._widen(node, dtypes.FLOAT16)
         is_adopted = node.operator.schema is None and target.schema is not None
         if node.operator.schema is None or (target.schema and target.version == node.version):
             node.set_operator(target)
@@ -129,6 +136,8 @@ class _Converter:
                 self._has_new_facts |= self._context.inference.infer(node)
             return []
         check_attribute_types(node)
+        if target.schema is None and _computes_in(node, dtypes.BFLOAT16):
+            return self._widen(node, dtypes.BFLOAT16)  # Runtimes have next to no bfloat16 arithmetic.
         adapter = (ADAPTERS if target.schema else EXPANSIONS).get(node.op)
         try:
             staged = adapter(node, self._build) if adapter else None
@@ -168,16 +177,19 @@ class _Converter:
             raise UnconvertibleError(f"{reason}, and it cannot be unrolled: {outputs}")
         return self._commit_unconverted(node, outputs)
 
-    def _spelt_for_runtimes(self, node: Node) -> Value | None:
-        """Stage a node that no schema objects to, but that would stop loading or overflow."""
+    def _spelt_if_experimental(self, node: Node) -> Value | None:
+        """Stage a node that no schema objects to, but that would stop loading."""
+        spelt = spell_out_experimental(node, self._build) if node.operator.schema is None else None
+        self._has_new_facts |= spelt is not None
+        return spelt
+
+    def _widen(self, node: Node, dtype: int) -> list[Node]:
+        """Compute a node of 16-bit floats in float32, and return what then has to be converted."""
+        self._model.opsets[""] = node.operator.opset
         build = self._build
-        if node.operator.schema is None:
-            spelt = spell_out_experimental(node, build)
-            self._has_new_facts |= spelt is not None
-            return spelt
-        if build.target.overflows_float16(node.op, self._opset) and node.inputs[0].dtype == dtypes.FLOAT16:
-            return build.cast(build.op(node.op, build.cast(node.inputs[0], dtypes.FLOAT)), dtypes.FLOAT16)
-        return None
+        build.start(node)
+        inputs = [build.cast(value, dtypes.FLOAT) if value.dtype == dtype else value for value in node.inputs]
+        return self._commit_unconverted(node, {node.output: build.cast(build.like(node, *inputs), dtype)})
 
     def _relabel(self, node: Node, target: Operator) -> None:
         attributes = carried_attributes(node, target, {})

@@ -290,3 +290,19 @@ def test_group_normalization_with_the_wrong_kind_of_scale_still_loads_and_fails(
     loaded = session(rewritten(model, **to(target)).model)
     with pytest.raises(Exception, match="Mul"):
         loaded.run(None, make_feed(model))
+
+
+@pytest.mark.parametrize("target", [9, 13, 18])
+def test_a_float16_variance_normalization_still_loads(target):
+    text = "(float16[4,2,3] x) => (float16[4,2,3] y) { y = MeanVarianceNormalization<axes=[0,2]>(x) }"
+    result = check(parse(text, opset=19), **to(target))
+    assert result.ops == ["Cast", "MeanVarianceNormalization", "Cast"]
+
+
+def test_bfloat16_is_spelt_out_in_float32():
+    body = "a = Cast<to=16>(x) s = Cast<to=16>(k) n = LayerNormalization(a, s) y = Cast<to=1>(n)"
+    model = parse(f"(float[2,8] x, float[8] k) => (float[2,8] y) {{ {body} }}", opset=19)
+    feed = make_feed(model)
+    centred = feed["x"] - feed["x"].mean(1, keepdims=True)
+    want = centred / centred.std(1, keepdims=True) * feed["k"]
+    assert_same([want], run(rewritten(model, **to(13)).model, feed), rtol=2e-2)

@@ -59,7 +59,7 @@ def choose_precisions(context: Context, is_exempt: Callable[[Node], bool]) -> Ch
     for node in nodes:
         if node in exact or is_exempt(node) or not _has_float16_form(node):
             continue
-        if context.target.overflows_float16(node.op, node.operator.opset):
+        if context.target.fails_in_float16(node.op, node.operator.opset):
             continue
         inputs, outputs = float16_slots(node)
         values = [node.inputs[i] for i in inputs] + [node.outputs[i] for i in outputs]
