@@ -66,6 +66,18 @@ def _mean_variance(node: Node, build: Builder) -> Value:
     return build.op("Sub", x, build.reduce("ReduceMean", x, axes))
 
 
+def _mixed_layer_norm(node: Node, build: Builder) -> list[Value] | None:
+    """The early form gives its scale's type, whatever it reads. The standard one takes a single type."""
+    types = [value.dtype for value in node.inputs[:2]]
+    if len(set(types)) < 2 or not all(types):
+        return None
+    wide = dtypes.DOUBLE if dtypes.DOUBLE in types else dtypes.FLOAT
+    inputs = [build.cast(value, wide) for value in node.inputs if value.name]
+    attributes = {name: node.attr(name) for name in ("axis", "epsilon")}
+    y, *statistics = build.ops("LayerNormalization", *inputs, outputs=len(node.outputs), **attributes)
+    return [build.cast(y, types[1]), *statistics]
+
+
 def _refuse(node: Node, build: Builder) -> Value:
     raise UnconvertibleError(f"that opset has no {node.operator.name}")
 
@@ -82,11 +94,13 @@ _SPELLINGS: dict[str, Callable[[Node, Builder], Value]] = {
 }
 
 
-def spell_out_experimental(node: Node, build: Builder) -> Value | None:
+def spell_out_experimental(node: Node, build: Builder) -> Value | list[Value] | None:
     """Stage a node without a schema at the builder's opset; None if it can be carried along."""
     name = node.operator.name
     if name == "MeanVarianceNormalization":  # Opset 9 made it standard, with other attributes.
         return _mean_variance(node, build) if build.has(name) else None
+    if name == "LayerNormalization":
+        return _mixed_layer_norm(node, build) if build.has(name) else None
     # A model that has one at a later opset is meant for a runtime that kept it.
     is_lost = name in _SPELLINGS and node.operator.opset < _REMOVED_IN <= build.opset
     return _SPELLINGS[name](node, build) if is_lost else None

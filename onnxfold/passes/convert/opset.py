@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from onnx import FunctionProto
 
@@ -19,6 +19,7 @@ from onnxfold.passes.convert.signature import (
     UnconvertibleError,
     carried_attributes,
     check_attribute_types,
+    check_class_weights,
     check_signature,
 )
 from onnxfold.rewrite import Builder, Context, Phase, define_pass
@@ -125,8 +126,9 @@ class _Converter:
         if self._has_new_facts:
             self._context.inference.infer(node)
         if (spelt := self._spelt_if_experimental(node)) is not None:
-            self._commit(node, {node.output: spelt})
+            self._replace(node, spelt)
             return []
+        check_class_weights(node)
         if self._build.target.fails_in_float16(node.op, self._opset) and _computes_in(node, dtypes.FLOAT16):
             return self._widen(node, dtypes.FLOAT16)
         is_adopted = node.operator.schema is None and target.schema is not None
@@ -146,8 +148,7 @@ class _Converter:
                     raise UnconvertibleError(f"{self._build.target.runtime} {_NO_KERNEL}")
                 self._relabel(node, target)
             else:
-                outputs = [staged] if isinstance(staged, Value) else staged
-                self._commit(node, dict(zip(node.outputs, outputs, strict=False)))
+                self._replace(node, staged)
         except UnconvertibleError as error:
             return self._spell_out(node, str(error))
         return []
@@ -177,7 +178,7 @@ class _Converter:
             raise UnconvertibleError(f"{reason}, and it cannot be unrolled: {outputs}")
         return self._commit_unconverted(node, outputs)
 
-    def _spelt_if_experimental(self, node: Node) -> Value | None:
+    def _spelt_if_experimental(self, node: Node) -> Value | list[Value] | None:
         """Stage a node that no schema objects to, but that would stop loading."""
         spelt = spell_out_experimental(node, self._build) if node.operator.schema is None else None
         self._has_new_facts |= spelt is not None
@@ -207,6 +208,10 @@ class _Converter:
         if isinstance(outputs, str):
             raise UnconvertibleError(outputs)
         return self._commit_unconverted(node, outputs)
+
+    def _replace(self, node: Node, staged: Value | Sequence[Value]) -> None:
+        outputs = [staged] if isinstance(staged, Value) else staged
+        self._commit(node, dict(zip(node.outputs, outputs, strict=False)))
 
     def _commit_unconverted(self, node: Node, outputs: Mapping[Value, Value]) -> list[Node]:
         added = self._commit(node, outputs)

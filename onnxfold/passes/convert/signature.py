@@ -31,6 +31,14 @@ def check_attribute_types(node: Node) -> None:
             raise UnconvertibleError(f"its attribute {attribute.name!r} has the wrong type")
 
 
+def check_class_weights(node: Node) -> None:
+    """Refuse a loss without one weight for each class. onnx notices that at some opsets only."""
+    if node.op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss") and (weights := node.input(2)):
+        sizes = [*(node.inputs[0].shape or ())[1:2], *(weights.shape or ())]
+        if len({size for size in sizes if isinstance(size, int)}) > 1:
+            raise UnconvertibleError("it does not have one weight for each class")
+
+
 def carried_attributes(node: Node, target: Operator, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return the attributes that mean at the target what the node's do now, with the changes applied."""
     if target.schema is None:

@@ -306,3 +306,17 @@ def test_bfloat16_is_spelt_out_in_float32():
     centred = feed["x"] - feed["x"].mean(1, keepdims=True)
     want = centred / centred.std(1, keepdims=True) * feed["k"]
     assert_same([want], run(rewritten(model, **to(13)).model, feed), rtol=2e-2)
+
+
+@pytest.mark.parametrize(("given", "scaled"), [("float16", "float"), ("float", "float16")])
+def test_an_early_layer_normalization_may_mix_types(given, scaled):
+    text = f"({given}[2,8] x, {scaled}[8] k) => ({scaled}[2,8] y) {{ y = LayerNormalization<axis=-1>(x, k) }}"
+    model = parse(text, opset=12)
+    feed = make_feed(model)
+    assert_same(run(model, feed), run(rewritten(model, **to(17)).model, feed))
+
+
+def test_a_loss_with_too_few_weights_is_refused():
+    text = "(float[4,4] x, int64[4] t, float[2] w) => (float y) { y = SoftmaxCrossEntropyLoss(x, t, w) }"
+    with pytest.raises(GateError, match="one weight for each class"):
+        rewritten(parse(text, opset=19), **to(23))
