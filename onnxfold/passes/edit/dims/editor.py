@@ -35,11 +35,20 @@ def describe(node: Node) -> str:
     return f"{node.op} {node.label!r}" if node.op else "an output"
 
 
+class _SizeFreeBuilder(Builder):
+    """Shapes are still those of the source, so no size may be baked into a node."""
+
+    def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
+        for axis in sorted(self._axes(axes, None if x.rank is None else x.rank + len(axes))):
+            x = super().unsqueeze(x, [axis])
+        return x
+
+
 class Editor:
     """`subject` is what changes, as messages call it."""
 
     def __init__(self, context: Context, subject: str) -> None:
-        self.context, self.build, self._subject = context, Builder(context), subject
+        self.context, self.build, self._subject = context, _SizeFreeBuilder(context), subject
         # Where a size can be read: a value, a position, and whether that is in its shape or its elements.
         self._sources: dict[Dim, list[tuple[Value, int, bool]]] = {}
         self._computed: dict[tuple[Graph, Dim], Value] = {}
