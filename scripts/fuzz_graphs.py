@@ -9,10 +9,11 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from ctypes import c_bool
+from itertools import cycle
+from multiprocessing import Pipe, Process, RawValue
+from multiprocessing.connection import Connection
 from typing import Any
 
 import onnx
@@ -21,7 +22,7 @@ import onnxfold
 from onnxfold.pipeline.selection import all_passes
 from scripts.random_graphs.trial import Outcome, random_model, try_seed
 
-BATCH = 1000
+BATCH = 1000  # Seeds for one process.
 
 
 def show(seed: int, options: dict[str, Any]) -> None:
@@ -32,24 +33,41 @@ def show(seed: int, options: dict[str, Any]) -> None:
 
 def try_seeds(seeds: range, jobs: int, options: dict[str, Any]) -> Iterator[tuple[int, Outcome]]:
     """Yield each seed's outcome, and survive the graphs that crash onnxruntime."""
+    workers = [_in_worker(seeds[job::jobs], options) for job in range(jobs)]
+    for seed, worker in zip(seeds, cycle(workers)):
+        yield seed, next(worker)
+
+
+def _in_worker(seeds: range, options: dict[str, Any]) -> Iterator[Outcome]:
+    """A crash need not repeat, so it is judged by what the process was doing."""
     while seeds:
-        with ProcessPoolExecutor(jobs) as pool, suppress(BrokenProcessPool):
-            for outcome in pool.map(partial(try_seed, **options), seeds[:BATCH]):
-                yield seeds[0], outcome
+        batch, is_on_source = seeds[:BATCH], RawValue(c_bool, False)
+        reader, writer = Pipe(duplex=False)
+        worker = Process(target=_work, args=(batch, options, writer, is_on_source), daemon=True)
+        worker.start()
+        writer.close()
+        with reader, suppress(EOFError):
+            for _ in batch:
+                yield reader.recv()
                 seeds = seeds[1:]
-            continue
-        # The crash may have come from a seed beside this one, so try it alone.
-        alone = in_own_process(seeds[0], **options)
-        if alone is None and in_own_process(seeds[0], source_only=True) is not None:
-            alone = Outcome(ran=True, fault="the process crashed, which it does not on the source")
-        yield seeds[0], alone or Outcome()
-        seeds = seeds[1:]
+        worker.join()
+        if seeds and seeds[0] in batch:
+            fault = f"the process crashed with status {worker.exitcode}, and not on the source"
+            yield Outcome(source_crashed=True) if is_on_source.value else Outcome(ran=True, fault=fault)
+            seeds = seeds[1:]
 
 
-def in_own_process(seed: int, **options: Any) -> Outcome | None:
-    with ProcessPoolExecutor(1) as pool, suppress(BrokenProcessPool):
-        return pool.submit(try_seed, seed, **options).result()
-    return None
+def _work(seeds: range, options: dict[str, Any], writer: Connection, is_on_source: c_bool) -> None:
+    @contextmanager
+    def on_source() -> Iterator[None]:
+        is_on_source.value = True
+        try:
+            yield
+        finally:
+            is_on_source.value = False
+
+    for seed in seeds:
+        writer.send(try_seed(seed, on_source, **options))
 
 
 def main() -> int:
@@ -67,10 +85,13 @@ def main() -> int:
         return 0
     seeds = range(args.start, args.start + args.count)
     fired: Counter[str] = Counter()
-    ran = faults = 0
+    ran = faults = crashes = 0
     for seed, outcome in try_seeds(seeds, args.jobs, options):
         ran += outcome.ran
         fired.update(outcome.rules)
+        if outcome.source_crashed:
+            crashes += 1
+            print(f"seed {seed}: the source crashes onnxruntime", flush=True)
         if outcome.fault:
             faults += 1
             print(f"seed {seed}: {outcome.fault}\n    rules: {' '.join(outcome.rules)}", flush=True)
@@ -80,7 +101,7 @@ def main() -> int:
                 definition.name + ":",
                 ", ".join(f"{rule.name} {fired[rule.name]}" for rule in definition.rules),
             )
-    print(f"{args.count} graphs, {ran} ran in onnxruntime, {faults} faults")
+    print(f"{args.count} graphs, {ran} ran in onnxruntime, {crashes} sources crashed it, {faults} faults")
     return int(faults > 0)
 
 

@@ -1,6 +1,11 @@
+import multiprocessing
+import os
+
 import numpy as np
 import pytest
 
+from scripts import fuzz_graphs
+from scripts.random_graphs import oracle
 from scripts.random_graphs.feeds import LONG_ELEMENTS, implied_bounds
 from scripts.random_graphs.oracle import Oracle, session
 from scripts.random_graphs.trial import random_model, try_seed
@@ -27,6 +32,25 @@ def test_random_graphs_keep_their_outputs(seeds, options):
     outcomes = {seed: try_seed(seed, **options) for seed in seeds}
     assert {seed: outcome.fault for seed, outcome in outcomes.items() if outcome.fault} == {}
     assert sum(bool(outcome.rules) for outcome in outcomes.values()) > 0.7 * len(seeds)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="workers inherit the patch")
+@pytest.mark.parametrize("crashing", ["source", "result"])
+def test_only_a_crash_on_the_source_is_excused(monkeypatch, crashing):
+    source = random_model(1)[0]
+
+    def load(model, default_options=False):
+        if model.graph.name == source.graph.name and (model == source) == (crashing == "source"):
+            os._exit(134)
+        return session(model, default_options)
+
+    monkeypatch.setattr(oracle, "session", load)
+    monkeypatch.setattr(fuzz_graphs, "Process", multiprocessing.get_context("fork").Process)
+    outcomes = dict(fuzz_graphs.try_seeds(range(4), 2, {}))
+    found = {seed: (o.source_crashed, bool(o.fault)) for seed, o in outcomes.items()}
+    assert found == dict.fromkeys(range(4), (False, False)) | {
+        1: (crashing == "source", crashing == "result")
+    }
 
 
 def model(body, opset=18):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +16,8 @@ from scripts.random_graphs.jitter import all_nodes, jittered
 
 TOLERANCE = 1e-4
 JITTERED_RUNS = 24
+
+Marker = Callable[[], AbstractContextManager[object]]
 
 
 def session(model: ModelProto, default_options: bool = False) -> Any:
@@ -44,22 +48,25 @@ class Oracle:
     """Holds the source's outputs for the feeds that it takes.
 
     `keeps_exact` is false for lowerings, which are requests and may round differently before a step.
+    `on_source` encloses all work on the source, so that a crash there can be told from one on the result.
     """
 
-    def __init__(self, model: ModelProto, feeds: dict[str, Feed], keeps_exact: bool = True) -> None:
-        self._model, self._keeps_exact = model, keeps_exact
+    def __init__(
+        self,
+        model: ModelProto,
+        feeds: dict[str, Feed],
+        keeps_exact: bool = True,
+        on_source: Marker = nullcontext,
+    ) -> None:
+        self._model, self._keeps_exact, self._on_source = model, keeps_exact, on_source
         self._is_quantized = any(node.op_type == "QuantizeLinear" for node in all_nodes(model.graph))
         self._jittered: dict[bool, Any] = {}
         self.runs: dict[str, tuple[Feed, list[Any]]] = {}
-        source = session(model)
-        for name, feed in feeds.items():
-            if not isinstance(outputs := _run(source, feed), str):  # A window may not fit this size.
-                self.runs[name] = feed, outputs
-
-    def try_source_with_default_options(self) -> None:
-        """Show whether onnxruntime's optimizer ends the process on the source itself."""
-        for feed, _ in self.runs.values():
-            _run(self._with_default_options, feed)
+        with on_source():
+            source = session(model)
+            for name, feed in feeds.items():
+                if not isinstance(outputs := _run(source, feed), str):  # A window may not fit this size.
+                    self.runs[name] = feed, outputs
 
     def fault_of(self, result: ModelProto) -> str | None:
         return self._fault(result, default_options=False) or self._fault(result, default_options=True)
@@ -70,18 +77,19 @@ class Oracle:
             actual = _run(loaded, feed)
             if not isinstance(actual, str) and errors(expected, actual).max() <= TOLERANCE:
                 continue
-            if default_options and self._is_spoilt_by_default_options(feed, expected):
-                continue
-            if isinstance(actual, str):
-                fault = actual
-            elif default_options and self._is_quantized and errors(expected, actual).max() < np.inf:
-                continue  # By design onnxruntime merges Q/DQ pairs and quantizes the weights between them.
-            elif error := self._beyond_rounding(feed, expected, actual, spares_steps):
-                fault = f"off by {error:.2g}"
-            else:
-                continue
-            if not _is_undefined(self._model, feed):
-                return f"on {name}{' with default options' * default_options}: {fault}"
+            with self._on_source():
+                if default_options and self._is_spoilt_by_default_options(feed, expected):
+                    continue
+                if isinstance(actual, str):
+                    fault = actual
+                elif default_options and self._is_quantized and errors(expected, actual).max() < np.inf:
+                    continue  # By design onnxruntime merges Q/DQ pairs and quantizes weights between them.
+                elif error := self._beyond_rounding(feed, expected, actual, spares_steps):
+                    fault = f"off by {error:.2g}"
+                else:
+                    continue
+                if not _is_undefined(self._model, feed):
+                    return f"on {name}{' with default options' * default_options}: {fault}"
         return None
 
     def _beyond_rounding(

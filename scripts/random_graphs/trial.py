@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +16,7 @@ import onnxfold
 from scripts.random_graphs.feeds import Feed, make_feeds
 from scripts.random_graphs.maker import Dim, Maker
 from scripts.random_graphs.motifs_steps import rounding_before_a_step
-from scripts.random_graphs.oracle import Oracle, describe
+from scripts.random_graphs.oracle import Marker, Oracle, describe
 from scripts.runtime_version import IS_OLD_RUNTIME
 
 SHAPES: list[tuple[Dim, ...]] = [
@@ -36,6 +37,7 @@ class Outcome:
 
     ran: bool = False
     fault: str | None = None
+    source_crashed: bool = False
     rules: dict[str, int] = field(default_factory=dict)
 
 
@@ -69,19 +71,17 @@ def random_model(seed: int) -> tuple[ModelProto, dict[str, Feed]]:
     return model, make_feeds(make, inputs, graph)
 
 
-def try_seed(seed: int, source_only: bool = False, **options: Any) -> Outcome:
+def try_seed(seed: int, on_source: Marker = nullcontext, **options: Any) -> Outcome:
     model, feeds = random_model(seed)
     if IS_OLD_RUNTIME or options.get("opset", 0) >= 23:  # Attention refuses empty inputs.
         feeds = {name: feed for name, feed in feeds.items() if feed["x"].size}
     try:
         onnx.checker.check_model(model, full_check=True)
-        oracle = Oracle(model, feeds, keeps_exact="enable" not in options)
+        oracle = Oracle(model, feeds, keeps_exact="enable" not in options, on_source=on_source)
     except Exception:
         return Outcome()
     outcome = Outcome(ran=bool(oracle.runs))
-    if source_only:
-        oracle.try_source_with_default_options()
-    if source_only or not outcome.ran:
+    if not outcome.ran:
         return outcome
     try:
         result = onnxfold.optimize(model, verify=False, debug=True, **options)
