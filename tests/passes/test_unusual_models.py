@@ -6,7 +6,7 @@ import pytest
 
 import onnxfold
 from onnxfold.errors import GateError
-from tests.support import assert_same, check, make_feed, operators, parse, run
+from tests.support import ORT_ONLY, assert_same, check, make_feed, operators, parse, run
 
 FLOAT8, INT4, BFLOAT16 = 17, 22, 16
 
@@ -60,7 +60,8 @@ def test_branches_return_different_shapes_only_from_opset_11(opset, count):
     text = """(bool c, float[2] x, float[3] u) => (float y) {
         y = If<then_branch = t () => (float o) { b = Neg(x) o = ReduceMax<keepdims=0>(b) },
                else_branch = e () => (float p) { d = Abs(u) p = ReduceMax<keepdims=0>(d) }>(c) }"""
-    assert check(parse(text, opset=opset)).counts["ReduceMax"] == count
+    assert check(parse(text, opset=opset), target=ORT_ONLY).counts["ReduceMax"] == count
+    assert check(parse(text, opset=opset)).counts["ReduceMax"] == 2  # Unequal shapes are not portable.
 
 
 @pytest.mark.parametrize(("opset", "dtype"), [(13, BFLOAT16), (19, FLOAT8)])

@@ -7,7 +7,7 @@ from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.rewrite import Pass, Phase, Plan, Selected, rewrite
 from onnxfold.rewrite.rounding import sensitivity
 from onnxfold.rewrite.rounding.learned import are_learned
-from tests.support import check, normal, parse, rewritten
+from tests.support import ORT_ONLY, check, normal, parse, rewritten
 
 WEIGHTS = {"w": normal(4, 4, 3), "s": normal(4), "o": normal(4, seed=1), "m": normal(4, seed=2)}
 WEIGHTS |= {"var": np.abs(normal(4, seed=3)), "head": normal(6, 5), "bias": normal(5), "last": np.array([-1])}
@@ -57,7 +57,7 @@ def test_rows_of_a_learned_table_are_inexact(lookup):
 
 def test_maxima_merge_before_a_tie():
     body = "a = ReduceMax<axes=[2]>(x) b = ReduceMax<axes=[1]>(a) y = ArgMax(b)"
-    assert check(model(body, opset=13)).ops == ["ReduceMax", "ArgMax"]
+    assert check(model(body, opset=13), target=ORT_ONLY).ops == ["ReduceMax", "ArgMax"]
 
 
 def test_softsign_is_not_fused_before_a_step():

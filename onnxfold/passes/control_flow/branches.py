@@ -178,10 +178,13 @@ class _Ending:
             return None
         given = zip(first.inputs, second.inputs, strict=True)
         pairs = list(dict.fromkeys((a, b) for a, b in given if a is not b and (a.name or b.name)))
+        must_agree = self._build.opset < 11 or self._build.target.avoids("branch-shapes")
         for a, b in pairs:
-            # Where the branches return unequal shapes or weights, tract is wrong, and MNN and OpenCV refuse.
-            if not a.dtype or a.shape is None or (a.dtype, a.shape) != (b.dtype, b.shape):
+            if not a.dtype or a.rank is None or (a.dtype, a.rank) != (b.dtype, b.rank):
                 return None
+            if must_agree and a.shape != b.shape:
+                return None
+            # Where the branches return weights, tract is wrong, and MNN and OpenCV refuse.
             if a.graph is not first.graph or b.graph is not second.graph or holds_sizes(a) or holds_sizes(b):
                 return None
         return pairs

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from onnxfold.target import DEFAULT_TARGET
 from tests.passes.layout.helpers import optimized
-from tests.support import check, normal, parse
+from tests.support import ORT_ONLY, check, normal, parse
 
 
 def outline(graph):
@@ -16,11 +17,11 @@ def outline(graph):
     return " ".join(parts)
 
 
-def branches(first, second, after="y = Add(p, q)", condition="c"):
+def branches(first, second, after="y = Add(p, q)", condition="c", **options):
     text = f"""(float[N,4] x, bool c) => (float[N,4] y) {{ n = Not(c)
         p, q = If({condition}) <then_branch = t () => (float[N,4] a, float[N,4] b) {{ {first} }},
                       else_branch = e () => (float[N,4] a, float[N,4] b) {{ {second} }}> {after} }}"""
-    return outline(optimized(text).model.graph)
+    return outline(optimized(text, **options).model.graph)
 
 
 @pytest.mark.parametrize(
@@ -42,22 +43,23 @@ def branches(first, second, after="y = Add(p, q)", condition="c"):
             "a = Cos(x) g = Abs(x) b = Relu(g)",
             "If[Sin Gemm Relu][Cos Abs Relu] Add",
         ),
-        # The If would return what its branches still read, and then unequal shapes.
+        # The If would return what its branches still read.
         (
             "s = Sin(x) a = Mul(s, W[4]) b = Cos(s)",
             "s = Abs(x) a = Mul(s, W[4]) b = Cos(s)",
             "If[Sin Mul Cos][Abs Mul Cos] Add",
-        ),
-        (
-            "a = Sin(x) s = Slice(x, {0}, {1}, {1}) b = Max(s, x)",
-            "a = Cos(x) s = Neg(x) b = Max(s, x)",
-            "If[Sin Slice Max][Cos Neg Max] Add",
         ),
         ("a = Sin(x) b = Cos(a)", "a = Abs(x) s = Neg(x) b = Cos(s)", "If[Sin Cos][Abs Neg Cos] Add"),
     ],
 )
 def test_branches(first, second, result):
     assert branches(first, second) == result
+
+
+def test_branches_return_unequal_shapes_only_with_portable_off():
+    bodies = "a = Sin(x) s = Slice(x, {0}, {1}, {1}) b = Max(s, x)", "a = Cos(x) s = Neg(x) b = Max(s, x)"
+    assert branches(*bodies, target=DEFAULT_TARGET) == "If[Sin Slice Max][Cos Neg Max] Add"
+    assert branches(*bodies, target=ORT_ONLY) == "If[Sin Slice][Cos Neg] Max Add"
 
 
 def test_an_unread_output_and_a_negated_condition_go():
