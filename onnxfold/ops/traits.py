@@ -110,6 +110,8 @@ DATA_SIZED = named("Compress NonMaxSuppression NonZero StringNormalizer StringSp
 NONNEGATIVE = named("Abs HardSigmoid ReduceL1 ReduceL2 ReduceSumSquare Relu Sqrt")
 # Above 0, short of an underflow.
 POSITIVE = named("Cosh Exp Softmax Softplus")
+# They overflow float32 from about 89, which ordinary data reach.
+EXPONENTIAL = named("Cosh Exp Expm1 Sinh")
 # Between -2 and 2, however large the input.
 SQUASHING = named("Atan Cos Erf HardSigmoid Sigmoid Sign Sin Softmax Softsign Tanh")
 # These are 0 at 0, and level off at no other number.

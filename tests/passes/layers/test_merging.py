@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.algebra.support import becomes, statistics
-from tests.support import ORT_ONLY, normal
+from tests.support import ORT_ONLY, check, normal, parse, run
 
 MATRICES = {
     **{name: normal(8, 8, seed=seed) for seed, name in enumerate("uvw")},
@@ -36,6 +36,13 @@ MATRICES = {
 )
 def test_matrices(body, expected):
     becomes(expected, f"(float[N,8] x) => (float[N,8] y) {{ {body} }}", MATRICES, target=ORT_ONLY)
+
+
+@pytest.mark.parametrize("layers", ["y = MatMul(p, v)", "q = MatMul(n, v) y = Add(p, q)"])
+def test_layers_behind_an_overflow_keep_their_nan(layers):
+    text = f"(float[1,8] x) => (float[1,8] y) {{ e = Exp(x) n = Neg(e) p = MatMul(n, u) {layers} }}"
+    feed = {"x": np.float32([[100, 0, 0, 0, 0, 0, 0, 0]])}
+    assert np.isnan(run(check(parse(text, MATRICES), feeds=[feed]).model, feed)[0]).any()
 
 
 @pytest.mark.parametrize(
