@@ -46,7 +46,10 @@ def resize_by_scales(node: Node, build: Builder) -> Outcome:
         build.declare_exact()
     elif node.attr("mode") == "nearest" or node.attr("antialias"):
         return None  # A rounded scale could pick another neighbour.
-    # One for each axis, in order: onnxruntime's optimizer reads four scales so, whatever `axes` says.
+    if not build.target.has_quirk("resize-axes"):
+        return build.like(
+            node, x, node.inputs[1], np.array(scales, np.float32), keep_aspect_ratio_policy=None
+        )
     listed = np.ones(len(x.shape), np.float32)
     listed[axes] = scales
     roi = None if node.attr("axes") else node.inputs[1]

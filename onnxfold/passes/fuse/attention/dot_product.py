@@ -45,10 +45,7 @@ from onnxfold.passes.fuse.views import lineage, origins, whole
 from onnxfold.rewrite import Builder, Context, Outcome
 from onnxfold.rewrite.patch import Patch
 
-_LIMIT = (
-    "onnxruntime's Attention refuses an empty batch or sequence. "
-    "--disable fuse-attention keeps such inputs working."
-)
+_LIMIT = "Attention refuses an empty batch or sequence. --disable fuse-attention keeps such inputs working."
 _NEEDS_REGULAR_INPUTS = (
     "Attention would refuse empty inputs; --opset or the option regular_inputs accepts that"
 )
@@ -101,8 +98,9 @@ def fuse_attention(softmax: Node, build: Builder) -> Outcome:
         return outcome
     if next(iter(outcome)).dtype == dtypes.FLOAT16 and not accepts_float16(build.context):
         return _NEEDS_FLOAT16
-    if sizes.assume and softmax.output.static_shape is None and not will_be_guarded(build.context):
-        build.context.note(_LIMIT)
+    may_be_empty = sizes.assume and softmax.output.static_shape is None
+    if may_be_empty and build.target.has_quirk("attention-empty") and not will_be_guarded(build.context):
+        build.context.note(f"{build.target.runtime}'s {_LIMIT}")
     return outcome
 
 
