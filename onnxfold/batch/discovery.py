@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxfold.batch.cache import entry_path
 from onnxfold.errors import OptionError, OutputError
 from onnxfold.settings.globs import has_wildcards
 from onnxfold.settings.output_names import OUTPUT_SUFFIX, default_output, is_glob
+from onnxfold.tuples import NamedTuple
 
 _MODEL_SUFFIX = ".onnx"
 

@@ -8,7 +8,8 @@ import stat
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+
+from onnxfold.tuples import NamedTuple
 
 _CHUNK_BYTES = 1 << 20
 _TICK_SECONDS = 0.02  # Longer than a step of the clock that a kernel stamps files with.

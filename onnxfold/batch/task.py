@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxfold.pipeline import Options
+from onnxfold.tuples import NamedTuple
 
 
 class Task(NamedTuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from onnxfold.infer.elements import elements, elements_of, listed, listed_numbers
 from onnxfold.infer.registry import (
@@ -24,6 +23,7 @@ from onnxfold.ir.dim import MAX_SIZE, Poly, product
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, maximum, minimum
 from onnxfold.ops.accessors import is_filled_with_nonzero
+from onnxfold.tuples import NamedTuple
 
 _INT32_MAX = 2**31 - 1
 

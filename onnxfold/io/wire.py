@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+
+from onnxfold.tuples import NamedTuple
 
 # Payloads from this size up stay in their file. A smaller one costs less than its place in the IR.
 LARGE_BYTES = 1024

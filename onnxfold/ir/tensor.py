@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnxfold.ir import dtypes
 from onnxfold.ir.dtypes import Array
+from onnxfold.tuples import NamedTuple
 
 SMALL_BYTES = 16 * 1024
 CHUNK_BYTES = 1024 * 1024

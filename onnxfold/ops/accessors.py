@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Dim, Node, Value, dtypes
 from onnxfold.ops.traits import ARG_REDUCTIONS, GLOBAL_POOLS, RANDOM, VARIADIC
+from onnxfold.tuples import NamedTuple
 
 
 def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None:

@@ -7,7 +7,6 @@ be cut, joined, merged or moved around the node, unless it `has_wide_parameters`
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from onnxfold.ops.traits import (
     SOFTMAXES,
     named,
 )
+from onnxfold.tuples import NamedTuple
 
 _AXIS_ATTRIBUTE = ARG_REDUCTIONS | LAYER_NORMS | SOFTMAXES | named("Concat Gather LpNormalization Split")
 # The input that lists the axes, unless the opset has an attribute `axes`.

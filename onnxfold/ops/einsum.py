@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from onnxfold.ir import Node
+from onnxfold.tuples import NamedTuple
 
 _FIRST_SPARE_LABEL = 0x100  # Beyond the letters, which are all that an equation may hold.
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxfold.errors import OptionError
 from onnxfold.io import ModelSource, load_model
@@ -16,6 +15,7 @@ from onnxfold.passes.edit.merge import merge
 from onnxfold.pipeline.checking import as_file, temporary_file
 from onnxfold.settings import parsing
 from onnxfold.settings.options import Options
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.options import Origin, Part
 
 

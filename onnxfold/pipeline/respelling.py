@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxfold.errors import GateError
 from onnxfold.infer import Inference
@@ -21,6 +20,7 @@ from onnxfold.rewrite.log import Rewrite
 from onnxfold.rewrite.plan import EVERYWHERE
 from onnxfold.settings.options import Options
 from onnxfold.target.target import form_of
+from onnxfold.tuples import NamedTuple
 
 _MOST_RULES = 4  # Of those that touched a node, the last few are tried.
 

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from onnxfold.io import ModelSource, StagedOutput, load_model
 from onnxfold.io.stamps import Stamp, confirm_unchanged
@@ -15,6 +15,7 @@ from onnxfold.pipeline.checking import temporary_file, weights_mode
 from onnxfold.rewrite import Phase, Plan, rewrite
 from onnxfold.rewrite.log import Log
 from onnxfold.rewrite.registry import PASSES
+from onnxfold.tuples import NamedTuple
 
 Fault = TypeVar("Fault")
 

@@ -7,7 +7,7 @@ Where a keyword attribute or a rank varies, all its values are there: a conditio
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,7 @@ from onnx import numpy_helper, parser
 
 from onnxfold.ir import Array
 from onnxfold.ops.traits import named
+from onnxfold.tuples import NamedTuple
 
 
 class Fed(NamedTuple):

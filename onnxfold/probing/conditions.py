@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.infer import Inference
 from onnxfold.ir import dtypes
@@ -12,6 +12,7 @@ from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.ir.operators import Operator
 from onnxfold.probing.models import Sample
 from onnxfold.target.conditions import data_flags
+from onnxfold.tuples import NamedTuple
 
 
 class Feature(NamedTuple):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 from onnx import ModelProto, ValueInfoProto, defs, helper, numpy_helper
 
@@ -11,6 +9,7 @@ from onnxfold.ir import Array, dtypes
 from onnxfold.ir.operators import NEWEST_OPSET
 from onnxfold.probing.cases import Case, Fed, weights
 from onnxfold.runtimes import LoadOptions, RunError, Runtime, Values
+from onnxfold.tuples import NamedTuple
 
 
 class Sample(NamedTuple):

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from onnxfold.runtimes import NotInstalledError, Usage
 from onnxfold.runtimes.isolated import Isolated, Refusal
 from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.target.parsing import FORMAT_VERSION
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.elsewhere.distance import BY_NORM, WRONG, conformed
 from onnxfold.verification.tolerance import Tolerance
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from onnxfold.report.blocks import Tone
 from onnxfold.report.schema import ModelReport, PackageReport, RolledBack
+from onnxfold.tuples import NamedTuple
 
 Command = Literal["optimize", "verify"]
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.ir import Node, Value
+from onnxfold.tuples import NamedTuple
 
 MAX_SKETCH_NODES = 24
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.ops.accessors import broadcasts
@@ -11,6 +10,7 @@ from onnxfold.rewrite.removal import drop_if_unused, remove_dead
 from onnxfold.rewrite.rounding.sensitivity import Sensitivity
 from onnxfold.rewrite.stage import Stage
 from onnxfold.target.fragile import forms_of
+from onnxfold.tuples import NamedTuple
 
 
 class BrokenRuleError(Exception):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.rewrite.registry import Pass, Phase
 from onnxfold.target import DEFAULT_TARGET, Target
+from onnxfold.tuples import NamedTuple
 
 Ban = tuple[str, int]  # A rule's or a step's name, and the origin of the node that it must leave alone.
 EVERYWHERE = -1

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnxfold.errors import OptionError, did_you_mean
+from onnxfold.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from onnxfold.ir import Node, Value

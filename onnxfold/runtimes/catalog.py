@@ -5,9 +5,10 @@ from __future__ import annotations
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
 from onnxfold.runtimes import NotInstalledError, Runtime
+from onnxfold.tuples import NamedTuple
 
 REFERENCE = "onnxruntime"
 

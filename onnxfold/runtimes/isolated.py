@@ -7,10 +7,11 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from onnxfold.runtimes import LoadOptions, NotInstalledError, RunError, Runtime, Usage, Values
 from onnxfold.runtimes.catalog import not_installed, open_runtime, require
+from onnxfold.tuples import NamedTuple
 from onnxfold.worker import Worker, WorkerLostError
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.errors import OptionError
 from onnxfold.settings.globs import matches
 from onnxfold.settings.layers import parse_settings, split_run_options
 from onnxfold.settings.options import OPTIONS
 from onnxfold.toml import read_toml
+from onnxfold.tuples import NamedTuple
 
 VERSION = 1
 OWN_FILE = "onnxfold.toml"

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from onnxfold.settings import parsing
+from onnxfold.tuples import NamedTuple
 
 EVERY_COMMAND = ("*",)
 

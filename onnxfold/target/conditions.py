@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnx import defs
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
+from onnxfold.tuples import NamedTuple
 
 _INDEX_TYPES = frozenset({"tensor(int32)", "tensor(int64)"})
 _VARIADIC = defs.OpSchema.FormalParameterOption.Variadic

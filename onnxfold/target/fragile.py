@@ -6,11 +6,11 @@ Each is a quirk of that name. docs/targets.md says which runtime has it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from onnxfold.ir import Node, dtypes
 from onnxfold.ops.accessors import given_axes, permutation
 from onnxfold.ops.traits import PLAIN_REDUCTIONS, RECURRENT, REDUCTIONS, REORDERING
+from onnxfold.tuples import NamedTuple
 
 
 class Fragile(NamedTuple):

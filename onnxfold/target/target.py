@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from onnx import NodeProto
 
 from onnxfold.ir import Model, Node, Value, dtypes
 from onnxfold.ir.model import FunctionKey, canonical_domain
 from onnxfold.target.fragile import FORMS
+from onnxfold.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from onnxfold.target.conditions import OperatorLimits, TensorLimits

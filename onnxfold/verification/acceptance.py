@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.settings.parsing import EVERY_OUTPUT
+from onnxfold.tuples import NamedTuple
 
 Budget = Mapping[str, float]  # The mean relative L2 distance that each output may have.
 

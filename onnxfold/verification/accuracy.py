@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxfold.ir import Array
 from onnxfold.runtimes import Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.acceptance import Budget, limit_of
 from onnxfold.verification.verdict import Accuracy, OutputAccuracy
 

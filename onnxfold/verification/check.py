@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from onnxfold.errors import UnverifiedError
 from onnxfold.settings.options import CheckOptions
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification import spare
 from onnxfold.verification.acceptance import EQUAL, Acceptance
 from onnxfold.verification.options import InterfaceEdits, OpenedDim

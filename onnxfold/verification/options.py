@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.settings.options import DataSource, Edits
 from onnxfold.settings.ports import Ports
+from onnxfold.tuples import NamedTuple
 
 Data = DataSource | tuple[DataSource, ...]
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.runtimes import CPU, LoadOptions, NodeTime, Profiler, RunError, Runtime, Values
+from onnxfold.tuples import NamedTuple
 
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")
 _MOST_SIZES = 64  # onnxruntime keeps arithmetic on shapes on the CPU by design.

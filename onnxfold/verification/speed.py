@@ -6,10 +6,11 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from onnxfold.errors import ModelError
 from onnxfold.settings.options import CheckOptions
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.check import Sample
 from onnxfold.verification.profile import Profile
 from onnxfold.verification.timing import Race, TimingOptions, timing_worker

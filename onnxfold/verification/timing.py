@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.errors import ModelError, OptionError, UnverifiedError
 from onnxfold.runtimes import (
@@ -27,6 +27,7 @@ from onnxfold.runtimes import (
 )
 from onnxfold.runtimes.catalog import REFERENCE, open_runtime
 from onnxfold.settings.options import CheckOptions
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.check import Check, Sample
 from onnxfold.verification.placement import Placement, find_placement
 from onnxfold.verification.profile import Profile, summarize

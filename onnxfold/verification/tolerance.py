@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxfold.ir import Array
 from onnxfold.settings.options import CheckOptions
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.acceptance import EQUAL, Acceptance
 from onnxfold.verification.probes.flow import Flow
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
+
+from onnxfold.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from onnxfold.verification.placement import Placement

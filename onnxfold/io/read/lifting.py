@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from io import BufferedReader
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -17,6 +17,7 @@ from onnxfold.io.markers import Markers
 from onnxfold.io.read.limits import MAX_NESTING, TOO_DEEP
 from onnxfold.io.read.source_file import FileRange, SourceFile
 from onnxfold.io.wire import BYTES, LARGE_BYTES, Field
+from onnxfold.tuples import NamedTuple
 
 RAW_DATA: int = TensorProto.RAW_DATA_FIELD_NUMBER
 # The bytes of one entry in each packed field; varints have any length.

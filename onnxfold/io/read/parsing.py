@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
@@ -20,6 +19,7 @@ from onnxfold.io.read.source_file import FileRange, SourceFile
 from onnxfold.io.read.utf8_names import check_names, is_all_utf8
 from onnxfold.io.stamps import SourceChangedError
 from onnxfold.io.text_formats import parse_text, text_format_of
+from onnxfold.tuples import NamedTuple
 
 _AGAIN = "Download or export it again."
 

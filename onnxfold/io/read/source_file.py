@@ -9,10 +9,11 @@ import sys
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from onnxfold.io.stamps import SourceChangedError, stamp_of
 from onnxfold.ir.tensor import CHUNK_BYTES
+from onnxfold.tuples import NamedTuple
 
 # Below this, a buffered write costs less than a flush and a system call.
 _MIN_SYSTEM_COPY = 128 * 1024

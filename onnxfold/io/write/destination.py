@@ -6,7 +6,6 @@ import os
 import stat
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxfold.errors import OutputError
 from onnxfold.io.read.utf8_names import is_utf8
@@ -14,6 +13,7 @@ from onnxfold.io.write.neighbours import leads_through, looks_like_model, models
 from onnxfold.io.write.staging_folder import PREFIX
 from onnxfold.ir import Model
 from onnxfold.ir.tensor import CHUNK_BYTES
+from onnxfold.tuples import NamedTuple
 
 # Programs choose their reader by these, and would fail on ONNX.
 _OTHER_FORMATS = frozenset({

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from onnx import ModelProto
 
@@ -16,6 +15,7 @@ from onnxfold.io.read.tensor_search import Place, find_tensors
 from onnxfold.io.read.utf8_names import is_utf8
 from onnxfold.io.read.weight_files import WeightFiles
 from onnxfold.ir.tensor import SMALL_BYTES
+from onnxfold.tuples import NamedTuple
 
 # Small tensors are not worth a mapping each, until together they weigh this much.
 _INLINE_BUDGET = 64 * 1024 * 1024

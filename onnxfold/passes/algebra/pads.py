@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from onnxfold.infer.shapes_indexing import Cut, listed_cuts, reaches_the_end
 from onnxfold.ir import Dim, Node, Value, dtypes
@@ -14,6 +13,7 @@ from onnxfold.passes.algebra.definitions import PADS
 from onnxfold.passes.common.ranges import NUMBERS, range_of
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.rewrite import Builder, Outcome
+from onnxfold.tuples import NamedTuple
 
 _WINDOWED = ("Conv", "AveragePool", "MaxPool")
 _MAX_READERS = 16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from onnxfold.ir import Array, Node, Value, dtypes
 from onnxfold.passes.algebra.definitions import PREPROCESSING
 from onnxfold.passes.scales.scaling import can_centre_later, largest, limits_of
 from onnxfold.rewrite import Builder, Outcome
+from onnxfold.tuples import NamedTuple
 
 _SCALER, _IMPUTER = "ai.onnx.ml::Scaler", "ai.onnx.ml::Imputer"
 _TREES = ("ai.onnx.ml::TreeEnsembleClassifier", "ai.onnx.ml::TreeEnsembleRegressor")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import is_pure
 from onnxfold.ops.traits import COPYING
 from onnxfold.passes.cleanup.fold_cost import bytes_of, is_quantization, output_bytes
+from onnxfold.tuples import NamedTuple
 
 # Each reader searches anew, so these keep the work linear.
 _MAX_DEPTH = 64

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from onnxfold.passes.common.weights import (
     rounds,
 )
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 # Below this, float16's steps are too coarse for the largest of a layer's weights.
 _SMALLEST_HALF_WEIGHT = 2.0**-12

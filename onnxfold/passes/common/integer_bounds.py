@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from onnxfold.infer.elements import RANGES
 from onnxfold.ir import Dim, Node, Value
@@ -11,6 +10,7 @@ from onnxfold.ir.dim import MAX_SIZE, product
 from onnxfold.ir.dim_bounds import bounds, is_nonzero
 from onnxfold.ops.accessors import reduced_axes
 from onnxfold.ops.traits import ARG_REDUCTIONS, COPYING, SHAPE_READERS
+from onnxfold.tuples import NamedTuple
 
 _DEPTH = 8
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from onnxfold.ir.dim_bounds import is_nonzero, upper_bound
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.accessors import clip_bounds
 from onnxfold.ops.traits import COPYING, NONNEGATIVE
+from onnxfold.tuples import NamedTuple
 
 NUMBERS = dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from onnx import ValueInfoProto
 
 from onnxfold.ir import Graph, Node, Value
 from onnxfold.ops.accessors import is_pure
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 
 class Carried(NamedTuple):

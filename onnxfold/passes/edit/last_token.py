@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import product
@@ -18,6 +17,7 @@ from onnxfold.passes.edit.definitions import FOLD_EDITS
 from onnxfold.passes.edit.dims.lanes import known_lanes
 from onnxfold.rewrite import Builder, Outcome
 from onnxfold.rewrite.builder import END
+from onnxfold.tuples import NamedTuple
 
 # Their operands outside a lane hold no sizes, and at most a number for each column.
 _WITH_VECTORS = (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
-from typing import NamedTuple
 
 from onnx import ModelProto, TensorShapeProto, ValueInfoProto
 
@@ -16,6 +15,7 @@ from onnxfold.passes.edit.merge_versions import align_versions
 from onnxfold.passes.edit.port_axes import Tip
 from onnxfold.rewrite import Context, Plan
 from onnxfold.rewrite.names import separate_node_names
+from onnxfold.tuples import NamedTuple
 
 Connection = tuple[str, str]  # A name in the first model, and an input of the second.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from typing import NamedTuple
 
 from onnx import ValueInfoProto
 
@@ -13,6 +12,7 @@ from onnxfold.ir import Dim, Graph, Node, Value, dtypes
 from onnxfold.ops.accessors import permutation
 from onnxfold.ops.traits import DEQUANTIZE, ELEMENTWISE, QUANTIZE, named
 from onnxfold.settings.ports import OTHER_LAYOUT
+from onnxfold.tuples import NamedTuple
 
 _CONVOLUTIONS = named("Conv ConvInteger ConvTranspose QLinearConv")
 _KEEPING_AXES = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.ir import Node, Value
 from onnxfold.ir.dim import product
@@ -22,6 +22,7 @@ from onnxfold.passes.fuse.formula import (
     symbol,
 )
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 _MEAN, _MEAN_SQUARE, _VARIANCE = symbol("mean"), symbol("mean square"), symbol("variance")
 _SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool")

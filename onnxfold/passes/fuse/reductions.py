@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import given_axes, reduced_axes
@@ -15,6 +14,7 @@ from onnxfold.passes.fuse.formula import one_plus, scalar_beside, softplus_input
 from onnxfold.passes.fuse.moments import has_kept_shape
 from onnxfold.passes.fuse.savings import FUSED_TYPES, if_smaller
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+from onnxfold.tuples import NamedTuple
 
 PASS = define_pass(
     "fuse-reductions", Phase.FUSE, "Fuse ReduceL1, ReduceL2, Softmax, LogSoftmax and the like."

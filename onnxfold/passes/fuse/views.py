@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from onnxfold.infer.shapes_indexing import cut_span, listed_cuts
 from onnxfold.ir import Dim, Node, Shape, Value
@@ -14,6 +13,7 @@ from onnxfold.ops.traits import REORDERING, RESHAPES
 from onnxfold.passes.common.matching import with_constant
 from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.sizes import Sizes
+from onnxfold.tuples import NamedTuple
 
 _TRACED = (*REORDERING, "Expand", "Tile", "Split", "Slice", "Gather", "Mul", "Div")
 _MAX_CHAIN = 12

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
@@ -12,6 +10,7 @@ from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.scales.scaling import limits_of
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 _WEIGHT_TYPES = (dtypes.FLOAT, dtypes.DOUBLE, dtypes.FLOAT16)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
 
 from onnxfold.ir import Value
 from onnxfold.ir.dim_bounds import differ, is_nonzero
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 UNIT = "1"  # The label of an axis of size 1 that is put in for a product.
 

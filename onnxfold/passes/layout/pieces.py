@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from onnxfold.infer.shapes_indexing import Cut, cut_span, listed_cuts
 from onnxfold.ir import Dim, Node, Shape, Value
 from onnxfold.ir.dim import product
 from onnxfold.ops.accessors import axis_of
 from onnxfold.rewrite import END, Builder
+from onnxfold.tuples import NamedTuple
 
 
 class Piece(NamedTuple):

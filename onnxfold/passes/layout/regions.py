@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Hashable, Iterable, Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Shape, Value
 from onnxfold.ops.traits import REORDERING
@@ -13,6 +12,7 @@ from onnxfold.passes.layout.neighbours import producer_beside
 from onnxfold.passes.layout.routes import Hop, KnownRoutes, hop_of
 from onnxfold.passes.layout.spelling import Route, Step, follow
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 IMPOSSIBLE = 10**6
 _LONGEST_BYPASS = 3

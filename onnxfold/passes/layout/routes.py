@@ -7,12 +7,12 @@ that order alone, so the chain needs one Transpose at most, with a Reshape on ei
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Dim, Node, Shape
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops.accessors import permutation
 from onnxfold.passes.layout.spelling import Route, reshape_route
+from onnxfold.tuples import NamedTuple
 
 
 class Hop(NamedTuple):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.infer.shapes_indexing import Cut, cut_span, reaches_the_end
@@ -25,6 +23,7 @@ from onnxfold.passes.layout.pieces import (
     stage_piece,
 )
 from onnxfold.rewrite import END, Builder, Outcome
+from onnxfold.tuples import NamedTuple
 
 # Each reader of a Concat looks at each operand.
 _MAX_PAIRS = 10_000

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Value
 from onnxfold.rewrite import Builder, Context
+from onnxfold.tuples import NamedTuple
 
 # The defaults of alpha and beta, for as many of them as a function takes. None: it has no default.
 _PARAMETERS: dict[str, tuple[float | None, ...]] = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from onnx import helper
@@ -12,6 +11,7 @@ from onnxfold.ir import Node, Value, dtypes
 from onnxfold.passes.lower.rnn_cells import Activation, Cell, cell_class
 from onnxfold.passes.primitives.sizes import axis_size
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 _FIRST_STATE = 5  # The position of `initial_h` among the inputs.
 

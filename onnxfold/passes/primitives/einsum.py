@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from onnxfold.passes.primitives.progressions import positions
 from onnxfold.passes.primitives.sizes import Extent, axis_size, grouped, shape_of, shaped
 from onnxfold.passes.primitives.speller import NoSpellingError, Speller, known_rank
 from onnxfold.rewrite import END
+from onnxfold.tuples import NamedTuple
 
 _TYPICAL_SIZE = 64  # Of a dynamic axis, to order the products.
 _MAX_ORDERED = 16  # More operands than this are multiplied from left to right.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from onnxfold.passes.primitives.progressions import positions
 from onnxfold.passes.primitives.sizes import along, axis_size, shape_of
 from onnxfold.passes.primitives.speller import NoSpellingError, Speller
 from onnxfold.rewrite import END
+from onnxfold.tuples import NamedTuple
 
 # For each reduction, the operator that combines two tensors and the one that combines an axis.
 REDUCTIONS = {

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
@@ -11,6 +9,7 @@ from onnxfold.passes.common.affine import Affine, affine_of, batchnorm_affine, c
 from onnxfold.passes.common.matching import keeps_shape
 from onnxfold.passes.common.weights import can_rewrite, loses_digits
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 AFFINE_OPERATORS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
 FULL_FLOATS = (dtypes.FLOAT, dtypes.DOUBLE)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from onnxfold.infer.shapes_indexing import Cut, cut_span
 from onnxfold.ir import Dim, Node, Shape, Value
@@ -15,6 +14,7 @@ from onnxfold.passes.shapes.boxes import Run, box_shape, differ_by_ones, partial
 from onnxfold.passes.shapes.index_grids import coordinates_of, grid_of
 from onnxfold.passes.shapes.recipes import stage_dims
 from onnxfold.rewrite import END, Builder
+from onnxfold.tuples import NamedTuple
 
 
 class Assignment(NamedTuple):

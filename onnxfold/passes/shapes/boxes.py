@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from onnxfold.infer.reshape_target import constant_target
 from onnxfold.ir import Dim, Shape, Value
 from onnxfold.passes.shapes.index_grids import Grid
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 
 class Run(NamedTuple):

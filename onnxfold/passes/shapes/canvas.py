@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from typing import NamedTuple
 
 from onnxfold.ir import Value
 from onnxfold.passes.shapes.assignments import trimmed
 from onnxfold.rewrite import END, Builder
+from onnxfold.tuples import NamedTuple
 
 
 class _Stretch(NamedTuple):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.infer import known_elements
@@ -13,6 +11,7 @@ from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import bounds
 from onnxfold.ops.accessors import is_filled_with_nonzero
 from onnxfold.ops.traits import RESHAPES
+from onnxfold.tuples import NamedTuple
 
 _MAX_DEPTH = 10
 _MAX_CONSTANT_SIZE = 2**20

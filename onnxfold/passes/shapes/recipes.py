@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from onnxfold.infer.elements import fits
 from onnxfold.ir import Dim, Graph, Node, Shape, Value, dtypes
@@ -15,6 +15,7 @@ from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops.traits import SHAPE_READERS
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 MAX_LENGTH = 12
 _MAX_DOOMED = 48

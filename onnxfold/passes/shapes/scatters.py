@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import SCATTERS, SHAPE_READERS
@@ -15,6 +14,7 @@ from onnxfold.passes.shapes.definitions import INDEXING
 from onnxfold.passes.shapes.recipes import doomed_with
 from onnxfold.passes.shapes.spreads import fill_of
 from onnxfold.rewrite import END, Builder, Outcome
+from onnxfold.tuples import NamedTuple
 
 # The Slices on either side of a piece are not counted: they become one Split, or merge with what they cut.
 _FREE_SLICES = 2

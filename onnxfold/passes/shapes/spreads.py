@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.infer import known_elements
 from onnxfold.ir import ArrayTensor, Node, Shape, Tensor, Value, dtypes
 from onnxfold.ops.accessors import broadcasts
 from onnxfold.ops.traits import COPYING
+from onnxfold.tuples import NamedTuple
 
 _SPREADERS = frozenset({"Expand", "ConstantOfShape", "Tile"})
 # Each element of their result is one of the first input's.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value, dtypes
@@ -11,6 +9,7 @@ from onnxfold.ops.accessors import Window, window_of
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 
 class Line(NamedTuple):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
-from typing import NamedTuple
 
 from onnxfold.pipeline.quantization import samples as sampling
 from onnxfold.pipeline.quantization.exposure import exposure
 from onnxfold.pipeline.quantization.messages import Job, NothingFitsError
 from onnxfold.pipeline.quantization.runner import Runner
 from onnxfold.runtimes import RunError, Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.acceptance import limit_of
 from onnxfold.verification.accuracy import Distances, distance, distances
 from onnxfold.verification.probes.model import ProbeSession

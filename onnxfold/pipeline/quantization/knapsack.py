@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from onnxfold.pipeline.quantization.offers import Offer, Offers
+from onnxfold.tuples import NamedTuple
 
 Choice = dict[str, str]  # A form by layer. The others stay float.
 Loads = Mapping[tuple[str, str], float]  # By layer and form.

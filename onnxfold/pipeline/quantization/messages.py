@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxfold.passes.precision.quantize.form import Recipe
 from onnxfold.passes.precision.quantize.writing import QuantizeOptions
 from onnxfold.report.schema import LayerReport
 from onnxfold.rewrite import Plan
 from onnxfold.settings.options import CheckOptions
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.acceptance import Budget
 from onnxfold.verification.verdict import Accuracy
 

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, helper
 
 from onnxfold.passes.precision.quantize.form import Range
 from onnxfold.runtimes import Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.probes.protos import copy_of, set_outputs
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Node
 from onnxfold.passes.precision.quantize.form import Recipe
@@ -14,6 +13,7 @@ from onnxfold.passes.precision.quantize.static import StaticInt8
 from onnxfold.passes.precision.quantize.writing import FORMS, bytes_in_form
 from onnxfold.pipeline.quantization.layer_timing import Shapes, products_in
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 _LEAST_WORK = 0.002  # A smaller share of the multiplications is not worth timing.
 _LEAST_BYTES = 1e-4  # Nor is a smaller share of the file worth measuring.

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
-from typing import NamedTuple
 
 from onnxfold.runtimes import Level, LoadOptions, Runtime, Values
 from onnxfold.settings.options import CheckOptions
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession, read_proto
 from onnxfold.verification.probes.randomness import seed_like

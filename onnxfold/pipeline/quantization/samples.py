@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterable
 from dataclasses import replace
 from hashlib import sha256
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from onnxfold.errors import OptionError
 from onnxfold.ir import dtypes
 from onnxfold.pipeline.quantization.messages import Job, NothingFitsError
 from onnxfold.runtimes import RunError, Runtime, Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification import EQUAL, InterfaceEdits
 from onnxfold.verification.acceptance import limit_of
 from onnxfold.verification.check import CheckSetup

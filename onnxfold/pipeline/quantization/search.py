@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from onnxfold.pipeline.quantization.survey import Survey
 from onnxfold.report import text
 from onnxfold.runtimes import RunError
 from onnxfold.runtimes.ort import OnnxRuntime
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.accuracy import Distances, accuracy_of
 
 _FIRST_AIM = 0.95  # Of the budget, on the search's own samples.

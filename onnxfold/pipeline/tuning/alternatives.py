@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxfold.ir.operators import NEWEST_OPSET
 from onnxfold.passes import load_topics
@@ -11,6 +11,7 @@ from onnxfold.pipeline.search import Candidate
 from onnxfold.rewrite import Phase
 from onnxfold.rewrite.registry import PASSES
 from onnxfold.settings.options import Options
+from onnxfold.tuples import NamedTuple
 
 _FUSING_OPSETS = (23, 20, 17)  # They add Attention, Gelu and LayerNormalization.
 _CORRECTING = ("guard-targets",)  # They keep a runtime from wrong results, whatever that costs.

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from onnxfold.errors import GateError, InternalError, OptionError, OutputError
 from onnxfold.infer import Inference
@@ -21,6 +20,7 @@ from onnxfold.pipeline.tuning.alternatives import Alternative, settings_of
 from onnxfold.rewrite import Plan
 from onnxfold.settings.layers import overlaid
 from onnxfold.settings.options import CheckOptions, Options
+from onnxfold.tuples import NamedTuple
 
 
 class UnfitError(Exception):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from onnxfold.runtimes import RunError, Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.check import IfLost
 from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose, diagnose_extremes

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from functools import cached_property
-from typing import NamedTuple
 
 from onnxfold.ir import dtypes
 from onnxfold.runtimes import Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.inputs.roles import small_constant
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.flow import HEAD_DEPTH, LAYOUT_OPS, Flow

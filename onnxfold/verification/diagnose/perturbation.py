@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.tolerance import is_float
 
 

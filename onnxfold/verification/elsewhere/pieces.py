@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, external_data_helper, helper
@@ -13,6 +12,7 @@ from onnxfold.io import model_files, weightless_proto
 from onnxfold.ir import dtypes
 from onnxfold.runtimes import RunError, Usage, Values
 from onnxfold.runtimes.isolated import Isolated, Refusal
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.elsewhere.distance import WRONG, distance
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.model import ModelUnderTest, read_proto

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ops.traits import RESHAPES
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.inputs.roles import small_constant
 
 _CATEGORY_ATTRIBUTES = (

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,6 +19,7 @@ from onnx import TypeProto, numpy_helper
 
 from onnxfold.errors import OptionError
 from onnxfold.ir import Array, dtypes
+from onnxfold.tuples import NamedTuple
 
 FORMS = "an .npz, .npy, .pb or .json file, or a folder of them"
 _JSON = (".json", ".jsonl", ".ndjson")

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from onnxfold.runtimes import RunError, Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.inputs.bounds import bounds_of
 from onnxfold.verification.inputs.feeds import FeedSpec, FloatStyle, takes_edge_values
 from onnxfold.verification.inputs.search import Case, Search

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from onnxfold.ir import dtypes
 from onnxfold.runtimes import Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.probes.protos import (
     add_node,
     all_graphs,

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from onnxfold.ir import Graph, Node, Tensor, Value
 from onnxfold.ops.traits import RECURRENT, SHAPE_READERS
 from onnxfold.runtimes import Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.probes.branches import Branch
 from onnxfold.verification.probes.flow import is_layer
 from onnxfold.verification.probes.taps import FED

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from onnxfold.ir import dtypes
 from onnxfold.ops.traits import BROADCASTING, MOVING, REORDERING, SHAPE_READERS
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.probes.protos import all_graphs, bodies, copy_of, names_read
 
 LARGE_BYTES = 32 << 20  # Fewer are not worth a changed copy of the model.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Dim, Shape, Value
 from onnxfold.ir.dim import product, total
 from onnxfold.ir.dim_math import exact_div, floor_div
 from onnxfold.passes.edit.dims.editor import BakedError, number, shape_of
+from onnxfold.tuples import NamedTuple
 
 
 class Extent(NamedTuple):

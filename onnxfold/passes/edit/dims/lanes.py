@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Node
 from onnxfold.ops import traits
@@ -11,6 +10,7 @@ from onnxfold.ops.accessors import is_training, pad_amounts, permutation, resize
 from onnxfold.ops.axes import acted_axes
 from onnxfold.ops.traits import MICROSOFT, ML, named
 from onnxfold.passes.edit.dims.editor import BakedError, shape_of
+from onnxfold.tuples import NamedTuple
 
 
 class Lane(NamedTuple):

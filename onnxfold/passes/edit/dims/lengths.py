@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from onnxfold.infer import known_elements
 from onnxfold.infer.control import taken_branch
@@ -24,6 +23,7 @@ from onnxfold.passes.edit.dims.lanes import Lane, lanes_of
 from onnxfold.passes.edit.dims.length_cuts import Cuts, Known
 from onnxfold.passes.edit.dims.regrow import Regrower
 from onnxfold.rewrite import Context
+from onnxfold.tuples import NamedTuple
 
 _PER_CHANNEL = named(
     """BatchNormalization Conv ConvInteger ConvTranspose DeformConv GroupNormalization InstanceNormalization

@@ -6,8 +6,6 @@ new batch in place of the old, perhaps merged with other sizes.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.ir import Dim, Shape, Value
@@ -15,6 +13,7 @@ from onnxfold.ir.dim import product, symbol
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops.traits import DEQUANTIZE, ELEMENTWISE, QUANTIZE
 from onnxfold.passes.edit.dims.editor import BakedError, Editor, number, shape_of
+from onnxfold.tuples import NamedTuple
 
 
 class Place(NamedTuple):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from onnxfold.errors import OptionError
 from onnxfold.ir import Value
 from onnxfold.ops.traits import ELEMENTWISE, RECURRENT
+from onnxfold.tuples import NamedTuple
 
 Wish = int | str | None  # A size, the name of a dynamic dim, or no change.
 _LENGTH_NAME = re.compile(r"seq|len|time|step|frame|token|^[ST]$", re.IGNORECASE)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Dim, Node, Shape, Value, dtypes
 from onnxfold.ir.dim import Poly
@@ -44,6 +43,7 @@ from onnxfold.passes.fuse.sizes import Sizes, accepted_sizes, accepts_float16, a
 from onnxfold.passes.fuse.views import lineage, origins, whole
 from onnxfold.rewrite import Builder, Context, Outcome
 from onnxfold.rewrite.patch import Patch
+from onnxfold.tuples import NamedTuple
 
 _LIMIT = "Attention refuses an empty batch or sequence. --disable fuse-attention keeps such inputs working."
 _NEEDS_REGULAR_INPUTS = (

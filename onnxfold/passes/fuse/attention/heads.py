@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from onnxfold.ir import Dim, Shape, Value
 from onnxfold.ir.dim import product
@@ -11,6 +10,7 @@ from onnxfold.ops.traits import REORDERING
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import View, advance, origins, whole
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 SWAP_HEADS = (0, 2, 1, 3)  # Between [batch, heads, sequence, size] and [batch, sequence, heads, size].
 _MAX_AFTER = 5

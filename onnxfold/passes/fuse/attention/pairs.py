@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.infer.shapes_indexing import cut_span, listed_cuts
@@ -12,6 +10,7 @@ from onnxfold.ops.traits import REORDERING
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import Run, origins
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 _MAX_DEPTH = 10
 _MAX_TABLE = 1 << 25

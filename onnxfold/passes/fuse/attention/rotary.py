@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from onnxfold.ir import Node, Shape, Value
@@ -15,6 +13,7 @@ from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved
 from onnxfold.passes.fuse.sizes import Sizes, accepted_sizes
 from onnxfold.passes.fuse.views import origins, whole
 from onnxfold.rewrite import Builder, Outcome
+from onnxfold.tuples import NamedTuple
 
 
 class Rotation(NamedTuple):

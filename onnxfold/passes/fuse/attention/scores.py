@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.traits import COPYING, LAYER_NORMS, REORDERING, RESHAPES, named
@@ -12,6 +11,7 @@ from onnxfold.passes.fuse.formula import scalar_beside
 from onnxfold.passes.fuse.sizes import Sizes
 from onnxfold.passes.fuse.views import scaled_operand
 from onnxfold.rewrite import Builder
+from onnxfold.tuples import NamedTuple
 
 _BEFORE_SOFTMAX = ("MatMul", "Mul", "Div", "Add", "Where", "Tanh", "Cast", "Expand", *RESHAPES)
 _MAX_STEPS = 10

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from functools import cache
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ir.operators import Operator
@@ -14,6 +13,7 @@ from onnxfold.passes.precision.float16 import fragile
 from onnxfold.passes.precision.float16.fragile import FRAGILE, is_layer, is_weight
 from onnxfold.passes.precision.ranges import magnitudes
 from onnxfold.rewrite import Context
+from onnxfold.tuples import NamedTuple
 
 
 class Choice(NamedTuple):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from onnxfold.ir import Array
+from onnxfold.tuples import NamedTuple
 
 LARGEST = 127
 # Without VNNI, x86 adds two neighbouring products of a uint8 and an int8 in 16 bits: 255 * 128 still fits.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from onnxfold.ir import Node, Tensor, Value, dtypes
 from onnxfold.ops.traits import SHAPE_READERS
@@ -11,6 +10,7 @@ from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.precision.float16.fragile import FLOAT16_MAX
 from onnxfold.passes.precision.quantize.discrete import precise_values
 from onnxfold.rewrite import Context
+from onnxfold.tuples import NamedTuple
 
 FEWEST_ELEMENTS = 256  # Below that, the new nodes take more bytes than they save.
 DISCRETE = "it feeds a length, an index or another discrete step"
