@@ -37,6 +37,7 @@ from onnxfold.verification.tolerance import Tolerances
 _LIGHT_NODES = 2000
 _LIGHT_WEIGHTS = 4_000_000  # Elements.
 _BRIEF_SAMPLES = 4
+_BRIEF_SECONDS = 2.0
 _BRIEF_ELEMENTS = 15_000_000  # Of inner tensors.
 _MOST_OVERRIDDEN = 16_000_000
 
@@ -268,7 +269,7 @@ class Reference:
         self.overriding: Case | None = None
         self.overridden: set[str] = set()
         if self._given and not self.stubs.operators:
-            self.cases = [self._run_given(origin, feed) for origin, feed in self._given_to_run()]
+            self.cases = list(self._given_cases())
             return
         shapes: dict[str, Sequence[int | None]] = {**edits.fixed_shapes, **options.test_shape}
         pins = {**next(iter(self._given.values()), {}), **edits.pin}
@@ -309,12 +310,18 @@ class Reference:
                     feed[name] = value.astype(np.float32)
         return feeds
 
-    def _given_to_run(self) -> list[tuple[str, Values]]:
-        given = list(self._given.items())
+    def _given_cases(self) -> Iterator[Case]:
+        """A brief check takes a few samples that are spread evenly, and fewer of costly ones."""
+        given, is_brief = list(self._given.items()), self.setup.acceptance.brief
         most = _BRIEF_SAMPLES * (8 if self.branches else 1)
-        if not self.setup.acceptance.brief or len(given) <= most:
-            return given
-        return [given[round(at * (len(given) - 1) / (most - 1))] for at in range(most)]
+        if is_brief and len(given) > most:
+            given = [given[round(at * (len(given) - 1) / (most - 1))] for at in range(most)]
+        seconds = 0.0
+        for count, (origin, feed) in enumerate(given, 1):
+            yield (case := self._run_given(origin, feed))
+            seconds += case.cost
+            if is_brief and count > 1 and seconds > _BRIEF_SECONDS:
+                return
 
     def _run_given(self, origin: str, feed: Values) -> Case:
         try:

@@ -93,18 +93,19 @@ class Tolerance:
             return Gap(max(1.0, float(np.abs(want.astype(float) - got).max())), share, words)
         wide = np.result_type(want, got, np.float32)
         a, b = want.astype(wide, copy=False).ravel(), got.astype(wide, copy=False).ravel()
-        finite = np.isfinite(a) & np.isfinite(b)
-        if not finite.all():
+        errors = _distances(a, b)
+        if not errors.max(initial=0) < math.inf:
+            finite = np.isfinite(a) & np.isfinite(b)
             # Kernels write the lowest float for a masked score that the specification gives as -Inf.
             lowest = np.finfo(want.dtype).min
             unlike = (np.maximum(a, lowest) != np.maximum(b, lowest)) & ~(np.isnan(a) & np.isnan(b))
             if (unlike & ~finite & (np.isfinite(a) if self.extreme else True)).any():
                 return Gap(math.inf, float(np.mean(unlike)), "NaN or Inf in other places")
-            a, b = a[finite], b[finite]
-        return self._between_finite(a, b, want) if a.size else Gap()
+            a, errors = a[finite], errors[finite]
+        return self._between_finite(errors, np.abs(a), want) if a.size else Gap()
 
-    def _between_finite(self, a: Array, b: Array, want: Array) -> Gap:
-        errors, magnitudes = np.abs(a - b), np.abs(a)
+    def _between_finite(self, errors: Array, magnitudes: Array, want: Array) -> Gap:
+        """Overwrites both arrays: for inner tensors, each pass and each copy counts."""
         rtol = self._rtol(want)
         if self.atol is None:
             floor = 4 * self.rounding_for(want) / (rtol or 1) if self.squashed else 0.0
@@ -112,11 +113,11 @@ class Tolerance:
             scale = max(_typical(magnitudes), floor, smallest)
             if self.acceptance.metric == "norm" and self.rtol is None:
                 return _overall(errors, magnitudes, scale)
-            errors /= magnitudes + scale
+            errors /= np.add(magnitudes, scale, out=magnitudes)
         elif rtol:  # The same as numpy's allclose.
             errors = np.where(errors > 0, errors / (magnitudes + self.atol / rtol), 0)
-        errors[np.isnan(errors)] = np.inf
-        return Gap(float(errors.max()), float(errors.mean(dtype=float)))
+        peak = float(errors.max())
+        return Gap(math.inf, math.inf) if math.isnan(peak) else Gap(peak, _total(errors) / errors.size)
 
     def is_blind(self, value: Any) -> bool:
         """Tell whether damage could hide behind a value that is discrete, empty, constant or saturated."""
@@ -191,6 +192,19 @@ def _bits(value: Array) -> Array:
     return value.view(f"u{value.itemsize}")
 
 
+def _distances(a: Array, b: Array) -> Array:
+    with np.errstate(invalid="ignore", over="ignore"):
+        differences: Array = a - b
+    return np.abs(differences, out=differences)
+
+
+def _total(values: Array) -> float:
+    """numpy adds in pairs, so float32 is exact enough, and several times faster, unless it overflows."""
+    with np.errstate(over="ignore"):
+        total = float(values.sum())
+    return total if total < math.inf else float(values.sum(dtype=float))
+
+
 def _is_discrete(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not is_float(value)
 
@@ -210,7 +224,7 @@ def _typical(magnitudes: Array) -> float:
         ordered = np.sort(magnitudes[magnitudes > 0]).astype(float)
         leaps = np.flatnonzero((ordered[1:] >= _SENTINEL * 0.9) & (ordered[1:] > 30 * ordered[:-1]))
         magnitudes = ordered[: leaps[0] + 1] if leaps.size else ordered
-    return float(magnitudes.sum(dtype=float)) / max(int(np.count_nonzero(magnitudes)), 1)
+    return _total(magnitudes) / max(int(np.count_nonzero(_bits(magnitudes))), 1)
 
 
 def _unlike(words: str) -> Gap:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ from onnxfold.verification.verdict import Accuracy, OutputDifference, Status, Ve
 
 _PLACEMENT = "a trace of where the nodes ran"
 _SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
+_DIAGNOSED_SECONDS = 0.2  # The estimated cost of one run on each of the samples that are looked inside.
 
 
 class Comparison:
@@ -173,13 +175,25 @@ class Comparison:
         is_lossy = self._tolerances.acceptance.name != EQUAL.name
         if budget or is_lossy or (suspects and self._setup.foreign):
             self._accuracy = budgets.accuracy_on(runs, self._outputs, self._setup)
-        if self._setup.acceptance.brief:  # Looking inside is costly, so only each path's worst run gets it.
-            differing = {id(case) for case in suspects}
-            worst_last = sorted(
-                (run for run in runs if id(run[0]) in differing), key=lambda run: self._peak(*run)
-            )
-            return list({case.taken: case for case, _ in worst_last}.values())
-        return suspects
+        if self._setup.options.data is None:
+            return suspects
+        differing = {id(case) for case in suspects}
+        return self._worst_of([(self._peak(*run), run[0]) for run in runs if id(run[0]) in differing])
+
+    def _worst_of(self, runs: Sequence[tuple[float, Case]]) -> list[Case]:
+        """Choose the user's samples to look inside, since that costs many runs. Each comes with its error.
+
+        Once rounding explains the worst on a path, it can explain a smaller error, but no other shape or NaN.
+        """
+        chosen: list[Case] = []
+        seconds = 0.0 if self._setup.acceptance.brief else _DIAGNOSED_SECONDS
+        for error, case in sorted(runs, key=lambda run: -run[0]):
+            seconds -= case.cost
+            if seconds > 0 or error == math.inf or all(case.taken != other.taken for other in chosen):
+                chosen.append(case)
+        if rest := len(runs) - len(chosen):
+            self._missed.append(f"inner tensors on {coverage.counted(rest, 'sample')} with smaller errors")
+        return chosen
 
     def _peak(self, case: Case, got: Values) -> float:
         flow = self._reference.source.flow

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from onnxfold.verification import FLOAT16
+from onnxfold.verification.acceptance import BEFORE_QUANTIZING
 from tests.support import normal, parse
 from tests.verification.helpers import status, verdict
 
 CONSTANTS = "<float a = {1.7}, float b = {2.3}, float ab = {3.91}, float off = {3.92}, float big = {3000}>"
 EXACT, FOLDED, WRONG = "t = Mul(x, a)  s = Mul(t, b)", "s = Mul(x, ab)", "s = Mul(x, off)"
+ROWS = {"start": np.array([0]), "stop": np.array([2])}
 
 
 def chaotic(start, last="Sin"):
@@ -143,3 +145,23 @@ def test_bernoulli_draws_like_its_definition():
     source = noisy("y = Bernoulli(x)")
     spelt_out = noisy("u = RandomUniformLike(x)  g = Greater(u, x)  y = Cast<to = 1>(g)")
     assert status(source, spelt_out) == "verified"
+
+
+def test_of_many_samples_the_worst_is_looked_inside():
+    samples = tuple({"x": normal(2, 64, seed=seed)} for seed in range(3))
+    options = {"acceptance": BEFORE_QUANTIZING, "data": samples}
+    result = verdict(chaotic(EXACT), chaotic(FOLDED), **options)
+    assert result.status == "verified"
+    assert "inner tensors on 2 samples with smaller errors" in result.not_covered
+    assert verdict(chaotic(EXACT), chaotic(WRONG), **options).first_difference == "s"
+    assert not verdict(chaotic(EXACT), chaotic(FOLDED), data=samples).not_covered  # These cost little.
+
+
+def test_a_sample_with_another_shape_is_looked_inside_whatever_the_others_show():
+    def model(start, end):
+        return parse(f"""(float[N, 64] x) => (float[N, 64] y) {CONSTANTS} {{ {start}
+            p = Mul(s, big)  q = Sin(p)  r = Mul(q, big)  z = Sin(r)  y = {end} }}""", ROWS)  # fmt: skip
+
+    samples = tuple({"x": normal(rows, 64, seed=rows)} for rows in (1, 2, 3))
+    source, cut = model(EXACT, "Identity(z)"), model(FOLDED, "Slice(z, start, stop)")
+    assert status(source, cut, acceptance=BEFORE_QUANTIZING, data=samples) == "mismatch"
