@@ -25,7 +25,7 @@ from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec
 from onnxfold.verification.inputs.search import Case, MisfitError, Search
 from onnxfold.verification.inputs.signature import Signature
 from onnxfold.verification.probes import taps
-from onnxfold.verification.probes.cost import CostModel
+from onnxfold.verification.probes.cost import CostModel, measured_layers
 from onnxfold.verification.probes.flow import rounding_of
 from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession, read_proto
 from onnxfold.verification.probes.protos import all_graphs, copy_of
@@ -103,7 +103,7 @@ class Reference:
         """Work out what every comparison will need."""
         _ = self.edge_cases
         if self.blind:
-            self.trace(self.blind[0])
+            _ = self.trace(self.blind[0]).values
         if self.setup.acceptance.rounding:
             _ = self.ranges
 
@@ -132,8 +132,13 @@ class Reference:
         if self._trace is None or self._trace[0] is not case:
             self._trace = None
             room = _BRIEF_ELEMENTS if self.setup.acceptance.brief else MOST_ELEMENTS
-            self._trace = case, Trace(self.source, case.feed, self.outputs, case.is_quick, room)
+            self._trace = case, Trace(self.source, case.feed, self.outputs, case.is_small, room)
         return self._trace[1]
+
+    @property
+    def known(self) -> tuple[Values, Values]:
+        """An ordinary feed, and the inner tensors on it that are at hand."""
+        return (self._trace[1].feed, self._trace[1].values) if self._trace else (self.cases[0].feed, {})
 
     @cached_property
     def edge_cases(self) -> list[EdgeCase]:
@@ -143,22 +148,29 @@ class Reference:
         if search is not None and not setup.cautious and not self.stubs.operators:
             self._run_limit = self.edge_seconds
             finder = EdgeSearch(search, self.source, self._attempt_edge)
-            edges += finder.sizes(
+            sizes = finder.sizes(
                 # This kernel divides by zero on an empty batch, which would cost the worker.
                 empty=all(node.op_type != "GroupQueryAttention" for node in self.nodes),
                 split_names=not setup.edits.trust_dim_names,
                 broadcasts=not setup.foreign,  # Another tool may take dims of one name to broadcast alike.
-                long=setup.acceptance.extremes,
             )
-            if setup.acceptance.extremes:
-                edges += finder.values(always_whole=bool(setup.edits.inputs))
+            edges = self._from_first_draws(list(sizes))
+            if setup.acceptance.extremes:  # These cost more, and seldom fail, so they seldom run twice.
+                runs = self._runs
+                later = [*finder.long_axes(), *finder.values(always_whole=bool(setup.edits.inputs))]
+                is_in_step = self._runs - runs == sum(edge.case is not None for edge in later)
+                edges = edges + later if is_in_step else self._from_first_draws(edges + later)
             edges = [edge for edge in edges if edge.kind not in setup.lost]
             self._run_limit = None
-        if self.source.random_nodes and any(edge.case for edge in edges):
-            self.rewind()
-            edges = [edge._replace(case=edge.case and self._again(edge.case)) for edge in edges]
         self._session = None  # Lets go of the weights. Few comparisons need more runs.
         return edges
+
+    def _from_first_draws(self, edges: list[EdgeCase]) -> list[EdgeCase]:
+        """The runs that were not kept have drawn too, and a candidate will not make those."""
+        if not self.source.random_nodes:
+            return edges
+        self.rewind()
+        return [edge._replace(case=edge.case and self._again(edge.case)) for edge in edges]
 
     def _attempt_edge(self, kind: str, spec: FeedSpec) -> Case | None:
         if self.search is None or kind in self.setup.lost:
@@ -175,19 +187,22 @@ class Reference:
     def run(self, feed: Values) -> Case:
         """Run the source. What the candidate takes or returns in place of inner values is fetched too."""
         names = list(dict.fromkeys([*self.outputs, *self.setup.edits.inputs, *self._counter.outputs]))
+        names += [name + taps.SIZE for name in self._measured]
         if self._admission is not None:
             self._admission.admit(feed, self._run_limit or self.run_seconds)
         start = time.process_time()
         self._runs += 1
-        self._session = self._session or self.source.counting_session()[0]
+        self._session = self._session or self.source.counting_session(self._measured)[0]
         values = self._session.run(feed, names, self._run_limit or self.run_seconds)
         seconds = time.process_time() - start
         self._check_fit(values)
         counts = self._counter.read(values)
-        self._costs = self._costs or CostModel(self.source.ir.graph, feed)
-        cost, taken = self._costs.seconds(feed, values, counts), frozenset(filter(counts.get, counts))
+        self._costs = self._costs or CostModel(self.source.ir.graph, feed, values)
+        cost, taken = self._costs.of(feed, values, counts), frozenset(filter(counts.get, counts))
         feed = feed | {name: values[name] for name in self.setup.edits.inputs}
-        return Case(feed, {name: values[name] for name in self.outputs}, taken, cost, seconds)
+        return Case(
+            feed, {name: values[name] for name in self.outputs}, taken, cost.seconds, seconds, cost.elements
+        )
 
     def _check_fit(self, values: Values) -> None:
         inputs, fixed = self.setup.edits.inputs, self.setup.edits.fixed_shapes
@@ -245,7 +260,8 @@ class Reference:
         self.outputs = list(dict.fromkeys(self.outputs))
         self.source = self.under_test(proto, self._folder, is_source=True)
         self.source.name_nodes()
-        self._session, self._counter = self.source.counting_session()
+        self._measured = measured_layers(self.source.flow)
+        self._session, self._counter = self.source.counting_session(self._measured)
         self.branches, self.opset_ran_as = self._counter.branches, self._session.opset_ran_as
         if not self._admits_all:
             with suppress(RunError):
@@ -278,7 +294,9 @@ class Reference:
         maker = FeedMaker(Signature(model, shapes, edits.dim, options.ports), options.seed, pins)
 
         is_light = self._is_light and not self.setup.cautious
-        self.search = search = Search(model, maker, lambda feed: self.run(self._pinned(feed)), is_light)
+        self.search = search = Search(
+            model, maker, lambda feed: self.run(self._pinned(feed)), is_light, bool(self._measured)
+        )
         search.find_basics(edits.test_sizes)
         search.find_branches([] if self.setup.cautious else self.branches)
         # Large values may overflow float16 unseen, which only the comparison of edge cases allows for.

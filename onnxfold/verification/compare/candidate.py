@@ -90,7 +90,7 @@ class Comparison:
         if objection := self._objection(candidate, suspects):
             return objection
         self._announce(IfLost())
-        pair = ModelPair(reference.source, candidate, self._outputs, reference.cases[0].feed)
+        pair = ModelPair(reference.source, candidate, self._outputs, *reference.known)
         fault = self._edge_fault(pair, session, bool(suspects))
         del session
         fault = fault or self._default_session_fault(pair, bool(suspects))

@@ -80,13 +80,16 @@ class EdgeComparison:
         if self._first_layers is None:
             self.not_covered[f"{edge.kind}, since the models share no early tensor"] = None
             return None
+        if not self._first_layers.outputs:
+            self.covered[f"{edge.kind} (first layers unchanged)"] = None
+            return None
         return self._on_part(edge, self._first_layers, f"{edge.kind} (first layers)")
 
     @cached_property
     def _first_layers(self) -> ModelPair | None:
         with suppress(RunError):
             pair = self._pair.first_layers(HEAD_DEPTH, self._tolerances)
-            return pair if pair and pair.sessions else None
+            return pair if pair and (not pair.outputs or pair.sessions) else None
         return None
 
     def _on_rewritten_regions(self) -> Fault | None:
@@ -152,7 +155,7 @@ class EdgeComparison:
         return None
 
     def _diagnosed(self, edge: EdgeCase, pair: ModelPair) -> Diagnosis:
-        trace = Trace(pair.source, edge.feed, pair.outputs, edge.case is not None and edge.case.is_quick)
+        trace = Trace(pair.source, edge.feed, pair.outputs, edge.case is not None and edge.case.is_small)
         tolerances = self._tolerances_for(edge)
         if edge.style is None:
             return diagnose(Pairing(trace, pair.candidate, pair.outputs, tolerances))

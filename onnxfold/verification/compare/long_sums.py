@@ -28,7 +28,7 @@ def first_fault(pair: ModelPair, search: Search, tolerances: Tolerances) -> Faul
     keys, base = search.signature.open, search.base
     with suppress(RunError):
         heads = pair.first_layers(0, tolerances)
-        if heads is None:
+        if heads is None or not heads.outputs:
             return None
         for key in keys[::-1][:_MOST_KEYS]:
             with suppress(RunError):

@@ -7,33 +7,41 @@ from functools import cached_property
 
 from onnxfold.ir import dtypes
 from onnxfold.runtimes import Values
-from onnxfold.tuples import NamedTuple
 from onnxfold.verification.inputs.roles import small_constant
 from onnxfold.verification.probes import taps
 from onnxfold.verification.probes.flow import HEAD_DEPTH, LAYOUT_OPS, Flow
-from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
+from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession, side_by_side
+from onnxfold.verification.probes.untouched import untouched
 from onnxfold.verification.tolerance import Tolerances, is_float
 
 _MOST_REGIONS = 16
 
 
-class _Region(NamedTuple):
-    start: str
-    nodes: tuple[str, ...]  # What each computes, but for those that only move data.
-
-
 class ModelPair:
-    """Both models run on `feed`, which is ordinary. Making a part raises RunError if it does not."""
+    """Both models run on `feed`, which is ordinary. Making a part raises RunError if it does not.
+
+    `known` are tensors of the source on that feed.
+    """
 
     def __init__(
-        self, source: ModelUnderTest, candidate: ModelUnderTest, outputs: Sequence[str], feed: Values
+        self,
+        source: ModelUnderTest,
+        candidate: ModelUnderTest,
+        outputs: Sequence[str],
+        feed: Values,
+        known: Values | None = None,
     ) -> None:
         self.source, self.candidate = self._both = source, candidate
-        self.outputs, self.feed = outputs, feed
+        self.outputs, self.feed, self._known = outputs, feed, known or {}
 
     @cached_property
     def sessions(self) -> tuple[ProbeSession, ProbeSession]:
-        return self.source.session(), self.candidate.session()
+        return side_by_side(self.source.session, self.candidate.session)
+
+    def _in_source(self, names: Sequence[str]) -> Values:
+        missing = [name for name in names if name not in self._known]
+        values = self._known | (self.source.up_to(missing).fetch(self.feed, missing) if missing else {})
+        return {name: values[name] for name in names if name in values}
 
     @cached_property
     def _shared(self) -> dict[str, None]:
@@ -41,10 +49,19 @@ class ModelPair:
         return dict.fromkeys(n for n in ours.parents if n in theirs.parents and n not in ours.containers)
 
     def first_layers(self, depth: int, tolerances: Tolerances) -> ModelPair | None:
-        """Cut after the last tensors within `depth` learned layers. Only these see an input's own values."""
+        """Cut after the last tensors within `depth` learned layers. Only these see an input's own values.
+
+        What no rewrite touched is left out, so the part may have no outputs. None if nothing is shared.
+        """
         flow = self.source.flow
         early = [name for name in self._shared if flow.depth[name] <= depth]
-        want, got = (model.up_to(early).fetch(self.feed, early) for model in self._both)
+        same = untouched(self.source, self.candidate, early)
+        if early and len(same) == len(early):
+            return ModelPair(self.source, self.candidate, [], self.feed)
+        early = [name for name in early if name not in same]
+        want, got = side_by_side(
+            lambda: self._in_source(early), lambda: self.candidate.up_to(early).fetch(self.feed, early)
+        )
         # Another tool may have given a name other contents.
         agreeing = [n for n in want if n in got and tolerances.agree(flow, n, want[n], got[n])]
         inner = flow.above(agreeing) - {info.name for info in self.source.proto.graph.output}
@@ -61,14 +78,16 @@ class ModelPair:
         flow = self.source.flow
         free = self._shared.keys() & flow.unbounded
         kinds: dict[object, tuple[str, str]] = {}
-        for name in (name for name in self._shared if flow.depth[name] >= HEAD_DEPTH and name not in free):
-            before, after = (_region(model.flow, name, free) for model in self._both)
-            if before and after and before.start == after.start and before.nodes != after.nodes:
-                kinds.setdefault((before.nodes, after.nodes), (before.start, name))
+        ours, theirs = (_starts(model.flow, free) for model in self._both)
+        for name in self._shared:
+            if flow.depth[name] >= HEAD_DEPTH and name in ours and ours[name] == theirs.get(name):
+                before, after = (_steps(model.flow, name, free) for model in self._both)
+                if before != after:
+                    kinds.setdefault((before, after), (ours[name], name))
         if not kinds:
             return None
         cuts, ends = zip(*list(kinds.values())[:_MOST_REGIONS], strict=True)
-        inner = {n: v for n, v in self.source.up_to(cuts).fetch(self.feed, cuts).items() if is_float(v)}
+        inner = {n: v for n, v in self._in_source(cuts).items() if is_float(v)}
         types = {name: dtypes.from_numpy(value.dtype) for name, value in inner.items()}
         source, candidate = (model.like(taps.cut_at(model.proto, types, ends)) for model in self._both)
         pair = ModelPair(source, candidate, ends, self.feed | inner)
@@ -77,16 +96,24 @@ class ModelPair:
         return pair if pair.outputs else None
 
 
-def _region(flow: Flow, end: str, free: Set[str]) -> _Region | None:
-    """Return how a tensor is computed from a single one of `free`, if that takes no layer and no step."""
-    names = {end, *flow.above([end], stop_at=free)}
-    starts = [name for name in names if name in free or not flow.parents.get(name)]
-    inside = names.difference(starts)
-    if len(starts) != 1 or starts[0] not in free or any(n in flow.layers or n in flow.steps for n in inside):
-        return None
+def _starts(flow: Flow, free: Set[str]) -> dict[str, str]:
+    """Map each tensor that comes from a single one of `free`, with no layer and no step, to that one."""
+    starts: dict[str, str] = {}
+    for name, parents in flow.parents.items():
+        found = {parent if parent in free else starts.get(parent) for parent in parents}
+        is_plain = not (name in free or name in flow.layers or name in flow.steps)
+        if is_plain and len(found) == 1 and (start := found.pop()):
+            starts[name] = start
+    return starts
+
+
+def _steps(flow: Flow, end: str, free: Set[str]) -> tuple[str, ...]:
+    """Return what each node of a region computes, but for those that only move data."""
     nodes = []
-    for node in {flow.producers[name] for name in inside}:
+    for node in {
+        flow.producers[name] for name in {end, *flow.above([end], stop_at=free)} if name not in free
+    }:
         if node.op not in LAYOUT_OPS:
             scalars = [c.item() for c in map(small_constant, node.inputs) if c is not None and c.size == 1]
             nodes.append(repr((node.op, () if node.subgraphs else node.attribute_key(), scalars)))
-    return _Region(starts[0], tuple(sorted(nodes)))
+    return tuple(sorted(nodes))

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from onnxfold.runtimes import Values
-from onnxfold.verification.probes.model import ModelUnderTest
+from onnxfold.verification.probes.model import ModelUnderTest, side_by_side
 from onnxfold.verification.tolerance import Gap, Tolerance, Tolerances
 
 _MOST_GUESSES = 8
@@ -32,7 +32,11 @@ class Trace:
         if not is_small:
             inner = _thinned(self.source.sizes(feed, inner), room)
         chosen = {*inner, *outputs}
-        self.values = self.source.fetch(feed, [*(name for name in flow.parents if name in chosen), *outputs])
+        self.names = [*(name for name in flow.parents if name in chosen), *outputs]
+
+    @cached_property
+    def values(self) -> Values:
+        return self.source.fetch(self.feed, self.names)
 
 
 def _thinned(sizes: dict[str, int], room: int) -> list[str]:
@@ -57,7 +61,7 @@ class Pairing:
     def __init__(
         self, trace: Trace, candidate: ModelUnderTest, outputs: Sequence[str], tolerances: Tolerances
     ) -> None:
-        self.source, self.feed, self.want = trace.source, trace.feed, trace.values
+        self._trace, self.source, self.feed = trace, trace.source, trace.feed
         self.candidate = candidate.along_path_of(self.feed)
         self.outputs, self._tolerances = outputs, tolerances
         self.foreign, self.acceptance = tolerances.foreign, tolerances.acceptance
@@ -70,10 +74,12 @@ class Pairing:
     def _fetch(self, renames: dict[str, str]) -> None:
         self.candidate = self.candidate.renamed(renames) if renames else self.candidate
         flow = self.candidate.flow
-        shared = [
-            n for n in self.want if n in self.outputs or (n in flow.parents and n not in flow.containers)
-        ]
-        self.got = self.candidate.fetch(self.feed, shared)
+        names = self._trace.names
+        shared = [n for n in names if n in self.outputs or (n in flow.parents and n not in flow.containers)]
+        self.want, got = side_by_side(
+            lambda: self._trace.values, lambda: self.candidate.fetch(self.feed, shared)
+        )
+        self.got = {name: value for name, value in got.items() if name in self.want}
         self.gaps = {name: self.gap(name, value) for name, value in self.got.items()}
 
     def _squashed_inputs(self) -> dict[str, str]:

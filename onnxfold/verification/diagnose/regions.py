@@ -14,6 +14,7 @@ from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.diagnose.pairing import Pairing
 from onnxfold.verification.diagnose.perturbation import allowance, perturb
 from onnxfold.verification.probes import taps
+from onnxfold.verification.probes.untouched import untouched
 from onnxfold.verification.tolerance import Gap
 
 _DRAWS = 2
@@ -105,8 +106,12 @@ class RegionComparison:
     def _run_candidate(self, cuts: Sequence[str]) -> Values:
         pairing = self._pairing
         fed = {name: pairing.want[name].astype(pairing.got[name].dtype, copy=False) for name in cuts}
-        names = [name + taps.OWN if name in fed else name for name in [*cuts, *self._ends]]
-        names = [name for name in names if name.removesuffix(taps.OWN) in self._standing]
+        ends = [name for name in [*cuts, *self._ends] if name in self._standing]
+        has_same_types = all(fed[name].dtype == pairing.want[name].dtype for name in cuts)
+        same = untouched(pairing.source, pairing.candidate, ends, fed) if has_same_types else ()
+        names = [name + taps.OWN if name in fed else name for name in ends if name not in same]
+        if not names:
+            return {}
         session = pairing.candidate.session(taps.cut_at(pairing.candidate.proto, _types(fed), names))
         return _by_plain_name(session.run(pairing.feed | fed, names))
 

@@ -15,6 +15,7 @@ from onnxfold.tuples import NamedTuple
 from onnxfold.verification.inputs.bounds import bounds_of
 from onnxfold.verification.inputs.feeds import FeedSpec, FloatStyle, takes_edge_values
 from onnxfold.verification.inputs.search import Case, Search
+from onnxfold.verification.inputs.signature import Sizes
 from onnxfold.verification.probes.flow import HEAD_DEPTH
 from onnxfold.verification.probes.model import ModelUnderTest
 
@@ -39,6 +40,7 @@ _ENOUGH_ROWS = 128
 _MOST_DRAWS = 32
 _MOST_KEYS = 3
 _LARGE_ELEMENTS = 1 << 20
+_ROOMY_ELEMENTS = 1 << 17
 
 Attempt = Callable[[str, FeedSpec], "Case | None"]
 
@@ -64,7 +66,7 @@ class EdgeSearch:
         self._small = search.cases[0]  # The cheapest run that has data in it.
         self._roomy: Case | None = None  # A quick run with many rows.
 
-    def sizes(self, empty: bool, split_names: bool, broadcasts: bool, long: bool) -> Iterator[EdgeCase]:
+    def sizes(self, empty: bool, split_names: bool, broadcasts: bool) -> Iterator[EdgeCase]:
         """`broadcasts`: one of the dims that share a name may also be 1."""
         search = self._search
         if not search.is_light and (least := self._first(LEAST, search.least(search.base))):
@@ -75,12 +77,22 @@ class EdgeSearch:
             for count, spec in enumerate(self._split(broadcasts)):
                 if count < 2 or sum(case.cost for _, case in found if case) < _SPLIT_SECONDS:
                     found.append((SPLIT, self._attempt(SPLIT, spec)))
-        if long:
-            found += [(LONG, self._long(key)) for key in self._long_keys()]
         yield from (EdgeCase(kind, case.feed, case) for kind, case in found if case)
 
+    def long_axes(self) -> Iterator[EdgeCase]:
+        """Call `sizes` first."""
+        for key in self._long_keys():
+            if self._search.is_costly:  # The sizes that it predicts would grow with the axis.
+                small, unit = _spec_of(self._small), self._signature.sizes[key].unit
+                length = unit * math.ceil(max(_LENGTHS[-1], 2 * small.sizes[key]) / unit)
+                yield EdgeCase(
+                    LONG, self._search.maker.make(replace(small, sizes=small.sizes | {key: length})), None
+                )
+            elif case := self._long(key):
+                yield EdgeCase(LONG, case.feed, case)
+
     def values(self, always_whole: bool) -> Iterator[EdgeCase]:
-        """Call `sizes` first. `always_whole`: the feed alone is not enough to run a candidate."""
+        """Call `long_axes` first. `always_whole`: the feed alone is not enough to run a candidate."""
         search = self._search
         is_large = search.maker.elements(search.base) > _LARGE_ELEMENTS
         start = self._roomy or (self._small if is_large else search.cases[0])
@@ -146,7 +158,7 @@ class EdgeSearch:
         sizes, spec = self._signature.sizes, self._search.base
         keys = [key for key in self._open if not (spec.sums and sizes[key].terms)]
         inner = [key for key in keys if sizes[key].kind in ("plain", "spatial")]
-        inner.sort(key=self._search.was_mended)
+        inner.sort(key=lambda key: (key in self._search.too_large, self._search.was_mended(key)))
         return (inner or keys)[: _MOST_KEYS if self._small.cost < _QUICK_SECONDS else 1]
 
     def _long(self, key: str) -> Case | None:
@@ -156,7 +168,8 @@ class EdgeSearch:
 
         def at(length: int) -> Case | None:
             lengths = dict.fromkeys((length, math.ceil(length / size.unit) * size.unit))
-            return self._first(LONG, (replace(small, sizes=small.sizes | {key: n}, draw=2) for n in lengths))
+            tries = (rest | {key: n} for rest in self._beside(key, length) for n in lengths)
+            return self._first(LONG, (replace(small, sizes=sizes, draw=2) for sizes in tries))
 
         longer = [length for length in _LENGTHS if length > now] or [2 * now + 1]
         # Much of a short sequence's time goes to reading weights, and does not grow.
@@ -168,6 +181,14 @@ class EdgeSearch:
         if found and found.cost < _QUICK_SECONDS and _LENGTHS[0] <= _spec_of(found).sizes[key] < _LONGEST:
             return (self._is_small_inside(found) and at(_LONGEST)) or found
         return found
+
+    def _beside(self, key: str, length: int) -> Iterator[Sizes]:
+        """Yield the sizes to try with a long axis. Where many would multiply it, they shrink."""
+        sizes, search = _spec_of(self._small).sizes, self._search
+        plain = [k for k in self._open if k != key and self._signature.sizes[k].kind == "plain"]
+        if length * math.prod(sizes[k] for k in plain) > _ROOMY_ELEMENTS:
+            yield sizes | {k: min(sizes[k], 2) for k in plain if not search.was_mended(k)}
+        yield sizes
 
     def _is_small_inside(self, case: Case) -> bool:
         """The estimate does not see broadcasts, by which tensors grow as a square or a cube."""

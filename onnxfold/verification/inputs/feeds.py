@@ -17,7 +17,9 @@ from onnxfold.verification.inputs.mapping import in_callers_units
 from onnxfold.verification.inputs.signature import InputInfo, Signature, Sizes
 
 EdgeStyle = Literal["whole", "bounds", "signs", "flat", "offset"]
-FloatStyle = Literal["normal", "positive", "negative", "small", "wide", "zeros", "above one"] | EdgeStyle
+FloatStyle = (
+    Literal["normal", "positive", "negative", "small", "wide", "zeros", "above one", "quiet"] | EdgeStyle
+)
 IntStyle = Literal["by role", "small", "ones", "zeros"]
 Shape = tuple[int, ...]
 
@@ -27,6 +29,7 @@ _FEW = 4  # An input this small is a setting, such as a speed, rather than data.
 _EDGE_STYLES = get_args(EdgeStyle)
 _FLAT = 1024.0  # A power of two, whose sums and squares are exact.
 _OFFSET = 1000.0
+_QUIET = 0.1  # For what conditions a model, such as a voice. Louder noise there predicts far longer results.
 
 
 @dataclass(frozen=True)
@@ -169,9 +172,11 @@ class _Filler:
             return self.random.uniform(1, 3, shape)
         if style in ("positive", "negative"):
             return self.random.uniform(0.05, 1, shape) * (1 if style == "positive" else -1)
-        if style in ("normal", *_EDGE_STYLES) and self._is_few(shape):
+        if style in ("normal", "quiet", *_EDGE_STYLES) and self._is_few(shape):
             return self.random.uniform(0.6, 1.2, shape)
         scale = {"small": 0.03, "wide": 8, "zeros": 0}.get(style, 1)
+        if style == "quiet" and all(isinstance(dim, int) for dim in self.info.dims or ("",)):
+            scale = _QUIET
         kind = np.float64 if self.info.dtype == dtypes.DOUBLE else np.float32
         return self.random.standard_normal(shape, kind) * scale
 

@@ -24,6 +24,9 @@ _MOST_FLAGS = 4
 _LIGHT_ELEMENTS = 100_000
 _LIGHT_SECONDS = 0.1  # Few weights and small inputs can still mean much work.
 _QUICK_SECONDS = 0.03
+_FEW_ELEMENTS = 25_000_000
+_CHEAP_SECONDS = 0.01
+_COSTLY_SECONDS = 0.15  # For a run at the tiny sizes.
 
 
 class MisfitError(RunError):
@@ -44,28 +47,43 @@ class Case:
     taken: frozenset[Branch]
     cost: float  # Estimated seconds, by which runs are chosen.
     seconds: float  # Of processor time, which only sets limits.
+    elements: float  # Estimated, of all tensors outside loops.
     spec: FeedSpec | None = None
 
     @property
-    def is_quick(self) -> bool:
-        """Whether the run was too short to have made more tensors than memory holds."""
-        return self.seconds < _QUICK_SECONDS
+    def is_small(self) -> bool:
+        """Whether all tensors fit in memory. The estimate misses broadcasts, but the clock shows them."""
+        is_as_foreseen = self.seconds < _QUICK_SECONDS + 3 * self.cost
+        return self.seconds < _QUICK_SECONDS or (is_as_foreseen and self.elements < _FEW_ELEMENTS)
 
 
 class Search:
-    """Finds feeds on which the source runs. A light model, cheap to run, gets more of them."""
+    """Finds feeds on which the source runs. A light model, cheap to run, gets more of them.
 
-    def __init__(self, model: Model, maker: FeedMaker, run: Callable[[Values], Case], is_light: bool) -> None:
+    Another that `predicts_sizes` starts on tiny ones, since only a run tells what it costs.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        maker: FeedMaker,
+        run: Callable[[Values], Case],
+        is_light: bool,
+        predicts_sizes: bool = False,
+    ) -> None:
         self.maker, self.signature, self._run = maker, maker.signature, run
         self._nodes: dict[str, tuple[int, Node]] = {}
         for top in model.graph:
             for node in top.walk():
                 self._nodes[node.name] = (len(self._nodes), node)
         self._flags = [s.name for s in self.signature.inputs if s.dtype == dtypes.BOOL and settings_of(s)]
-        self._start = self.signature.preferred(0)
+        self._starts_tiny = predicts_sizes and not is_light and bool(self.signature.open)
+        self._start = self.signature.preferred(0, self._starts_tiny)
         self._tried: set[str] = set()
+        self._failed: dict[str, RunError] = {}
+        self.too_large: dict[str, int] = {}  # Sizes that failed where a smaller one ran.
         self._most_elements = max(_MOST_ELEMENTS, 4 * maker.elements(FeedSpec(self._start)))
-        self.is_light, self.tried_wide = is_light, False
+        self.is_light, self.is_costly, self.tried_wide = is_light, False, False
         self.cases: list[Case] = []
 
     def find_basics(self, test_sizes: Sequence[Mapping[str, int]] = ()) -> None:
@@ -79,11 +97,12 @@ class Search:
             self._start |= wanted[0]
             largest = max(self.maker.elements(FeedSpec(self._start | sizes)) for sizes in wanted)
             self._most_elements = max(self._most_elements, largest)
-        start = FeedSpec(self._start)
+        start = FeedSpec(self._start, floats="quiet" if self._starts_tiny else "normal")
         first = self._without_nan(self.repaired(start, _FIRST_ATTEMPTS, self._most_elements))
         self.cases.append(first)
         self.is_light = self.is_light and self.maker.elements(self.base) <= _LIGHT_ELEMENTS
         self.is_light = self.is_light and first.cost <= _LIGHT_SECONDS
+        self.is_costly = self._starts_tiny and first.cost > _COSTLY_SECONDS
         has_mask = any(info.role.is_mask for info in self.signature.inputs)
         if self.signature.free or (self.signature.inputs and (self.is_light or has_mask)):
             self._keep(self._second())
@@ -99,17 +118,12 @@ class Search:
         """Add odd and least sizes, and values that reach clipping. Other models get them as edge cases."""
         if not self.is_light or not self.signature.inputs:
             return
-        sizes = self.signature.sizes
-        larger = self.signature.preferred(2)
-        odd = {
-            key: size + (sizes[key].kind == "spatial" and sizes[key].given is None)
-            for key, size in larger.items()
-        }
         if self.signature.free:
-            paths = {case.taken: case.spec for case in reversed(self.cases) if case.spec}
-            for spec in reversed(paths.values()):
-                self._keep(self.attempt(replace(spec, sizes=odd, draw=2)))
-                self._keep(next(filter(None, map(self.attempt, self.least(spec))), None))
+            paths = {case.taken: case for case in reversed(self.cases) if case.spec}
+            for case in reversed(paths.values()):
+                assert case.spec is not None
+                self._keep(self.attempt(self._odd(case.spec, case.cost)))
+                self._keep(next(filter(None, map(self.attempt, self.least(case.spec))), None))
         elif self.signature.is_tabular:  # One row a run reaches few of a tree's leaves.
             for draw in range(5, _MOST_CASES):
                 self._keep(self.attempt(replace(self.base, draw=draw)))
@@ -120,6 +134,19 @@ class Search:
         flags = self._flags
         for name in flags[:_MOST_FLAGS] if len(flags) > 1 else ():  # So far they were all off or all on.
             self._keep(self.attempt(replace(self.base, choices={flag: flag == name for flag in flags})))
+
+    def _odd(self, spec: FeedSpec, seconds: float) -> FeedSpec:
+        """Return larger sizes that leave remainders. The batch grows too while the run stays light."""
+        sizes = self.signature.sizes
+        odd = {
+            key: size + (sizes[key].kind == "spatial" and sizes[key].given is None)
+            for key, size in self.signature.preferred(2).items()
+        }
+        odd |= {key: spec.sizes[key] for key, size in self.too_large.items() if odd[key] >= size}
+        growth = self.maker.elements(replace(spec, sizes=odd)) / max(self.maker.elements(spec), 1)
+        if seconds * growth > _LIGHT_SECONDS:
+            odd |= {key: spec.sizes[key] for key in odd if sizes[key].kind == "batch"}
+        return replace(spec, sizes=odd, draw=2)
 
     def find_branches(self, branches: list[Branch]) -> None:
         """Add feeds for the branches not yet taken. A new feed may open the way to inner branches."""
@@ -181,15 +208,20 @@ class Search:
             seen.add(repr(current))
         raise leads[max(leads)][0]
 
-    def _mended(self, spec: FeedSpec, attempts: int = _LATER_ATTEMPTS) -> Case | None:
+    def _mended(self, spec: FeedSpec, attempts: int = _LATER_ATTEMPTS, growth: float = 4) -> Case | None:
         try:
-            return self.repaired(spec, attempts, 4 * self.maker.elements(spec) + 4096)
+            return self.repaired(spec, attempts, int(growth * self.maker.elements(spec)) + 4096)
         except RunError:
             return None
 
     def _case(self, spec: FeedSpec) -> Case:
-        self._tried.add(repr(spec))
-        return replace(self._run(self.maker.make(spec)), spec=spec)
+        self._tried.add(key := repr(spec))
+        if key not in self._failed:
+            try:
+                return replace(self._run(self.maker.make(spec)), spec=spec)
+            except RunError as error:
+                self._failed[key] = error.with_traceback(None)
+        raise self._failed[key]
 
     def _keep(self, case: Case | None) -> None:
         if case is not None and len(self.cases) < _MOST_CASES:
@@ -207,13 +239,17 @@ class Search:
         return case
 
     def _second(self) -> Case | None:
-        start, wanted = self._start, self.signature.preferred(1)
+        start, wanted = self._start, self.signature.preferred(1, self.is_costly)
         flags = dict.fromkeys(self._flags, True)
         # Flags go with the sizes, as a decoder's does with its cache. Sizes that had to be mended stay.
         sizes = {key: wanted[key] if size == start[key] else size for key, size in self.base.sizes.items()}
         spec = replace(self.base, draw=1)
+        if spec.floats == "quiet" and not self.is_costly:
+            spec = replace(spec, floats="normal")
         best = self.attempt(replace(spec, sizes=sizes, choices=flags)) if flags else None
-        best = best or self._mended(replace(spec, sizes=sizes), 5)
+        # A run may fail only near its end, and then a larger one is a costly guess.
+        growth = 4 if self.cases[0].cost < _CHEAP_SECONDS else 1.5
+        best = best or self._mended(replace(spec, sizes=sizes), 5, growth)
         spec = best.spec if best and best.spec else spec
         # Sizes that are equal may have to be, so they move together first.
         groups: dict[int, list[str]] = defaultdict(list)
@@ -225,12 +261,16 @@ class Search:
             old = self.base.sizes[keys[0]]
             if all(spec.sizes[key] != old for key in keys):
                 continue
-            unit = self.signature.sizes[keys[0]].unit
+            unit, failed = self.signature.sizes[keys[0]].unit, []
             for new in dict.fromkeys((wanted[keys[0]], old + unit, 2 * old, old // 2 or 3)):
                 changed = replace(spec, sizes=spec.sizes | dict.fromkeys(keys, new))
                 if new != old and (found := self.attempt(changed)):
                     best, spec = found, changed
                     break
+                if new > old and len(keys) == 1:
+                    failed.append(new)
+            if failed and spec.sizes[keys[0]] <= old:
+                self.too_large[keys[0]] = min(failed)
         return best or self.attempt(spec)
 
     def least(self, spec: FeedSpec) -> Iterator[FeedSpec]:

@@ -92,6 +92,8 @@ class Signature:
             if v.stored is None
         ]
         self.sizes: dict[str, Size] = {}
+        declared = (value.declared for value in (*model.graph.inputs, *model.graph.outputs) if value.declared)
+        self._rank = max((len(declared_dims(info.type) or ()) for info in declared), default=0)
         strides = _strides(model) if any(str in map(type, s.dims or [""]) for s in self.inputs) else {}
         for info in self.inputs:
             self._name_sizes(info, strides.get(info.value))
@@ -118,12 +120,14 @@ class Signature:
         """The input, the axis and the key of each dim that follows a size."""
         return [(i.name, n, d) for i in self.inputs for n, d in enumerate(i.dims or ()) if isinstance(d, str)]
 
-    def preferred(self, turn: int) -> Sizes:
+    def preferred(self, turn: int, tiny: bool = False) -> Sizes:
         """Return small sizes that differ from each other, and from those of the other turns (0 to 2)."""
         sizes = self._chosen(turn, _PLAIN_SIZES[turn])
         shapes = ([sizes[d] if isinstance(d, str) else d for d in info.dims or ()] for info in self.inputs)
-        is_large = any(math.prod(shape) > _ROOMY_ELEMENTS for shape in shapes)
-        return self._chosen(turn, _TINY_SIZES[turn]) if is_large else sizes
+        plain = sorted((sizes[key] for key in self.open if self.sizes[key].kind == "plain"), reverse=True)
+        broadcast = plain[: self._rank]  # The dims of several inputs may meet in one tensor.
+        is_large = any(math.prod(shape) > _ROOMY_ELEMENTS for shape in (*shapes, broadcast))
+        return self._chosen(turn, _TINY_SIZES[turn]) if is_large or tiny else sizes
 
     def _chosen(self, turn: int, plain: Sequence[int]) -> Sizes:
         chosen: Sizes = {}

@@ -39,8 +39,9 @@ class Branch(NamedTuple):
 class BranchCounter:
     """Adds `outputs`, which say how often each of `branches` ran. Node names must be unique."""
 
-    def __init__(self, graph: GraphProto) -> None:
+    def __init__(self, graph: GraphProto, in_loops: bool = True) -> None:
         self._names = 0
+        self._counted = ("If", "Loop", "Scan") if in_loops else ("If",)
         self.branches, parts = self._count_in(graph)
         self.outputs = [self._joined(graph, parts)] if parts else []
         graph.output.extend(helper.make_tensor_value_info(name, dtypes.FLOAT, None) for name in self.outputs)
@@ -53,7 +54,7 @@ class BranchCounter:
         branches: list[Branch] = []
         parts = []
         for node in list(graph.node):
-            if node.domain in ("", "ai.onnx") and node.op_type in ("If", "Loop", "Scan"):
+            if node.domain in ("", "ai.onnx") and node.op_type in self._counted:
                 found, counts = (
                     self._count_if(node) if node.op_type == "If" else self._count_loop(graph, node)
                 )

@@ -28,6 +28,11 @@ _PRODUCTS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm"})
 _AFFINE = frozenset({"Add", "Sub", "Mul", "BatchNormalization", "Identity", "Reshape", "Transpose"})
 HEAD_DEPTH = 2  # Learned layers after which nothing is left of an input's whole, flat or offset values.
 _SUMMING_WORDS = ("ReduceSum", "ReduceMean", "ReduceL", "Normalization", "AveragePool", "LpPool")
+# The sizes of their results follow the values of these operands.
+_SIZING = {
+    "Range": slice(None), "ConstantOfShape": slice(None), "NonZero": slice(None), "Loop": slice(1),
+    "Expand": slice(1, None), "Tile": slice(1, None), "NonMaxSuppression": slice(None),
+}  # fmt: skip
 _CONTAINER_WORDS = ("Sequence", "Optional", "ZipMap")
 
 
@@ -54,6 +59,7 @@ class Flow:
         self.unbounded: set[str] = set()  # Products with weights, perhaps scaled, shifted or reshaped since.
         self.producers: dict[str, Node] = {}
         self.depth: dict[str, int] = {}  # The most learned layers on the way to each computed tensor.
+        self.predicted: set[str] = set()  # Learned layers decide their sizes, as durations do in speech.
         self.early_sums: Counter[str] = Counter()  # The operators that sum before any learned layer.
         self._data = {value.name for value in graph.inputs if value.const is None}
         for value in (*graph.inputs, *graph.initializers):
@@ -79,11 +85,16 @@ class Flow:
         is_step = is_data and inherited and any(map(_is_step, inside))
         layers = sum(map(is_layer, ops))
         depth = layers + max((self.depth.get(name, 0) for name in data), default=0)
+        is_predicted = not self.predicted.isdisjoint(read) or (
+            node.op in _SIZING and any(self.depth.get(value.name) for value in node.inputs[_SIZING[node.op]])
+        )
         if is_data and not depth:
             self.early_sums.update(op for op in ops if any(word in op for word in _SUMMING_WORDS))
         for value in node.outputs:
             name = value.name
             self.rounding[name] = rounding
+            if is_predicted and name:
+                self.predicted.add(name)
             if is_container and ops[0] not in ("SequenceAt", "ConcatFromSequence"):
                 self.containers.add(name)
             if not name or not is_data:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 from onnx import ModelProto, NodeProto
 
@@ -14,10 +16,26 @@ from onnxfold.ir import Model
 from onnxfold.ir.from_proto import model_from_proto
 from onnxfold.runtimes import CPU, Level, LoadOptions, RunError, Runtime, Session, Values
 from onnxfold.verification.probes import taps, weights
-from onnxfold.verification.probes.branches import BranchCounter, with_branches_inlined
+from onnxfold.verification.probes.branches import Branch, BranchCounter, with_branches_inlined
 from onnxfold.verification.probes.flow import Flow
-from onnxfold.verification.probes.protos import all_graphs, all_nodes, copy_of, prune, rename_inside
+from onnxfold.verification.probes.protos import (
+    all_graphs,
+    all_nodes,
+    copy_of,
+    prune,
+    rename_inside,
+    set_outputs,
+)
 from onnxfold.verification.probes.randomness import is_random
+
+Result = TypeVar("Result")
+
+
+def side_by_side(first: Callable[[], Result], second: Callable[[], Result]) -> tuple[Result, Result]:
+    """Work on two models at once. A session loads on one core, and leaves Python free meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(second)
+        return first(), other.result()
 
 
 def read_proto(path: Path, allow_outside_weights: bool) -> tuple[ModelProto, str | None]:
@@ -55,11 +73,12 @@ class ModelUnderTest:
     """The proto is the model's own, but for seeds, stubs and names for nameless nodes."""
 
     def __init__(self, proto: ModelProto, folder: str | None, runtime: Runtime) -> None:
-        self.proto, self._folder, self._runtime = proto, folder, runtime
+        self.proto, self.folder, self._runtime = proto, folder, runtime
         nodes = all_nodes(proto.graph)
         self.random_nodes: Sequence[NodeProto] = [node for node in nodes if is_random(node)]
         self.has_branches = any(node.op_type == "If" for node in nodes)
         self._has_counted = self.has_branches or any(node.op_type == "Loop" for node in nodes)
+        self._flat: dict[frozenset[Branch], ModelUnderTest] = {}  # Along the latest path.
 
     @cached_property
     def ir(self) -> Model:
@@ -97,7 +116,7 @@ class ModelUnderTest:
         folds: bool = True,
     ) -> ProbeSession:
         """`folds`: the runtime's optimizer, if it is on, may compute large weights while it loads."""
-        options = LoadOptions(level, weights=self._folder, sizes_first=sizes_first, any_opset=True)
+        options = LoadOptions(level, weights=self.folder, sizes_first=sizes_first, any_opset=True)
         probe = probe or self.proto
         if self.computed_weights.total >= weights.LARGE_BYTES:
             options = options._replace(late_weights=level == "none" or not folds)
@@ -108,7 +127,10 @@ class ModelUnderTest:
 
     def like(self, proto: ModelProto) -> ModelUnderTest:
         """Return a changed copy, which has the same weights."""
-        return ModelUnderTest(proto, self._folder, self._runtime)
+        model = ModelUnderTest(proto, self.folder, self._runtime)
+        if self.computed_weights.total < weights.LARGE_BYTES:  # Then it need not be worked out again.
+            model.computed_weights = self.computed_weights
+        return model
 
     def up_to(self, names: Sequence[str]) -> ModelUnderTest:
         """Return the part of the model that computes these tensors."""
@@ -116,20 +138,36 @@ class ModelUnderTest:
         prune(proto.graph)
         return self.like(proto)
 
-    def counting_session(self) -> tuple[ProbeSession, BranchCounter]:
-        """Return a session that also says which branches it takes."""
-        probe = copy_of(self.proto) if self._has_counted else ModelProto()
+    def counting_session(self, measured: Sequence[str] = ()) -> tuple[ProbeSession, BranchCounter]:
+        """Return a session that also says which branches it takes, and the sizes of these tensors."""
+        is_probed = self._has_counted or bool(measured)
+        probe = copy_of(self.proto) if is_probed else ModelProto()
         counter = BranchCounter(probe.graph)
-        return self.session(probe if self._has_counted else None), counter
+        for name in measured:
+            probe.graph.output.add(name=taps.add_size(probe.graph, name))
+        return self.session(probe if is_probed else None, sizes_first=bool(measured)), counter
 
     def along_path_of(self, feed: Values) -> ModelUnderTest:
         """Return the model as one flat graph for this feed, so that its branches can be probed."""
-        if not self.has_branches:
+        if not self.has_branches or self._path_finder is None:
             return self
-        self.name_nodes()
-        session, counter = self.counting_session()
+        session, counter = self._path_finder
+        session.rewind()
         counts = counter.read(session.run(feed, counter.outputs))
-        return self.like(with_branches_inlined(self.proto, {branch for branch in counts if counts[branch]}))
+        taken = frozenset(filter(counts.get, counts))
+        if taken not in self._flat:
+            self._flat = {taken: self.like(with_branches_inlined(self.proto, taken))}
+        return self._flat[taken]
+
+    @cached_property
+    def _path_finder(self) -> tuple[ProbeSession, BranchCounter] | None:
+        """Only the part of the model that leads to an If outside loops. None if there is no such If."""
+        self.name_nodes()
+        probe = copy_of(self.proto)
+        counter = BranchCounter(probe.graph, in_loops=False)
+        set_outputs(probe.graph, counter.outputs)
+        prune(probe.graph)
+        return (self.session(probe), counter) if counter.outputs else None
 
     def renamed(self, names: Mapping[str, str]) -> ModelUnderTest:
         """Return the model with tensors renamed. Any that bore one of the new names makes way."""

@@ -70,8 +70,11 @@ def set_outputs(graph: GraphProto, names: Iterable[str]) -> None:
 
 def names_read(node: NodeProto) -> list[str]:
     """Return the inputs of a node and of all inside it."""
+    inputs = node.input[:]
+    if not inputs or not node.attribute:  # Most nodes. One with a body has some input, if only an empty one.
+        return list(filter(None, inputs))
     inside = [graph for body in bodies(node) for graph in all_graphs(body)]
-    names = [*node.input, *(name for graph in inside for inner in graph.node for name in inner.input)]
+    names = [*inputs, *(name for graph in inside for inner in graph.node for name in inner.input)]
     return [name for name in (*names, *(info.name for graph in inside for info in graph.output)) if name]
 
 

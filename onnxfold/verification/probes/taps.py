@@ -27,8 +27,12 @@ def exposing(proto: ModelProto, names: Iterable[str]) -> ModelProto:
 def measuring(proto: ModelProto, names: Iterable[str]) -> ModelProto:
     """Return a copy that gives the element count of each tensor, under its name plus SIZE."""
     probe = copy_of(proto)
-    set_outputs(probe.graph, [add_node(probe.graph, "Size", [name], name + SIZE) for name in names])
+    set_outputs(probe.graph, [add_size(probe.graph, name) for name in names])
     return probe
+
+
+def add_size(graph: GraphProto, name: str) -> str:
+    return add_node(graph, "Size", [name], name + SIZE)
 
 
 def cut_at(proto: ModelProto, types: Mapping[str, int], outputs: Iterable[str]) -> ModelProto:

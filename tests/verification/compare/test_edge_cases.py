@@ -158,7 +158,9 @@ def test_a_costly_model_has_its_first_layers_compared(monkeypatch):
         c = BODY  p = MatMul(c, w)  q = MatMul(p, w)  y = MatMul(q, w) }"""
     source, unclipped = pair(template, "Clip(x, lo, hi)", "Identity(x)", {"w": normal(4, 4)})
     assert_caught(source, unclipped, "'c'")
-    assert any("flat values (first layers)" in line for line in verdict(source).covered)
+    respelt = parse(template.replace("c = BODY", "m = Max(x, lo)  c = Min(m, hi)"), {"w": normal(4, 4)})
+    assert any("flat values (first layers)" in line for line in verdict(source, respelt).covered)
+    assert any("flat values (first layers unchanged)" in line for line in verdict(source).covered)
 
 
 def test_masked_scores_may_be_the_lowest_float_or_minus_infinity():
