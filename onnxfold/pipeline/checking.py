@@ -16,8 +16,7 @@ from onnxfold.verification.acceptance import BEFORE_QUANTIZING
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource, WeightsMode
     from onnxfold.ir import Model
-    from onnxfold.pipeline.converted import Converted
-    from onnxfold.pipeline.opened_check import Opened
+    from onnxfold.pipeline.fitting import Fitted
     from onnxfold.rewrite import Plan
     from onnxfold.verification.options import Origin
 
@@ -69,19 +68,17 @@ class LazyCheck:
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def start(
-        self, edits: InterfaceEdits, opened: Opened | None = None, converted: Converted | None = None
-    ) -> Check:
+    def start(self, edits: InterfaceEdits, fitted: Fitted | None = None) -> Check:
         """Where fixed dims change or ports are converted, the edited model stands in for the source."""
         if self._check is not None:
             return self._check
         resources, edits = self._resources, replace(edits, origin=self._origin)
         path = resources.enter_context(as_file(self._source))
-        options = (converted.options if converted else self._options).part(CheckOptions)
+        options = self._options.part(CheckOptions)
         make: Callable[..., Check] = Check
-        if opened is not None:
-            (path, edits, make), options = opened.check_edit(path, edits, resources), opened.options
-        if converted is not None:
-            path, options, edits = converted.stand_in(path, options, edits, resources)
+        if fitted and fitted.opened:
+            (path, edits, make), options = fitted.opened.check_edit(path, edits, resources), fitted.inputs
+        if fitted and fitted.converted:
+            (path, edits), options = fitted.converted.stand_in(path, edits, resources), fitted.inputs
         self._check = resources.enter_context(make(path, options, edits, acceptance=self._acceptance))
         return self._check

@@ -52,16 +52,16 @@ class Converted:
             self.options = replace(options, data=tuple(data))
 
     def stand_in(
-        self, source: Path, options: CheckOptions, edits: InterfaceEdits, resources: ExitStack
-    ) -> tuple[Path, CheckOptions, InterfaceEdits]:
-        """Return what to check against, in place of this source with these options and edits."""
+        self, source: Path, edits: InterfaceEdits, resources: ExitStack
+    ) -> tuple[Path, InterfaceEdits]:
+        """Return what to check against, in place of this source with these edits."""
         parts = edits.origin.parts if edits.origin else [Part(source.absolute())]
         rest = InterfaceEdits(
             trust_dim_names=edits.trust_dim_names,
             test_sizes=edits.test_sizes,
             origin=Origin(parts, self._ports, edits.pin),
         )
-        return resources.enter_context(temporary_file(self._model)), self.fitted(options), rest
+        return resources.enter_context(temporary_file(self._model)), rest
 
     def fitted(self, options: CheckOptions) -> CheckOptions:
         """Turn test inputs for the source into ones for the result."""

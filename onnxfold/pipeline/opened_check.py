@@ -83,15 +83,15 @@ class Opened:
     def source_edits(self, edits: InterfaceEdits) -> InterfaceEdits:
         return replace(edits, input_shape=self._at_source)
 
-    def use_data(self, feeds: Sequence[Feed]) -> None:
-        """Give the second link feeds of the source's sizes that hold each input of the opened model."""
+    def options_with(self, feeds: Sequence[Feed]) -> CheckOptions:
+        """Return the second link's options, from feeds of the source's sizes that hold each of its inputs."""
         inputs = self._model.graph.inputs
         types = {value.name: value.declared.type for value in inputs if value.declared is not None}
         required = [value.name for value in inputs if value.stored is None]
         _, fitted = _fitted(
             replace(self.options, data=tuple(feeds)), types, required, self._dims, list(types)
         )
-        self.options = fitted
+        return fitted
 
     def check_edit(
         self, source: Path, edits: InterfaceEdits, resources: ExitStack

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +22,7 @@ from onnxfold.ir import Model
 from onnxfold.pipeline.calibration import calibrate
 from onnxfold.pipeline.checking import LazyCheck, weights_mode
 from onnxfold.pipeline.dead_ends import undo_dead_ends
+from onnxfold.pipeline.fitting import Fitted, check_edits, fit_inputs
 from onnxfold.pipeline.gates import enforce_limits, enforce_target, target_objection, without_target_opset
 from onnxfold.pipeline.rollback import Rollback
 from onnxfold.pipeline.search import Candidate, Judge, Replay, search
@@ -33,11 +33,9 @@ from onnxfold.report.schema import ModelReport
 from onnxfold.rewrite import Plan
 from onnxfold.rewrite.log import Log
 from onnxfold.settings.options import CheckOptions, Options
-from onnxfold.verification import Check, InterfaceEdits
+from onnxfold.verification import Check
 
 if TYPE_CHECKING:
-    from onnxfold.pipeline.cut_data import Feeds
-    from onnxfold.pipeline.opened_check import Opened
     from onnxfold.pipeline.provider import TargetProvider
     from onnxfold.pipeline.runtime_judge import RuntimeJudge
     from onnxfold.pipeline.speed import Baseline
@@ -60,10 +58,6 @@ class Optimization:
         self._options, self._report, self._progress = options, report, progress
         self.replay = Replay(source, options.allow_outside_weights)
         self._watch = Watch(self.replay, options, report, output)
-        self._fitted: CheckOptions | None = (
-            None  # The user's test inputs, where edits make them unfit as given.
-        )
-        self._warnings: list[str] = []  # They hold for every candidate.
         self.written: Stamps = {}
 
     def run(self, check: LazyCheck) -> Model:
@@ -77,7 +71,8 @@ class Optimization:
     def _run(self, lazy_check: LazyCheck) -> Model:
         options, report = self._options, self._report
         plan = self._load()
-        check = self._start_check(lazy_check, plan)
+        fitted = fit_inputs(self._source, self.replay, plan, options)
+        check = lazy_check.start(check_edits(self.replay, options), fitted) if options.verify else None
         rollback = Rollback(check, self.replay, options, report, self._progress) if check else None
         in_runtime = self._runtime_judge(plan, check)
         judges: list[Judge] = [
@@ -86,7 +81,7 @@ class Optimization:
             *filter(None, [rollback, in_runtime]),
         ]
         with ExitStack() as resources:
-            baseline = self._baseline(plan, check, resources)
+            baseline = self._baseline(plan, check, fitted.inputs, resources)
             if baseline is not None and self._tunes(plan):
                 from onnxfold.pipeline.tuning.judge import Tuner
 
@@ -95,7 +90,7 @@ class Optimization:
                 )
             if baseline is not None and options.quantize:
                 judges = self._then_quantizing(judges, baseline, in_runtime, resources)
-            result = resources.enter_context(search(plan, self._make, judges))
+            result = resources.enter_context(search(plan, partial(self._make, fitted), judges))
             if baseline is not None and (self._tunes(plan) or options.min_speedup is not None):
                 from onnxfold.pipeline.speed import enforce_speedup
 
@@ -116,14 +111,14 @@ class Optimization:
 
         return RuntimeJudge(runtime, check, self.replay, self._options, self._report, self._progress)
 
-    def _baseline(self, plan: Plan, check: Check | None, resources: ExitStack) -> Baseline | None:
-        """Return None where nothing is timed."""
-        options = self._options
-        if not (options.tune or options.quantize or options.min_speedup is not None):
+    def _baseline(
+        self, plan: Plan, check: Check | None, inputs: CheckOptions, resources: ExitStack
+    ) -> Baseline | None:
+        if not self._options.is_timed:
             return None
         from onnxfold.pipeline.speed import Baseline
 
-        baseline = Baseline(self._source, self.replay, plan, options, check, self._fitted)
+        baseline = Baseline(self._source, self.replay, plan, self._options, check, inputs)
         return resources.enter_context(baseline)
 
     def _tunes(self, plan: Plan) -> bool:
@@ -160,72 +155,15 @@ class Optimization:
         # Without outputs every node is dead, and an empty graph does not load.
         return plan if source.graph.outputs or self._options.outputs else plan._replace(passes=[])
 
-    def _start_check(self, lazy_check: LazyCheck, plan: Plan) -> Check | None:
-        options, opened, converted = self._options, None, None
-        measures = any(each.definition.calibrated for each in plan.passes)
-        measures = measures or options.quantize or options.tune or options.min_speedup is not None
-        runs = options.verify or measures
-        if options.converts and runs:
-            from onnxfold.pipeline.converted import Converted
-
-            converted = Converted(self.replay, plan, options)
-            options = converted.options
-        if options.input_shape and runs:
-            from onnxfold.pipeline.opened_check import open_source
-
-            if (opened := open_source(self.replay, plan, options)) is not None:
-                self._fitted = opened.options
-        if (measures or opened or converted) and (feeds := self._data_at_cut(options, opened)):
-            if opened is not None:
-                opened.use_data(feeds)
-            elif converted is not None:
-                converted.options = replace(options, data=feeds)
-            self._fitted = opened.options if opened else replace(options.part(CheckOptions), data=feeds)
-        if opened and options.data and not opened.options.data and not self._warnings:
-            self._warnings.append("--data has the old length, so the result runs on generated inputs.")
-        if converted is not None:
-            self._fitted = converted.fitted(self._fitted or options.part(CheckOptions))
-        return lazy_check.start(self._edits(), opened, converted) if options.verify else None
-
-    def _data_at_cut(self, options: Options, opened: Opened | None) -> Feeds:
-        """Return nothing where no cut makes an input, or the user has no data that the source takes."""
-        inputs = opened.source_options if opened else options.part(CheckOptions)
-        own = {value.name for value in self.replay.source().graph.inputs} if options.inputs else set()
-        if options.data is None or own.issuperset(options.inputs):
-            return ()
-        from onnxfold.pipeline.cut_data import data_at_cut
-
-        why = "the source cannot run at its sizes"
-        try:
-            if inputs.data is not None:
-                edits = opened.source_edits(self._edits()) if opened else self._edits()
-                return data_at_cut(self._source, inputs, edits)
-        except UnverifiedError as error:
-            why = str(error)
-        self._warnings.append(f"--data is not used for what --inputs makes inputs of: {why}.")
-        return ()
-
-    def _edits(self) -> InterfaceEdits:
-        options = self._options
-        edits = options.part(InterfaceEdits, trust_dim_names=options.trust_dim_names)
-        if not (options.pin or options.input_shape):
-            return edits
-        from onnxfold.passes.edit.change_shapes import named_shapes
-        from onnxfold.passes.edit.pin import pinned_arrays
-
-        shapes = named_shapes(self.replay.source(), edits)
-        pins = pinned_arrays(self.replay.source(), options.pin, shapes, options.dim)
-        return replace(edits, input_shape=shapes, pin=pins)
-
     @contextmanager
-    def _make(self, plan: Plan) -> Iterator[Candidate]:
+    def _make(self, fitted: Fitted, plan: Plan) -> Iterator[Candidate]:
         """Editing comes first in the rewrite, and reducing the precision last."""
         report = self._report
         self._progress("rewriting")
-        plan, model, log = self._rewrite(plan)
+        plan, model, log = self._rewrite(plan, fitted.inputs)
         record_figures(report, "after", model)
         record_log(report, log, model)
-        report["warnings"] += self._warnings
+        report["warnings"] += fitted.warnings
         warn_of_unknown_operators(report, self._options.keep_ops)
         if self._options.max_error and not (self._options.quantize or self._options.fp16):
             report["warnings"].append("--max-error is not used, since only --quantize and --fp16 spend it.")
@@ -234,14 +172,14 @@ class Optimization:
         with ExitStack() as files:
             yield Candidate(plan, model, log, cache(lambda: self._stage(model, plan, files)))
 
-    def _rewrite(self, plan: Plan) -> tuple[Plan, Model, Log]:
+    def _rewrite(self, plan: Plan, inputs: CheckOptions) -> tuple[Plan, Model, Log]:
         try:
-            plan = calibrate(plan, self.replay, self._options, self._fitted)
+            plan = calibrate(plan, self.replay, inputs)
             return plan, *self._watch.rewrite(plan)
         except GateError as error:
             if (lesser := without_target_opset(plan, self._options)) is None:
                 raise
-            plan, model, log = self._rewrite(lesser)
+            plan, model, log = self._rewrite(lesser, inputs)
             log.warnings[str(error)] = None
             return plan, model, log
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from onnxfold.errors import OptionError, UnverifiedError
 from onnxfold.io import ModelSource
-from onnxfold.pipeline.calibration import fitted
 from onnxfold.pipeline.checking import as_file, temporary_file
+from onnxfold.pipeline.fitting import only_edits
 from onnxfold.pipeline.gates import budget_unmet
 from onnxfold.pipeline.search import Candidate, Replay
 from onnxfold.report.schema import ModelReport, SpeedReport
 from onnxfold.report.speed import against_source
-from onnxfold.rewrite import Phase, Plan
+from onnxfold.rewrite import Plan
 from onnxfold.runtimes.catalog import is_installed
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.verification import Check
@@ -43,14 +43,13 @@ class Baseline:
         plan: Plan,
         options: Options,
         check: Check | None,
-        inputs: CheckOptions | None,
+        inputs: CheckOptions,
     ) -> None:
         self._source, self._replay, self._options = source, replay, options
-        self._edits = plan._replace(passes=[p for p in plan.passes if p.definition.phase is Phase.EDIT])
+        self._edits = only_edits(plan)
         self._check = None if self._edits.passes else check
         at_home = plan.target.run_in if plan.target.run_in and is_installed(plan.target.run_in) else None
-        inputs = inputs or options.part(CheckOptions)
-        self.inputs = self._fitted = replace(inputs, runtime=options.runtime or at_home)
+        self.inputs = self._timed = replace(inputs, runtime=options.runtime or at_home)
         self._resources = ExitStack()
         self._measured: tuple[Plan, Speed | UntimedError] | None = None
         self._is_late = False  # Whether the last timing ran out of time.
@@ -66,7 +65,6 @@ class Baseline:
         if not self._edits.passes:
             return self._resources.enter_context(as_file(self._source))
         edited, _ = self._replay.rewrite(self._edits)
-        self._fitted = fitted(self.inputs, self._options, self._replay.source(), edited)
         return self._resources.enter_context(temporary_file(edited))
 
     @cached_property
@@ -76,24 +74,24 @@ class Baseline:
             samples = self._check.source_samples() if self._check else self._own_samples()
         except UnverifiedError as error:
             raise UntimedError(str(error)) from None
-        meter = Speedometer(self._fitted, samples, self._options.threads)
+        meter = Speedometer(self._timed, samples, self._options.threads)
         return self._resources.enter_context(closing(meter))
 
     def _own_samples(self) -> list[Sample]:
         path = self.path
         try:
-            with Check(path, self._fitted) as check:
+            with Check(path, self._timed) as check:
                 return check.source_samples()
         except OptionError:
             if not self._edits.passes:
                 raise
-        self._fitted = replace(self._fitted, data=None, test_shape={})  # The user's inputs fit no more.
-        with Check(path, self._fitted) as check:
+        self._timed = replace(self._timed, data=None, test_shape={})  # The user's inputs fit no more.
+        with Check(path, self._timed) as check:
             return check.source_samples()
 
     @property
     def has_users_sizes(self) -> bool:
-        return self._fitted.data is not None or bool(self._fitted.test_shape)
+        return self._timed.data is not None or bool(self._timed.test_shape)
 
     def speed_of(self, plan: Plan, path: Path) -> Speed:
         """Raises UntimedError."""

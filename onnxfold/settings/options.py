@@ -186,6 +186,10 @@ class Options(CheckOptions, Edits):
         completes="passes", changes_result=False)
     debug: bool = switch("Show tracebacks of errors.", commands=EVERY_COMMAND, changes_result=False)
 
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.tune or self.quantize) or self.min_speedup is not None
+
     def part(self, kind: type[_Part], **changes: Any) -> _Part:
         """Return just the options that this class declares, such as `CheckOptions` or `Edits`."""
         return kind(**{name: getattr(self, name) for name in declared_in(kind)} | changes)

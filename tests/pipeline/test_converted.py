@@ -138,8 +138,8 @@ def test_generated_floats_are_of_the_size_that_the_mean_and_deviation_imply(tmp_
     converted = Converted(Replay(network(), False), make_plan(options), options)
     source = save(network(), tmp_path / "a.onnx")
     with ExitStack() as resources:
-        stand_in = converted.stand_in(source, CheckOptions(), InterfaceEdits(), resources)
-        x = resources.enter_context(Check(*stand_in)).source_feed()["x"]
+        path, edits = converted.stand_in(source, InterfaceEdits(), resources)
+        x = resources.enter_context(Check(path, converted.fitted(CheckOptions()), edits)).source_feed()["x"]
     assert 100 < x.mean() < 140 and 45 < x.std() < 70
 
 

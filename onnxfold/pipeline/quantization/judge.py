@@ -9,7 +9,6 @@ from pathlib import Path
 
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.passes.precision.quantize.writing import FORMS
-from onnxfold.pipeline.calibration import fitted
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.quantization.messages import Failure, Job, Proof, Proposal
 from onnxfold.pipeline.search import Candidate, Judge, Replay
@@ -108,8 +107,7 @@ class Quantizer:
         check_budget(budget, [info.name for info in exact.model.graph.output_infos])
         self._progress("quantizing")
         path = self._resources.enter_context(temporary_file(exact.model))
-        inputs = fitted(self._baseline.inputs, options, self._replay.source(), exact.model)
-        job = Job(path, exact.plan._replace(passes=[]), self._step.options, inputs, budget)
+        job = Job(path, exact.plan._replace(passes=[]), self._step.options, self._baseline.inputs, budget)
         worker = Worker(f"{__package__}.search:Search", job, "the search", options.check_memory)
         return self._resources.enter_context(closing(worker)), job
 

@@ -56,7 +56,7 @@ class Entrants:
         options = overlaid(self._options, settings_of(choice))
         try:
             plan = self._plan_for(options)
-            model, _ = self._replay.rewrite(calibrate(plan, self._replay, options, self._inputs))
+            model, _ = self._replay.rewrite(calibrate(plan, self._replay, self._inputs))
         except (GateError, InternalError, OptionError) as error:
             raise UnfitError(str(error)) from None
         if (graph := _outline(model)) in unless:
