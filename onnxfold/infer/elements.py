@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxfold.infer.registry import UnknownError, number
-from onnxfold.ir import Dim, Node, Value, dtypes
+from onnxfold.ir import Dim, Node, Tensor, Value, dtypes
 from onnxfold.ir.dim import MAX_SIZE, Poly, symbol
 from onnxfold.ir.dim_bounds import bounds
 from onnxfold.ir.dim_math import substitute
@@ -43,8 +43,11 @@ def known_elements(value: Value) -> tuple[Dim, ...] | None:
         return value.symbolic
     if const.dtype not in RANGES or const.size > MAX_ELEMENTS:
         return None
-    found = const.numpy().reshape(-1).tolist()
-    return tuple(map(int, found) if const.dtype == dtypes.BOOL else found)
+    return const.answer(_flattened)
+
+
+def _flattened(const: Tensor) -> tuple[int, ...]:
+    return tuple(map(int, const.numpy().reshape(-1).tolist()))
 
 
 def elements(value: Value) -> tuple[Dim, ...] | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from onnxfold.infer.elements import element_count, unknown_element
 from onnxfold.infer.registry import Partial
-from onnxfold.ir import Dim, Value
+from onnxfold.ir import Dim, Shape, Value
 from onnxfold.ir.dim import MAX_WEIGHT, Poly, simpler, symbol
 
 
@@ -15,7 +17,7 @@ def _usable(dim: Dim | None) -> Dim | None:
 def refine_shape(value: Value, found: Partial) -> bool:
     """Tell whether the shape changed. A size that is still unknown keeps its symbol."""
     known = value.shape
-    if found is None or found == known or value.const is not None:
+    if found is None or (found := tuple(found)) == known or value.const is not None:
         return False
     sizes: list[Dim] = []
     for axis, size in enumerate(found):
@@ -30,7 +32,7 @@ def refine_shape(value: Value, found: Partial) -> bool:
         else:
             return False  # Facts can contradict each other only in code that never runs.
     shape = tuple(sizes)
-    value.shape = found if type(found) is tuple and shape == found else shape  # Shared, to save memory.
+    value.shape = cast(Shape, found) if shape == found else shape  # Shared, to save memory.
     return shape != known
 
 

@@ -27,15 +27,12 @@ class CannotRunError(UnknownError):
 class Constraints:
     """What an operator needs of its inputs' dims, and so what holds on every run in which it ran."""
 
-    __slots__ = ("compatible", "divisible", "equal", "positive", "presumed")
-
-    def __init__(self) -> None:
-        # Tuples, since nearly all stay empty.
-        self.equal: tuple[tuple[Dim, Dim], ...] = ()
-        self.compatible: tuple[tuple[Dim, Dim], ...] = ()  # Equal, or one of them is 1.
-        self.divisible: tuple[tuple[Dim, Dim], ...] = ()
-        self.positive: tuple[Poly, ...] = ()
-        self.presumed: tuple[Dim, ...] = ()  # Positive when equations are solved, and for nothing else.
+    # Tuples of the class, since nearly all stay empty.
+    equal: tuple[tuple[Dim, Dim], ...] = ()
+    compatible: tuple[tuple[Dim, Dim], ...] = ()  # Equal, or one of them is 1.
+    divisible: tuple[tuple[Dim, Dim], ...] = ()
+    positive: tuple[Poly, ...] = ()
+    presumed: tuple[Dim, ...] = ()  # Positive when equations are solved, and for nothing else.
 
     def __bool__(self) -> bool:
         return bool(self.equal or self.compatible or self.divisible or self.positive or self.presumed)
@@ -65,6 +62,8 @@ class Constraints:
 
     def broadcast(self, shapes: Sequence[Shape | None]) -> Shape | None:
         """Require that shapes broadcast, and return the result."""
+        if len(shapes) == 2 and shapes[0] is not None and (shapes[1] == () or shapes[1] == shapes[0]):
+            return shapes[0]
         result = broadcast_shapes(*shapes)
         if result is None and None not in shapes:
             raise CannotRunError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ _DECODERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.TENSOR: lambda proto: ProtoTensor(proto.t),
     AttributeProto.FLOATS: lambda proto: tuple(proto.floats[:]),
     AttributeProto.INTS: lambda proto: tuple(proto.ints[:]),
-    AttributeProto.STRINGS: lambda proto: tuple(map(_text, proto.strings)),
+    AttributeProto.STRINGS: lambda proto: tuple(map(cache(_text), proto.strings)),  # Trees repeat a few.
     AttributeProto.TYPE_PROTO: lambda proto: proto.tp,
 }
 

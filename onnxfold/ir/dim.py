@@ -94,7 +94,10 @@ class Poly:
     def __add__(self, other: Dim) -> Dim:
         found = self._sums.get(other)
         if found is None:
-            found = self._sums[other] = total((self, other))
+            terms = self.terms.copy()
+            for monomial, factor in terms_of(other).items():
+                terms[monomial] = terms.get(monomial, 0) + factor
+            found = self._sums[other] = from_terms(terms)
         return found
 
     def __mul__(self, other: Dim) -> Dim:
@@ -131,12 +134,17 @@ def terms_of(dim: Dim) -> Terms:
 
 
 def from_terms(terms: Terms) -> Dim:
-    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    """The result may keep `terms`, so leave them unchanged."""
+    if 0 in terms.values():
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
     return _shared(terms) if any(terms) else terms.get((), 0)
 
 
 def from_atom(atom: Atom) -> Poly:
-    return _shared({(atom,): 1})
+    found: Poly | None = atom.derived.get(atom)
+    if found is None:
+        found = atom.derived[atom] = _shared({(atom,): 1})
+    return found
 
 
 def _shared(terms: Terms) -> Poly:
@@ -149,6 +157,8 @@ def _shared(terms: Terms) -> Poly:
 
 
 def _multiply(first: Terms, second: Terms) -> Dim:
+    if len(second) == 1 and () in second:
+        return from_terms({monomial: factor * second[()] for monomial, factor in first.items()})
     if min(len(first), len(second)) > 1 and len(first) * len(second) > MAX_WEIGHT:
         return too_heavy()
     terms: Terms = {}

@@ -33,8 +33,12 @@ def bounds(dim: Dim) -> tuple[float, float]:
     proofs = remembered(dim)
     found: tuple[float, float] | None = proofs.get("bounds")
     if found is None:
-        lows, highs = zip(*[_term_bounds(*term) for term in dim.terms.items()], strict=True)
-        found = proofs["bounds"] = sum(lows), sum(highs)
+        low: float = 0
+        high: float = 0
+        for monomial, factor in dim.terms.items():
+            least, most = _term_bounds(monomial, factor)
+            low, high = low + least, high + most
+        found = proofs["bounds"] = low, high
     return found
 
 
@@ -44,8 +48,11 @@ def _term_bounds(monomial: Monomial, factor: int) -> tuple[float, float]:
     for atom in monomial:
         if atom.low == -math.inf or atom.high == math.inf or max(high, -low) > 2**512:
             return -math.inf, math.inf
-        ends = (low * atom.low, low * atom.high, high * atom.low, high * atom.high)
-        low, high = min(ends), max(ends)
+        if low >= 0 and atom.low >= 0:
+            low, high = low * atom.low, high * atom.high
+        else:
+            ends = (low * atom.low, low * atom.high, high * atom.low, high * atom.high)
+            low, high = min(ends), max(ends)
     return low, high
 
 
@@ -87,10 +94,20 @@ def _samples(dim: Dim) -> Sequence[int]:
     proofs = remembered(dim)
     found: Sequence[int] | None = proofs.get("samples")
     if found is None:
-        terms = [[(factor, factor), *map(_atom_samples, atoms)] for atoms, factor in dim.terms.items()]
-        products = [map(math.prod, zip(*factors, strict=False)) for factors in terms]
-        found = proofs["samples"] = tuple(map(sum, zip(*products, strict=False)))
+        found = proofs["samples"] = _sum_of_samples(dim)
     return found
+
+
+def _sum_of_samples(dim: Poly) -> Sequence[int]:
+    least = larger = 0
+    for monomial, factor in dim.terms.items():
+        first = second = factor
+        for atom in monomial:
+            if not (samples := _atom_samples(atom) if atom is dim.atom else _samples(from_atom(atom))):
+                return ()
+            first, second = first * samples[0], second * samples[1]
+        least, larger = least + first, larger + second
+    return least, larger
 
 
 def _atom_samples(atom: Atom) -> Sequence[int]:

@@ -211,10 +211,14 @@ def broadcast_shapes(*shapes: Shape | None) -> Shape | None:
             result, shape = shape, result
         lead = len(result) - len(shape)
         if shape and shape != result[lead:]:
-            pairs = list(zip(result[lead:], shape, strict=True))
-            if any(type(a) is int and type(b) is int and a != b and 1 not in (a, b) for a, b in pairs):
-                return None
-            result = (*result[:lead], *[broadcast(a, b) for a, b in pairs])
+            sizes = list(result)
+            for axis, size in enumerate(shape, lead):
+                if size == 1 or size == (other := sizes[axis]):
+                    continue
+                if type(size) is int and type(other) is int and other != 1:
+                    return None
+                sizes[axis] = broadcast(other, size)
+            result = tuple(sizes)
     return result
 
 

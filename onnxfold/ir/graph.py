@@ -71,7 +71,7 @@ class Graph:
         """Return this graph and all inside it, outer ones first."""
         found = [self]
         for graph in found:
-            found.extend(subgraph for node in graph for subgraph in node.subgraphs)
+            found += [subgraph for node in graph if node.subgraphs for subgraph in node.subgraphs]
         return found
 
     def all_nodes(self) -> list[Node]:

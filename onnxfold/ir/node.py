@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from struct import pack
 from typing import TYPE_CHECKING, Any
 
 from onnxfold.ir.attributes import decode_attribute
@@ -89,7 +90,7 @@ class Node:
 
     def attr(self, name: str, fallback: Any = None) -> Any:
         """Return an attribute, else its default in the schema, else the fallback."""
-        value = self.attributes.get(name)
+        value = (self._decoded or self.attributes).get(name)
         return self.operator.defaults.get(name, fallback) if value is None else value
 
     def ints(self, name: str, index: int) -> list[int] | None:
@@ -186,8 +187,13 @@ class Node:
 
 
 def _exact_key(value: Any) -> Any:
+    """Floats go by their bits, which tells -0.0 from 0.0 and makes NaN equal to itself."""
+    if isinstance(value, tuple):
+        return (float, pack(f"{len(value)}d", *value)) if value and isinstance(value[0], float) else value
+    if isinstance(value, float):
+        return float, value.hex()
+    if value is None or isinstance(value, (int, str)):
+        return value
     if isinstance(value, Tensor):
         return value.content_key()
-    if isinstance(value, float) or (isinstance(value, tuple) and value and isinstance(value[0], float)):
-        return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
     return value.SerializeToString() if hasattr(value, "SerializeToString") else value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -22,6 +22,8 @@ _COPIED_BYTES = 256
 MAX_DEFERRED_STEPS = 24
 # A large tensor that is read whole this often, as for one piece at a time, then stays in memory.
 _MAX_WHOLE_READS = 64
+
+_Answer = TypeVar("_Answer")
 
 
 class Summary(NamedTuple):
@@ -49,7 +51,7 @@ class _SameBytes:
 class Tensor(ABC):
     """An immutable constant. `header` is its source proto, which has the fields we only pass on."""
 
-    __slots__ = ("_array", "_digest", "_reads", "_summary", "dtype", "header", "shape", "size")
+    __slots__ = ("_answers", "_array", "_digest", "_reads", "_summary", "dtype", "header", "shape", "size")
     steps = 0
 
     def __init__(self, dtype: int, shape: Sequence[int], header: TensorProto | None = None) -> None:
@@ -61,6 +63,7 @@ class Tensor(ABC):
         self._summary: Summary | None = None
         self._digest: bytes | None = None
         self._reads = 0
+        self._answers: dict[object, Any] | None = None
 
     @abstractmethod
     def _read(self) -> Array: ...
@@ -78,6 +81,13 @@ class Tensor(ABC):
             if array.nbytes <= SMALL_BYTES or self._reads >= _MAX_WHOLE_READS:
                 self._array = array
         return array
+
+    def answer(self, question: Callable[[Tensor], _Answer]) -> _Answer:
+        """Return `question(self)`, worked out once. It must depend on nothing else, and be small."""
+        answers = self._answers = self._answers or {}
+        if question not in answers:
+            answers[question] = question(self)
+        return answers[question]  # type: ignore[no-any-return]
 
     def stretch(self, start: int, shape: Sequence[int]) -> Tensor | None:
         """Return the elements from `start` on as a tensor, if they can be read without the rest."""
@@ -118,6 +128,9 @@ class Tensor(ABC):
 
     @property
     def summary(self) -> Summary:
+        if self._summary is None and self.size == 1 and self.dtype in _PLAIN:
+            number = self.numpy().item()
+            self._summary = Summary(number, number)
         if self._summary is None:
             with np.errstate(invalid="ignore"):
                 ends = np.array([(part.min(), part.max()) for part in self.parts() if part.size] or [(0, 0)])
@@ -153,6 +166,7 @@ class Tensor(ABC):
         return f"{dtypes.name(self.dtype)}{list(self.shape)}"
 
 
+_PLAIN = dtypes.INTEGERS | {dtypes.FLOAT, dtypes.DOUBLE}
 _COUNTABLE = dtypes.INTEGERS | {dtypes.BOOL, dtypes.INT4, dtypes.UINT4}
 
 

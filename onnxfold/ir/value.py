@@ -56,10 +56,10 @@ class Value:
     @property
     def static_shape(self) -> tuple[int, ...] | None:
         """The shape, if every dim is a number."""
-        shape = self.shape
-        if shape is None or not all(type(dim) is int for dim in shape):
-            return None
-        return shape  # type: ignore[return-value]
+        for dim in self.shape or ():
+            if type(dim) is not int:
+                return None
+        return self.shape  # type: ignore[return-value]
 
     @property
     def array(self) -> Array | None:
@@ -83,7 +83,7 @@ class Value:
     @property
     def users(self) -> list[Node]:
         """The distinct readers. A graph's sink, whose `op` is empty, stands for its outputs."""
-        return list(dict.fromkeys(node for node, _ in self.uses))
+        return list({node: None for node, _ in self.uses})
 
     @property
     def is_output(self) -> bool:

@@ -20,14 +20,14 @@ from onnxfold.infer.inference import UNSUITABLE
 from onnxfold.infer.onnx_inference import SourceView, types_by_onnx
 from onnxfold.ir import ArrayTensor, Graph, Node, Value, dtypes
 from onnxfold.ir.value_types import Sizes, declarations, sizes_in, sizes_of, tensor_type
+from onnxfold.ops.traits import ELEMENTWISE, ML, named
 from onnxfold.rewrite.context import Context
 
 # Where one of these runs, onnx finds the shape that we do. Asking it about each would only cost time.
-_AGREED = frozenset({
-    "Add", "Cast", "DequantizeLinear", "Div", "Erf", "Gather", "Gemm", "Identity", "LayerNormalization",
-    "MatMul", "Mul", "QuantizeLinear", "Relu", "Shape", "Sigmoid", "Softmax", "Sub", "Tanh", "Transpose",
-    "Unsqueeze", "Where",
-})  # fmt: skip
+_AGREED = ELEMENTWISE | named(
+    """DequantizeLinear DynamicQuantizeLinear Gather Gemm GlobalAveragePool Identity LayerNormalization MatMul
+    QuantizeLinear Shape Softmax Transpose Unsqueeze"""
+)
 _MAX_TRIED = 8
 
 Answer = tuple[Sizes, ...] | None  # The sizes of each output; None if onnx rejects the node.
@@ -75,7 +75,7 @@ class _Review:
 
     def _node(self, node: Node) -> None:
         ran = node.graph.owner is None and all(value.shape is not None for value in node.outputs)
-        if ran and node.op in _AGREED and not any(value in self._claims for value in node.inputs):
+        if ran and _is_agreed(node) and not any(value in self._claims for value in node.inputs):
             return
         answer = self._ask(node)
         if self._is_trouble(node, answer) and not self._was_as_plain(node):
@@ -113,7 +113,9 @@ class _Review:
             for v in node.inputs
         ]
         types = [(v.dtype, sizes[v], bool(v.name), v.container and v) for v in node.inputs]
-        key = (node.operator, node.attribute_key(), *types, *operands, *[not v.name for v in node.outputs])
+        # The attributes of a forest are the whole model, and not worth decoding to find its twin.
+        attributes = node if node.operator.domain == ML else node.attribute_key()
+        key = (node.operator, attributes, *types, *operands, *[not v.name for v in node.outputs])
         if key not in self._answers:
             shown = {
                 value: tensor_type(value.dtype, sizes[value])
@@ -223,6 +225,13 @@ class _Review:
         reader.graph.insert_before(reader, loop)
         context.note(f"A Loop of no trips hides the shape of {value.name!r}, which onnx would reject.")
         return loop.output
+
+
+def _is_agreed(node: Node) -> bool:
+    if node.op == "Conv":  # A window that does not fit is rounded otherwise.
+        sizes = sizes_of(node.output) or ()
+        return node.attr("auto_pad") == "NOTSET" and all(size is None or size > 0 for size in sizes)
+    return node.op in _AGREED
 
 
 def _conflict(first: Sizes, second: Sizes) -> bool:

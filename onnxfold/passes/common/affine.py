@@ -57,6 +57,8 @@ class Affine(NamedTuple):
 
     def along(self, axis: int) -> Affine | None:
         """Return it as vectors, if it varies along no other than this negative axis."""
+        if self.is_scalar:
+            return self
         return self.mapped(np.ravel) if self.varying_axes <= {axis} else None
 
     def on_axis(self, axis: int) -> Affine:
@@ -137,10 +139,12 @@ def scaled_weight(weight: Value, factor: Array, build: Builder, max_copy: int = 
     tensor = weight.const
     if tensor is None or not can_rewrite(weight, max_copy) or not _scales_safely(tensor, factor):
         return None
-    if rounds(factor) and cancels_offsets(tensor):
+    if rounds(factor) and tensor.answer(cancels_offsets):
         return None
 
     def multiply(array: Array) -> Array:
+        if array.dtype == factor.dtype:  # A product of float32s is exact in float64, and so rounds alike.
+            return np.multiply(array, factor)
         # Writing into the result spares a float64 copy of the whole tensor.
         return np.multiply(
             array, factor, out=np.empty(array.shape, array.dtype), dtype=np.float64, casting="unsafe"

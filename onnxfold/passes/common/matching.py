@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from onnxfold.ir import Node, Value
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.traits import COMMUTATIVE
 
 
-def operand_orders(node: Node) -> Iterator[tuple[Value, Value]]:
-    """Yield the two operands as given and, where the order does not matter, swapped."""
+def operand_orders(node: Node) -> tuple[tuple[Value, Value], ...]:
+    """Return the two operands as given and, where the order does not matter, swapped."""
     left, right = node.inputs
-    yield left, right
-    if node.op in COMMUTATIVE:
-        yield right, left
+    return ((left, right), (right, left)) if node.op in COMMUTATIVE else ((left, right),)
 
 
 def with_constant(node: Node | None) -> tuple[Value, Value] | None:
     """Return (variable, constant) for `x op c`, and for `c op x` where the order does not matter."""
-    orders = () if node is None else operand_orders(node)
-    return next(((x, c) for x, c in orders if x.const is None and c.const is not None), None)
+    if node is None:
+        return None
+    left, right = node.inputs
+    if left.const is None:
+        return None if right.const is None else (left, right)
+    return (right, left) if right.const is None and node.op in COMMUTATIVE else None
 
 
 def keeps_shape(operand: Value, x: Value) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import islice
 
 import numpy as np
@@ -48,7 +49,10 @@ def loses_digits(offset: Array, dtype: int) -> bool:
 
 def rounds(factor: Array) -> bool:
     """Tell whether a product with it can be inexact, as one with a power of two is not."""
-    return not np.isin(np.abs(np.frexp(factor)[0]), (0, 0.5)).all()
+    if factor.size and abs(math.frexp(factor.flat[0])[0]) not in (0, 0.5):  # It settles most cases.
+        return True
+    fractions = np.abs(np.frexp(factor)[0])
+    return not ((fractions == 0) | (fractions == 0.5)).all()
 
 
 def cancels_offsets(weight: Tensor) -> bool:

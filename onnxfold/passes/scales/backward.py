@@ -39,6 +39,8 @@ from onnxfold.rewrite import Builder
 
 _MAX_VISITS = 40
 _MAX_READERS = 3
+# Each step of a recurrence would else rebuild a score of earlier ones, to save one node.
+_MAX_NESTED_FORKS = 4
 _PASSED = COMMUTING | {
     *absorbing.LAYERS, *absorbing.NORMS, *AFFINE_OPERATORS, "Clip", "Concat", "HardSigmoid", "MatMul",
     "Split",
@@ -181,6 +183,8 @@ class _Search:
         return None if inner is None else as_one_node(inner, kept, build)
 
     def _fork(self, node: Node, parts: Sequence[Affine]) -> Value | None:
+        if self._forks >= _MAX_NESTED_FORKS:
+            return None
         self._forks += 1
         changed: dict[int, Value | None] = {}
         for index, part in enumerate(parts):

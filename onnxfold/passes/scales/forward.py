@@ -177,9 +177,7 @@ class _Flow:
                 return None
             matrix = weight.const.numpy()
             with np.errstate(all="ignore"):
-                shift = np.einsum(
-                    "k,kn->n", np.broadcast_to(vectors.shift, len(matrix)), matrix.astype(float)
-                )
+                shift = np.einsum("k,kn->n", np.broadcast_to(vectors.shift, len(matrix)), matrix, dtype=float)
         factor = vectors.on_axis(-2).scale
         if weight.dtype == dtypes.FLOAT:
             factor = factor.astype(np.float32)  # Several times faster over a large model.

@@ -110,8 +110,8 @@ def _read_batchnorm(node: Node, build: Builder) -> tuple[int, Affine] | None:
 
 def joined(first: Affine, second: Affine, dtype: int) -> Affine | None:
     """Return what `first` and then `second` do, unless one step would lose what two keep."""
-    parts = [*first, *second]
-    if np.broadcast(*parts).size > max(part.size for part in parts):
+    parts = [part for part in (*first, *second) if part.ndim]
+    if len(parts) > 1 and np.broadcast(*parts).size > max(part.size for part in parts):
         return None
     limits, carried = limits_of(dtype), first.shift * second.scale
     result = affine_of(first.scale * second.scale, carried + second.shift)

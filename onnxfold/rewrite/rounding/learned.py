@@ -19,7 +19,7 @@ _FEWEST_LEVELS = 32
 def are_irregular(numbers: Array, fewest: int) -> bool:
     """Tell whether most of the numbers differ, and are neither short decimals nor multiples of 1/256."""
     given = np.abs(_sample(numbers))
-    sizes = np.unique(given[np.isfinite(given) & (given != 0)])
+    sizes = _distinct(given[np.isfinite(given) & (given != 0)])
     wide = sizes.astype(np.float64)
     with np.errstate(all="ignore"):
         unit = 10.0 ** (np.floor(np.log10(wide)) - (1 if numbers.itemsize == 2 else 4))
@@ -39,11 +39,11 @@ def are_learned(weights: Array) -> bool:
 def is_learned_table(table: Tensor | None) -> bool:
     if table is None or table.dtype not in dtypes.FLOATS or len(table.shape) < 2:
         return False
-    return are_learned(_leading(table))
+    return table.answer(_has_learned_weights)
 
 
 def is_learned_bias(bias: Tensor | None) -> bool:
-    return bias is not None and bias.dtype in dtypes.FLOATS and are_irregular(_leading(bias), 2)
+    return bias is not None and bias.dtype in dtypes.FLOATS and bias.answer(_has_learned_shifts)
 
 
 def is_learned_layer(node: Node) -> bool:
@@ -56,11 +56,29 @@ def is_learned_layer(node: Node) -> bool:
     if node.op == "MatMulInteger":  # Its scale then comes from the data.
         source = node.inputs[0].producer
         is_dynamic = source is not None and source.op == "DynamicQuantizeLinear"
-        return is_dynamic and len(np.unique(_sample(_leading(weight)))) >= _FEWEST_LEVELS
+        return is_dynamic and weight.answer(_has_many_levels)
     if node.op.endswith("NBits"):
         return is_learned_bias(node.inputs[2].const)  # The scales of its blocks.
     is_scaling = node.op == "Conv" and math.prod(weight.shape[1:]) == 1
     return not is_scaling and is_learned_table(weight)
+
+
+def _has_learned_weights(tensor: Tensor) -> bool:
+    return are_learned(_leading(tensor))
+
+
+def _has_learned_shifts(tensor: Tensor) -> bool:
+    return are_irregular(_leading(tensor), 2)
+
+
+def _has_many_levels(tensor: Tensor) -> bool:
+    return len(_distinct(_sample(_leading(tensor)))) >= _FEWEST_LEVELS
+
+
+def _distinct(numbers: Array) -> Array:
+    """`np.unique` would import `numpy.ma`, which takes longer than all the sampling."""
+    ordered = np.sort(numbers)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def _leading(tensor: Tensor) -> Array:
