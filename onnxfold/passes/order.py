@@ -97,8 +97,14 @@ def put_in_order() -> None:
     """Sort the registered passes and their rules."""
     for name in sorted(PASSES, key=lambda name: _place(name, PASS_ORDER)):
         PASSES[name] = PASSES.pop(name)
+    put_rules_in_order()
+
+
+def put_rules_in_order() -> None:
     for name in RULE_ORDER.keys() & PASSES.keys():
-        PASSES[name].rules.sort(key=lambda rule: _place(rule.name, RULE_ORDER[name]))
+        rules = PASSES[name].rules
+        # To a run in another thread, a list that is being sorted in place would look empty.
+        rules[:] = sorted(rules, key=lambda rule: _place(rule.name, RULE_ORDER[name]))
 
 
 def _place(name: str, order: tuple[str, ...]) -> int:

@@ -9,7 +9,6 @@ from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.search import Replay
 from onnxfold.rewrite import Plan
 from onnxfold.settings.options import CheckOptions
-from onnxfold.verification import Check
 
 
 def calibrate(plan: Plan, replay: Replay, inputs: CheckOptions) -> Plan:
@@ -18,6 +17,7 @@ def calibrate(plan: Plan, replay: Replay, inputs: CheckOptions) -> Plan:
     if len(others) == len(plan.passes):
         return plan
     from onnxfold.passes.precision.ranges import expose_loop_ranges
+    from onnxfold.verification import Check
 
     model, _ = replay.rewrite(plan._replace(passes=others))
     expose_loop_ranges(model)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxfold.settings.options import CheckOptions, Options
-from onnxfold.verification import EQUAL, FLOAT16, Check, InterfaceEdits
+from onnxfold.verification import EQUAL, FLOAT16, InterfaceEdits
 from onnxfold.verification.acceptance import BEFORE_QUANTIZING
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onnxfold.ir import Model
     from onnxfold.pipeline.fitting import Fitted
     from onnxfold.rewrite import Plan
+    from onnxfold.verification import Check
     from onnxfold.verification.options import Origin
 
 
@@ -72,6 +73,8 @@ class LazyCheck:
         """Where fixed dims change or ports are converted, the edited model stands in for the source."""
         if self._check is not None:
             return self._check
+        from onnxfold.verification import Check
+
         resources, edits = self._resources, replace(edits, origin=self._origin)
         path = resources.enter_context(as_file(self._source))
         options = self._options.part(CheckOptions)

@@ -24,7 +24,6 @@ from onnxfold.pipeline.checking import LazyCheck, weights_mode
 from onnxfold.pipeline.dead_ends import undo_dead_ends
 from onnxfold.pipeline.fitting import Fitted, check_edits, fit_inputs
 from onnxfold.pipeline.gates import enforce_limits, enforce_target, target_objection, without_target_opset
-from onnxfold.pipeline.rollback import Rollback
 from onnxfold.pipeline.search import Candidate, Judge, Replay, search
 from onnxfold.pipeline.selection import make_plan
 from onnxfold.pipeline.watch import Watch
@@ -33,12 +32,12 @@ from onnxfold.report.schema import ModelReport
 from onnxfold.rewrite import Plan
 from onnxfold.rewrite.log import Log
 from onnxfold.settings.options import CheckOptions, Options
-from onnxfold.verification import Check
 
 if TYPE_CHECKING:
     from onnxfold.pipeline.provider import TargetProvider
     from onnxfold.pipeline.runtime_judge import RuntimeJudge
     from onnxfold.pipeline.speed import Baseline
+    from onnxfold.verification import Check
 
 
 class Optimization:
@@ -72,8 +71,12 @@ class Optimization:
         options, report = self._options, self._report
         plan = self._load()
         fitted = fit_inputs(self._source, self.replay, plan, options)
-        check = lazy_check.start(check_edits(self.replay, options), fitted) if options.verify else None
-        rollback = Rollback(check, self.replay, options, report, self._progress) if check else None
+        check, rollback = None, None
+        if options.verify:
+            from onnxfold.pipeline.rollback import Rollback
+
+            check = lazy_check.start(check_edits(self.replay, options), fitted)
+            rollback = Rollback(check, self.replay, options, report, self._progress)
         in_runtime = self._runtime_judge(plan, check)
         judges: list[Judge] = [
             lambda candidate: undo_dead_ends(candidate, options),

@@ -26,7 +26,7 @@ from onnxfold.report.schema import ModelReport, Status, document, new_report
 from onnxfold.settings.globs import has_wildcards
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.settings.output_names import single_output
-from onnxfold.verification import EQUAL, Check
+from onnxfold.verification import EQUAL
 
 if TYPE_CHECKING:
     from onnxfold.io import ModelSource
@@ -148,6 +148,8 @@ def _naming(label: str) -> Iterator[None]:
 
 def verify_models(first: ModelSource, second: ModelSource, options: Options) -> CompletedRun:
     """Compare two models from any tool. The report has the second as its `output`."""
+    from onnxfold.verification import Check
+
     done = CompletedRun(new_report(_label(first)))
     done.report["output"] = _label(second)
     with _reporting(done, options), ExitStack() as resources:

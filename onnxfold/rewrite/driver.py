@@ -13,7 +13,7 @@ from onnxfold.rewrite.context import Context
 from onnxfold.rewrite.log import Log, Rewrite, Skip, sample, trace_line
 from onnxfold.rewrite.patch import Patch
 from onnxfold.rewrite.plan import EVERYWHERE, Plan, Selected
-from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, RuleFunction, name_of
+from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, RuleFunction, load_deferred, name_of
 from onnxfold.rewrite.removal import is_dead, remove_dead, sweep
 from onnxfold.rewrite.worklist import Worklist
 
@@ -43,17 +43,28 @@ def rewrite(model: Model, plan: Plan) -> Log:
 class _RuleTable(dict[str, list[ActiveRule]]):
     """The rules to try on each operator, in the order of the passes."""
 
-    def __init__(self, passes: Iterable[Selected]) -> None:
-        self[ANY_OPERATOR] = []
-        for selected in passes:
-            for rule in selected.definition.rules:
-                active = rule.function, selected, rule
-                for op in self if ANY_OPERATOR in rule.operators else set(rule.operators):
-                    self[op].append(active)
+    def __init__(self, passes: Iterable[Selected], model: Model) -> None:
+        self._passes, self._model = list(passes), model
+        self._registered: dict[str, list[ActiveRule]] = {}
 
     def __missing__(self, op: str) -> list[ActiveRule]:
-        self[op] = list(self[ANY_OPERATOR])
+        if load_deferred(op, self._model.opset) or not self._registered:
+            self._registered = _by_operator(self._passes)
+        self[op] = self._registered.get(op, self._registered[ANY_OPERATOR])
         return self[op]
+
+
+def _by_operator(passes: Iterable[Selected]) -> dict[str, list[ActiveRule]]:
+    general: list[ActiveRule] = []
+    table = {ANY_OPERATOR: general}
+    for selected in passes:
+        for rule in selected.definition.rules:
+            active = rule.function, selected, rule
+            for op in table if ANY_OPERATOR in rule.operators else set(rule.operators):
+                if op not in table:
+                    table[op] = list(general)
+                table[op].append(active)
+    return table
 
 
 class _Driver:
@@ -66,7 +77,7 @@ class _Driver:
         self._worklist = Worklist()
         self._stale: set[Node] = set()
         self._skips: dict[Node, Skip] = {}
-        self._rules = _RuleTable([])
+        self._rules = _RuleTable([], context.model)
         self._guards = [guard for each in self._plan.passes for guard in each.definition.guards]
         self._is_selective = bool(self._plan.bans) or any(each.by_target for each in self._plan.passes)
 
@@ -76,14 +87,14 @@ class _Driver:
         for phase, group in groupby(self._plan.passes, key=lambda selected: selected.definition.phase):
             starting = list(group)
             active += starting
-            self._rules = _RuleTable(active)
+            self._rules = _RuleTable(active, self._context.model)
             changed = [self._run_steps(selected) for selected in starting]
             self._context.sensitivity = None  # Steps edit in place, and the last phase may have freed values.
             if phase is Phase.EDIT:
                 continue
             if phase is not Phase.SIMPLIFY and self._stale:  # Later rules also look at what follows a node.
                 self._context.inference.infer_all()
-            fresh = _RuleTable(active if any(changed) or self._stale else starting)
+            fresh = self._rules if any(changed) or self._stale else _RuleTable(starting, self._context.model)
             self._drain([node for node in self._everything() if fresh[node.op] or node in self._stale])
         self._confirm()
         for node in self._graph.all_nodes() if self._plan.excuses else ():
@@ -151,7 +162,7 @@ class _Driver:
             return
         if node in self._stale:
             self._infer(node)
-        if node in self._context.kept or self._is_stopped():
+        if node in self._context.kept or (self._plan.stop_after is not None and self._is_stopped()):
             return
         self._skips.pop(node, None)
         build, rules = self._build, self._rules[node.op]
@@ -162,8 +173,9 @@ class _Driver:
             if build.is_touched:
                 build.start(node)
             try:
-                outcome = function(node, build)
-                patch = None if outcome is None else self._checked(node, outcome, selected, rule)
+                if (outcome := function(node, build)) is None:
+                    continue
+                patch = self._checked(node, outcome, selected, rule)
             except (OnnxfoldError, MemoryError, OSError):
                 raise
             except Exception as error:
@@ -251,7 +263,9 @@ class _Driver:
         self._worklist.push_all(nodes)
 
     def _requeue_released(self, values: Iterable[Value]) -> None:
+        nodes: list[Node] = []
         for value in values:
             if len(value.uses) <= FEW_READERS:
-                nodes = [reader for reader, _ in value.uses]
-                self._worklist.push_all([*nodes, value.producer] if value.producer else nodes)
+                nodes += [reader for reader, _ in value.uses]
+                nodes += [value.producer] if value.producer else []
+        self._worklist.push_all(nodes)

@@ -60,7 +60,7 @@ class Pass:
     phase: Phase
     summary: str
     default: bool = True
-    # A frozen dataclass with a default for each field: bool, int, float, str or tuple[str, ...].
+    # A dataclass with a default for each field: bool, int, float, str or tuple[str, ...].
     # Each field's `metadata["help"]` describes it.
     options: type[Any] | None = None
     # The operators that a lowering takes away. While it is on, no rule may bring them back.
@@ -105,6 +105,16 @@ class Pass:
 
 
 PASSES: dict[str, Pass] = {}
+# By operator: the functions that register more of its rules, each with the first opset that they suit.
+DEFERRED: dict[str, list[tuple[Callable[[], None], int]]] = {}
+
+
+def load_deferred(op: str, opset: int) -> bool:
+    """Register the rules that have waited for this operator, and tell whether it has such."""
+    loaders = [load for load, since in DEFERRED.get(op, ()) if opset >= since]
+    for load in loaders:
+        load()
+    return bool(loaders)
 
 
 def define_pass(name: str, phase: Phase, summary: str, **details: Any) -> Pass:

@@ -2,6 +2,7 @@ import ast
 import inspect
 import sys
 
+from onnxfold.passes import RARE_RULES
 from onnxfold.passes.order import PASS_ORDER, RULE_ORDER, put_in_order
 from onnxfold.pipeline.selection import all_passes
 from onnxfold.rewrite.registry import PASSES
@@ -30,6 +31,15 @@ def test_the_order_of_registration_has_no_say():
     put_in_order()
     assert tuple(rule.name for rule in PASSES["shorten-formulas"].rules) == RULE_ORDER["shorten-formulas"]
     assert list(PASSES).index("inline-if") < list(PASSES).index("remove-no-ops")
+
+
+def test_a_file_that_is_loaded_late_lists_the_operators_of_its_rules():
+    for file, (operators, _) in RARE_RULES.items():
+        module = f"onnxfold.passes.{file}"
+        rules = [rule for each in builtin() for rule in each.rules if rule.function.__module__ == module]
+        assert {op for rule in rules for op in rule.operators} == operators, file
+        hooks = [hook for each in builtin() for hook in (*each.steps, *each.guards, *each.finishers)]
+        assert module not in {hook.__module__ for hook in hooks}
 
 
 def test_no_file_of_rules_imports_from_another():

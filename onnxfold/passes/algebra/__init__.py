@@ -9,7 +9,5 @@ from onnxfold.passes.algebra import (
     lookups,
     pads,
     powers,
-    preprocessing,
-    quantization,
     reductions,
 )

@@ -11,7 +11,7 @@ from onnxfold.passes.common.weights import is_recentred
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class BatchNormOptions:
     max_copy: int = field(
         default=256 * 1024,

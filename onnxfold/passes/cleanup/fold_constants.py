@@ -21,7 +21,7 @@ _MAX_BYTES_OF_CHAINS = 2**30
 _CAP_REACHED = "Folding reached its cap on total growth or work; see [passes.fold-constants]."
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class FoldOptions:
     max_growth: int = field(default=16 * 1024, metadata={"help": "Bytes that one fold may add to the model."})
     max_table_share: float = field(
@@ -37,7 +37,6 @@ PASS = define_pass(
 )
 
 
-@dataclass(eq=False, repr=False)
 class _Spent:
     outlives_facts = True
     growth: int = 0

@@ -1,3 +1,3 @@
 """The bodies of If, Loop and Scan, and sequences."""
 
-from onnxfold.passes.control_flow import branches, loops, sequences
+from onnxfold.passes.control_flow import definitions

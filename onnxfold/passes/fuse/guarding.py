@@ -12,7 +12,7 @@ GUARDED = ("Attention", "RotaryEmbedding")
 GUARD = "guard-attention"  # The name of the pass, of its rule, and of both branches.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class GuardOptions:
     most_scores: int = field(
         default=2**21,

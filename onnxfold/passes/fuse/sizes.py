@@ -14,7 +14,7 @@ from onnxfold.passes.fuse.guarding import will_be_guarded
 from onnxfold.rewrite import Context
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class AttentionOptions:
     regular_inputs: bool = field(
         default=False,

@@ -4,7 +4,6 @@ from onnxfold.passes.layout import (
     attention,
     chains,
     concats,
-    einsums,
     parallel_work,
     ranks,
     reductions,

@@ -1,4 +1,4 @@
-"""The passes whose rules are spread over this package."""
+"""The passes whose rules are spread over this package, or loaded late."""
 
 from __future__ import annotations
 
@@ -18,4 +18,7 @@ MOVE = define_pass(
 )
 STREAM = define_pass(
     "flatten-batch", Phase.COMPACT, "Keep the tensors between linear layers at rank 2, where Gemm can work."
+)
+EINSUMS = define_pass(
+    "simplify-einsum", Phase.SIMPLIFY, "Write an Einsum as a MatMul, Mul, Transpose or ReduceSum."
 )

@@ -7,17 +7,14 @@ from onnxfold.ops.einsum import equation_of
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layout.contractions import Move, Product, products
-from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
-
-PASS = define_pass(
-    "simplify-einsum", Phase.SIMPLIFY, "Write an Einsum as a MatMul, Mul, Transpose or ReduceSum."
-)
+from onnxfold.passes.layout.definitions import EINSUMS
+from onnxfold.rewrite import Builder, Outcome
 
 # An Einsum transposes its operands too, so one such node beside the product is no more work.
 _MAX_MOVES = 1
 
 
-@PASS.rule("Einsum", exact=True)
+@EINSUMS.rule("Einsum", exact=True)
 def einsum_to_product(node: Node, build: Builder) -> Outcome:
     """An Einsum of two operands becomes a MatMul or a Mul, if that needs one change of layout at most."""
     if len(node.inputs) != 2 or (equation := equation_of(node)) is None:
@@ -46,7 +43,7 @@ def _folds(x: Value) -> bool:
     return x.const is not None and can_rewrite(x)
 
 
-@PASS.rule("Einsum", exact=True)
+@EINSUMS.rule("Einsum", exact=True)
 def einsum_to_transpose_or_sum(node: Node, build: Builder) -> Outcome:
     """An Einsum of one operand that only reorders axes, or only sums, becomes that operator."""
     if len(node.inputs) != 1 or (equation := equation_of(node)) is None:

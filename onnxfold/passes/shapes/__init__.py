@@ -4,10 +4,7 @@ from onnxfold.passes.shapes import (
     broadcasts,
     fold,
     indexing,
-    masks,
     operands,
     runtime_targets,
-    scatters,
     shorten,
-    squeezes,
 )

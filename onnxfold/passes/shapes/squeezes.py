@@ -7,14 +7,11 @@ from onnxfold.ir import Dim, Graph, Node, Value
 from onnxfold.ir.dim import product
 from onnxfold.ir.dim_math import exact_div
 from onnxfold.ops.accessors import from_front, given_axes
-from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
-
-PASS = define_pass(
-    "resolve-squeezes", Phase.SIMPLIFY, "Remove the If that asks whether an axis from a -1 has size 1."
-)
+from onnxfold.passes.shapes.definitions import SQUEEZES
+from onnxfold.rewrite import Builder, Outcome
 
 
-@PASS.rule("If", keeps_bits=True)
+@SQUEEZES.rule("If", keeps_bits=True)
 def inline_guarded_squeeze(node: Node, build: Builder) -> Outcome:
     """An If on whether a Reshape's -1 came out as 1 becomes the branch that the other sizes imply."""
     test = node.inputs[0].made_by("Equal")

@@ -19,7 +19,7 @@ from onnxfold.passes.cleanup.inline import FUNCTIONS, import_function_domains
 from onnxfold.passes.control_flow.definitions import SEQUENCES
 from onnxfold.rewrite import ANY_OPERATOR, Builder, Context
 from onnxfold.rewrite.patch import Patch
-from onnxfold.rewrite.registry import Rule
+from onnxfold.rewrite.registry import Rule, load_deferred
 
 _MOST_ELEMENTS = 1 << 20  # Masks and grids are worked out; layers of weights are not.
 
@@ -30,6 +30,8 @@ def expose_tensors(context: Context) -> None:
     import_function_domains(context)
     while nodes := [n for n in model.graph.all_nodes() if n.op in SEQUENCE_MOVES or model.function_of(n)]:
         context.reset_facts()
+        for op in {node.op for node in nodes}:
+            load_deferred(op, model.opset)
         if not sum(
             _apply(rule, node, build) for node in nodes for rule in (*FUNCTIONS.rules, *SEQUENCES.rules)
         ):

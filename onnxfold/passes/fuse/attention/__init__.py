@@ -1,3 +1,3 @@
 """Fusion into Attention and RotaryEmbedding."""
 
-from onnxfold.passes.fuse.attention import dot_product, rotary
+from onnxfold.passes.fuse.attention import source_nodes

@@ -32,16 +32,13 @@ from onnxfold.passes.fuse.attention.scores import (
 )
 from onnxfold.passes.fuse.formula import is_close
 from onnxfold.passes.fuse.guarding import (
-    GUARDED,
-    SourceNodes,
     is_always_too_large,
-    is_in_guard,
     will_be_guarded,
 )
 from onnxfold.passes.fuse.savings import FUSED_TYPES, nodes_saved, smallest
 from onnxfold.passes.fuse.sizes import Sizes, accepted_sizes, accepts_float16, appends_to
 from onnxfold.passes.fuse.views import lineage, origins, whole
-from onnxfold.rewrite import Builder, Context, Outcome
+from onnxfold.rewrite import Builder, Outcome
 from onnxfold.rewrite.patch import Patch
 from onnxfold.tuples import NamedTuple
 
@@ -68,17 +65,6 @@ class Operands(NamedTuple):
     value: Operand
     cache: Sequence[Node] = ()  # The Concats that append the keys and the values to those of the past.
     scale: float = 1.0  # What the keys are multiplied by after that.
-
-
-@PASS.step
-def note_source_attention(context: Context) -> bool:
-    """The source's own Attention nodes, and the guards of an earlier run, are to stay as they are."""
-    if will_be_guarded(context):
-        nodes = context.model.graph.all_nodes()
-        context.state(SourceNodes).origins.update(node.origin for node in nodes if node.op in GUARDED)
-        for node in filter(is_in_guard, nodes):
-            node.frozen = True
-    return False
 
 
 @PASS.rule("Softmax")
