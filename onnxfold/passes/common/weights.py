@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from itertools import islice
 
 import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ir.tensor import SMALL_BYTES
-from onnxfold.ops.traits import ELEMENTWISE, EXPONENTIAL, MOVING, REORDERING, SQUASHING, SUMS
+from onnxfold.ops.traits import REORDERING
 
 _FOLLOWED = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization", *REORDERING)
 _MAX_STEPS = 4
-_PASSING_INFINITY = (ELEMENTWISE | MOVING | SUMS) - SQUASHING
-_MAX_VISITS = 32
 
 
 def can_rewrite(weight: Value, limit: int = SMALL_BYTES) -> bool:
@@ -66,17 +63,6 @@ def cancels_offsets(weight: Tensor) -> bool:
             balanced = np.count_nonzero(np.abs(filters.sum(1)) < sizes * 2.0**-11)
         if balanced and 2 * balanced >= np.count_nonzero(sizes):
             return True
-    return False
-
-
-def follows_exponential(value: Value) -> bool:
-    """Tell whether finite inputs may overflow here. Merged layers could then give Inf in place of NaN."""
-    waiting = [value]
-    for current in islice(waiting, _MAX_VISITS):
-        if (node := current.producer) is not None:
-            if node.op in EXPONENTIAL:
-                return True
-            waiting += node.inputs if node.op in _PASSING_INFINITY else ()
     return False
 
 

@@ -162,7 +162,7 @@ class _Converter:
         if node.op in SPELLINGS:
             self._build.start(node)
             if isinstance(spelt := spell_out(node, self._build), Value):
-                self._commit(node, {node.output: spelt})
+                self._replace(node, spelt)
                 return []
             reason += f", and {spelt}"
         if (body := schema_body(node)) is None:

@@ -11,7 +11,7 @@ from onnxfold.ops.accessors import Window, is_padded, window_of
 from onnxfold.passes.common.affine import Affine, as_vector, is_row
 from onnxfold.passes.common.matching import is_filled_with, keeps_shape, operand_orders
 from onnxfold.passes.common.users import is_quantized
-from onnxfold.passes.common.weights import follows_exponential, is_recentred
+from onnxfold.passes.common.weights import is_recentred
 from onnxfold.passes.layers.linear import (
     Dense,
     are_moderate,
@@ -56,7 +56,7 @@ def merge_dense_chain(node: Node, build: Builder) -> Outcome:
     sizes = first.inputs * first.outputs, second.inputs * second.outputs, first.inputs * second.outputs
     if not _is_cheaper(*sizes, first.outputs) or not are_moderate(first.weight, second.weight):
         return None
-    if not _can_carry(first.bias, second.weight) or is_recentred(node.output) or follows_exponential(first.x):
+    if not _can_carry(first.bias, second.weight) or is_recentred(node.output):
         return None
     weight = build.derive(
         lambda a, b: matrix(a, first).astype(np.float64) @ matrix(b, second),
@@ -77,8 +77,6 @@ def merge_conv_chain(node: Node, build: Builder) -> Outcome:
     if first is None:
         return None
     if not all(conv.attr("group") == 1 and is_plain_conv(conv) for conv in (first, node)):
-        return None
-    if follows_exponential(first.inputs[0]):
         return None
     weights = first.inputs[1], node.inputs[1]
     inner, outer = (weight.static_shape or () for weight in weights)
@@ -123,7 +121,7 @@ def merge_conv_branches(node: Node, build: Builder) -> Outcome:
             merged = _with_conv(conv, window, parallel, build)
         else:
             merged = _with_shortcut(conv, window, _shortcut(other, conv.inputs[0], build), build)
-        if merged is not None and not (is_recentred(node.output) or follows_exponential(conv.inputs[0])):
+        if merged is not None and not is_recentred(node.output):
             return merged
     return None
 
@@ -215,8 +213,6 @@ def merge_dense_branches(node: Node, build: Builder) -> Outcome:
     left = dense_before(node.inputs[0])
     right = None if left is None else dense_before(node.inputs[1])
     if left is None or right is None or left.outputs != right.outputs or is_recentred(node.output):
-        return None
-    if follows_exponential(left.x) or follows_exponential(right.x):
         return None
     if left.x is right.x:
         return _added(left, [right], build)

@@ -14,4 +14,6 @@ still gives an exact zero.
 Floor, Round, QuantizeLinear and the like have steps everywhere, so some element of a large tensor always lies
 on one. Their demand is not excused by chance, as far back as the last learned layer. An operator that is not
 known counts as one of them.
+
+Terms that may be infinite have more than a last bit to lose: `overflow` keeps their sums apart.
 """

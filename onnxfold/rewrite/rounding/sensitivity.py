@@ -13,6 +13,7 @@ from onnxfold.rewrite.rounding.exactness import Exactness, Kind
 from onnxfold.rewrite.rounding.hazards import Hazard, hazard_of
 from onnxfold.rewrite.rounding.learned import are_learned
 from onnxfold.rewrite.rounding.margins import Margin, Margins
+from onnxfold.rewrite.rounding.overflow import merges_infinite_sums
 
 
 class Sensitivity:
@@ -40,6 +41,8 @@ class Sensitivity:
 
     def allows(self, replacements: Mapping[Value, Value], staged: Sequence[Node]) -> bool:
         """Tell whether these values may give way to ones that are rounded differently."""
+        if merges_infinite_sums(replacements, staged):
+            return False
         # An item leaves its queue only when done, so that a malformed node cannot make a value look safe.
         while self._edges:
             self._read(*self._edges[-1])

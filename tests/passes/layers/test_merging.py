@@ -38,6 +38,20 @@ def test_matrices(body, expected):
     becomes(expected, f"(float[N,8] x) => (float[N,8] y) {{ {body} }}", MATRICES, target=ORT_ONLY)
 
 
+def test_a_scale_and_a_residual_still_go_into_a_layer_behind_an_overflow():
+    body = "e = Exp(x) p = MatMul(e, u) q = Mul(p, three) y = Add(q, x)"
+    weights = MATRICES | {"three": np.float32(3)}
+    becomes("Exp Gemm", f"(float[2,8] x) => (float[2,8] y) {{ {body} }}", weights, target=ORT_ONLY)
+
+
+def test_a_conv_behind_an_overflow_keeps_its_shortcut():
+    weights = {"w": np.float32([-0.5]).reshape(1, 1, 1)}
+    text = "(float[1,1,2] x) => (float[1,1,2] y) { e = Exp(x) c = Conv(e, w) y = Add(c, e) }"
+    feed = {"x": np.float32([[[100, 0]]])}
+    assert np.isnan(run(check(parse(text, weights), feeds=[feed]).model, feed)[0]).any()
+    becomes("Relu Conv", text.replace("Exp", "Relu"), weights)
+
+
 @pytest.mark.parametrize("layers", ["y = MatMul(p, v)", "q = MatMul(n, v) y = Add(p, q)"])
 def test_layers_behind_an_overflow_keep_their_nan(layers):
     text = f"(float[1,8] x) => (float[1,8] y) {{ e = Exp(x) n = Neg(e) p = MatMul(n, u) {layers} }}"
