@@ -13,7 +13,7 @@ from onnxfold.pipeline.search import Replay
 from onnxfold.rewrite import Phase, Plan
 from onnxfold.settings.options import CheckOptions, Options
 from onnxfold.tuples import NamedTuple
-from onnxfold.verification import Check, InterfaceEdits
+from onnxfold.verification import InterfaceEdits
 
 if TYPE_CHECKING:
     from onnxfold.pipeline.converted import Converted
@@ -91,6 +91,8 @@ def _data_at_cut(source: ModelSource, replay: Replay, options: Options, opened: 
         inputs, edits = opened.source_options, opened.source_edits(edits)
     if inputs.data is None:
         raise UnverifiedError("the source cannot run at its sizes")
+    from onnxfold.verification import Check
+
     with as_file(source) as path, Check(path, inputs, edits) as check:
         return tuple(check.given_feeds())
 

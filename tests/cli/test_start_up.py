@@ -8,7 +8,15 @@ from onnxfold.passes import RARE_RULES
 from tests.commands import ENVIRONMENT, MODELS
 from tests.support import parse
 
-SLOW = ("hashlib", "numpy.ma", "onnxruntime", "rich", "subprocess", "tomllib", "onnxfold.target.conditions")
+SLOW = (
+    "hashlib",
+    "numpy.ma",
+    "onnxruntime",
+    "rich",
+    "tomllib",
+    "onnxfold.target.conditions",
+    "onnxfold.worker",
+)
 RARE = tuple(f"onnxfold.passes.{file}" for file in RARE_RULES)
 TOPICS = tuple(f"onnxfold.passes.{topic}" for topic in ("edit", "convert", "lower"))
 
