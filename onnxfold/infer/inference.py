@@ -63,8 +63,10 @@ class Inference:
         if not outputs or (outputs[0].const is not None and len(outputs) == 1):
             return False
         changed = False
-        if len(outputs) > 1 or not outputs[0].dtype or needs_onnx_shapes(node):
+        if len(outputs) > 1 or needs_onnx_shapes(node):
             changed = self._infer_types(node)
+        elif not outputs[0].dtype:  # A container had its type before.
+            changed = outputs[0].container is None if assign_types(node) else self._infer_types(node)
         for value, shape in zip(outputs, self._shapes(node), strict=False):
             changed |= refine_shape(value, shape)
         if self._stated_dims is not None and node.operator.schema is None:
@@ -152,8 +154,6 @@ class Inference:
             self.infer(node)
 
     def _infer_types(self, node: Node) -> bool:
-        if len(node.outputs) == 1 and not needs_onnx_shapes(node) and assign_types(node):
-            return node.output.container is None  # A container had its type before.
         untyped = [value for value in node.outputs if not value.dtype and value.container is None]
         changed = False
         if not assign_types(node) or needs_onnx_shapes(node):

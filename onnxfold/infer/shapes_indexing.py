@@ -19,7 +19,7 @@ from onnxfold.infer.registry import (
     shapes_rule,
 )
 from onnxfold.ir import Dim, Node, Value, dtypes
-from onnxfold.ir.dim import MAX_SIZE, Poly, product
+from onnxfold.ir.dim import MAX_SIZE, Poly, product, remembered
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, maximum, minimum
 from onnxfold.ops.accessors import is_filled_with_nonzero
@@ -90,6 +90,15 @@ def _position(index: Dim, size: Dim, least: int, greatest: Dim) -> Dim:
 
 def cut_span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
     """Return the first index that a cut takes, and how many it takes."""
+    if not isinstance(size, Poly):
+        return _span(cut, size)
+    proofs, key = remembered(size), ("span", *cut[1:])
+    if key not in proofs:
+        proofs[key] = _span(cut, size)
+    return proofs[key]  # type: ignore[no-any-return]
+
+
+def _span(cut: Cut, size: Dim) -> tuple[Dim, Dim] | None:
     step = cut.step
     if isinstance(step, Poly) or step == 0:
         return None

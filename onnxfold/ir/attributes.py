@@ -41,6 +41,8 @@ def decode_attribute(proto: AttributeProto) -> Any:
 def normalize_attribute(value: Any) -> Any:
     """Return a value as decoding would give it back, so that new and loaded nodes compare equal."""
     if isinstance(value, np.ndarray | np.generic):
+        if value.ndim == 1 and (value.dtype.kind == "i" or value.dtype == np.float32):
+            return tuple(value.tolist())  # A forest has millions.
         value = value.tolist()
     if isinstance(value, list | tuple | range):
         return tuple(map(normalize_attribute, value))

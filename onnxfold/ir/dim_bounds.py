@@ -73,7 +73,7 @@ def probes_the_limit(dims: Sequence[Dim]) -> bool:
 def at_least(dim: Dim, other: Dim) -> bool:
     """Tell whether `dim >= other` on every run."""
     if isinstance(dim, Poly) or isinstance(other, Poly):
-        if bounds(dim)[0] >= bounds(other)[1]:
+        if dim is other or bounds(dim)[0] >= bounds(other)[1]:
             return True
         if _is_less_somewhere(dim, other):
             return False

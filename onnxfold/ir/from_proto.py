@@ -113,7 +113,7 @@ class GraphReader:
         node = Node(op, graph, inputs, proto.name, proto)
         node.origin = self._origins
         self._origins += 1
-        for attribute in proto.attribute:
+        for attribute in proto.attribute[:]:  # Iterating ends in an exception, which costs more.
             kind = attribute.type
             if node.overrides and attribute.name in node.overrides:
                 raise ModelError(f"the node {node.label!r} has the attribute {attribute.name!r} twice")

@@ -82,7 +82,7 @@ class Node:
         """The attributes that are set, without the schema's defaults. Do not change it."""
         decoded = self._decoded
         if decoded is None:
-            decoded = {a.name: decode_attribute(a) for a in self.proto.attribute} if self.proto else {}
+            decoded = {a.name: decode_attribute(a) for a in self.proto.attribute[:]} if self.proto else {}
             if self.overrides:
                 decoded = {name: v for name, v in (decoded | self.overrides).items() if v is not None}
             self._decoded = decoded

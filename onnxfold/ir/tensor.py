@@ -199,6 +199,9 @@ class ProtoTensor(Tensor):
             return np.array(texts, object).reshape(self.shape)
         if self.header.HasField("raw_data"):
             return from_raw(self.header.raw_data, self.dtype, self.shape)
+        if self.dtype in (dtypes.FLOAT, dtypes.INT64):  # Paddle writes its hundreds of small constants so.
+            numbers = self.header.float_data if self.dtype == dtypes.FLOAT else self.header.int64_data
+            return np.asarray(numbers, dtypes.to_numpy(self.dtype)).reshape(self.shape)
         return numpy_helper.to_array(self.header)
 
 

@@ -14,7 +14,7 @@ def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None
     if axes is None or (rank is None and any(axis < 0 for axis in axes)):
         return None
     if rank is not None:
-        if not all(-rank <= axis < rank for axis in axes):
+        if axes and not (-rank <= min(axes) and max(axes) < rank):
             return None
         axes = [axis % rank for axis in axes]
     return list(axes) if len(set(axes)) == len(axes) else None

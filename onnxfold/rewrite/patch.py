@@ -46,6 +46,8 @@ class Patch:
             _check_same_type(old, new)
             if old.producer in self._context.kept or self._lacks_identity(old, new):
                 return False
+        if not self.nodes:
+            return self._find_places()
         nodes = [inner for node in self.nodes for inner in node.walk() if inner.op]
         copied = {template.operator for template in self._stage.templates}
         for node in nodes:

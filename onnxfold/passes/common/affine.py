@@ -99,7 +99,7 @@ def absorb_output_affine(
         return None
     if not all(part.shape in ((), (1,), (channels,)) for part in affine):
         return None
-    scale, shift = (np.broadcast_to(part, (channels,)) for part in affine)
+    scale, shift = (part if part.shape == (channels,) else np.full(channels, part) for part in affine)
     old_bias = None if bias is None else bias.array
     if old_bias is not None and old_bias.shape[1:] == (1,) and old_bias.nbytes * (channels - 1) > SMALL_BYTES:
         return None  # A Gemm's bias for each row would grow to a large matrix.
@@ -173,8 +173,8 @@ def collapsed(part: Array | float) -> Array:
     array = np.asarray(part, np.float64)
     if not array.ndim:
         return array
-    first = array.flat[0]
-    if array.flat[-1] == first and (array == first).all():
+    first = array.item(0)
+    if array.size == 1 or (array.item(-1) == first and (array == first).all()):
         return np.asarray(first)
     while array.ndim > 1 and len(array) == 1:
         array = array[0]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from onnxfold.ir import Node, Value
+from typing import Any
+
+from onnxfold.ir import Node, Tensor, Value
 from onnxfold.ir.dim_math import broadcasts_into
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.traits import COMMUTATIVE
@@ -33,8 +35,13 @@ def is_filled_with(value: Value, number: float) -> bool:
     const = value.const
     if const is None or not const.size:
         return False
-    # The first element settles most cases, and far sooner than a summary.
-    return bool((const.nbytes > SMALL_BYTES or const.numpy().flat[0] == number) and const.uniform == number)
+    return bool(const.answer(_fill_of) == number)
+
+
+def _fill_of(const: Tensor) -> Any:
+    # The two ends settle most cases, and far sooner than a summary.
+    differs = const.nbytes <= SMALL_BYTES and const.numpy().flat[0] != const.numpy().flat[-1]
+    return None if differs else const.uniform
 
 
 def base_of_square(node: Node | None) -> Value | None:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from onnxfold.infer.elements import RANGES
-from onnxfold.ir import Node, Value, dtypes
+from onnxfold.ir import Node, Tensor, Value, dtypes
 from onnxfold.ir.dim_bounds import is_nonzero, upper_bound
 from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.ops.accessors import clip_bounds
@@ -58,8 +58,7 @@ def range_of(value: Value, depth: int = _DEPTH) -> Range:
     widest = Range(-math.inf, math.inf) if is_float else exact_integers(value.dtype)
     const, node = value.const, value.producer
     if const is not None and const.nbytes <= SMALL_BYTES and const.all_finite:
-        array = const.numpy()
-        return Range(*const.summary, not is_float or bool((array.astype(np.float64) % 1 == 0).all()))
+        return Range(*const.summary, not is_float or const.answer(_is_whole))
     if node is None or node.frozen or not depth or value.dtype == dtypes.BOOL:
         return widest
     found = _from_producer(node, depth - 1)
@@ -67,6 +66,10 @@ def range_of(value: Value, depth: int = _DEPTH) -> Range:
         return widest
     # Past these limits integers wrap and floats round.
     return found if holds_exactly(value.dtype, found) or (is_float and not found.whole) else widest
+
+
+def _is_whole(const: Tensor) -> bool:
+    return bool(const.summary.min % 1 == 0 and (const.numpy().astype(np.float64) % 1 == 0).all())
 
 
 def _from_producer(node: Node, depth: int) -> Range | None:

@@ -18,13 +18,13 @@ _SIGN_KEEPING = (
 
 def reads_dequantized(node: Node) -> bool:
     """Tell whether a node reads a DequantizeLinear, of any domain."""
-    return any(v.producer is not None and v.producer.operator.name == "DequantizeLinear" for v in node.inputs)
+    return "DequantizeLinear" in [v.producer.operator.name for v in node.inputs if v.producer is not None]
 
 
 def is_quantized(node: Node) -> bool:
     """Tell whether a node reads a DequantizeLinear or feeds a QuantizeLinear, and so must stay between."""
-    readers = (reader for value in node.outputs for reader, _ in value.uses)
-    return reads_dequantized(node) or any(reader.operator.name == "QuantizeLinear" for reader in readers)
+    readers = [reader.operator.name for value in node.outputs for reader, _ in value.uses]
+    return "QuantizeLinear" in readers or reads_dequantized(node)
 
 
 def shows_sign_of_zero(value: Value) -> bool:

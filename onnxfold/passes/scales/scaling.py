@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.passes.common.affine import Affine, affine_of, batchnorm_affine, collapsed
 from onnxfold.passes.common.matching import keeps_shape
 from onnxfold.passes.common.weights import can_rewrite, loses_digits
@@ -89,7 +90,7 @@ def _read_arithmetic(node: Node) -> tuple[int, Affine] | None:
         return None
     if (node.op == "Div" and index) or not can_rewrite(operand) or not keeps_shape(operand, x):
         return None
-    numbers = collapsed(const.numpy())
+    numbers = const.answer(_numbers_of) if const.nbytes <= SMALL_BYTES else _numbers_of(const)
     if node.op == "Mul":
         return index, Affine(numbers, ZERO)
     if node.op == "Div":
@@ -97,6 +98,10 @@ def _read_arithmetic(node: Node) -> tuple[int, Affine] | None:
     if node.op == "Add":
         return index, Affine(ONE, numbers)
     return index, Affine(-ONE, numbers) if index else Affine(ONE, np.asarray(-numbers))
+
+
+def _numbers_of(const: Tensor) -> Array:
+    return collapsed(const.numpy())
 
 
 def _read_batchnorm(node: Node, build: Builder) -> tuple[int, Affine] | None:

@@ -16,6 +16,8 @@ class Hazard(IntEnum):
 
 
 _STEEP = 2**12
+# Whatever their attributes and operands, these have no hazard of their own.
+HARMLESS = CONTINUOUS - NORMS - {"Add", "MaxPool", "Mul", "Sub"}
 
 
 def hazard_of(node: Node, index: int, margins: Margins) -> Hazard:

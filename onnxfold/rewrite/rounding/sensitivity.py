@@ -10,7 +10,7 @@ import numpy as np
 from onnxfold.ir import Graph, Node, Value, dtypes
 from onnxfold.ops.traits import BLIND, CONTROL_FLOW
 from onnxfold.rewrite.rounding.exactness import Exactness, Kind
-from onnxfold.rewrite.rounding.hazards import Hazard, hazard_of
+from onnxfold.rewrite.rounding.hazards import HARMLESS, Hazard, hazard_of
 from onnxfold.rewrite.rounding.learned import are_learned
 from onnxfold.rewrite.rounding.margins import Margin, Margins
 from onnxfold.rewrite.rounding.overflow import merges_infinite_sums
@@ -30,10 +30,11 @@ class Sensitivity:
         self._passed: dict[Node, Hazard] = {}  # What each node's results demand of all its inputs.
         self._edges: list[tuple[Node, int]] = []
         self._raised: deque[Value] = deque()
-        self.add_nodes(node for each in graph.graphs() for node in [*each, each.sink])
+        # Nothing is demanded yet of any node, so a harmless one has nothing to pass on.
+        self.add_nodes(n for each in graph.graphs() for n in [*each, each.sink] if n.op not in HARMLESS)
 
     def add_nodes(self, nodes: Iterable[Node]) -> None:
-        self.add_readers((node, index) for node in nodes for index in range(len(node.inputs)))
+        self._edges += [(node, i) for node in nodes for i, v in enumerate(node.inputs) if v.const is None]
 
     def add_readers(self, edges: Iterable[tuple[Node, int]]) -> None:
         """Note new edges, each a reader and the position of its input."""
@@ -60,7 +61,8 @@ class Sensitivity:
         else:
             owner = node.graph.owner
             own = Hazard.NONE if owner is None or owner.op in CONTROL_FLOW else Hazard.EVERYWHERE
-        self._raise(node.inputs[index], max(own, self._passed.get(node, Hazard.NONE)))
+        if hazard := max(own, self._passed.get(node, own)):
+            self._raise(node.inputs[index], hazard)
 
     def _allows(self, old: Value, new: Value, staged: Sequence[Node]) -> bool:
         if not _can_round(old):
