@@ -26,14 +26,14 @@ PASS_ORDER = (
     "lower-reduce-max", "lower-range",
     "lower-functions",  # It takes whatever the others leave.
     # Fuse
-    "shorten-shapes", "fuse-activations", "fuse-attention", "fuse-pixel-shuffle", "fuse-reductions",
-    "fuse-unguarded", "fuse-normalization", "fuse-group-norm",
+    "shorten-shapes", "fuse-activations", "respell-gelu", "fuse-attention", "fuse-pixel-shuffle",
+    "fuse-reductions", "fuse-unguarded", "fuse-normalization", "fuse-group-norm",
     # Compact
     "guard-targets", "fold-lookups", "fold-scales", "merge-layers", "merge-siblings", "shorten-formulas",
     "shorten-attention", "share-splits", "move-layout", "flatten-batch", "hoist-from-bodies", "reduce-ranks",
     # Tune
-    "unsigned-activations", "dft-to-gemm", "conv-to-gemm", "winograd-conv", "conv-to-2d", "pad-channels",
-    "fuse-skip-norm", "guard-attention",
+    "unsigned-activations", "dft-to-gemm", "conv-before-resize", "conv-to-gemm", "winograd-conv",
+    "conv-to-2d", "pad-channels", "fuse-skip-norm", "guard-attention",
     # Fit
     "lower-ranks",
     # Precision

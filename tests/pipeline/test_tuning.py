@@ -31,6 +31,14 @@ SIBLINGS = parse(
     a = MatMul(x, v) b = MatMul(x, w) c = MatMul(x, u) y = Sum(a, b, c) }""",
     SQUARES,
 )
+MOBILE = parse(
+    "(float[1,2,4,4] x) => (float[1,2,2,2] y) { a = Conv(x, v) r = Relu(a) y = Conv(r, w) }",
+    {"v": normal(6, 2, 1, 1), "w": normal(2, 6, 3, 3)},
+)
+
+
+def faster_when_padded(gain):
+    return lambda model: gain * all(16 not in tensor.dims for tensor in model.graph.initializer)
 
 
 @pytest.fixture(autouse=True)
@@ -179,11 +187,10 @@ def test_passes_that_the_user_listed_stay_though_the_source_is_faster(clock):
     assert "Identity" not in operators(onnx.load("m.opt.onnx"))
 
 
-@pytest.mark.parametrize(("price", "outcome"), [(100, "kept"), (12, "refused")])
-def test_under_quantize_speed_may_buy_size(clock, price, outcome):
-    clock.prices = {"Conv": price, "Transpose": 0}
-    run = tuned(AUDIO, *FIXED, "--disable", "conv-to-gemm,conv-to-2d", "--quantize", "--max-error", "1e-6")
-    assert run.outcomes["winograd-conv"] == outcome
+@pytest.mark.parametrize(("gain", "outcome"), [(100, "kept"), (2, "refused")])
+def test_under_quantize_speed_may_buy_size(clock, gain, outcome):
+    clock.extra = faster_when_padded(gain)
+    assert tuned(MOBILE, "--quantize", "--max-error", "1e-6").outcomes["pad-channels"] == outcome
 
 
 def test_nothing_is_timed_for_a_device_that_wants_static_pairs():
@@ -245,10 +252,14 @@ def test_what_the_user_chose_stays(clock):
 
 
 def test_budgets_targets_and_shrinking_limit_the_choice(clock):
-    clock.prices = {"Conv": 100, "MatMul": -5}
-    assert tuned(AUDIO, *FIXED, "--disable", "conv-to-gemm").config["enable"] == ["winograd-conv"]
-    for flags in (["--max-nodes", 2], ["--max-bytes", "14kB"], ["--shrink"], ["--deny", "Gather"]):
-        assert tuned(AUDIO, *FIXED, "--disable", "conv-to-gemm", *flags).config == {"tune": False}
+    clock.prices = {"Conv": 100}
+    assert tuned(AUDIO, *FIXED).config["enable"] == ["conv-to-gemm"]
+    for flags in (["--max-nodes", 2], ["--deny", "MatMul"]):
+        assert tuned(AUDIO, *FIXED, *flags).config == {"tune": False}
+    clock.extra = faster_when_padded(100)
+    assert tuned(MOBILE).config["enable"] == ["pad-channels"]
+    for flags in (["--max-bytes", "1kB"], ["--shrink"]):
+        assert tuned(MOBILE, *flags).config == {"tune": False}
 
 
 def test_the_opset_rises_only_as_far_as_a_target_allows(clock):
@@ -267,13 +278,13 @@ def test_a_wrong_winner_gives_way_to_the_next(clock, monkeypatch):
         return result and build.op("Neg", result)
 
     monkeypatch.setattr(PASSES["conv-to-gemm"], "rules", [rule._replace(function=wrong)])
-    clock.prices = {"Conv": 100}
+    clock.prices, clock.extra = {"Conv": 100}, lambda model: 50 * ("Unsqueeze" not in operators(model))
     model = parse(
         "(float[N,32,20] x) => (float[N,32,18] y) { y = Conv(x, w, b) }",
         {"w": normal(32, 32, 3), "b": normal(32)},
     )
     run = tuned(model, verify=True)
-    assert (run.outcomes["conv-to-gemm"], run.config["enable"]) == ("refused", ["winograd-conv"])
+    assert (run.outcomes["conv-to-gemm"], run.config["enable"]) == ("refused", ["conv-to-2d"])
     assert (run.report["status"], run.report["rolled_back"]) == ("verified", [])
 
 
@@ -288,6 +299,15 @@ def test_convs_that_take_little_time_are_left(clock):
     clock.prices = {"Conv": 100}
     clock.profile = {"nodes": [], "operators": [{"operator": "FusedConv", "share": 0.03}]}
     assert not tuned(AUDIO).outcomes
+
+
+@pytest.mark.parametrize(
+    ("share", "outcomes"), [(0.01, {}), (0.5, {"without merge-siblings": "slower"}), (0.9, {})]
+)
+def test_a_pass_is_dropped_only_if_its_products_take_some_of_the_time(clock, share, outcomes):
+    kernels = {"FusedMatMul": share, "Split": 0.01, "Sum": 0.99 - share}
+    clock.profile = {"nodes": [], "operators": [{"operator": k, "share": v} for k, v in kernels.items()]}
+    assert tuned(SIBLINGS).outcomes == outcomes
 
 
 def test_trials_end_with_their_time(clock, monkeypatch):

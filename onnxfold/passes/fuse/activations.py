@@ -29,8 +29,8 @@ from onnxfold.passes.fuse.formula import (
     softplus_input,
     sources,
     symbol,
-    tolerance_of,
 )
+from onnxfold.passes.fuse.gelu import GELU, gelu_input
 from onnxfold.passes.fuse.hint import suggest_higher_opset
 from onnxfold.passes.fuse.savings import FUSED_TYPES, if_smaller, smallest, times
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
@@ -40,8 +40,6 @@ PASS = define_pass(
 )
 
 _SEVEN_DIGITS = 3e-7  # Exporters write a sixth as 0.1666667.
-_ERF_ARGUMENT = X * math.sqrt(0.5)
-_TANH_ARGUMENT = (X + X * X * X * 0.044715) * math.sqrt(2 / math.pi)
 _POSITIVE, _NEGATIVE = symbol("positive"), symbol("negative")
 _SOFTPLUS_IS_LINEAR_FROM = 17.0  # Here it differs from x by less than float32 can hold.
 _SOFTPLUS_OVERFLOWS_FROM = 80.0
@@ -64,28 +62,16 @@ def replace_multiple(
     return smallest({root: times(build, result, factor)} for root, factor in chain)
 
 
-def _input_of(argument: Value, wanted: Formula) -> Value | None:
-    """Return the x for which the argument is `wanted`."""
-    tolerance = tolerance_of(argument)
-    for x in sources(argument):
-        formula = Reader(x).read(argument)
-        if formula is not None and is_close(formula.ratio(wanted, tolerance), 1.0, tolerance):
-            return x
-    return None
-
-
 @PASS.rule("Erf", "Tanh")
 def fuse_gelu(gate: Node, build: Builder) -> Outcome:
     """`x * (1 + erf(x / sqrt 2)) / 2`, or its tanh approximation, becomes Gelu."""
     if not (build.has("Gelu") and feeds_arithmetic(gate)):
         return None
-    x = _input_of(gate.inputs[0], _ERF_ARGUMENT if gate.op == "Erf" else _TANH_ARGUMENT)
+    x = gelu_input(gate)
     if x is None:
         return None
     form = None if gate.op == "Erf" else "tanh"
-    return replace_multiple(
-        build, x, gate.output, X * (GATE + 1.0) * 0.5, lambda: build.op("Gelu", x, approximate=form)
-    )
+    return replace_multiple(build, x, gate.output, GELU, lambda: build.op("Gelu", x, approximate=form))
 
 
 def _times_hard_sigmoid(build: Builder, x: Value, alpha: float, beta: float) -> Value:

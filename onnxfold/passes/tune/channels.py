@@ -12,6 +12,8 @@ from onnxfold.ops.traits import ELEMENTWISE, GLOBAL_POOLS, POOLS
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+from onnxfold.rewrite.rounding.hazards import Hazard, hazard_of
+from onnxfold.rewrite.rounding.margins import Margins
 
 _MOST_NODES = 128
 _LARGEST_MULTIPLE = 256
@@ -45,6 +47,26 @@ def pad_channels(node: Node, build: Builder) -> Outcome:
     return region.widened(-weight.shape[0] % multiple, build) if region.grow(node) else None
 
 
+@PASS.rule("Conv", exact=True)
+def pad_input_channels(node: Node, build: Builder) -> Outcome:
+    """A 2-D Conv that still reads an odd number of channels, such as a spectrum's bins, also reads zeros."""
+    x, weight = node.inputs[:2]
+    multiple, shape = build.context.options(ChannelOptions).multiple, weight.static_shape or ()
+    if weight.dtype != dtypes.FLOAT or len(shape) != 4 or not _mixes(node) or is_quantized(node):
+        return None
+    if not 2 <= multiple <= _LARGEST_MULTIPLE or multiple % 2 or not shape[1] % 2 or shape[1] < multiple:
+        return None
+    if not can_rewrite(weight):
+        return None
+    extra = -shape[1] % multiple
+    wider = build.derive(
+        lambda array: np.pad(array, [(0, 0), (0, extra), (0, 0), (0, 0)]),
+        weight,
+        shape=(shape[0], shape[1] + extra, *shape[2:]),
+    )
+    return build.like(node, build.pad(x, [0, 0, 0, 0, 0, extra, 0, 0]), wider, node.input(2))
+
+
 def _mixes(node: Node) -> bool:
     return node.op == "Conv" and node.attr("group") == 1
 
@@ -75,6 +97,8 @@ class _Region:
             self._values[value] = None
             if value.producer is None or value is not value.producer.output or value.rank != self._rank:
                 return False
+            if value.dtype not in (dtypes.FLOAT, dtypes.BOOL):  # Divided weights would round too much.
+                return False
             if any(_mixes(reader) and index for reader, index in value.uses):
                 return False
             for node in (value.producer, *value.users):
@@ -86,11 +110,14 @@ class _Region:
                 self._operands[node] = operands
                 if not _mixes(node):
                     waiting += [node.output, *(v for i in operands if (v := node.inputs[i]).const is None)]
-        return all(
-            index in self._operands[reader] or _mixes(reader)
-            for value in self._values
-            for reader, index in value.uses
-        )
+        reads = [read for value in self._values for read in value.uses]
+        if not all(index in self._operands[reader] or _mixes(reader) for reader, index in reads):
+            return False
+        # The driver sees only the values that leave the region, and a Conv may round anew inside it.
+        if any(_mixes(reader) and reader.output in self._values for reader, _ in reads):
+            margins = Margins()
+            return all(hazard_of(reader, index, margins) is Hazard.NONE for reader, index in reads)
+        return True
 
     def _channel_operands(self, node: Node) -> list[int] | None:
         """Return None unless the node mixes channels, or treats each apart from the others."""

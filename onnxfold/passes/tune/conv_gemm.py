@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxfold.ir import Array, Node, Value
-from onnxfold.passes.tune.lines import Line, as_result, channels_last, read_line, rows_at
+from onnxfold.passes.tune.lines import Line, read_line
 from onnxfold.rewrite import END, Builder, Outcome, Phase, define_pass
 
 _MOST_SLICES = 8  # More taps are gathered, which takes more nodes to begin with.
@@ -42,7 +42,7 @@ def conv_to_gemm(node: Node, build: Builder) -> Outcome:
     line = read_line(node)
     if line is None or not build.context.options(GemmOptions).takes(line) or not line.is_dense:
         return None
-    x, taps = channels_last(line, build), np.arange(line.taps)
+    x, taps = _channels_last(line, build), np.arange(line.taps)
     if line.length and line.positions and line.positions * line.taps <= _MOST_PLACES:
         places = np.arange(line.positions)[:, None] * line.stride + taps * line.dilation - line.pads[0]
         taps = taps[((places >= 0) & (places < line.length)).any(0)]
@@ -60,7 +60,7 @@ def conv_to_gemm(node: Node, build: Builder) -> Outcome:
         line.weight,
         shape=(taps.size * channels, filters),
     )
-    return as_result(line, build.op("MatMul", windows, matrix), build)
+    return _as_result(line, build.op("MatMul", windows, matrix), build)
 
 
 def _fixed_windows(x: Value, places: Array, length: int, channels: int, build: Builder) -> Value:
@@ -69,7 +69,7 @@ def _fixed_windows(x: Value, places: Array, length: int, channels: int, build: B
     if not np.array_equal(places.ravel(), np.arange(length)):
         run = math.gcd(length, taps, *places[:, 0].tolist()) if (np.diff(places) == 1).all() else 1
         x = build.reshape(x, [0, length // run, run * channels]) if run > 1 else x
-        x = rows_at(x, places[:, ::run] // run, length // run, build)
+        x = _rows_at(x, places[:, ::run] // run, length // run, build)
     return build.reshape(x, [0, positions, taps * channels])
 
 
@@ -89,3 +89,23 @@ def _gathered_windows(x: Value, line: Line, build: Builder) -> Value:
     starts = build.unsqueeze(build.op("Range", build.const(0), end, build.const(line.stride)), [1])
     places = build.op("Add", starts, list(range(0, line.reach, line.dilation)))
     return build.reshape(build.op("Gather", x, places, axis=1), [0, 0, line.taps * line.channels])
+
+
+def _channels_last(line: Line, build: Builder) -> Value:
+    """Stage the Conv's input as [batch, length, channels]."""
+    return build.transpose(build.squeeze(line.conv.inputs[0], line.idle), (0, 2, 1))
+
+
+def _as_result(line: Line, product: Value, build: Builder) -> Value:
+    """Stage the Conv's result from [batch, positions, filters] without the bias."""
+    if (bias := line.conv.input(2)) is not None:
+        product = build.op("Add", product, bias)
+    return build.unsqueeze(build.transpose(product, (0, 2, 1)), line.idle)
+
+
+def _rows_at(x: Value, places: Array, length: int, build: Builder) -> Value:
+    """Stage `x[:, places]`, with zeros for the places outside its length."""
+    outside = (places < 0) | (places >= length)
+    if outside.any():
+        x, places = build.pad(x, [0, 0, 0, 0, 1, 0]), np.where(outside, length, places)
+    return build.op("Gather", x, places.astype(np.int64), axis=1)

@@ -1,14 +1,11 @@
-"""Convs that move along one axis, as those over audio or text do: how to read one, and to respell it."""
+"""Convs that move along one axis, as those over audio or text do."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from onnxfold.ir import Array, Node, Value, dtypes
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.accessors import Window, window_of
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.common.weights import can_rewrite
-from onnxfold.rewrite import Builder
 from onnxfold.tuples import NamedTuple
 
 
@@ -47,8 +44,9 @@ class Line(NamedTuple):
         return is_plain and weight is not None and weight.all_finite  # The padding times Inf is NaN.
 
 
-def read_line(conv: Node) -> Line | None:
-    x, weight = conv.inputs[:2]
+def read_window(conv: Node) -> Window | None:
+    """Return None unless the Conv is well formed, and its weights may be respelt."""
+    weight = conv.inputs[1]
     if weight.const is None or len(weight.const.shape) < 3 or not weight.const.size:
         return None
     if not can_rewrite(weight) or is_quantized(conv) or (window := _explicit_window(conv)) is None:
@@ -56,8 +54,16 @@ def read_line(conv: Node) -> Line | None:
     count = len(window.sizes)
     if (len(window.pads), len(window.strides), len(window.dilations)) != (2 * count, count, count):
         return None
-    if min(window.pads) < 0 or (any(window.pads) and conv.attr("auto_pad") == "VALID"):
+    if min(window.pads) < 0 or min(*window.strides, *window.dilations) < 1:
         return None
+    return None if any(window.pads) and conv.attr("auto_pad") == "VALID" else window
+
+
+def read_line(conv: Node) -> Line | None:
+    x, weight = conv.inputs[:2]
+    if weight.const is None or (window := read_window(conv)) is None:
+        return None
+    count = len(window.sizes)
     lengths = x.shape[2:] if x.shape is not None and x.rank == count + 2 else (None,) * count
     pads = list(zip(window.pads[:count], window.pads[count:], strict=True))
     moving = [at for at in range(count) if (lengths[at], window.sizes[at], pads[at]) != (1, 1, (0, 0))]
@@ -102,23 +108,3 @@ def _explicit_window(conv: Node) -> Window | None:
     before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
     after = [total - first for total, first in zip(totals, before, strict=True)]
     return Window(sizes, (*before, *after), strides, ones)
-
-
-def channels_last(line: Line, build: Builder) -> Value:
-    """Stage the Conv's input as [batch, length, channels]."""
-    return build.transpose(build.squeeze(line.conv.inputs[0], line.idle), (0, 2, 1))
-
-
-def as_result(line: Line, product: Value, build: Builder) -> Value:
-    """Stage the Conv's result from [batch, positions, filters] without the bias."""
-    if (bias := line.conv.input(2)) is not None:
-        product = build.op("Add", product, bias)
-    return build.unsqueeze(build.transpose(product, (0, 2, 1)), line.idle)
-
-
-def rows_at(x: Value, places: Array, length: int, build: Builder) -> Value:
-    """Stage `x[:, places]`, with zeros for the places outside its length."""
-    outside = (places < 0) | (places >= length)
-    if outside.any():
-        x, places = build.pad(x, [0, 0, 0, 0, 1, 0]), np.where(outside, length, places)
-    return build.op("Gather", x, places.astype(np.int64), axis=1)

@@ -31,9 +31,11 @@ PASS = define_pass(
 
 @PASS.rule("QuantizeLinear", exact=True)
 def quantize_unsigned(node: Node, build: Builder) -> Outcome:
-    """An int8 activation that is only dequantized becomes uint8, with each zero point 128 higher."""
+    """An int8 activation with one scale, if only dequantized, becomes uint8 with a zero point 128 higher."""
     x, readers = node.inputs[0], node.output.users
     if node.output.dtype != dtypes.INT8 or x.const is not None:
+        return None
+    if node.inputs[1].static_shape not in ((), (1,)):  # Integer kernels take one scale, or fail.
         return None
     if not all(_dequantizes(reader, node.output) and reader.graph is node.graph for reader in readers):
         return None

@@ -14,6 +14,8 @@ from onnxfold.settings.options import Options
 from onnxfold.tuples import NamedTuple
 
 _FUSING_OPSETS = (23, 20, 17)  # They add Attention, Gelu and LayerNormalization.
+# The operators that a pass needs, where they are not those that its rules start from.
+_NEEDED = {"conv-before-resize": ("Resize", "Upsample"), "respell-gelu": ("Erf", "Tanh", "Sigmoid")}
 _CORRECTING = ("guard-targets",)  # They keep a runtime from wrong results, whatever that costs.
 
 
@@ -25,6 +27,7 @@ class Alternative(NamedTuple):
     settings: Mapping[str, Any]  # As a config spells them.
     speeds_up: tuple[str, ...] = ()  # Parts of the names of the kernels whose time it can save; else any.
     grows: bool = False  # Whether it takes more weights.
+    keeps_products: bool = False  # Whether it leaves Convs and matrix products about the same work.
 
 
 def _enabling(name: str, options: Mapping[str, Any] = {}, **details: Any) -> Alternative:
@@ -38,15 +41,20 @@ _RESPELLINGS = (
     _enabling("unsigned-activations", {"weights": True}, speeds_up=()),
     _enabling("dft-to-gemm", speeds_up=("DFT", "STFT"), grows=True),
     _enabling("conv-to-gemm"),
-    _enabling("winograd-conv", grows=True),
+    _enabling("winograd-conv"),
+    _enabling("conv-before-resize"),
+    _enabling("respell-gelu", speeds_up=("Erf", "Tanh", "Sigmoid", "Mul", "Add")),
     _enabling("conv-to-2d"),
+    _enabling("winograd-conv", {"min-saving": 100}),
     _enabling("conv-to-2d", {"min-taps": 2}),
     _enabling("conv-to-gemm", {"pointwise": True}),
     _enabling("conv-to-gemm", {"max-positions": 0}),
     _enabling("pad-channels", grows=True),
     _enabling("pad-channels", {"multiple": 8}, grows=True),
 )
-_NOT_PORTABLE = Alternative("forms that are not portable", "portable", {"portable": False})
+_NOT_PORTABLE = Alternative(
+    "forms that are not portable", "portable", {"portable": False}, keeps_products=True
+)
 # The last resort, where all else is slower than the source.
 NO_REWRITES = Alternative("no rewrites", "none", {"only": ["none"]})
 
@@ -64,7 +72,10 @@ def alternatives_for(default: Candidate, options: Options) -> list[Alternative]:
         if not any(key.replace("-", "_") in options.passes.get(each.subject, {}) for key in _options_of(each))
     ]
     found += [Alternative(f"opset {n}", "opset", {"opset": n}) for n in _higher_opsets(default, options)]
-    found += [Alternative(f"without {name}", name, {"disable": [name]}) for name in _optional_passes(default)]
+    found += [
+        Alternative(f"without {name}", name, {"disable": [name]}, keeps_products=True)
+        for name in _optional_passes(default)
+    ]
     chosen = {*options.enable, *options.disable, *(options.only or ()), *(options.pipeline or ())}
     return [each for each in found if each.subject not in chosen]
 
@@ -76,6 +87,8 @@ def _may_leave_portable(default: Candidate, options: Options) -> bool:
 
 
 def _has_work(name: str, operators: Collection[str]) -> bool:
+    if name in _NEEDED:
+        return any(op in operators for op in _NEEDED[name])
     return any(op in operators for rule in PASSES[name].rules for op in rule.operators)
 
 

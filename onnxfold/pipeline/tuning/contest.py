@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
+from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
 from onnxfold.pipeline.quantization.knapsack import Totals
 from onnxfold.pipeline.tuning.alternatives import Alternative
-from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, UnfitError
+from onnxfold.pipeline.tuning.entrants import Entrant, Entrants, Outline, UnfitError
 from onnxfold.report.schema import Trial
 from onnxfold.settings.options import Options
 from onnxfold.verification.profile import Profile
 from onnxfold.verification.speed import MOST_RACES, RACES, Speed, Speedometer, UntimedError
 
-_LEAST_SHARE = 0.04  # Of the time, in the kernels that an alternative can speed up.
+_LEAST_SHARE = 0.08  # Of the time, in the kernels that an alternative can speed up.
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_MOST_IN_PRODUCTS = 0.85  # Above this share, the rest cannot gain more than the noise.
+_LEAST_REPLACED = 0.03  # Of the time, in the operators that it turns out to replace.
 _CLOSE = 0.97  # A loser that was this fast may win beside a later winner.
 # A runtime's kernels, such as 8-bit ones that saturate, may move the outputs only about as far as before.
 _DRIFT_FACTOR, _DRIFT_SLACK = 1.5, 0.01
@@ -86,25 +90,38 @@ class Contest:
         )
 
     def _can_matter(self, alternative: Alternative) -> bool:
-        if not alternative.speeds_up:
-            return True
+        if alternative.keeps_products:
+            return self._share_of(_PRODUCTS, unknown=0) <= _MOST_IN_PRODUCTS
+        return not alternative.speeds_up or self._share_of(alternative.speeds_up) >= _LEAST_SHARE
+
+    def _changes_little(self, graph: Outline) -> bool:
+        """New nodes alone, an opset or other Q/DQ nodes may change the kernels of all the rest."""
+        replaced = self.best.graph.replaced_in(graph)
+        if not replaced or graph.opset != self.best.graph.opset or replaced & (QUANTIZE | DEQUANTIZE):
+            return False
+        return self._share_of(replaced) < _LEAST_REPLACED
+
+    def _share_of(self, operators: Collection[str], unknown: float = 1) -> float:
+        """Return their share of the best's time. A kernel is named after its operator, as FusedConv is."""
         if self._profile is None or self._profile[0] is not self.best:
             self._profile = self.best, None
             with suppress(UntimedError):
                 self._profile = self.best, self._meter.profile(self.best.path, self._left)
         if (profile := self._profile[1]) is None:
-            return True
-        kernels = [
-            item for item in profile["operators"] if any(n in item["operator"] for n in alternative.speeds_up)
-        ]
-        return sum(item["share"] for item in kernels) >= _LEAST_SHARE
+            return unknown
+        names = [name.rpartition("::")[2] for name in operators]
+        kernels = [item for item in profile["operators"] if any(name in item["operator"] for name in names)]
+        return sum(item["share"] for item in kernels)
 
-    def _try(self, alternative: Alternative, raced: set[object]) -> Speed | None:
+    def _try(self, alternative: Alternative, raced: set[Outline]) -> Speed | None:
         """Return None if it was not timed, as where it changes nothing."""
         self._progress(f"tuning: {alternative.label}, at most {self._left:.0f} s left")
         entrant = None
         try:
-            entrant = self._entrants.enter((*self.best.choice, alternative), unless=raced)
+            entrant = self._entrants.enter(
+                (*self.best.choice, alternative),
+                unless=lambda graph: graph in raced or self._changes_little(graph),
+            )
             if entrant is None:
                 return None
             raced.add(entrant.graph)

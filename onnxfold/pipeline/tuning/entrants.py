@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -27,12 +28,25 @@ class UnfitError(Exception):
     """A choice cannot be the result, however fast."""
 
 
+class Outline(NamedTuple):
+    """Equal for results that would take the same time."""
+
+    opset: int
+    nodes: tuple[
+        tuple[str, ...], ...
+    ]  # The operator, then the type and shape of each constant that it reads.
+
+    def replaced_in(self, other: Outline) -> set[str]:
+        """Return the operators of the nodes that the other lacks."""
+        return {node[0] for node in Counter(self.nodes) - Counter(other.nodes)}
+
+
 class Entrant(NamedTuple):
     choice: tuple[Alternative, ...]
     plan: Plan
     path: Path
     nbytes: int
-    graph: Hashable  # Equal for results that would take the same time.
+    graph: Outline
     discard: Callable[[], None]  # Deletes its files.
 
 
@@ -51,15 +65,15 @@ class Entrants:
             (), default.plan, default.staged().path, self._bytes, _outline(default.model), lambda: None
         )
 
-    def enter(self, choice: tuple[Alternative, ...], unless: Collection[Hashable] = ()) -> Entrant | None:
-        """Return None if the graph is among those given. Raises UnfitError."""
+    def enter(self, choice: tuple[Alternative, ...], unless: Callable[[Outline], bool]) -> Entrant | None:
+        """Return None if its graph is not worth a file. Raises UnfitError."""
         options = overlaid(self._options, settings_of(choice))
         try:
             plan = self._plan_for(options)
             model, _ = self._replay.rewrite(calibrate(plan, self._replay, self._inputs))
         except (GateError, InternalError, OptionError) as error:
             raise UnfitError(str(error)) from None
-        if (graph := _outline(model)) in unless:
+        if unless(graph := _outline(model)):
             return None
         if _violations(plan, model) > self._violations:
             raise UnfitError(f"the target {plan.target.name} would not be met")
@@ -99,7 +113,8 @@ def _hold_to_budget(unit: str, amount: int, default: int, limit: int | None) -> 
         raise UnfitError(f"it would have {amount:,} {unit}, and --max-{unit} allows {limit:,}")
 
 
-def _outline(model: Model) -> Hashable:
-    """Each node's operator, with the type and shape of each constant that it reads."""
+def _outline(model: Model) -> Outline:
     nodes = model.graph.all_nodes()
-    return model.opset, *((node.op, *(repr(value.const) for value in node.inputs)) for node in nodes)
+    return Outline(
+        model.opset, tuple((node.op, *(repr(value.const) for value in node.inputs)) for node in nodes)
+    )

@@ -98,7 +98,7 @@ class Tuner:
         best = contest.best
         if not self._baseline.speed_of(best.plan, best.path).loses:
             return
-        if (bare := entrants.enter((NO_REWRITES,), unless=[best.graph])) is None:
+        if (bare := entrants.enter((NO_REWRITES,), unless=lambda graph: graph == best.graph)) is None:
             return
         speed = self._baseline.compare(best.path, bare.path)
         if speed.speedup > 1 and self._fault_of(bare) is None:

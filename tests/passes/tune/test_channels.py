@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.passes.tune.models import conv
 from tests.support import check, make_feed, normal, parse, rewritten
 
 PAD = "pad-channels"
@@ -11,6 +12,7 @@ WEIGHTS = {
     "depth": normal(6, 1, 3, 3),
     "twice": normal(12, 1, 1, 1),
     "square": normal(6, 6, 1, 1),
+    "half": normal(6, 6, 1, 1, dtype=np.float16),
     "squeeze": normal(2, 6, 1, 1),
     "excite": normal(6, 2, 1, 1),
     "slope": normal(6, 1, 1),
@@ -83,8 +85,21 @@ def test_an_infinite_input_makes_no_new_nan():
         between("b, i = MaxPool<kernel_shape=[2,2]>(a)", ", int64[N,6,4,4] i"),
         between("t = Transpose<perm=[0,1,3,2]>(a) b = Add(a, t)"),
         between("b = Relu(a) c = Conv(b, square) z = Floor(c)", ", float[N,6,5,5] z"),
+        between("c = Conv(a, square) f = Floor(c) b = Add(a, f)"),
+        between("h = Cast<to=10>(a) c = Conv(h, half) b = Cast<to=1>(c)"),
     ],
-    ids=["output", "softmax", "multiplier", "resize", "shape", "indices", "unknown", "step"],
+    ids=[
+        "output",
+        "softmax",
+        "multiplier",
+        "resize",
+        "shape",
+        "indices",
+        "unknown",
+        "step",
+        "inner step",
+        "half",
+    ],
 )
 def test_channels_that_something_else_sees_stay(model):
     assert not padded(model, how=rewritten).rules
@@ -93,3 +108,21 @@ def test_channels_that_something_else_sees_stay(model):
 def test_a_bad_multiple_is_reported():
     result = padded(between("b = Relu(a)"), 0, how=rewritten)
     assert not result.rules and "from 2 to 256" in result.log.skips[0].reason
+
+
+@pytest.mark.parametrize("opset", [10, 18])
+def test_an_odd_number_of_input_channels_gets_zeros(opset):
+    model = conv("N,9,H,4", np.abs(normal(8, 9, 1, 3)), "pads=[0,1,0,1]", opset=opset)
+    feed = make_feed(model)
+    feed["x"][0, 0, 0, 0] = np.inf
+    result = padded(model, feeds=[feed])
+    assert (
+        result.ops[:2] == ["Pad", "Conv"]
+        and result.weight(result.model.graph.node[1].input[1]).shape[1] == 16
+    )
+
+
+@pytest.mark.parametrize(("channels", "group"), [(3, 1), (10, 1), (18, 2)], ids=["few", "even", "groups"])
+def test_input_channels_that_stay(channels, group):
+    model = conv(f"N,{channels},4,4", (8, channels // group, 1, 1), f"group={group}")
+    assert not padded(model, how=rewritten).rules

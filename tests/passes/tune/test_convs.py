@@ -3,22 +3,11 @@ import itertools
 import numpy as np
 import pytest
 
-from onnxfold.passes.tune.winograd import _transforms
+from tests.passes.tune.models import conv
 from tests.support import check, check_plainly, make_feed, normal, parse, rewritten
 
-GEMM, ROW, WINOGRAD = "conv-to-gemm", "conv-to-2d", "winograd-conv"
+GEMM, ROW = "conv-to-gemm", "conv-to-2d"
 ANY_LENGTH = {GEMM: {"max_positions": 0}}
-
-
-def conv(x, weight, attributes="", bias=True, after="Identity(c)", result="float", opset=18, **weights):
-    """`x` is the input's shape as text, and `weight` the weights or their shape."""
-    weight = normal(*weight) if isinstance(weight, tuple) else weight
-    kind = "float16" if weight.dtype == np.float16 else "float"
-    weights = {"w": weight} | ({"b": normal(len(weight), dtype=weight.dtype)} if bias else {}) | weights
-    dims = ",".join("?" * weight.ndim)
-    call = f"Conv{f'<{attributes}>' if attributes else ''}(x, w{', b' * bias})"
-    text = f"({kind}[{x}] x) => ({result}[{dims}] y) {{ c = {call} y = {after} }}"
-    return parse(text, weights, opset=opset)
 
 
 def feeds(model, *lengths):
@@ -68,13 +57,13 @@ def test_pointwise_convs_alone_can_be_taken_at_any_length():
 
 
 @pytest.mark.parametrize("opset", [7, 10, 11, 13])
-@pytest.mark.parametrize("name", [GEMM, ROW, WINOGRAD])
+@pytest.mark.parametrize("name", [GEMM, ROW])
 def test_old_opsets(name, opset):
     model = conv("N,32,18", (32, 32, 3), "pads=[1,1]", opset=opset)
     assert check(model, enable=[name]).rewrites_of(name) == 1
 
 
-@pytest.mark.parametrize("name", [GEMM, ROW, WINOGRAD])
+@pytest.mark.parametrize("name", [GEMM, ROW])
 def test_a_column_counts_as_one_dimension_and_an_image_does_not(name):
     assert check(conv("N,32,20,1", (32, 32, 3, 1)), enable=[name]).rewrites_of(name) == 1
     for x, attributes in (("N,32,20,2", ""), ("N,32,20,W", ""), ("N,32,20,1", "pads=[0,1,0,0]")):
@@ -130,38 +119,3 @@ def test_a_row_stays_and_so_do_kernels_below_the_option():
     assert not rewritten(conv("N,3,1,L", (4, 3, 1, 3)), enable=[ROW]).rewrites_of(ROW)
     short = rewritten(conv("N,3,L", (4, 3, 1)), enable=[ROW], options={ROW: {"min_taps": 2}})
     assert short.ops == ["Conv"]
-
-
-@pytest.mark.parametrize("taps", range(3, 8))
-def test_winograds_matrices_give_the_correlation(taps):
-    of_inputs, of_weights, of_products = _transforms(taps)
-    x, weight = normal(len(of_inputs), dtype=float), normal(taps, seed=1, dtype=float)
-    got = of_products @ ((of_weights @ weight) * (of_inputs @ x))
-    np.testing.assert_allclose(got, np.correlate(x, weight), atol=1e-12)
-    assert all((matrix.astype(np.float32) == matrix).all() for matrix in (of_inputs, of_products))
-
-
-@pytest.mark.parametrize("taps", range(3, 8))
-@pytest.mark.parametrize(("length", "pads"), [(26, "0,0"), (23, "3,1")])
-def test_winograd(taps, length, pads):
-    model = conv(f"N,32,{length}", (40, 32, taps), f"pads=[{pads}]")
-    result = check_plainly(model, feeds(model, 0, 0), enable=[WINOGRAD])
-    assert (result.counts["MatMul"], result.counts["Conv"]) == (3, 0)
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        conv("N,32,40", (32, 32, 3), after="Floor(c)"),
-        conv("N,32,40", (32, 32, 3), bias=False),
-        conv("N,32,40", np.sign(normal(32, 32, 3))),
-        conv("N,32,40", (32, 32, 3), "strides=[2]"),
-        conv("N,32,40", (32, 32, 3), "dilations=[2]"),
-        conv("N,32,40", (32, 32, 8)),
-        conv("N,32,L", (32, 32, 3)),
-        conv("N,8,40", (32, 8, 3)),
-    ],
-    ids=["step", "zeros", "whole", "stride", "dilation", "wide", "dynamic", "narrow"],
-)
-def test_winograd_stays_away(model):
-    assert not rewritten(model, enable=[WINOGRAD]).rewrites_of(WINOGRAD)

@@ -27,8 +27,7 @@ def types_of(result):
     "nodes",
     [
         "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)",
-        "q = QuantizeLinear(x, scales, zeros) y = DequantizeLinear(q, scales, zeros)",
-        "q = QuantizeLinear<output_dtype=3>(x, scales) y = DequantizeLinear(q, scales)",
+        "q = QuantizeLinear<output_dtype=3>(x, s) y = DequantizeLinear(q, s)",
         "q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, other) b = DequantizeLinear(q, s)"
         " y = Add(a, b)",
     ],
@@ -45,8 +44,9 @@ def test_activations_become_unsigned_bit_for_bit(nodes):
         model_of("q = QuantizeLinear(x, s, z) a = Abs(q) y = DequantizeLinear(a, s, z)"),
         model_of("q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, given)", inputs=", int8 given"),
         model_of("q = QuantizeLinear(scales, s, z) d = DequantizeLinear(q, s, z) y = Add(x, d)"),
+        model_of("q = QuantizeLinear(x, scales, zeros) y = DequantizeLinear(q, scales, zeros)"),
     ],
-    ids=["unsigned", "output", "arithmetic", "variable", "weight"],
+    ids=["unsigned", "output", "arithmetic", "variable", "weight", "per-axis"],
 )
 def test_integers_that_stay(model):
     assert not rewritten(model, only=[UNSIGNED]).rules
