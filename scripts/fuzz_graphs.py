@@ -20,15 +20,17 @@ import onnx
 
 import onnxfold
 from onnxfold.pipeline.selection import all_passes
-from scripts.random_graphs.trial import Outcome, random_model, try_seed
+from onnxfold.rewrite.registry import name_of
+from scripts.random_graphs.trial import Outcome, random_model, try_seed, with_tuning
+from scripts.random_graphs.tuning import PASS_OPTIONS
 
 BATCH = 1000  # Seeds for one process.
 
 
 def show(seed: int, options: dict[str, Any]) -> None:
-    model, _ = random_model(seed)
+    model, _ = random_model(seed, "for_tuning" in options)
     print(onnx.printer.to_text(model), try_seed(seed, **options), sep="\n")
-    print(onnx.printer.to_text(onnxfold.optimize(model, verify=False, **options).model))
+    print(onnx.printer.to_text(onnxfold.optimize(model, verify=False, **with_tuning(seed, **options)).model))
 
 
 def try_seeds(seeds: range, jobs: int, options: dict[str, Any]) -> Iterator[tuple[int, Outcome]]:
@@ -75,11 +77,18 @@ def main() -> int:
     cli.add_argument("--count", type=int, default=50_000)
     cli.add_argument("--start", type=int, default=0, help="the first seed")
     cli.add_argument("--jobs", type=int, default=1)
-    cli.add_argument("--enable", help="also run these passes")
+    passes = cli.add_mutually_exclusive_group()
+    passes.add_argument("--enable", help="also run these passes")
+    passes.add_argument(
+        "--tuning",
+        dest="for_tuning",
+        action="store_true",
+        help="the motifs and passes of --tune and --shrink",
+    )
     cli.add_argument("--opset", type=int)
     cli.add_argument("--show", type=int, metavar="SEED", help="print one graph before and after")
     args = cli.parse_args()
-    options = {name: value for name in ("enable", "opset") if (value := getattr(args, name))}
+    options = {name: value for name in ("enable", "opset", "for_tuning") if (value := getattr(args, name))}
     if args.show is not None:
         show(args.show, options)
         return 0
@@ -95,12 +104,11 @@ def main() -> int:
         if outcome.fault:
             faults += 1
             print(f"seed {seed}: {outcome.fault}\n    rules: {' '.join(outcome.rules)}", flush=True)
+    enabled = [*PASS_OPTIONS, "narrow-weights", "share-weights"] if args.for_tuning else args.enable or ""
     for definition in all_passes():
-        if definition.rules and (definition.default or definition.name in (args.enable or "")):
-            print(
-                definition.name + ":",
-                ", ".join(f"{rule.name} {fired[rule.name]}" for rule in definition.rules),
-            )
+        rules = [*(rule.name for rule in definition.rules), *map(name_of, definition.steps)]
+        if rules and (definition.default or definition.name in enabled):
+            print(definition.name + ":", ", ".join(f"{rule} {fired[rule]}" for rule in rules))
     print(f"{args.count} graphs, {ran} ran in onnxruntime, {crashes} sources crashed it, {faults} faults")
     return int(faults > 0)
 

@@ -26,6 +26,7 @@ WHOLE = np.arange(256, dtype=np.float32).reshape(64, 4)
         (range(200, 300), {}),
         (range(300, 350), {"opset": 21 if IS_OLD_RUNTIME else 23}),
         (range(350, 400), {"enable": ["matmul-to-conv", "lower-qdq", "lower-batchnorm"]}),
+        (range(80), {"for_tuning": True}),
     ],
 )
 def test_random_graphs_keep_their_outputs(seeds, options):

@@ -13,8 +13,9 @@ import onnx
 from onnx import ModelProto, TensorProto, helper
 
 import onnxfold
+from scripts.random_graphs import tuning
 from scripts.random_graphs.feeds import Feed, make_feeds
-from scripts.random_graphs.maker import Dim, Maker
+from scripts.random_graphs.maker import MOTIFS, Dim, Maker
 from scripts.random_graphs.motifs_steps import rounding_before_a_step
 from scripts.random_graphs.oracle import Marker, Oracle, describe
 from scripts.runtime_version import IS_OLD_RUNTIME
@@ -41,7 +42,7 @@ class Outcome:
     rules: dict[str, int] = field(default_factory=dict)
 
 
-def random_model(seed: int) -> tuple[ModelProto, dict[str, Feed]]:
+def random_model(seed: int, for_tuning: bool = False) -> tuple[ModelProto, dict[str, Feed]]:
     make = Maker(seed)
     shape = make.pick(SHAPES)
     inputs = [make.track(name, shape) for name in ("x", "y")[: make.pick([1, 1, 2])]]
@@ -49,8 +50,9 @@ def random_model(seed: int) -> tuple[ModelProto, dict[str, Feed]]:
     # The rest of the graph may hide a step that flips, so it is an output too.
     steps = [make.grow(x, motifs=[rounding_before_a_step])] if make.chance(STARTS_WITH_STEP) else []
     x = make.pick([x, *steps])
-    for _ in range(make.pick(range(2, 6 if steps else 10))):
-        x = make.grow(make.pick(make.tensors) if make.chance(0.08) else x)
+    for _ in range(make.pick(range(2, 6 if steps or for_tuning else 10))):
+        motifs = tuning.MOTIFS if for_tuning and make.chance(0.6) else MOTIFS
+        x = make.grow(make.pick(make.tensors) if make.chance(0.08) else x, motifs=motifs)
     outputs = dict.fromkeys(
         [x, *steps, *make.random.sample(make.tensors, min(make.pick([0, 0, 0, 1, 2]), len(make.tensors)))]
     )
@@ -71,8 +73,8 @@ def random_model(seed: int) -> tuple[ModelProto, dict[str, Feed]]:
     return model, make_feeds(make, inputs, graph)
 
 
-def try_seed(seed: int, on_source: Marker = nullcontext, **options: Any) -> Outcome:
-    model, feeds = random_model(seed)
+def try_seed(seed: int, on_source: Marker = nullcontext, for_tuning: bool = False, **options: Any) -> Outcome:
+    model, feeds = random_model(seed, for_tuning)
     if IS_OLD_RUNTIME or options.get("opset", 0) >= 23:  # Attention refuses empty inputs.
         feeds = {name: feed for name, feed in feeds.items() if feed["x"].size}
     try:
@@ -83,6 +85,7 @@ def try_seed(seed: int, on_source: Marker = nullcontext, **options: Any) -> Outc
     outcome = Outcome(ran=bool(oracle.runs))
     if not outcome.ran:
         return outcome
+    options = with_tuning(seed, for_tuning, **options)
     try:
         result = onnxfold.optimize(model, verify=False, debug=True, **options)
         outcome.rules = result.report["models"][0]["rules"]
@@ -93,6 +96,10 @@ def try_seed(seed: int, on_source: Marker = nullcontext, **options: Any) -> Outc
     except Exception as error:
         outcome.fault = describe(error)
     return outcome
+
+
+def with_tuning(seed: int, for_tuning: bool = False, **options: Any) -> dict[str, Any]:
+    return options | tuning.random_options(seed) if for_tuning else options
 
 
 def _second_run(model: ModelProto) -> str | None:
