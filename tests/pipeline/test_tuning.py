@@ -228,7 +228,7 @@ def test_a_slow_model_races_its_source_once_unless_a_gate_depends_on_it(monkeypa
     monkeypatch.setattr(speed, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
     monkeypatch.setattr(Speedometer, "_ask", ask)
     monkeypatch.setattr(Baseline, "_own_samples", lambda _: [Sample({}, {})])
-    run = tuned(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), *flags)
+    run = tuned(parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), "--portable", *flags)  # No trials.
     assert (asked.count("race"), "profile" in asked) == (races, races > 1)
     assert ("one race" in run.ran.out) == (races == 1)
 
