@@ -15,8 +15,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -24,13 +24,15 @@ from typing import IO, Any
 
 from onnxfold.errors import InternalError, OnnxfoldError
 
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxfold.worker import serve; serve()"
+CHECKER = "onnxfold.verification.checker:Checker"
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from onnxfold.worker import serve; serve(sys.argv[1])"
 _OUT_OF_MEMORY_STATUS = 86
 _RELEASE = ""  # In the place of a method's name.
 _LEAVING = threading.Lock()  # A second signal would break off the cleaning up.
 _GRACE_SECONDS = 2.0
 _WATCH_SECONDS = 0.025
 _UNWATCHED_SECONDS = 1.0  # Under the default memory limit. A small model is done by then, and spares psutil.
+_early: dict[str, subprocess.Popen[bytes]] = {}
 
 
 class WorkerLostError(Exception):
@@ -60,24 +62,10 @@ class Worker:
     def __init__(
         self, factory: str, setup: object, label: str, memory: float | None = math.inf, writes: bool = False
     ) -> None:
-        if getattr(sys, "frozen", False) or not sys.executable:  # It would start the program again.
-            raise WorkerLostError(f"{label} needs a Python interpreter to start, and this program has none")
         self._label, self._writes = label, writes
-        # An empty entry is the current folder, where a stray numpy.py must not be picked up.
-        search_path = [
-            os.path.abspath(entry) for entry in (*sys.path, str(Path(__file__).parents[1])) if entry
-        ]
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *search_path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=None if writes else subprocess.DEVNULL,
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # numpy starts sooner.
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-            )
-        except OSError as error:
-            raise WorkerLostError(f"no worker process could start: {error}") from error
+        early = None if writes else _early.pop(factory, None)
+        _end_early()
+        self._process = early or _start(factory, label, writes)
         assert self._process.stdin is not None
         self._requests = self._process.stdin
         self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
@@ -163,7 +151,42 @@ class Worker:
         return WorkerLostError(f"the runtime crashed ({name})", name)
 
 
-def serve() -> None:
+def _start(factory: str, label: str, writes: bool) -> subprocess.Popen[bytes]:
+    if getattr(sys, "frozen", False) or not sys.executable:  # It would start the program again.
+        raise WorkerLostError(f"{label} needs a Python interpreter to start, and this program has none")
+    # An empty entry is the current folder, where a stray numpy.py must not be picked up.
+    search_path = [os.path.abspath(entry) for entry in (*sys.path, str(Path(__file__).parents[1])) if entry]
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, factory, *search_path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if writes else subprocess.DEVNULL,
+            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # numpy starts sooner.
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+    except OSError as error:
+        raise WorkerLostError(f"no worker process could start: {error}") from error
+
+
+@contextmanager
+def started_early(factory: str) -> Iterator[None]:
+    """Let a process do its imports now. It becomes the next worker if that is of this kind, and else ends."""
+    with suppress(WorkerLostError):  # The worker tries again, and reports it.
+        _early[factory] = _start(factory, "", writes=False)
+    try:
+        yield
+    finally:
+        _end_early()
+
+
+def _end_early() -> None:
+    while _early:
+        with _early.popitem()[1] as process:
+            process.kill()
+
+
+def serve(factory: str) -> None:
     """The worker's side."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     gc.disable()  # Imports and graphs make many objects and little garbage.
@@ -171,6 +194,9 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What a plugin or native code prints must not pass for a reply.
     replies.write(b"\0")
+    if factory == CHECKER:  # It may have been started early. An error comes again with the first message.
+        with suppress(Exception):
+            import_module(factory.partition(":")[0])
     memory, writes = pickle.loads(pickle.load(incoming))
     if writes:
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -5,8 +5,11 @@ from contextlib import closing
 
 import pytest
 
+from onnxfold import worker as worker_module
 from onnxfold.errors import InternalError, OptionError
 from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
+
+SERVED = "tests.test_worker:Served"
 
 
 class Served:
@@ -27,7 +30,7 @@ class Served:
 
 def test_answers_notes_and_errors_cross_over():
     notes = []
-    with closing(Worker("tests.test_worker:Served", 40, "the sum")) as worker:
+    with closing(Worker(SERVED, 40, "the sum")) as worker:
         assert worker.ask("add", 2, on_note=notes.append) == 42 and notes == ["adding"]
         with pytest.raises(OptionError, match="bad flag") as ours:
             worker.ask("fail", OptionError("bad flag"))
@@ -48,3 +51,21 @@ def test_a_missing_package_is_no_crash():
         with pytest.raises(WorkerLostError, match="the sum cannot start: No module") as lost:
             worker.ask("add", 1)
         assert not lost.value.crashed
+
+
+def test_an_early_process_serves_only_the_next_worker_of_its_kind():
+    with worker_module.started_early(SERVED):
+        early = worker_module._early[SERVED]
+        with closing(Worker(SERVED, 40, "the sum")) as worker:
+            assert worker.ask("add", 2) == 42 and early.poll() is None
+        assert early.poll() is not None
+    with worker_module.started_early("json:loads"):
+        (other,) = worker_module._early.values()
+        with closing(Worker(SERVED, 40, "the sum")) as worker:
+            assert other.poll() is not None and worker.ask("add", 2) == 42
+
+
+def test_an_early_process_that_nobody_wants_is_ended():
+    with worker_module.started_early(SERVED):
+        early = worker_module._early[SERVED]
+    assert early.poll() is not None

@@ -8,7 +8,7 @@ import io
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 INTERRUPTED = 130
@@ -27,14 +27,24 @@ def main() -> NoReturn:
     statuses: list[object] = []
     atexit.register(_leave_at_once, statuses)  # Registered first, so every other handler runs before it.
     try:
-        from onnxfold.cli.group import onnxfold
+        with _worker_for(sys.argv[1:]):
+            from onnxfold.cli.group import onnxfold
 
-        onnxfold.main(prog_name="onnxfold", windows_expand_args=False)
+            onnxfold.main(prog_name="onnxfold", windows_expand_args=False)
     except SystemExit as leaving:
         statuses.append(leaving.code)
         raise
     except KeyboardInterrupt:  # Before a command has started, or while one reports the first.
         sys.exit(INTERRUPTED)
+
+
+def _worker_for(arguments: list[str]) -> AbstractContextManager[None]:
+    """A small model waits for the check's worker, so that starts even before the arguments are parsed."""
+    if arguments[:1] not in (["optimize"], ["verify"]) or {"--no-verify", "--help"}.intersection(arguments):
+        return nullcontext()
+    from onnxfold.worker import CHECKER, started_early
+
+    return started_early(CHECKER)
 
 
 def _leave_at_once(statuses: list[object]) -> None:

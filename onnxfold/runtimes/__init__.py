@@ -40,6 +40,7 @@ class LoadOptions(NamedTuple):
     weights: str | None = None  # The folder from which a proto's external data leads.
     sizes_first: bool = False  # Size nodes run at once, and do not keep their inputs alive.
     late_weights: bool = False  # Nodes run in their order, and no large weight is computed while loading.
+    packed: bool = False  # Weights are copied into the kernels' own layout, as they are when `timed`.
     any_opset: bool = False  # A proto that is too new runs under the newest numbers that are known.
     usage: Usage = Usage()  # All but onnxruntime need it.
 

@@ -157,7 +157,7 @@ class OnnxRuntime:
         if options.timed:  # Else idle threads would spin on the cores that another session is timed on.
             add("session.force_spinning_stop", "1")
         else:
-            add("session.disable_prepacking", "1")  # Packing would copy every weight.
+            add("session.disable_prepacking", "0" if options.packed else "1")
             add("session.intra_op.allow_spinning", "0")
         if options.level == "none" and not options.timed:
             settings.use_deterministic_compute = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -102,8 +101,10 @@ def accuracy_of(samples: Sequence[Distances], budget: Budget, generated: bool) -
             cosines = [each.cosine for each in found if each.cosine is not None]
             choices = sum(each.choices for each in found)
             top1 = sum(each.agreed for each in found) / choices if choices else None
-            cosine = fmean(cosines) if cosines else None
+            cosine = sum(cosines) / len(cosines) if cosines else None
             outputs.append(
-                OutputAccuracy(name, fmean(errors), max(errors), cosine, top1, limit_of(budget, name))
+                OutputAccuracy(
+                    name, sum(errors) / len(errors), max(errors), cosine, top1, limit_of(budget, name)
+                )
             )
     return Accuracy(len(samples), generated, tuple(outputs))

@@ -15,9 +15,7 @@ from onnxfold.verification import spare
 from onnxfold.verification.acceptance import EQUAL, Acceptance
 from onnxfold.verification.options import InterfaceEdits, OpenedDim
 from onnxfold.verification.verdict import RuntimeVerdict, Verdict
-from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
-
-_CHECKER = "onnxfold.verification.checker:Checker"
+from onnxfold.worker import CHECKER, TimeLimitError, Worker, WorkerLostError
 
 
 class CheckSetup(NamedTuple):
@@ -78,7 +76,7 @@ class Check:
     def __enter__(self) -> Check:
         self._worker = spare.take(self._surroundings)
         if self._worker is not None:
-            self._worker.assign(_CHECKER, self._setup)
+            self._worker.assign(CHECKER, self._setup)
             self._is_reused = True
             return self
         with suppress(WorkerLostError):  # The first question tries again, and reports it.
@@ -206,4 +204,4 @@ class Check:
 
 
 def _worker_for(setup: CheckSetup) -> Worker:
-    return Worker(_CHECKER, setup, "the check", setup.options.check_memory)
+    return Worker(CHECKER, setup, "the check", setup.options.check_memory)

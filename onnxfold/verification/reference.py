@@ -270,7 +270,7 @@ class Reference:
     def under_test(self, proto: ModelProto, folder: str | None, is_source: bool = False) -> ModelUnderTest:
         """Make a model ready to run in the way that the source is."""
         taps.pass_rare_types_as_floats(proto.graph)
-        model = ModelUnderTest(proto, folder, self.runtime)
+        model = ModelUnderTest(proto, folder, self.runtime, self.setup.options.check_memory)
         if self.ignores_value_info:
             model.forget_value_info()
         if is_source:

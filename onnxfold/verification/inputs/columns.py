@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from onnx import AttributeProto, numpy_helper
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
 from onnxfold.ops.traits import RESHAPES
@@ -24,7 +24,7 @@ _KEEP_WORDS = frozenset({"StringNormalizer", "Tokenizer"})
 @dataclass
 class Column:
     categories: list[Any] = field(default_factory=list)
-    thresholds: list[float] = field(default_factory=list)
+    thresholds: Array = field(default_factory=lambda: np.empty(0))  # Sorted, and distinct.
     spread: tuple[float, float] | None = None  # A mean and a deviation.
     missing: list[Any] = field(default_factory=list)
     is_text: bool = False  # The categories are words of a longer text.
@@ -36,8 +36,7 @@ class Column:
             if self.is_text:
                 return np.array([" ".join(random.choice(kinds, 12)) for _ in range(count)], object)
             values = np.resize(random.permutation(np.array(kinds, object)), count)
-        elif self.thresholds:
-            points = np.unique(self.thresholds)
+        elif (points := self.thresholds).size:
             margin = (np.ptp(points) or abs(points[0]) or 1) / 4
             edges = np.concatenate([[points[0] - margin], points, [points[-1] + margin]])
             low = np.resize(np.arange(len(edges) - 1), count) if count >= len(edges) else None
@@ -77,15 +76,20 @@ def columns_of(value: Value, width: int) -> list[Column]:
 
 def _note(node: Node, lanes: dict[int, _Lane]) -> None:
     op = node.operator.name
+    if op.startswith("TreeEnsemble"):
+        features, points = _splits(node)
+        for position, (column, scale, shift) in lanes.items():
+            ours = points[slice(*np.searchsorted(features, [position, position + 1]))]
+            column.thresholds = np.union1d(column.thresholds, (ours - shift) / scale)
+        return
     categories = [item for name in _CATEGORY_ATTRIBUTES for item in _listed(node, name)]
     if op == "CategoryMapper":
         categories = _listed(node, "cats_strings" if node.inputs[0].dtype == dtypes.STRING else "cats_int64s")
-    thresholds = _thresholds(node) if op.startswith("TreeEnsemble") else {}
     for position, (column, scale, shift) in lanes.items():
         column.categories += categories
         column.is_text = column.is_text or op == "Tokenizer"
-        points = [node.attr("threshold")] if op == "Binarizer" else thresholds.get(position, [])
-        column.thresholds += [(point - shift) / scale for point in points if np.isfinite(point)]
+        if op == "Binarizer" and np.isfinite(point := node.attr("threshold")):
+            column.thresholds = np.union1d(column.thresholds, [(point - shift) / scale])
         if op == "Imputer":
             kind = "float" if node.attr("imputed_value_floats") else "int64"
             column.missing = [node.attr(f"replaced_value_{kind}")]
@@ -117,17 +121,25 @@ def _moved(node: Node, index: int, lanes: dict[int, _Lane]) -> dict[int, _Lane]:
     return {}
 
 
-def _thresholds(node: Node) -> dict[int, list[float]]:
-    points = next(
-        filter(None, (_listed(node, f"nodes_{n}") for n in ("values", "values_as_tensor", "splits"))), []
-    )
-    found = defaultdict(list)
-    for feature, mode, point in zip(
-        _listed(node, "nodes_featureids"), _listed(node, "nodes_modes"), points, strict=False
-    ):
-        if mode != "LEAF":
-            found[feature].append(point)
-    return found
+def _splits(node: Node) -> tuple[Array, Array]:
+    """Return the splits' features, sorted, and thresholds. A forest has too many for lists."""
+    given = {item.name: item for item in node.proto.attribute} if node.proto else {}
+
+    def numbers(name: str) -> Array:
+        item = given.get(f"nodes_{name}", AttributeProto())
+        if item.HasField("t") and not item.t.external_data:
+            return numpy_helper.to_array(item.t).ravel().astype(float)
+        return np.fromiter(item.floats or item.ints, float)
+
+    points = max(map(numbers, ("values", "values_as_tensor", "splits")), key=len)
+    features, modes = numbers("featureids"), given.get("nodes_modes", AttributeProto()).strings
+    if len(points) != len(features):
+        return np.empty(0), np.empty(0)
+    is_split = np.isfinite(points)
+    if len(modes) == len(points):
+        is_split &= np.fromiter(map(b"LEAF".__ne__, modes), bool)
+    order = np.argsort(features[is_split])
+    return features[is_split][order], points[is_split][order]
 
 
 def _listed(node: Node, name: str) -> list[Any]:

@@ -27,8 +27,10 @@ from onnxfold.verification.probes.protos import (
     set_outputs,
 )
 from onnxfold.verification.probes.randomness import is_random
+from onnxfold.worker import default_memory
 
 Result = TypeVar("Result")
+_PACKED_COPIES = 6  # Up to four sessions are open at once, and their runs need room too.
 
 
 def side_by_side(first: Callable[[], Result], second: Callable[[], Result]) -> tuple[Result, Result]:
@@ -70,10 +72,15 @@ class ProbeSession:
 
 
 class ModelUnderTest:
-    """The proto is the model's own, but for seeds, stubs and names for nameless nodes."""
+    """The proto is the model's own, but for seeds, stubs and names for nameless nodes.
 
-    def __init__(self, proto: ModelProto, folder: str | None, runtime: Runtime) -> None:
-        self.proto, self.folder, self._runtime = proto, folder, runtime
+    `memory` is what the worker may use, with None for the default. Copies of weights may take a part of it.
+    """
+
+    def __init__(
+        self, proto: ModelProto, folder: str | None, runtime: Runtime, memory: float | None = 0
+    ) -> None:
+        self.proto, self.folder, self._runtime, self._memory = proto, folder, runtime, memory
         nodes = all_nodes(proto.graph)
         self.random_nodes: Sequence[NodeProto] = [node for node in nodes if is_random(node)]
         self.has_branches = any(node.op_type == "If" for node in nodes)
@@ -93,6 +100,13 @@ class ModelUnderTest:
         """Other providers have float16 kernels and a memory of their own, and run the model as it is."""
         is_cpu = self._runtime.provider == CPU
         return weights.computed_bytes(self.proto.graph) if is_cpu else weights.ComputedBytes()
+
+    @cached_property
+    def _is_packed(self) -> bool:
+        needed = weights.packed_bytes(self.proto.graph) if self._runtime.provider == CPU else 0
+        return bool(needed) and _PACKED_COPIES * needed < (
+            default_memory() if self._memory is None else self._memory
+        )
 
     def name_nodes(self) -> None:
         """Make node names unique, so that errors and branches can be traced to their nodes."""
@@ -118,6 +132,8 @@ class ModelUnderTest:
         """`folds`: the runtime's optimizer, if it is on, may compute large weights while it loads."""
         options = LoadOptions(level, weights=self.folder, sizes_first=sizes_first, any_opset=True)
         probe = probe or self.proto
+        if self._is_packed:
+            probe, options = weights.with_float_activations(probe), options._replace(packed=True)
         if self.computed_weights.total >= weights.LARGE_BYTES:
             options = options._replace(late_weights=level == "none" or not folds)
             probe = weights.with_weight_nodes(probe, first=not options.late_weights)
@@ -127,7 +143,7 @@ class ModelUnderTest:
 
     def like(self, proto: ModelProto) -> ModelUnderTest:
         """Return a changed copy, which has the same weights."""
-        model = ModelUnderTest(proto, self.folder, self._runtime)
+        model = ModelUnderTest(proto, self.folder, self._runtime, self._memory)
         if self.computed_weights.total < weights.LARGE_BYTES:  # Then it need not be worked out again.
             model.computed_weights = self.computed_weights
         return model

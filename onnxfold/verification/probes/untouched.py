@@ -16,18 +16,22 @@ def untouched(
     source: ModelUnderTest, candidate: ModelUnderTest, names: Iterable[str], fed: Collection[str] = ()
 ) -> set[str]:
     """Return those of `names` that must be equal, where both models get the same inputs and `fed` tensors."""
-    ours, theirs, wanted = source.flow, candidate.flow, set(names)
-    on_the_way = wanted | ours.above(wanted, stop_at=fed).difference(fed)
-    given = {*fed, *(value.name for value in source.ir.graph.inputs if value.stored is None)}
+    ours, theirs = ({v.name: node for node in m.ir.graph for v in node.outputs} for m in (source, candidate))
+    wanted = set(names)
+    on_the_way = set(wanted)
+    for name, node in reversed(ours.items()):
+        if name in on_the_way:
+            on_the_way.update(value.name for value in node.inputs if value.name not in fed)
+    given = {"", *fed, *(value.name for value in source.ir.graph.inputs if value.stored is None)}
     same: set[str] = set()
-    for name, node in ours.producers.items():
-        other = theirs.producers.get(name)
+    for name, node in ours.items():
+        other = theirs.get(name)
         if name not in on_the_way or other is None or not _is_same_work(node, other):
             continue
         operands = [
             (a, b)
             for a, b in zip(node.inputs, other.inputs, strict=True)
-            if a.name != b.name or not (a.name in given or a.name in same or not a.name)
+            if a.name != b.name or not (a.name in given or a.name in same)
         ]
         if all(_is_same_weight(a.const, source.folder, b.const, candidate.folder) for a, b in operands):
             same.add(name)
@@ -35,8 +39,14 @@ def untouched(
 
 
 def _is_same_work(node: Node, other: Node) -> bool:
-    """An operator outside the standard may be a function of the model's own."""
-    if "::" in node.op or node.subgraphs or node.proto is None or is_random(node.proto):
+    """An operator outside the standard may be the model's own function. A Constant counts as a weight."""
+    if (
+        "::" in node.op
+        or node.op == "Constant"
+        or node.subgraphs
+        or node.proto is None
+        or is_random(node.proto)
+    ):
         return False
     ours, theirs = (
         (n.op, n.version, len(n.inputs), [value.name for value in n.outputs]) for n in (node, other)

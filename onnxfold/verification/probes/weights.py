@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 from onnxfold.ir import dtypes
 from onnxfold.ops.traits import BROADCASTING, MOVING, REORDERING, SHAPE_READERS
 from onnxfold.tuples import NamedTuple
-from onnxfold.verification.probes.protos import all_graphs, bodies, copy_of, names_read
+from onnxfold.verification.probes.protos import all_graphs, all_nodes, bodies, copy_of, names_read
 
 LARGE_BYTES = 32 << 20  # Fewer are not worth a changed copy of the model.
 _VENDOR = "com.microsoft"
@@ -69,6 +69,27 @@ def _stored(graph: GraphProto) -> Iterator[tuple[str, _Weight]]:
     tensors += [(name, item.t) for node in constants for name in node.output for item in node.attribute]
     for name, tensor in tensors:
         yield name, _Weight(math.prod(tensor.dims), tensor.data_type)
+
+
+def packed_bytes(graph: GraphProto) -> int:
+    """Return the most that packing copies, or 0 if the model does as well without.
+
+    MatMulNBits does not: it then widens its whole weight in each run, which takes ten times as long.
+    """
+    if all(node.op_type != "MatMulNBits" for node in graph.node):
+        return 0
+    stored = (weight for inner in all_graphs(graph) for _, weight in _stored(inner))
+    return sum(_WIDTHS.get(weight.dtype, 1) * weight.size for weight in stored)
+
+
+def with_float_activations(proto: ModelProto) -> ModelProto:
+    """Return a copy whose packed layers do not round their inputs to 8 bits, which would blur all errors."""
+    probe = copy_of(proto)
+    for node in all_nodes(probe.graph):
+        for item in node.attribute if node.op_type == "MatMulNBits" else ():
+            if item.name == "accuracy_level":
+                item.i = 1
+    return probe
 
 
 def with_weight_nodes(proto: ModelProto, first: bool) -> ModelProto:

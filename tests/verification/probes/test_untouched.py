@@ -42,6 +42,12 @@ def test_a_change_touches_all_after_it_up_to_a_fed_tensor(same):
     assert same(BODY.replace("b, a", "a, b")) == "ab"
 
 
+def test_a_weight_may_be_computed(same):
+    body = BODY.replace("a = MatMul(x, w)", "t = Transpose(w)  a = MatMul(x, t)")
+    assert same(body, source=body) == "abcy"
+    assert same(body.replace("Transpose", "Neg"), source=body) == ""
+
+
 def test_another_version_of_an_operator_is_a_change(same):
     assert "y" not in same(opset=12, fed="abc")
 

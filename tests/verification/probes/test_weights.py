@@ -136,3 +136,20 @@ def test_the_default_session_folds_weights_wherever_they_fit(
     assert [options.late_weights for options in loads if options.level == "all"] == [not folds]
     assert (default_session.KIND in found.covered) == folds
     assert (UNFOLDED in found.not_covered) != folds
+
+
+def blocked(scale=1.0):
+    attributes = f"K = {SIDE}, N = {SIDE}, bits = 4, block_size = {SIDE}, accuracy_level = 4"
+    text = f"""(float[N, {SIDE}] x) => (float[N, {SIDE}] y) {{
+        y = com.microsoft.MatMulNBits<{attributes}>(x, w, s) }}"""
+    codes = np.random.default_rng(0).integers(0, 256, (SIDE, 1, SIDE // 2), np.uint8)
+    return parse(text, {"w": codes, "s": scale * normal(SIDE)}, domains=["com.microsoft"])
+
+
+@pytest.mark.parametrize(("memory", "packed"), [(None, True), (1000, False)])
+def test_blocks_of_four_bits_are_packed_where_they_fit_and_judged_as_sharply(monkeypatch, memory, packed):
+    loads, load = [], OnnxRuntime.load
+    monkeypatch.setattr(OnnxRuntime, "load", lambda *args: loads.append(args[2]) or load(*args))
+    assert verdict(blocked(), check_memory=memory).status == "verified"
+    assert {options.packed for options in loads} == {packed}
+    assert verdict(blocked(), blocked(1.001), check_memory=memory).status == "mismatch"
