@@ -190,6 +190,7 @@ def serve(factory: str) -> None:
     """The worker's side."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     gc.disable()  # Imports and graphs make many objects and little garbage.
+    sys.setswitchinterval(0.0005)  # A thread between two runs must not wait long for one in Python.
     incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What a plugin or native code prints must not pass for a reply.

@@ -48,7 +48,7 @@ _LEVELS: dict[Level, str] = {
     "all": "ORT_ENABLE_ALL",
 }
 _FATAL = 4  # The only severity that is logged.
-_FETCHABLE = r"(?!tensor\().*|tensor\((bool|string|double|float(16)?|u?int(8|16|32|64))\)"
+_FETCHABLE = re.compile(r"(?!tensor\().*|tensor\((bool|string|double|float(16)?|u?int(8|16|32|64))\)")
 _FAILED_NODE = r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:"
 _NOISE = (
     r"\[ONNXRuntimeError\] : \d+ : \w+ :"
@@ -179,7 +179,7 @@ class _Session:
         self.inputs: Collection[str] = {info.name for info in taken}
         self._all = [info.name for info in session.get_outputs()]
         self.outputs: Collection[str] = dict.fromkeys(
-            info.name for info in session.get_outputs() if re.fullmatch(_FETCHABLE, info.type)
+            info.name for info in session.get_outputs() if _FETCHABLE.fullmatch(info.type)
         )
 
     def run(

@@ -17,6 +17,8 @@ from onnxfold.verification.options import InterfaceEdits, OpenedDim
 from onnxfold.verification.verdict import RuntimeVerdict, Verdict
 from onnxfold.worker import CHECKER, TimeLimitError, Worker, WorkerLostError
 
+AT_ONCE = "two sessions at once"  # A loss then shows nothing, so another worker takes them in turn.
+
 
 class CheckSetup(NamedTuple):
     """The first message to a worker."""
@@ -43,7 +45,7 @@ class IfLost(NamedTuple):
 
     blames_candidate: bool = False  # For a crash: it is doing only what it has done with the source.
     verdict: Verdict | None = None  # The outputs differ, and no excuse has been found yet.
-    trying: str | None = None  # An extra kind of run, which another worker can leave out.
+    trying: str | None = None  # An extra kind of run, which another worker can leave out, or AT_ONCE.
     elsewhere: RuntimeVerdict | None = None  # What another runtime has shown so far.
 
 

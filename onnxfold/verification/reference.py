@@ -16,7 +16,7 @@ from onnxfold.errors import OptionError
 from onnxfold.io import load_model
 from onnxfold.ir import Model, Tensor, dtypes
 from onnxfold.runtimes import CPU, MissingOperatorError, RunError, Runtime, Values
-from onnxfold.verification.check import CheckSetup, IfLost
+from onnxfold.verification.check import AT_ONCE, CheckSetup, IfLost
 from onnxfold.verification.diagnose.pairing import MOST_ELEMENTS, Trace
 from onnxfold.verification.inputs import user_data
 from onnxfold.verification.inputs.admission import Admission
@@ -36,6 +36,7 @@ from onnxfold.verification.tolerance import Tolerances
 
 _LIGHT_NODES = 2000
 _LIGHT_WEIGHTS = 4_000_000  # Elements.
+_SMALL_WEIGHTS = 32_000_000
 _BRIEF_SAMPLES = 4
 _BRIEF_SECONDS = 2.0
 _BRIEF_ELEMENTS = 15_000_000  # Of inner tensors.
@@ -48,8 +49,9 @@ class Reference:
     def __init__(
         self, setup: CheckSetup, runtime: Runtime, announce: Callable[[IfLost], None] = lambda _: None
     ) -> None:
-        self.setup, self.runtime, self.announce = setup, runtime, announce
-        self._note = IfLost()
+        self.setup, self.runtime, self._announce = setup, runtime, announce
+        self._note = self._announced = IfLost()
+        self._is_at_once = False
         self._run_limit: float | None = None
         self._costs: CostModel | None = None
         self.proto, self._folder = read_proto(setup.source, setup.options.allow_outside_weights)
@@ -70,6 +72,7 @@ class Reference:
         weights = sum(math.prod(t.dims) for t in tensors + [t for graph in graphs for t in graph.initializer])
         self.has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
         self._has_few_weights = weights <= _LIGHT_WEIGHTS
+        self._has_small_weights = weights <= _SMALL_WEIGHTS
         self._is_light = self._has_few_weights and len(nodes) * (10 if self.has_loops else 1) <= _LIGHT_NODES
         self._prepare()
 
@@ -87,6 +90,21 @@ class Reference:
     def edge_seconds(self) -> float:
         """The longest that the source may take on an edge case, which can ask for any amount of work."""
         return min(self.run_seconds, 2 + 20 * max(case.seconds for case in self.cases))
+
+    @property
+    def allows_two_at_once(self) -> bool:
+        setup = self.setup
+        is_roomy = self._has_small_weights and setup.options.check_memory is None
+        return is_roomy and self.runtime.provider == CPU and not (setup.lost or setup.cautious)
+
+    def announce(self, note: IfLost) -> None:
+        self._announced = note
+        self._announce(note._replace(blames_candidate=False, trying=AT_ONCE) if self._is_at_once else note)
+
+    def set_at_once(self, is_at_once: bool) -> None:
+        """Say whether another thread is running a model."""
+        self._is_at_once = is_at_once
+        self.announce(self._announced)
 
     @contextmanager
     def risking(self, note: IfLost) -> Iterator[None]:

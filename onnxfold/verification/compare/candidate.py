@@ -12,8 +12,9 @@ from onnx import ModelProto
 from onnxfold.io import load_model
 from onnxfold.runtimes import CPU, LoadOptions, RunError, RunTimeoutError, TooNewError, Values
 from onnxfold.verification.acceptance import BFLOAT16, EQUAL, FLOAT16, QUANTIZED, Acceptance
-from onnxfold.verification.check import IfLost
-from onnxfold.verification.compare import budgets, coverage, default_session, long_sums
+from onnxfold.verification.check import AT_ONCE, IfLost
+from onnxfold.verification.compare import budgets, coverage, long_sums
+from onnxfold.verification.compare.default_session import DefaultSession
 from onnxfold.verification.compare.edges import EdgeComparison, Fault
 from onnxfold.verification.compare.interface import interface_faults
 from onnxfold.verification.compare.parts import ModelPair
@@ -72,6 +73,13 @@ class Comparison:
         if lost and not reference.stubs.operators:
             return self._concluded("unverified", f"the output {lost[0]!r} could not be read from both models")
         self._tolerances = Tolerances(self._setup.options, self._setup.foreign, self._acceptance(candidate))
+        default = DefaultSession(reference, candidate, self._outputs, self._tolerances, self._label)
+        cases = [] if self._setup.acceptance.budget else self._default_cases(reference.edge_cases)
+        with default.running_ahead([case for _, case in cases]):
+            return self._verdict_of_runs(candidate, default)
+
+    def _verdict_of_runs(self, candidate: ModelUnderTest, default: DefaultSession) -> Verdict:
+        reference = self._reference
         try:
             with reference.risking(IfLost(blames_candidate=True)):
                 # A budget is for what users get, and only the optimizer brings in the int8 kernels.
@@ -93,7 +101,7 @@ class Comparison:
         pair = ModelPair(reference.source, candidate, self._outputs, *reference.known)
         fault = self._edge_fault(pair, session, bool(suspects))
         del session
-        fault = fault or self._default_session_fault(pair, bool(suspects))
+        fault = fault or self._default_session_fault(default, bool(suspects))
         if fault:
             return self._concluded("mismatch", fault.reason, fault.tensor)
         self._find_placement()
@@ -124,7 +132,9 @@ class Comparison:
         self._edges = edges.ran
         self._extras += [f"edge cases: {', '.join(edges.covered)}"] if edges.covered else []
         self._missed += edges.not_covered
-        self._missed += [f"{kind}, which onnxruntime did not survive" for kind in self._setup.lost]
+        self._missed += [
+            f"{kind}, which onnxruntime did not survive" for kind in self._setup.lost if kind != AT_ONCE
+        ]
         if fault or reference.search is None or not tolerances.acceptance.extremes:
             return fault
         if self._setup.cautious or long_sums.KIND in self._setup.lost:
@@ -132,19 +142,20 @@ class Comparison:
         with reference.risking(IfLost(trying=long_sums.KIND)):
             return long_sums.first_fault(pair, reference.search, replace(tolerances, extreme=True))
 
-    def _default_session_fault(self, pair: ModelPair, is_chaotic: bool) -> Fault | None:
+    def _default_cases(self, edges: Sequence[EdgeCase]) -> list[tuple[str, Case]]:
         """A model that is not light runs once for each path, on its cheapest case, and on odd sizes."""
         reference = self._reference
         cases = [("", case) for case in self._cases]
-        sized = [(edge.kind, edge.case) for edge in self._edges if edge.case and edge.style is None]
+        sized = [(edge.kind, edge.case) for edge in edges if edge.case and edge.style is None]
         if reference.search is None or not reference.search.is_light:
             cases += [("", case) for kind, case in sized if kind == LEAST]
             cases.sort(key=lambda item: -item[1].cost)
             cases = list({case.taken: (words, case) for words, case in cases}.values())
             sized = [(kind, case) for kind, case in sized if kind in (EMPTY, SPLIT)]
-        cases += [(f" and {kind}", case) for kind, case in sized]
-        run = default_session.DefaultSession(reference, pair, self._tolerances, self._label)
-        fault = run.first_fault(cases, is_chaotic, self._setup.lost)
+        return cases + [(f" and {kind}", case) for kind, case in sized]
+
+    def _default_session_fault(self, run: DefaultSession, is_chaotic: bool) -> Fault | None:
+        fault = run.first_fault(self._default_cases(self._edges), is_chaotic, self._setup.lost)
         self._extras += [run.kind] * run.ran
         self._missed += run.not_covered
         return fault

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 
 from onnxfold.ir import Graph, Node, Tensor, Value, dtypes
 from onnxfold.ops.traits import DECIDING, MOVING, RANDOM, ROUNDING, SHAPE_READERS, named
@@ -41,8 +42,13 @@ def rounding_of(dtype: int) -> float:
     return _ROUNDING.get(dtype, EXACT)
 
 
+@cache
+def _names_any(op: str, words: tuple[str, ...]) -> bool:
+    return any(word in op for word in words)
+
+
 def is_layer(op: str) -> bool:
-    return any(word in op for word in _LAYER_WORDS)
+    return _names_any(op, _LAYER_WORDS)
 
 
 class Flow:
@@ -70,6 +76,9 @@ class Flow:
             self._add(node)
 
     def _add(self, node: Node) -> None:
+        if node.op == "Constant" and node.outputs:  # Half of the nodes of some exporters.
+            self.rounding[node.output.name] = _own_rounding(node)
+            return
         read = [value.name for value in (*node.inputs, *node.captures())] if node.subgraphs else None
         read = read or [value.name for value in node.inputs]
         inside = list(node.walk()) if node.subgraphs else [node]
@@ -79,7 +88,7 @@ class Flow:
         own = max(map(_own_rounding, inside))
         # A constant is as exact as its last type: float16 weights that are cast up compute in float32.
         rounding = own if ops[0] in SHAPE_READERS or (own and not data) else max(own, inherited)
-        is_container = any(word in op for op in ops for word in _CONTAINER_WORDS)
+        is_container = any(_names_any(op, _CONTAINER_WORDS) for op in ops)
         is_container = is_container or not self.containers.isdisjoint(read)
         is_data = bool(data) or not RANDOM.isdisjoint(ops)
         is_step = is_data and inherited and any(map(_is_step, inside))
@@ -89,7 +98,7 @@ class Flow:
             node.op in _SIZING and any(self.depth.get(value.name) for value in node.inputs[_SIZING[node.op]])
         )
         if is_data and not depth:
-            self.early_sums.update(op for op in ops if any(word in op for word in _SUMMING_WORDS))
+            self.early_sums.update(op for op in ops if _names_any(op, _SUMMING_WORDS))
         for value in node.outputs:
             name = value.name
             self.rounding[name] = rounding
