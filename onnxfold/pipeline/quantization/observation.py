@@ -1,4 +1,4 @@
-"""Calibration: which tensors the samples reach, their shapes and their ranges.
+"""Calibration: which tensors the samples reach, their shapes, their ranges and the power of their channels.
 
 The graph reduces each tensor as it is made, so memory does not grow with the samples.
 """
@@ -6,70 +6,120 @@ The graph reduces each tensor as it is made, so memory does not grow with the sa
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from onnx import ModelProto, NodeProto, helper
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
+from onnxfold.ir import Array
+from onnxfold.ops.traits import AXES_INPUT_SINCE
 from onnxfold.passes.precision.quantize.form import Range
 from onnxfold.runtimes import Values
-from onnxfold.tuples import NamedTuple
 from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.probes.protos import copy_of, set_outputs
 
 _HEADROOM = 1.1  # Other inputs go further than the samples.
+_TINY = np.finfo(np.float32).tiny
+
+
+class Channels(NamedTuple):
+    axis: int
+    rank: int
+
+
+class Wanted(NamedTuple):
+    """The names of the tensors for each figure."""
+
+    shapes: Collection[str]
+    ranges: Collection[str]
+    powers: Mapping[str, Channels]
 
 
 class Observation(NamedTuple):
     reached: set[str]  # The results of nodes outside loops.
     shapes: dict[str, tuple[int, ...]]  # On the first sample that reached each.
     ranges: dict[str, Range]
+    powers: dict[str, Array]  # Each channel's share of a row's squares, summed over the rows.
 
 
-def observe(
-    model: ModelUnderTest, feeds: Sequence[Values], shaped: Collection[str], ranged: Collection[str]
-) -> Observation:
-    seen = Observation(set(), {}, {})
-    for group in ([feed] for feed in feeds) if model.has_branches else [feeds if ranged else feeds[:1]]:
+class _Tap(NamedTuple):
+    name: str
+    nodes: list[NodeProto]  # The last gives the figure.
+
+
+def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opset: int) -> Observation:
+    seen = Observation(set(), {}, {}, {})
+    needs_all = wanted.ranges or wanted.powers
+    for group in ([feed] for feed in feeds) if model.has_branches else [feeds if needs_all else feeds[:1]]:
         flat = model.along_path_of(group[0])
         names = {name for node in flat.proto.graph.node for name in node.output}
         seen.reached.update(names)
         names.update(info.name for info in flat.proto.graph.input)
-        shapes, ranges = (
-            sorted(names.intersection(shaped) - seen.shapes.keys()),
-            sorted(names.intersection(ranged)),
-        )
-        if not (shapes or ranges):
-            continue
-        taps = [("Shape", name) for name in shapes] + [
-            (op, n) for n in ranges for op in ("ReduceMin", "ReduceMax")
+        shapes = sorted(names.intersection(wanted.shapes) - seen.shapes.keys())
+        ranges, powers = (sorted(names.intersection(each)) for each in (wanted.ranges, wanted.powers))
+        taps = [
+            *(_Tap(name, [_node("Shape", name)]) for name in shapes),
+            *(_Tap(n, [_node(op, n, keepdims=0)]) for n in ranges for op in ("ReduceMin", "ReduceMax")),
+            *(_power_tap(name, wanted.powers[name], opset) for name in powers),
         ]
+        if not taps:
+            continue
         session = flat.session(_tapped(flat.proto, taps), sizes_first=True)
         for feed in group:
             found = session.run(feed, list(session.outputs))
             for name in shapes:
-                seen.shapes.setdefault(name, tuple(found[_tap("Shape", name)].tolist()))
+                seen.shapes.setdefault(name, tuple(found[_named("Shape", name)].tolist()))
             for name in ranges:
-                low, high = (_HEADROOM * float(found[_tap(op, name)]) for op in ("ReduceMin", "ReduceMax"))
+                low, high = (_HEADROOM * float(found[_named(op, name)]) for op in ("ReduceMin", "ReduceMax"))
                 known = seen.ranges.get(name, (math.inf, -math.inf))
                 seen.ranges[name] = min(known[0], low), max(known[1], high)
+            for name in powers:
+                if np.isfinite(power := found[_named("power", name)].ravel()).all():
+                    seen.powers[name] = seen.powers.get(name, 0) + power
     return seen._replace(ranges={n: span for n, span in seen.ranges.items() if all(map(math.isfinite, span))})
 
 
-def _tap(op: str, name: str) -> str:
-    return f"{name} ({op})"
+def _named(figure: str, name: str) -> str:
+    return f"{name} ({figure})"
 
 
-def _tapped(proto: ModelProto, taps: list[tuple[str, str]]) -> ModelProto:
+def _node(op: str, name: str, keepdims: int | None = None) -> NodeProto:
+    return helper.make_node(op, [name], [_named(op, name)], keepdims=keepdims)
+
+
+def _power_tap(name: str, channels: Channels, opset: int) -> _Tap:
+    """Each row counts the same. A language model's first token can be a thousand times the others."""
+    nodes: list[NodeProto] = []
+
+    def add(figure: str, op: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(op, inputs, [_named(figure, name)], **attributes))
+        return _named(figure, name)
+
+    def total(figure: str, x: str, axes: list[int]) -> str:
+        if opset < AXES_INPUT_SINCE["ReduceSum"]:
+            return add(figure, "ReduceSum", x, axes=axes)
+        listed = add(f"axes of {figure}", "Constant", value=numpy_helper.from_array(np.array(axes, np.int64)))
+        return add(figure, "ReduceSum", x, listed)
+
+    squares = add("squares", "Mul", name, name)
+    tiny = add("tiny", "Constant", value=numpy_helper.from_array(np.array(_TINY)))
+    rows = add("nonzero rows", "Add", total("rows", squares, [channels.axis]), tiny)
+    others = [axis for axis in range(channels.rank) if axis != channels.axis]
+    total("power", add("shares", "Div", squares, rows), others)
+    return _Tap(name, nodes)
+
+
+def _tapped(proto: ModelProto, taps: list[_Tap]) -> ModelProto:
     """Each tap follows its tensor's node at once, or the tensor would stay in memory until the end."""
     after: dict[str, list[NodeProto]] = {}
-    for op, name in taps:
-        node = helper.make_node(op, [name], [_tap(op, name)], keepdims=None if op == "Shape" else 0)
-        after.setdefault(name, []).append(node)
+    for name, nodes in taps:
+        after.setdefault(name, []).extend(nodes)
     probe = copy_of(proto)
     graph = probe.graph
     del graph.node[:]
     graph.node.extend(tap for info in graph.input for tap in after.get(info.name, ()))
     for node in proto.graph.node:
         graph.node.extend([node, *(tap for name in node.output for tap in after.get(name, ()))])
-    set_outputs(graph, [_tap(op, name) for op, name in taps])
+    set_outputs(graph, [tap.nodes[-1].output[0] for tap in taps])
     return probe

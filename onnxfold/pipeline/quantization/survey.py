@@ -8,13 +8,15 @@ from functools import cached_property, partial
 from onnxfold.io import load_model, model_files
 from onnxfold.passes.precision.quantize.form import Range, Recipe
 from onnxfold.passes.precision.quantize.layers import find_layers
+from onnxfold.passes.precision.quantize.product import Int8Product
 from onnxfold.passes.precision.quantize.static import StaticInt8, activations, clamped
 from onnxfold.pipeline.quantization import offers
+from onnxfold.pipeline.quantization.balance import balance
 from onnxfold.pipeline.quantization.gauge import Gauge
 from onnxfold.pipeline.quantization.knapsack import Totals
 from onnxfold.pipeline.quantization.layer_timing import LayerTimer
 from onnxfold.pipeline.quantization.messages import Job
-from onnxfold.pipeline.quantization.observation import Observation, observe
+from onnxfold.pipeline.quantization.observation import Channels, Observation, Wanted, observe
 from onnxfold.pipeline.quantization.runner import Runner
 from onnxfold.rewrite import Builder, Context, normal_form
 from onnxfold.settings.parsing import EVERY_OUTPUT
@@ -41,9 +43,9 @@ class Survey:
         """Ranges from noise are far off those of real inputs."""
         return self.gauge.kind == "real" and StaticInt8.name in self._job.settings.forms
 
-    def _observe(self, shaped: set[str], ranged: set[str]) -> Observation:
+    def _observe(self, wanted: Wanted) -> Observation:
         feeds = [sample.feed for sample in self.gauge.search]
-        return observe(self._runner.model(self._job.exact), feeds, shaped, ranged)
+        return observe(self._runner.model(self._job.exact), feeds, wanted, self.context.model.opset)
 
     @cached_property
     def _seen(self) -> Observation:
@@ -51,22 +53,34 @@ class Survey:
         products = [read.node for read in reads if read.node.op in ("Conv", "Gemm", "MatMul")]
         shaped = {value.name for node in products for value in (node.inputs[0], node.output)}
         convs = [node for node in products if node.op == "Conv" and self.is_calibrated]
-        seen = self._observe(
-            shaped, {v.name for node in convs for v in (node.inputs[0], clamped(node.output))}
-        )
+        ranged = {value.name for node in convs for value in (node.inputs[0], clamped(node.output))}
+        seen = self._observe(Wanted(shaped, ranged, self._channels()))
         for node in convs:
             if span := seen.ranges.get(clamped(node.output).name):
                 seen.ranges[node.output.name] = span
         return seen
 
+    def _channels(self) -> dict[str, Channels]:
+        """The inputs of what may become int8 products."""
+        if Int8Product.name not in self._job.settings.forms or self.gauge.kind == "noise":
+            return {}
+        build = Builder(self.context)
+        return {
+            read.node.inputs[0].name: Channels(read.channel_axis or 0, rank)
+            for layer in self.free.values()
+            if Int8Product(layer, Recipe(), build).fits()
+            for read in layer.products()
+            if (rank := read.node.inputs[0].rank or 0) > 1
+        }
+
     @cached_property
     def recipe(self) -> Recipe:
         """Without forms. Those made from it share its scales."""
-        return Recipe(ranges=self._seen.ranges, held=self.held)
+        return Recipe(ranges=self._seen.ranges, balance=balance(self.free, self._seen.powers), held=self.held)
 
     def all_ranges(self) -> dict[str, Range]:
         sources = activations(self.context, self.held).values()
-        return self._observe(set(), {value.name for value in sources}).ranges
+        return self._observe(Wanted((), {value.name for value in sources}, {})).ranges
 
     @cached_property
     def totals(self) -> Totals:

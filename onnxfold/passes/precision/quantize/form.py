@@ -21,6 +21,7 @@ class Recipe:
 
     forms: Mapping[str, str] = field(default_factory=dict)  # By weight.
     ranges: Mapping[str, Range] = field(default_factory=dict)  # Of activations, from calibration.
+    balance: Mapping[str, Array] = field(default_factory=dict)  # By weight: a factor for each input channel.
     held: tuple[str, ...] = ()  # The outputs that have a budget, unless all have.
     throughout: bool = False  # Every activation passes a Q/DQ pair, in place of `forms`.
     # In a probe, a layer has each of these forms behind an If, which a new input switches on.

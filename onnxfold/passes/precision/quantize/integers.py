@@ -68,6 +68,12 @@ def rotated(rows: Array, block: int) -> Array:
     return (rows.reshape(-1, block) @ hadamard(block)).reshape(rows.shape)
 
 
+def column_powers(weight: Array) -> Array:
+    """Return the sum of the squares at each place of the second axis."""
+    others = (0, *range(2, weight.ndim))
+    return np.asarray(sum(np.square(piece).sum(others, np.float64) for _, piece in _pieces(weight)))
+
+
 def product_scales(rows: Array, prepare: Callable[[Array], Array], saturates: bool) -> Array:
     """Return a scale for each row of weights, which a kernel multiplies with uint8 activations.
 

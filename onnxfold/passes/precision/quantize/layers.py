@@ -39,6 +39,16 @@ class Read(NamedTuple):
             return None
         return int(bool(node.attr("transB")) != self.transposed)
 
+    @property
+    def channel_axis(self) -> int | None:
+        """The axis of the activation that the node multiplies with the weight, if it does."""
+        node = self.node
+        if node.op == "Conv" and self.position == 1:
+            return 1
+        if self.is_lookup or self.inner_axis is None or not (rank := node.inputs[0].rank):
+            return None
+        return 0 if node.attr("transA") else rank - 1
+
 
 class Layer(NamedTuple):
     """`value` is the float32 weight, which may be a Cast of a narrower `tensor`."""
@@ -56,6 +66,9 @@ class Layer(NamedTuple):
             else:
                 found.append(Read(node, position))
         return sorted(found, key=lambda read: _outermost(read.node).order)
+
+    def products(self) -> list[Read]:
+        return [read for read in self.reads() if read.channel_axis is not None]
 
 
 def stored_tensor(value: Value) -> Tensor | None:

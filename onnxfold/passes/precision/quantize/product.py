@@ -1,13 +1,13 @@
-"""Products in int8 that need no calibration: each row of activations is rotated, and scaled by its own peak.
+"""Products in int8 that need no ranges: each row of activations is rotated, and scaled by its own peak.
 
-The rotation is exact, and spreads a row's outliers over blocks of 32.
+The rotation spreads a row's outliers over blocks of 32. It is exact, as is the balance that may precede it.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -61,10 +61,18 @@ class Int8Product(Form):
     def _block(self) -> int:
         return next((size for size in _BLOCKS if self._length % size == 0), _PADDED_BLOCK)
 
+    @property
+    def _balance(self) -> Array | None:
+        return self.recipe.balance.get(self.layer.value.name)
+
     @cached_property
     def _weights(self) -> tuple[Value, Array]:
         """The rotated integers, with a scale for each output channel. Only a table keeps its rows."""
-        inner_axis, is_table, prepare = self._inner_axis, self._is_table, partial(rotated, block=self._block)
+        inner_axis, is_table, block = self._inner_axis, self._is_table, self._block
+        factors = 1 if self._balance is None else np.resize(self._balance, self._length)  # For each tap.
+
+        def prepare(rows: Array) -> Array:
+            return rotated(rows / factors, block)
 
         def rows_of(weight: Array) -> Array:
             return np.moveaxis(weight, 1, -1).reshape(len(weight), -1) if inner_axis else weight.T
@@ -88,18 +96,18 @@ class Int8Product(Form):
         if node.op == "Gemm":
             return [self._gemm(node)]
         rank = node.inputs[0].rank or 0
-        return [self._product(self._rotate(node.inputs[0], rank, self._length), rank)]
+        return [self._product(self._rotate(self._balanced(node.inputs[0]), rank, self._length), rank)]
 
     def _lookup(self, rows: Value) -> Value:
         build, (table, scales) = self.build, self._weights
         found = build.cast(build.op("Gather", table, rows), dtypes.FLOAT)
         found = build.op("Mul", found, build.op("Gather", self.factor(scales[:, None]), rows))
-        return self._rotate(found, (rows.rank or 0) + 1, self._length, back=True)
+        return self._balanced(self._rotate(found, (rows.rank or 0) + 1, self._length, back=True))
 
     def _gemm(self, node: Node) -> Value:
         build = self.build
         x = build.transpose(node.inputs[0], (1, 0)) if node.attr("transA") else node.inputs[0]
-        y = self._product(self._rotate(x, 2, self._length), 2, node.attr("alpha"))
+        y = self._product(self._rotate(self._balanced(x), 2, self._length), 2, node.attr("alpha"))
         addend, beta = node.input(2), node.attr("beta")
         if addend is None or beta == 0:
             return y
@@ -110,7 +118,7 @@ class Int8Product(Form):
         build, window, rank, channels = self.build, window_of(node), len(self.shape), self.shape[1]
         assert window is not None
         axes = list(range(1, rank - 1))
-        x = build.transpose(node.inputs[0], (0, *range(2, rank), 1))
+        x = self._balanced(build.transpose(node.inputs[0], (0, *range(2, rank), 1)))
         if is_rotated := channels % self._block == 0:  # Once for all taps.
             x = self._rotate(x, rank, channels)
         if any(window.pads):
@@ -129,6 +137,9 @@ class Int8Product(Form):
         if (bias := node.input(2)) is not None:
             y = build.op("Add", y, bias)
         return build.transpose(y, (0, rank - 1, *axes))
+
+    def _balanced(self, x: Value) -> Value:
+        return x if self._balance is None else self.build.op("Mul", x, self.factor(self._balance))
 
     def _rotate(self, x: Value, rank: int, length: int, back: bool = False) -> Value:
         """The matrix is divided by its size, so that no sum overflows."""
