@@ -338,3 +338,18 @@ def test_a_search_that_was_killed_is_no_final_answer(monkeypatch):
     _, report = quantize(network(), feeds(), verify=True, tune=False)
     assert_exact(report, "was killed")
     assert report["check"]["cut_short"]
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_the_samples_show_which_channels_are_loud_though_one_row_is_huge(opset):
+    loudness = np.resize(np.float32([10, 1, 1, 1]), 128)
+    weights = {"w": WEIGHTS["w"] / loudness[:, None]}
+    model = parse("(float[B,128] x) => (float[B,128] y) { y = MatMul(x, w) }", weights, opset=opset)
+    data = [{"x": feed["x"] * loudness / 8} for feed in feeds()]
+    for feed in data:
+        feed["x"][0, 1], feed["x"][1] = 1e4, 0
+    result, report = quantize(model, data, max_error="10%")
+    assert forms_in(report) == {"w": "int8-product"}
+    (name,) = (node.input[1] for node in result.graph.node if node.op_type == "Mul" and node.input[0] == "x")
+    (factors,) = (onnx.numpy_helper.to_array(each) for each in result.graph.initializer if each.name == name)
+    assert factors[::4].max() < factors[2::4].min() / 4

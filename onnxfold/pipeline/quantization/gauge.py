@@ -45,9 +45,7 @@ class Gauge:
             samples = sampling.Samples(given, "real")
             if len(given) < 2:
                 samples = sampling.generated_samples(job, runner.runtime)
-            first, again = (runner.run(session, samples.feeds[0]) for _ in range(2))
-            runner.draws = any((found := distance(first[n], again[n])) and found.error > 1e-5 for n in first)
-            del first, again
+            runner.draws = session.is_random and self._differs_by_run(session, samples.feeds[0])
             ran = self._run_some(session, samples.feeds)
             self.search, self.held_out = ran[::2], ran[1::2]
             if len(given) == 1:
@@ -65,6 +63,10 @@ class Gauge:
     def _shows(value: object) -> bool:
         found = distance(value, value)
         return found is not None and (found.cosine is not None or _is_label(value))
+
+    def _differs_by_run(self, session: ProbeSession, feed: Values) -> bool:
+        first, again = (self._runner.run(session, feed) for _ in range(2))
+        return any((found := distance(first[name], again[name])) and found.error > 1e-5 for name in first)
 
     def _if_they_run(self, session: ProbeSession, feeds: list[Values]) -> list[Values]:
         try:

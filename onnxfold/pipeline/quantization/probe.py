@@ -21,7 +21,8 @@ from onnxfold.verification.probes.model import ProbeSession
 
 _MOST_TRIES = 5
 _MOST_SAMPLES = 4  # For one layer's load: those on which the form does worst.
-_NEAR_ENOUGH = 0.92  # Of the aim.
+_NEAR_ENOUGH, _SHORT_OF = 0.92, 0.97  # Of the aim: a choice that will do, and the one that is tried for.
+_CAPACITIES = (0.1, 2.0)  # Beyond these, errors are too large to add up.
 _ON, _OFF = np.array(True), np.array(False)
 
 
@@ -32,6 +33,7 @@ class Probe:
         self._session: ProbeSession | None = None
         self._measured: dict[frozenset[tuple[str, str]], list[Distances]] = {}
         self.loads: dict[tuple[str, str], float] = {}
+        self._capacity = 0.8  # The sum of the loads that goes with a bound of 1.
 
     def release(self) -> None:
         """Let go of the weights, to make room for other sessions."""
@@ -71,6 +73,10 @@ class Probe:
             )
             prior |= {name: load * (scale or 1) for name, load in loads.items()}
             runs -= spent
+        bound = self._gauge.bound(self.errors(dict.fromkeys(kinds[coarsest], coarsest)))
+        total = math.fsum(self.loads[name, coarsest] for name in kinds[coarsest])
+        if total > 0 and bound > 0:
+            self._capacity = min(max(total / bound**2, _CAPACITIES[0]), _CAPACITIES[1])
 
     def _loads_in(
         self, form: str, kinds: Mapping[str, Hashable], prior: Mapping[str, float], runs: int
@@ -92,10 +98,14 @@ class Probe:
 
         return attribute(kinds, total, prior, load_of, runs // count), min(runs, len(kinds) * count)
 
-    def fill(self, offers: Offers, exact: Totals, aim: float) -> Choice:
-        """Return the best choice whose measured error stays under the aim. Loads add up only roughly."""
+    def fill(self, offers: Offers, exact: Totals, aim: float, seconds: float) -> Choice:
+        """Return the best choice whose measured error stays under the aim. Loads add up only roughly.
+
+        Once one is found, no other is tried after these seconds.
+        """
         best: Choice = {}
-        allowance, low, high = 0.8 * aim**2, 0.0, math.inf
+        allowance, low, high = self._capacity * (_SHORT_OF * aim) ** 2, 0.0, math.inf
+        deadline = self._runner.clock() + seconds
         everything = choose(offers, self.loads, exact, math.inf)
         for _ in range(_MOST_TRIES):
             choice = choose(offers, self.loads, exact, allowance)
@@ -107,7 +117,9 @@ class Probe:
                     break
             else:
                 high = spent
-            allowance = (spent or allowance) * min(max(0.97 * aim / (bound or 1e-9), 0.2), 2) ** 2
+            if best and self._runner.clock() > deadline:
+                break
+            allowance = (spent or allowance) * min(max(_SHORT_OF * aim / (bound or 1e-9), 0.2), 2) ** 2
             if not low < allowance < high:
                 allowance = (low + high) / 2 if high < math.inf else 1.3 * low
         return best

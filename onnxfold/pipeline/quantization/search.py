@@ -158,7 +158,7 @@ class Search:
         is_first = True
         while misses < _MOST_MISSES:
             self._pace.begin("choosing forms", self._work_for(2 * len(gauge.search)))
-            choice = probe.fill(offers, survey.totals, aim)
+            choice = probe.fill(offers, survey.totals, aim, settings.search_seconds / 2)
             errors = probe.errors(choice) if choice else []
             probe.release()
             if is_first and (rival := self._faster_throughout(offers, choice)):

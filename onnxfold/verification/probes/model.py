@@ -56,7 +56,7 @@ class ProbeSession:
     """Takes what it needs from a feed. Random operators go on from run to run until `rewind`."""
 
     def __init__(self, load: Callable[[], Session], is_random: bool) -> None:
-        self._load, self._is_random, self._has_drawn = load, is_random, False
+        self._load, self.is_random, self._has_drawn = load, is_random, False
         self._session = load()
         self.outputs, self.opset_ran_as = self._session.outputs, self._session.opset_ran_as
 
@@ -66,7 +66,7 @@ class ProbeSession:
 
     def run(self, feed: Values, names: Sequence[str], seconds: float | None = None) -> Values:
         given = {name: feed.get(name.removesuffix(taps.FED)) for name in self._session.inputs}
-        self._has_drawn = self._is_random
+        self._has_drawn = self.is_random
         results = self._session.run({n: v for n, v in given.items() if v is not None}, names, seconds)
         return {n: v.values() if type(v).__name__ == "SparseTensor" else v for n, v in results.items()}
 

@@ -12,6 +12,7 @@ from onnxfold.passes.precision.quantize import integers
 from onnxfold.passes.precision.quantize.form import Recipe
 from onnxfold.passes.precision.quantize.layers import DISCRETE, find_layers
 from onnxfold.passes.precision.quantize.writing import FORMS, bytes_in_form, quantized, switch_name
+from onnxfold.pipeline.quantization.balance import balance
 from onnxfold.rewrite import Builder, Context, Plan, normal_form
 from onnxfold.target import DEFAULT_TARGET, load_target
 from tests.support import make_feed, normal, operators, parse, plain_session, run
@@ -303,3 +304,64 @@ def test_throughout_each_operator_lies_between_pairs():
     assert Counter(operators(result))["QuantizeLinear"] == 6
     feed = make_feed(model)
     assert error(run(model, feed)[0], plain_session(result).run(None, feed)[0]) < BOUNDS[STATIC]
+
+
+def with_loud_channels(model, feed, axis):
+    """Return the factors for a feed in which every fourth channel is loud, and has small weights."""
+    weight = onnx.numpy_helper.to_array(model.graph.initializer[0])
+    loudness = np.resize(np.float32([30, 1, 1, 1]), feed["x"].shape[axis])
+    feed["x"] = np.moveaxis(np.moveaxis(feed["x"], axis, -1) * loudness, -1, axis)
+    inner = weight.shape.index(len(loudness))
+    weight = np.moveaxis(np.moveaxis(weight, inner, -1) / loudness, -1, inner)
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weight, "w"))
+    return balance(find_layers(context_of(written(model, Recipe()))), {"x": loudness**2})
+
+
+@pytest.mark.parametrize(
+    ("model", "axis"),
+    [
+        (dense(), 2),
+        (dense(43, 200), 2),
+        (
+            parse(
+                "(float[64,B] x) => (float[B,96] y) { y = Gemm<transA=1, transB=1>(x, w) }",
+                {"w": normal(96, 64)},
+            ),
+            0,
+        ),
+        (conv((16, 32, 3), "<pads=[1,1]>"), 1),
+        (conv((16, 12, 3, 2)), 1),
+    ],
+)
+def test_a_balance_takes_the_error_of_loud_channels_away(model, axis):
+    feed = make_feed(model, H=17, W=10)
+    factors = with_loud_channels(model, feed, axis)
+    assert factors["w"].max() == 1
+    (want,) = run(model, feed)
+    plain, balanced = (
+        error(want, run(written(model, Recipe({"w": PRODUCT}, balance=each)), feed)[0])
+        for each in ({}, factors)
+    )
+    assert balanced < min(plain / 4, BOUNDS[PRODUCT])
+
+
+def test_a_balanced_table_gives_its_own_rows():
+    text = "(int64[T] ids) => (float[T,64] e, float[T,512] y) { e = Gather(w, ids) y = Gemm<transB=1>(e, w) }"
+    model, feed = parse(text, {"w": normal(512, 64)}), {"ids": np.array([0, 17, -1])}
+    result = written(model, Recipe({"w": PRODUCT}, balance={"w": np.linspace(0.5, 1, 64, dtype=np.float32)}))
+    for want, got in zip(run(model, feed), run(result, feed), strict=True):
+        assert error(want, got) < BOUNDS[PRODUCT]
+
+
+def test_layers_on_one_input_share_a_balance_and_even_channels_need_none():
+    text = "(float[B,64] x) => (float[B,96] y, float[B,32] z) { y = MatMul(x, w) z = MatMul(x, v) }"
+    layers = find_layers(context_of(parse(text, {"w": normal(64, 96), "v": normal(64, 32)})))
+    uneven = balance(layers, {"x": np.resize([900.0, 1, 0, 1], 64)})
+    assert uneven["w"] is uneven["v"]
+    assert uneven["w"].min() > 0.3  # A channel that the samples leave silent may yet speak.
+    assert (
+        balance(layers, {"x": np.ones(64)})
+        == balance(layers, {"x": np.zeros(64)})
+        == balance(layers, {})
+        == {}
+    )
