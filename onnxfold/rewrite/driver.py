@@ -14,7 +14,7 @@ from onnxfold.rewrite.log import Log, Rewrite, Skip, sample, trace_line
 from onnxfold.rewrite.patch import Patch
 from onnxfold.rewrite.plan import EVERYWHERE, Plan, Selected
 from onnxfold.rewrite.registry import ANY_OPERATOR, Phase, Rule, RuleFunction, load_deferred, name_of
-from onnxfold.rewrite.removal import is_dead, remove_dead, sweep
+from onnxfold.rewrite.removal import is_dead, let_go_of_weights, remove_dead, sweep
 from onnxfold.rewrite.worklist import Worklist
 
 # No sound chain of rewrites on one node is this long: rules are undoing each other.
@@ -251,6 +251,7 @@ class _Driver:
         self._requeue(done.stale, stale=True)
         self._requeue([node, *done.redirected])
         self._requeue_released(done.released)
+        let_go_of_weights(done.removed)
 
     def _record(self, entry: Rewrite, removed: Iterable[Node] = (), added: Iterable[Node] = ()) -> None:
         self._log.rewrites.append(entry)

@@ -39,6 +39,13 @@ def remove_dead(candidates: Iterable[Node], released: dict[Value, None]) -> list
     return removed
 
 
+def let_go_of_weights(removed: Iterable[Node]) -> None:
+    """Removed nodes stay in memory, as cycles. Those that were folded must not keep each step's result."""
+    for node in removed:
+        if all(value.const is not None for value in node.inputs):
+            node.inputs = [Value("", node.graph)] * len(node.inputs)
+
+
 def drop_if_unused(value: Value) -> None:
     if not value.uses and value.const is not None:
         value.graph.initializers.pop(value, None)

@@ -125,3 +125,12 @@ def test_an_empty_stack_keeps_the_sizes_that_only_value_info_had():
     feeds = [{"x": normal(4), "n": np.array(trips, np.int64)} for trips in (0, 2)]
     assert run(model, feeds[0])[0].shape == (0, 4)
     check(model, feeds=feeds)
+
+
+def test_the_attributes_of_a_classical_model_are_not_decoded(monkeypatch):
+    decoded = []
+    monkeypatch.setattr("onnxfold.ir.node.decode_attribute", lambda proto: decoded.append(proto.name))
+    node = "y = ai.onnx.ml.LinearRegressor<coefficients=[1.0, 2.0], intercepts=[0.5]>(x)"
+    model = parse(f"(float[N,2] x) => (float[N,1] y) {{ {node} }}", domains=["ai.onnx.ml"])
+    assert len(rewritten(model).ops) == 1
+    assert decoded == []

@@ -56,8 +56,11 @@ class _Seen(dict[tuple[Any, ...], Node]):
     """The first node seen in each graph with each signature. An entry may have changed since."""
 
 
-class _LoneReaders(dict[Value, Node]):
-    """Nodes that alone read a value. They have no duplicate, and wait to be seen until it gains a reader."""
+class _LoneReaders(dict[int, Node]):
+    """Nodes that alone read a value. They have no duplicate, and wait to be seen until it gains a reader.
+
+    The key is the value's `id`, so that a folded weight is not kept in memory.
+    """
 
 
 def _may_merge(node: Node) -> bool:
@@ -84,13 +87,13 @@ def merge_twin_nodes(node: Node, build: Builder) -> Outcome:
     lone = build.context.state(_LoneReaders)
     for value in node.inputs:
         if len(value.uses) == 1 and value.name:
-            lone[value] = node
+            lone[id(value)] = node
             return None
     if not _may_merge(node):
         return None
     seen, signature = build.context.state(_Seen), _signature(node)
     for value in node.inputs:
-        waiting = lone.pop(value, node)
+        waiting = lone.pop(id(value), node)
         if waiting is not node and waiting.attached and value in waiting.inputs and _may_merge(waiting):
             seen[waiting.graph, _signature(waiting)] = waiting
     graph = node.graph

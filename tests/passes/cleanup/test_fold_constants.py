@@ -1,6 +1,9 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
+from onnxfold.collector import collector_paused
 from tests.support import check, normal, parse, rewritten
 
 ONLY = {"only": ["fold-constants"]}
@@ -112,3 +115,19 @@ def test_a_shape_that_only_onnx_infers_bounds_the_fold():
 def test_strings_count_with_their_length(length, ops):
     weights = {"text": np.array(["a" * length], object), "repeats": [100]}
     assert check(parse("() => (string[100] y) { y = Tile(text, repeats) }", weights), **ONLY).ops == ops
+
+
+def test_a_chain_of_concats_does_not_keep_each_step_in_memory():
+    steps, width = 600, 256
+    weights = {f"c{step}": normal(width) + step for step in range(steps + 1)}
+    nodes = " ".join(f"k{step + 1} = Concat<axis=0>(k{step}, c{step + 1})" for step in range(steps))
+    model = added(f"k0 = Neg(c0) {nodes} k = Neg(k{steps})", weights)
+    with collector_paused():
+        tracemalloc.start()
+        try:
+            result = rewritten(model, only=["merge-twins", "fold-constants"])
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert "Concat" not in result.ops
+    assert peak < 12 * steps * width * 4

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.passes.algebra.support import ONLY, becomes, statistics
-from tests.support import ORT_ONLY, normal
+from tests.support import ORT_ONLY, check, normal, parse
 
 IMAGE_WEIGHTS = {
     "w": normal(4, 4, 3, 3),
@@ -235,3 +235,15 @@ def test_no_work_moves_across_a_branch():
         else_branch = e () => (float[N,8] q) { q = Sin(x) }> }""",
         TOKEN_WEIGHTS,
     )
+
+
+def test_a_moving_average_rebuilds_only_its_last_few_steps():
+    steps = 40
+    body = " ".join(
+        f"a{t} = Mul(h{t}, keep) e{t} = Tanh(e{t - 1}) b{t} = Mul(e{t}, take) h{t + 1} = Add(a{t}, b{t})"
+        for t in range(1, steps)
+    )
+    text = f"(float[4] h1, float[4] e0) => (float[4] h{steps}) {{ {body} }}"
+    result = check(parse(text, {"keep": np.float32(0.9), "take": np.float32(0.1)}))
+    assert result.ops.count("Mul") < 1.3 * steps
+    assert max(len(rewrite.nodes) for rewrite in result.log.rewrites) < 12
