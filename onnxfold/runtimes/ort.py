@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -159,10 +160,13 @@ class OnnxRuntime:
         else:
             add("session.disable_prepacking", "0" if options.packed else "1")
             add("session.intra_op.allow_spinning", "0")
+            settings.enable_mem_pattern = False  # From the second run on, it takes a block of its own.
+        if options.takes_turns:
+            _register_shared_arena()
+            add("session.use_env_allocators", "1")
         if options.level == "none" and not options.timed:
             settings.use_deterministic_compute = True
-            # Each shape is run about once, and an arena would hold the peak of every session.
-            settings.enable_mem_pattern = settings.enable_cpu_mem_arena = False
+            settings.enable_cpu_mem_arena = False  # It would hold the peak of every session.
         for library in self._libraries:
             try:
                 settings.register_custom_ops_library(str(library))
@@ -170,6 +174,12 @@ class OnnxRuntime:
                 cause = _typed(error)
                 raise OptionError(f"{library}: not a custom operator library that loads: {cause}") from None
         return settings
+
+
+@cache
+def _register_shared_arena() -> None:
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, None)
 
 
 class _Session:

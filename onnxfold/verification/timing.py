@@ -182,7 +182,7 @@ class Stopwatch:
         outputs: list[list[Values]] = [[] for _ in paths]
 
         def round_of(index: int) -> Callable[[], None]:
-            session = self._load(paths[index], self._usage(paths[index], feeds), timing)
+            session = self._load(paths[index], self._usage(paths[index], feeds), timing, takes_turns=True)
             runs = [_runner(session, feed) for feed in feeds]
 
             def run_all() -> None:
@@ -222,10 +222,9 @@ class Stopwatch:
                     break
                 yield feed
 
+        options = LoadOptions(timing.level, timing.threads, True, takes_turns=True)
         with self._blaming(path, "profile it"):
-            return summarize(
-                self._runtime.profile(path, LoadOptions(timing.level, timing.threads, True), feeds())
-            )
+            return summarize(self._runtime.profile(path, options, feeds()))
 
     def _ran_on(self, path: Path, feed: Values, timing: TimingOptions) -> str:
         """The models of all races are much alike, so one trace will do."""
@@ -239,8 +238,8 @@ class Stopwatch:
             options = LoadOptions(timing.level, timing.threads, timed=True)
             return find_placement(self._runtime, path, [feed], options)
 
-    def _load(self, path: Path, usage: Usage, timing: TimingOptions) -> Session:
-        options = LoadOptions(timing.level, timing.threads, True, usage=usage)
+    def _load(self, path: Path, usage: Usage, timing: TimingOptions, takes_turns: bool = False) -> Session:
+        options = LoadOptions(timing.level, timing.threads, True, takes_turns=takes_turns, usage=usage)
         with self._blaming(path, "load it"):
             return self._runtime.load(path, options)
 

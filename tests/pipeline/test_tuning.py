@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from onnxfold.pipeline import speed
+from onnxfold.pipeline.quantization.judge import Quantizer
 from onnxfold.pipeline.speed import Baseline
 from onnxfold.pipeline.tuning import contest
 from onnxfold.report.speed import config_lines
@@ -356,3 +357,19 @@ def test_bench_has_the_budget_and_a_profile():
     profile = json.loads(ran.out)["models"][1]["profile"]
     assert ran.status == 4 and {item["operator"] for item in profile["nodes"]} == {"Identity", "Conv", "Relu"}
     assert cli("bench", "m.onnx", "--min-speedup", 1).status == 2
+
+
+@pytest.mark.parametrize(
+    ("price", "drift", "outcome"), [(1, 0.001, "refused"), (900, 0.001, "kept"), (1, 0.03, "kept")]
+)
+def test_under_quantize_winograd_gives_way_to_int8_that_is_faster_and_fits(
+    clock, monkeypatch, price, drift, outcome
+):
+    text = "(float[1,128,64] x) => (float[1,128,60] y) { c = Conv(x, w) y = Relu(c) }"
+    model = parse(text, {"w": normal(128, 128, 5)})
+    clock.extra = lambda model: 1000 * (operators(model).count("Conv") == 1)
+    clock.prices, clock.drifts = {"MatMulInteger": price}, {"MatMulInteger": drift}
+    monkeypatch.setattr(Quantizer, "_judge", lambda *_: None)
+    np.savez("x.npz", x=normal(1, 128, 64))
+    flags = "--quantize", "--data", "x.npz", "--disable", "conv-to-gemm"
+    assert tuned(model, *flags).outcomes["winograd-conv"] == outcome

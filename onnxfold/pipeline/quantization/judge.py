@@ -10,7 +10,7 @@ from pathlib import Path
 from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.passes.precision.quantize.writing import FORMS
 from onnxfold.pipeline.checking import temporary_file
-from onnxfold.pipeline.quantization.messages import Failure, Job, Proof, Proposal
+from onnxfold.pipeline.quantization.messages import DEFAULT_BUDGET, Failure, Job, Proof, Proposal
 from onnxfold.pipeline.search import Candidate, Judge, Replay
 from onnxfold.pipeline.selection import lossy_step
 from onnxfold.pipeline.speed import Baseline
@@ -18,12 +18,10 @@ from onnxfold.report import text
 from onnxfold.report.schema import ModelReport, Quantization
 from onnxfold.rewrite import Plan
 from onnxfold.settings.options import Options
-from onnxfold.settings.parsing import EVERY_OUTPUT
 from onnxfold.verification.acceptance import check_budget
 from onnxfold.verification.speed import Speed, UntimedError
 from onnxfold.worker import Worker, WorkerLostError
 
-DEFAULT_BUDGET = {EVERY_OUTPUT: 0.02}
 _EXACT = "--quantize wrote the exact model"
 _SAME_SPEED = 0.95  # Two sessions of one model differ by a few percent.
 _CLEAR = 0.02  # A race that ends this far above the pass mark is not repeated.

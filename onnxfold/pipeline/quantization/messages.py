@@ -9,9 +9,12 @@ from onnxfold.passes.precision.quantize.writing import QuantizeOptions
 from onnxfold.report.schema import LayerReport
 from onnxfold.rewrite import Plan
 from onnxfold.settings.options import CheckOptions
+from onnxfold.settings.parsing import EVERY_OUTPUT
 from onnxfold.tuples import NamedTuple
 from onnxfold.verification.acceptance import Budget
 from onnxfold.verification.verdict import Accuracy
+
+DEFAULT_BUDGET = {EVERY_OUTPUT: 0.02}
 
 
 class Job(NamedTuple):

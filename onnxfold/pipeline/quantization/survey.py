@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from pathlib import Path
 
 from onnxfold.io import load_model, model_files
 from onnxfold.passes.precision.quantize.form import Range, Recipe
@@ -18,16 +19,22 @@ from onnxfold.pipeline.quantization.layer_timing import LayerTimer
 from onnxfold.pipeline.quantization.messages import Job
 from onnxfold.pipeline.quantization.observation import Channels, Observation, Wanted, observe
 from onnxfold.pipeline.quantization.runner import Runner
-from onnxfold.rewrite import Builder, Context, normal_form
+from onnxfold.rewrite import Builder, Context, Plan, normal_form
 from onnxfold.settings.parsing import EVERY_OUTPUT
+
+
+def context_for(path: Path, plan: Plan) -> Context:
+    """Load a model as the pass of `--quantize` will see it."""
+    context = Context(load_model(path), plan._replace(passes=[]))
+    normal_form.enter(context)
+    context.reset_facts()
+    return context
 
 
 class Survey:
     def __init__(self, job: Job, runner: Runner) -> None:
         self._job, self._runner = job, runner
-        self.context = Context(load_model(job.exact), job.plan)
-        normal_form.enter(self.context)
-        self.context.reset_facts()
+        self.context = context_for(job.exact, job.plan)
         self.held = () if EVERY_OUTPUT in job.budget else tuple(job.budget)
         self.layers = find_layers(self.context, self.held)
         self.free = {name: layer for name, layer in self.layers.items() if not layer.kept}

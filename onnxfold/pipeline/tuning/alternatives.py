@@ -28,6 +28,7 @@ class Alternative(NamedTuple):
     speeds_up: tuple[str, ...] = ()  # Parts of the names of the kernels whose time it can save; else any.
     grows: bool = False  # Whether it takes more weights.
     keeps_products: bool = False  # Whether it leaves Convs and matrix products about the same work.
+    rules_out_int8: bool = False  # Whether the Convs that it respells have no int8 form afterwards.
 
 
 def _enabling(name: str, options: Mapping[str, Any] = {}, **details: Any) -> Alternative:
@@ -41,11 +42,11 @@ _RESPELLINGS = (
     _enabling("unsigned-activations", {"weights": True}, speeds_up=()),
     _enabling("dft-to-gemm", speeds_up=("DFT", "STFT"), grows=True),
     _enabling("conv-to-gemm"),
-    _enabling("winograd-conv"),
+    _enabling("winograd-conv", rules_out_int8=True),
     _enabling("conv-before-resize"),
     _enabling("respell-gelu", speeds_up=("Erf", "Tanh", "Sigmoid", "Mul", "Add")),
     _enabling("conv-to-2d"),
-    _enabling("winograd-conv", {"min-saving": 100}),
+    _enabling("winograd-conv", {"min-saving": 100}, rules_out_int8=True),
     _enabling("conv-to-2d", {"min-taps": 2}),
     _enabling("conv-to-gemm", {"pointwise": True}),
     _enabling("conv-to-gemm", {"max-positions": 0}),

@@ -31,7 +31,7 @@ class Contest:
     def __init__(
         self, entrants: Entrants, meter: Speedometer, options: Options, progress: Callable[[str], None]
     ) -> None:
-        seconds, self._weighs_size = options.tune_seconds, options.quantize
+        seconds, self._options = options.tune_seconds, options
         self._entrants, self._meter, self._progress = entrants, meter, progress
         self._deadline = time.monotonic() + seconds
         self._overtime = seconds  # For the last trial, since one that is cut off has wasted its time.
@@ -152,8 +152,18 @@ class Contest:
                 f"the runtime's kernels would move the outputs by {after:.1%}, and now do by {before:.1%}"
             )
             self.record(alternative, "refused", reason, speed)
-        elif self._weighs_size and Totals(growth, 1 / speed.speedup).cost >= 1:
+        elif self._options.quantize and Totals(growth, 1 / speed.speedup).cost >= 1:
             self.record(alternative, "refused", f"the gain is not worth {growth:.2f} times the size", speed)
+        elif alternative.rules_out_int8 and self._loses_to_int8(entrant):
+            self.record(alternative, "refused", "int8 arithmetic is faster still", speed)
         else:
             self.record(alternative, "kept", speed=speed)
             self.ladder.append(entrant)
+
+    def _loses_to_int8(self, entrant: Entrant) -> bool:
+        """Under `--quantize`, the best so far may do better once its Convs are quantized."""
+        if not self._options.quantize:
+            return False
+        from onnxfold.pipeline.quantization.rival import is_beaten_by_int8
+
+        return is_beaten_by_int8(entrant.path, self.best.path, self.best.plan, self._options, self._meter)
