@@ -96,6 +96,7 @@ class _Driver:
                 self._context.inference.infer_all()
             fresh = self._rules if any(changed) or self._stale else _RuleTable(starting, self._context.model)
             self._drain([node for node in self._everything() if fresh[node.op] or node in self._stale])
+            self._stale.clear()  # Only removed nodes are left, for which the next phase need not infer anew.
         self._confirm()
         for node in self._graph.all_nodes() if self._plan.excuses else ():
             if (excuse := self._plan.excuses.get(node.origin)) and self._context.is_unwanted(node):
