@@ -166,17 +166,23 @@ def mutant_rows(home: Path, wanted: Sequence[tuple[str, int]], peers: Peers) -> 
             yield row
 
 
+def _cells(rows: Sequence[Row]) -> list[str]:
+    shared = [row for row in rows if PEERS[0] in row]
+    caught = [str(sum(row[tool] for row in shared)) for tool in ("onnxfold", *PEERS)]
+    return [f"{sum(row['onnxfold'] for row in rows)} of {len(rows)}", str(len(shared)), *caught]
+
+
 def summarize(rows: Sequence[Row]) -> None:
+    """Print the table of docs/verification.md. Its last four columns cover what the peers have seen."""
     counted = [row for row in rows if row["moved"] > MATTERS]
     print(f"{sum('change' in row for row in rows)} mutants ran; {len(counted)} moved an output by over 1%.\n")
-    print("| Damage | Mutants | onnxfold | onnxsim | onnxslim |\n|---|--:|--:|--:|--:|")
-    for kind in [*MUTATIONS, "all"]:
-        group = [row for row in counted if kind in (row["kind"], "all")]
-        caught = [[row[tool] for row in group if tool in row] for tool in ("onnxfold", *PEERS)]
-        rates = [
-            f"{sum(hits)} of {len(hits)} ({sum(hits) / len(hits):.1%})" if hits else "" for hits in caught
-        ]
-        print(f"| {kind} | {len(group)} | {' | '.join(rates)} |")
+    models = len({row["model"] for row in rows})
+    print(f"| Damage | onnxfold, {models} models | Given to all | onnxfold | {' | '.join(PEERS)} |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for kind in MUTATIONS:
+        cells = _cells([row for row in counted if row["kind"] == kind])
+        print(f"| {kind.capitalize()} | {' | '.join(cells)} |")
+    print(f"| **All** | {' | '.join(f'**{cell}**' for cell in _cells(counted))} |")
     for row in counted:
         if not row["onnxfold"]:
             print(f"Missed in {row['model']}, moved by {row['moved']:.3g}: {row['change']} ({row['reason']})")

@@ -40,6 +40,7 @@ class Checker:
         except RunError as error:
             self._failure = error
         self._origin = None
+        self._has_compared = False
         if self._reference and setup.edits.origin and not self._reference.stubs.operators:
             from onnxfold.verification.compare.origin import OriginComparison
 
@@ -86,6 +87,9 @@ class Checker:
                 raise
             return Verdict("mismatch", f"the result cannot be read: {error}")
         failures = self._runtime.device_failures
+        if self._reference is not None and self._has_compared:
+            self._reference.keep_sessions()
+        self._has_compared = True
         if self._reference is None:
             verdict = self._why_not("the first model" if setup.foreign else "the source")
         else:

@@ -32,6 +32,7 @@ from onnxfold.verification.probes.protos import all_graphs, copy_of
 from onnxfold.verification.probes.randomness import seed_like
 from onnxfold.verification.probes.ranges import ranges_on
 from onnxfold.verification.probes.stubs import Guess, Stubs
+from onnxfold.verification.spool import Spool
 from onnxfold.verification.tolerance import Tolerances
 
 _LIGHT_NODES = 2000
@@ -92,10 +93,18 @@ class Reference:
         return min(self.run_seconds, 2 + 20 * max(case.seconds for case in self.cases))
 
     @property
+    def _is_roomy(self) -> bool:
+        has_default_limit = self.setup.options.check_memory is None
+        return self._has_small_weights and has_default_limit and self.runtime.provider == CPU
+
+    @property
     def allows_two_at_once(self) -> bool:
-        setup = self.setup
-        is_roomy = self._has_small_weights and setup.options.check_memory is None
-        return is_roomy and self.runtime.provider == CPU and not (setup.lost or setup.cautious)
+        return self._is_roomy and not (self.setup.lost or self.setup.cautious)
+
+    def keep_sessions(self) -> None:
+        """In a rollback or a search, one candidate after another asks for the same probes of the source."""
+        if self._is_roomy and self.source.kept is None:
+            self.source.kept = {}
 
     def announce(self, note: IfLost) -> None:
         self._announced = note
@@ -352,9 +361,10 @@ class Reference:
         most = _BRIEF_SAMPLES * (8 if self.branches else 1)
         if is_brief and len(given) > most:
             given = [given[round(at * (len(given) - 1) / (most - 1))] for at in range(most)]
-        seconds = 0.0
+        seconds, spool = 0.0, Spool()
         for count, (origin, feed) in enumerate(given, 1):
             yield (case := self._run_given(origin, feed))
+            spool.keep(case.outputs)
             seconds += case.cost
             if is_brief and count > 1 and seconds > _BRIEF_SECONDS:
                 return

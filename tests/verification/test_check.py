@@ -7,12 +7,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
 from onnxfold.errors import InternalError, ModelError, OptionError
 from onnxfold.verification import Check, CheckOptions, Verdict, spare
-from onnxfold.verification.check import IfLost
+from onnxfold.verification.check import AT_ONCE, IfLost
 from onnxfold.worker import WorkerLostError
 from tests.support import parse
 from tests.verification.helpers import ENDLESS, saved
@@ -175,6 +176,24 @@ def test_the_result_must_load_though_the_source_crashes_the_worker(source, tmp_p
     with Check(source) as check:
         result = check.compare(broken)
     assert result.status == "mismatch" and "does not load" in result.reason
+
+
+CRASH_IN_OPTIMIZER = """import os
+from onnxfold.runtimes.ort import OnnxRuntime as Runtime
+load = Runtime.load
+is_fatal = lambda model, options: options.level == "all" and WHICH
+Runtime.load = lambda self, *given: os._exit(9) if is_fatal(*given[:2]) else load(self, *given)"""
+
+
+@pytest.mark.parametrize(("which", "status"), [("model.doc_string", "mismatch"), ("True", "verified")])
+def test_a_crash_beside_other_work_is_laid_to_the_session_that_caused_it(source, monkeypatch, which, status):
+    planted(monkeypatch, CRASH_IN_OPTIMIZER.replace("WHICH", which))
+    model = onnx.load(source)
+    model.doc_string = "second"
+    with Check(source) as check:
+        result = check.compare(saved(model, source.parent, "b.onnx"))
+    assert result.status == status and AT_ONCE not in repr(result)
+    assert "default session options" in (result.reason if status == "mismatch" else result.not_covered[0])
 
 
 def test_a_frozen_program_is_not_started_again(source, monkeypatch):

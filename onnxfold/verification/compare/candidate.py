@@ -28,6 +28,7 @@ from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
 from onnxfold.verification.probes.ranges import first_overflow
 from onnxfold.verification.probes.stubs import NotComparableError
 from onnxfold.verification.reference import Reference
+from onnxfold.verification.spool import Spool
 from onnxfold.verification.tolerance import Gap, Tolerances, is_void
 from onnxfold.verification.verdict import Accuracy, OutputDifference, Status, Verdict
 
@@ -173,8 +174,8 @@ class Comparison:
     def _compare_outputs(self, session: ProbeSession) -> list[Case]:
         """Run the candidate as it is, and return the cases in which outputs differ."""
         self._announce(IfLost(blames_candidate=True))
-        seconds = self._reference.run_seconds
-        results = [session.run(case.feed, self._outputs, seconds) for case in self._cases]
+        seconds, spool = self._reference.run_seconds, Spool()
+        results = [spool.keep(session.run(case.feed, self._outputs, seconds)) for case in self._cases]
         self._announce(IfLost())
         for case in self._cases_for_changed_tables():
             session.rewind()

@@ -20,6 +20,7 @@ from onnx import TypeProto, numpy_helper
 from onnxfold.errors import OptionError
 from onnxfold.ir import Array, dtypes
 from onnxfold.tuples import NamedTuple
+from onnxfold.verification.spool import Spool
 
 FORMS = "an .npz, .npy, .pb or .json file, or a folder of them"
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -46,6 +47,7 @@ class DataReader:
         self._by_stem = {re.sub(r'[\\/:*?"<>|]', "_", key): name for key, name in names.items()}
         self._by_stem |= names
         self._above: list[str] = []
+        self._spool = Spool()
 
     def read(self, path: Path) -> list[Sample]:
         with _explained(path):
@@ -155,7 +157,8 @@ class DataReader:
         try:
             entries = sorted(sets, key=lambda entry: (len(entry.name), entry.name)) or entries
             has_arrays = any(entry.suffix.lower() in _ARRAYS for entry in entries)
-            return [sample for entry in entries for sample in self._samples_in(entry, has_arrays)]
+            found = (sample for entry in entries for sample in self._samples_in(entry, has_arrays))
+            return [Sample(origin, self._spool.keep(values)) for origin, values in found]
         finally:
             self._above.pop()
 

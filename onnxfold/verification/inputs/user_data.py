@@ -16,6 +16,7 @@ from onnxfold.runtimes import Values
 from onnxfold.verification.inputs.data_files import DataReader, Sample
 from onnxfold.verification.inputs.signature import declared_dims, tensor_type_in
 from onnxfold.verification.options import Data, InterfaceEdits
+from onnxfold.verification.spool import Spool
 
 Inputs = Mapping[str, TypeProto]
 
@@ -55,7 +56,10 @@ def read_feeds(
         else:
             samples += reader.read(Path(source))
     needed = [name for name in required if not inputs[name].HasField("optional_type")]
-    return {sample.origin: _checked(sample, inputs, needed) for sample in _joined(samples, inputs, needed)}
+    spool = Spool()  # For the arrays that are converted.
+    return {
+        each.origin: spool.keep(_checked(each, inputs, needed)) for each in _joined(samples, inputs, needed)
+    }
 
 
 def _joined(samples: Sequence[Sample], inputs: Inputs, needed: Sequence[str]) -> list[Sample]:
@@ -119,7 +123,7 @@ def _typed(origin: str, name: str, array: Array, dtype: int) -> Array:
             return np.array(texts, object).reshape(array.shape)
     elif kind in "biufV" and array.dtype.type is not np.void:
         with np.errstate(all="ignore"):
-            converted = array.astype(wanted, order="C")
+            converted = array.astype(wanted, order="C", copy=False)
             is_whole = "int" in wanted.name or wanted.kind == "b"  # numpy knows no kind for int4.
             is_kept = converted == array if is_whole else np.isfinite(converted) == np.isfinite(array)
         if is_kept.all():

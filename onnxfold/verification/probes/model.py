@@ -30,6 +30,7 @@ from onnxfold.verification.probes.randomness import is_random
 from onnxfold.worker import default_memory
 
 Result = TypeVar("Result")
+_KEPT_SESSIONS, _KEPT_BYTES = 8, 2 << 20
 _PACKED_COPIES = 6  # Up to four sessions are open at once, and their runs need room too.
 
 
@@ -85,6 +86,7 @@ class ModelUnderTest:
         self.random_nodes: Sequence[NodeProto] = [node for node in nodes if is_random(node)]
         self.has_branches = any(node.op_type == "If" for node in nodes)
         self._has_counted = self.has_branches or any(node.op_type == "Loop" for node in nodes)
+        self.kept: dict[object, ProbeSession] | None = None  # If set, the latest sessions serve again.
         self._flat: dict[frozenset[Branch], ModelUnderTest] = {}  # Along the latest path.
 
     @cached_property
@@ -139,11 +141,19 @@ class ModelUnderTest:
             probe = weights.with_weight_nodes(probe, first=not options.late_weights)
             if level == "none":
                 weights.multiply_without_transposing(probe)
-        return ProbeSession(partial(self._runtime.load, probe, options), bool(self.random_nodes))
+        load = partial(self._runtime.load, probe, options)
+        if self.kept is None or self.random_nodes or len(data := probe.SerializeToString()) > _KEPT_BYTES:
+            return ProbeSession(load, bool(self.random_nodes))
+        session = self.kept.pop((data, options), None) or ProbeSession(load, is_random=False)
+        self.kept[data, options] = session
+        if len(self.kept) > _KEPT_SESSIONS:
+            del self.kept[next(iter(self.kept))]
+        return session
 
     def like(self, proto: ModelProto) -> ModelUnderTest:
         """Return a changed copy, which has the same weights."""
         model = ModelUnderTest(proto, self.folder, self._runtime, self._memory)
+        model.kept = self.kept
         if self.computed_weights.total < weights.LARGE_BYTES:  # Then it need not be worked out again.
             model.computed_weights = self.computed_weights
         return model

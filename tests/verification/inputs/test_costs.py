@@ -8,6 +8,7 @@ import pytest
 from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification import EQUAL, CheckOptions, InterfaceEdits, reference
 from onnxfold.verification.check import CheckSetup
+from onnxfold.verification.checker import Checker
 from onnxfold.verification.inputs import edge_cases, search
 from onnxfold.verification.inputs.edge_cases import LONG
 from tests.support import normal, parse
@@ -40,6 +41,26 @@ def test_a_model_that_predicts_long_results_gets_short_inputs():
     assert all(np.abs(feed["voice"]).max() < 0.5 < np.abs(feed["x"]).max() for feed in costly)
     assert verdict(speech(50_000), speech(50_000, "two")).status == "mismatch"
     assert any("a long axis (first layers" in line for line in verdict(speech(50_000)).covered)
+
+
+def test_later_candidates_load_no_probe_of_the_source_again(tmp_path, monkeypatch):
+    def model(start):
+        text = f"""(float[N, 64] x) => (float[N, 64] y) {{ {start}
+            p = Mul(s, big)  q = Sin(p)  r = Mul(q, big)  y = Sin(r) }}"""
+        return parse(text, {"a": np.float32(1.7), "aa": np.float32(2.89), "big": np.float32(3000)})
+
+    source, other = model("t = Mul(x, a)  s = Mul(t, a)"), model("s = Mul(x, aa)")
+    source.doc_string = "source"
+    loads, load = [], OnnxRuntime.load
+    monkeypatch.setattr(OnnxRuntime, "load", lambda *args: loads.append(args[1].doc_string) or load(*args))
+    setup = CheckSetup(saved(source, tmp_path), CheckOptions(), InterfaceEdits(), EQUAL, False)
+    with np.errstate():
+        checker, path = Checker(setup, lambda _: None), saved(other, tmp_path, "b.onnx")
+        verdicts = [checker.compare(path) for _ in range(2)]
+        assert "source" in loads
+        loads.clear()
+        assert verdicts == [checker.compare(path)] * 2 and "region" in verdicts[0].reason
+    assert "source" not in loads
 
 
 def long_shapes(model, tmp_path):
