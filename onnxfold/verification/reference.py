@@ -363,8 +363,8 @@ class Reference:
             given = [given[round(at * (len(given) - 1) / (most - 1))] for at in range(most)]
         seconds, spool = 0.0, Spool()
         for count, (origin, feed) in enumerate(given, 1):
-            yield (case := self._run_given(origin, feed))
-            spool.keep(case.outputs)
+            case = self._run_given(origin, feed)
+            yield replace(case, outputs=spool.keep(case.outputs))
             seconds += case.cost
             if is_brief and count > 1 and seconds > _BRIEF_SECONDS:
                 return

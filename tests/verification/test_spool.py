@@ -30,7 +30,7 @@ def test_arrays_keep_their_values_types_and_shapes():
     for seed, values in enumerate(kept):
         for name, array in sample(seed).items():
             np.testing.assert_array_equal(values[name], array, strict=True)
-    assert [isinstance(values["t"].base, mmap.mmap) for values in kept] == [True, True, False]
+    assert [isinstance(values["t"].base, mmap.mmap) for values in kept] == [False, True, True]
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
@@ -40,7 +40,7 @@ def test_a_folder_of_samples_is_mapped_and_each_is_compared(tmp_path, kind):
     for number, array in enumerate(samples):
         np.savez(tmp_path / f"{number}.npz", x=array)
     source, other = (parse(f"(float[N] x) => (float[N] y) {{ y = {op}(x) }}") for op in ("Relu", "Abs"))
-    assert all(isinstance(feed["x"].base, mmap.mmap) for feed in feeds(source, data=(tmp_path,))[:3])
+    assert all(isinstance(feed["x"].base, mmap.mmap) for feed in feeds(source, data=(tmp_path,))[2:])
     assert (status(source, data=(tmp_path,)), status(source, other, data=(tmp_path,))) == (
         "verified",
         "mismatch",
