@@ -303,12 +303,19 @@ def test_convs_that_take_little_time_are_left(clock):
 
 
 @pytest.mark.parametrize(
-    ("share", "outcomes"), [(0.01, {}), (0.5, {"without merge-siblings": "slower"}), (0.9, {})]
+    ("share", "raced"),
+    [(0.01, ["fold-scales"]), (0.5, ["fold-scales", "merge-siblings"]), (0.9, ["merge-siblings"])],
 )
-def test_a_pass_is_dropped_only_if_its_products_take_some_of_the_time(clock, share, outcomes):
-    kernels = {"FusedMatMul": share, "Split": 0.01, "Sum": 0.99 - share}
+def test_the_share_of_the_products_decides_which_passes_are_dropped(clock, share, raced):
+    model = parse(
+        """(float[2,8] x) => (float[2,8] y, float[2,8] z) {
+        a = MatMul(x, v) b = MatMul(x, w) c = MatMul(x, u) y = Sum(a, b, c)
+        r = Relu(x) m = Mul(r, k) z = Mul(m, k) }""",
+        SQUARES | {"k": np.float32(3)},
+    )
+    kernels = {"FusedMatMul": share, "Split": 0.01, "Mul": 0.99 - share}
     clock.profile = {"nodes": [], "operators": [{"operator": k, "share": v} for k, v in kernels.items()]}
-    assert tuned(SIBLINGS).outcomes == outcomes
+    assert sorted(tuned(model).outcomes) == [f"without {name}" for name in raced]
 
 
 def test_trials_end_with_their_time(clock, monkeypatch):

@@ -16,6 +16,7 @@ from onnxfold.tuples import NamedTuple
 _FUSING_OPSETS = (23, 20, 17)  # They add Attention, Gelu and LayerNormalization.
 # The operators that a pass needs, where they are not those that its rules start from.
 _NEEDED = {"conv-before-resize": ("Resize", "Upsample"), "respell-gelu": ("Erf", "Tanh", "Sigmoid")}
+_MERGING = ("merge-layers", "merge-siblings")  # A wider result may no longer fit a cache.
 _CORRECTING = ("guard-targets",)  # They keep a runtime from wrong results, whatever that costs.
 
 
@@ -74,7 +75,7 @@ def alternatives_for(default: Candidate, options: Options) -> list[Alternative]:
     ]
     found += [Alternative(f"opset {n}", "opset", {"opset": n}) for n in _higher_opsets(default, options)]
     found += [
-        Alternative(f"without {name}", name, {"disable": [name]}, keeps_products=True)
+        Alternative(f"without {name}", name, {"disable": [name]}, keeps_products=name not in _MERGING)
         for name in _optional_passes(default)
     ]
     chosen = {*options.enable, *options.disable, *(options.only or ()), *(options.pipeline or ())}
