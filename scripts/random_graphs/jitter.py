@@ -6,6 +6,7 @@ This restates "Rounding" in docs/architecture.md, and shares no code with the an
 - A learned layer always may, since its results meet a step by chance alone. So may the arithmetic after it,
   once a learned bias has left no exact zero and while no activation has made new exact values.
 - So may a sum, whose order is the runtime's choice, unless its terms add up exactly.
+- The error of a Fourier transform goes by its largest result, even in a bin that should be zero.
 """
 
 from __future__ import annotations
@@ -58,6 +59,8 @@ def jittered(model: ModelProto, spares_steps: bool) -> ModelProto:
                 elif name in floats and node.op_type in _SUMS:
                     node.input[index] = writer.moved_unless_short(name)
             writer.nodes.append(NodeProto.FromString(node.SerializeToString()))
+            if node.op_type in ("DFT", "STFT") and spared.isdisjoint(node.output):
+                writer.blur_last()
         del graph.node[:]
         graph.node.extend(writer.nodes)
         writer.nodes.clear()
@@ -137,6 +140,17 @@ class _Writer:
         seed = float(next(self._numbers) * 7919)
         factors = self._add("RandomUniformLike", name, low=1 - JITTER, high=1 + JITTER, seed=seed)
         return self._add("Mul", name, factors)
+
+    def blur_last(self) -> None:
+        """Move each result of the last node by a few roundings of the largest."""
+        node, exact = self.nodes[-1], f"jitter{next(self._numbers)}"
+        name, node.output[0] = node.output[0], exact
+        largest = self._add("ReduceMax", self._add("Abs", exact), keepdims=0)
+        seed = float(next(self._numbers) * 7919)
+        shifts = self._add(
+            "Mul", largest, self._add("RandomUniformLike", exact, low=-JITTER, high=JITTER, seed=seed)
+        )
+        self.nodes.append(helper.make_node("Add", [exact, shifts], [name]))
 
     def moved_unless_short(self, name: str) -> str:
         """Multiples of 1/16 up to 1024 stay, since their sums are exact."""
