@@ -144,7 +144,9 @@ def _results(tiling: _Tiling, x: Value, build: Builder) -> list[Value]:
     count, length = _pieces(taps)
     matrices = transforms(length)
     before, after = window.pads[axis], window.pads[axis + 2] + count * length - taps + TILE - 1
-    other_pads = [0 if at % 2 == axis else amount for at, amount in enumerate(window.pads)]
+    # The other axis is padded late, which is faster, unless it may be empty: a Conv refuses to give that.
+    sides = window.pads[1 - axis :: 2]
+    (left, right), late = ((0, 0), sides) if _fixed_size(x, 3 - axis) else (sides, (0, 0))
 
     def along(size: int, across: int = 1) -> list[int]:
         return [across, size] if axis else [size, across]
@@ -162,7 +164,7 @@ def _results(tiling: _Tiling, x: Value, build: Builder) -> list[Value]:
             group=channels,
             kernel_shape=along(end - first),
             strides=along(TILE),
-            pads=[*along(before - first, 0), *along(after - len(factors) + end, 0)],
+            pads=[*along(before - first, left), *along(after - len(factors) + end, right)],
         )
         products.append(
             build.like(
@@ -174,7 +176,7 @@ def _results(tiling: _Tiling, x: Value, build: Builder) -> list[Value]:
                 kernel_shape=along(count, window.sizes[1 - axis]),
                 strides=window.strides,
                 dilations=window.dilations,
-                pads=other_pads,
+                pads=[*along(0, late[0]), *along(0, late[1])],
             )
         )
     results = _combined(products, matrices, build)

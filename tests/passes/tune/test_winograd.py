@@ -48,6 +48,12 @@ def test_images(kernel, attributes, sizes):
     assert_rewritten(conv(f"N,64,{sizes}", (72, 64, *kernel), attributes))
 
 
+def test_an_image_that_is_all_padding():
+    model = conv("N,64,L,W", (72, 64, 3, 3), "pads=[2,2,2,2]")
+    feeds = [make_feed(model, L=6, W=0), make_feed(model, L=0, W=6)]
+    assert check(model, feeds=feeds, **ALWAYS).rewrites_of(WINOGRAD) == 1
+
+
 @pytest.mark.parametrize("sizes", ["L,1", "1,L"])
 def test_a_column_and_a_row_in_groups(sizes):
     kernel = [3 if size == "L" else 1 for size in sizes.split(",")]
