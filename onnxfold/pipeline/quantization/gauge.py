@@ -105,35 +105,44 @@ class Gauge:
             )
         return results
 
-    def _shares(self, found: Sequence[Distances]) -> list[list[float]]:
-        by_output = (
-            [each.error / limit for sample in found if (each := sample[name]) is not None]
-            for name, limit in self.limits.items()
-        )
-        return list(filter(None, by_output))
+    def _shares_of(self, name: str, found: Sequence[Distances]) -> list[float]:
+        return [each.error / self.limits[name] for sample in found if (each := sample[name]) is not None]
+
+    def _exposed(self, found: Sequence[Distances]) -> float:
+        """Return the share of the budget that a sample would need if the model were unsure of it."""
+        shares = [0.0]
+        for name, limit in self.limits.items():
+            squares = [each.exposure**2 for sample in found if (each := sample[name]) is not None]
+            shares.append(_UNLUCKY * math.sqrt(fmean(squares or [0])) / limit / _WORST)
+        return max(shares)
 
     def load(self, found: Sequence[Distances]) -> float:
         """Return the mean squared share of the budget. Those of separate layers add up."""
-        return max((fmean(share * share for share in shares) for shares in self._shares(found)), default=0.0)
+        seen = (
+            fmean([share * share for share in self._shares_of(name, found)] or [0]) for name in self.limits
+        )
+        return max([*seen, self._exposed(found) ** 2])
 
-    def mean(self, found: Sequence[Distances]) -> float:
-        return max(map(fmean, self._shares(found)), default=0.0)
+    def bound(self, found: Sequence[Distances], unused: Sequence[Distances] = ()) -> float:
+        """Return the share of the budget that other samples may need, given the scatter of these.
 
-    def bound(self, found: Sequence[Distances]) -> float:
-        """Return the share of the budget that other samples may need, given the scatter of these."""
-        count, bound = len(self.search) + len(self.held_out), 0.0
-        for shares in self._shares(found):
+        A choice suits the samples that it was made on, so they cannot lower the mean of `unused` ones.
+        """
+        bound = self._exposed([*found, *unused])
+        for name in self.limits:
+            shares, fresh = self._shares_of(name, [*found, *unused]), self._shares_of(name, unused)
             if not all(map(math.isfinite, shares)):
                 return math.inf
-            mean = fmean(shares)
-            scatter = max(stdev(shares) if len(shares) > 1 else 0.0, 0.25 * mean * (len(shares) < 3))
-            # Where errors scatter widely, as behind a Softmax, a rare sample is far worse than any seen.
-            worst = max(shares) * (1 + scatter / (mean or 1) * math.sqrt(sampling.ENOUGH / count))
-            bound = max(bound, mean + 2 * scatter / math.sqrt(count), worst / _WORST)
-        for name, limit in self.limits.items():
-            squares = [each.exposure**2 for sample in found if (each := sample[name]) is not None]
-            bound = max(bound, _UNLUCKY * math.sqrt(fmean(squares or [0])) / limit / _WORST)
+            if shares:
+                bound = max(bound, self._with_margin(shares, fmean(fresh or [0])))
         return bound
+
+    def _with_margin(self, shares: list[float], least_mean: float) -> float:
+        mean, count = fmean(shares), len(self.search) + len(self.held_out)
+        scatter = max(stdev(shares) if len(shares) > 1 else 0.0, 0.25 * mean * (len(shares) < 3))
+        # Where errors scatter widely, as behind a Softmax, a rare sample is far worse than any seen.
+        worst = max(shares) * (1 + scatter / (mean or 1) * math.sqrt(sampling.ENOUGH / count))
+        return max(max(mean, least_mean) + 2 * scatter / math.sqrt(count / 2), worst / _WORST)
 
 
 def _is_label(value: object) -> bool:

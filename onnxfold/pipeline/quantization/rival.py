@@ -17,6 +17,8 @@ from onnxfold.rewrite import Builder, Plan
 from onnxfold.settings.options import Options
 from onnxfold.verification.speed import Speedometer, UntimedError
 
+_SAFE_SHARE = 0.5  # Of the budget. The search leaves a margin for worse samples than these few.
+
 
 def is_beaten_by_int8(respelt: Path, plain: Path, plan: Plan, options: Options, meter: Speedometer) -> bool:
     """Tell whether `plain` with int8 Convs is the faster model, and looks as if it fits the budget."""
@@ -29,7 +31,8 @@ def is_beaten_by_int8(respelt: Path, plain: Path, plan: Plan, options: Options, 
             speed = meter.compare(respelt, rival, options.check_timeout, lambda so_far: so_far.may_yet_win)
         except UntimedError:
             return False
-    return speed.wins and speed.races[0].drifts[1] < min((options.max_error or DEFAULT_BUDGET).values())
+    budget = min((options.max_error or DEFAULT_BUDGET).values())
+    return speed.wins and speed.races[0].drifts[1] < _SAFE_SHARE * budget
 
 
 def _int8_convs(path: Path, plan: Plan) -> Recipe:

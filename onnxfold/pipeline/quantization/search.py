@@ -27,7 +27,7 @@ from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.tuples import NamedTuple
 from onnxfold.verification.accuracy import Distances, accuracy_of
 
-_FIRST_AIM = 0.95  # Of the budget, on the search's own samples.
+_FIRST_AIM = 0.93  # Of the budget, on the search's own samples.
 _MOST_MISSES = 3  # Each lets the search learn a little from the samples that judge it.
 _FLOAT16_NEEDS = 0.01  # The budget that float16 storage is taken to meet, where only noise can test it.
 _PROMISING = 0.05  # Where single static Convs save this share of the time, Q/DQ throughout is tried.
@@ -89,7 +89,7 @@ class Search:
         accuracy = accuracy_of(found, self._job.budget, gauge.generated)
         if (tightest := accuracy.tightest) is None:
             return Failure("the unused samples show no error")
-        excess = max(gauge.mean(found), gauge.bound([*trial.errors, *found]))
+        excess = gauge.bound(trial.errors, found)
         if excess > 1:
             cost = f"{text.percent(tightest.error)} on {tightest.name!r}"
             return Failure(f"on unused samples, an error of {cost} left too little margin", excess)
@@ -169,7 +169,7 @@ class Search:
             trial = Trial(replace(survey.recipe, forms=choice), choice, offers, probe.loads, errors)
             reason, excess = yield trial
             if excess is not None:
-                aim, misses = min(aim, gauge.bound(errors)) * max(0.9 / excess, 0.3), misses + 1
+                aim, misses = min(aim, gauge.bound(errors)) * max(0.95 / excess, 0.3), misses + 1
             else:
                 offers = _with_plainer_forms(survey, offers, choice)
         return reason
