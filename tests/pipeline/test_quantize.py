@@ -12,7 +12,9 @@ from onnxfold.errors import OptionError
 from onnxfold.pipeline import optimize_model
 from onnxfold.pipeline.quantization import judge
 from onnxfold.pipeline.quantization.knapsack import Totals, choose
+from onnxfold.pipeline.quantization.messages import Failure
 from onnxfold.pipeline.quantization.offers import Offer
+from onnxfold.pipeline.quantization.probe import Probe
 from onnxfold.pipeline.quantization.runner import Race, Runner
 from onnxfold.pipeline.quantization.samples import shuffled
 from onnxfold.pipeline.quantization.search import Search
@@ -353,3 +355,35 @@ def test_the_samples_show_which_channels_are_loud_though_one_row_is_huge(opset):
     (name,) = (node.input[1] for node in result.graph.node if node.op_type == "Mul" and node.input[0] == "x")
     (factors,) = (onnx.numpy_helper.to_array(each) for each in result.graph.initializer if each.name == name)
     assert factors[::4].max() < factors[2::4].min() / 4
+
+
+def test_after_three_misses_float16_storage_is_left(monkeypatch):
+    prove = Search.prove
+
+    def strict(self, path):
+        has_int8 = any(
+            tensor.data_type == onnx.TensorProto.INT8 for tensor in onnx.load(path).graph.initializer
+        )
+        return Failure("too far off", 1.01) if has_int8 else prove(self, path)
+
+    monkeypatch.setattr(judge, "Worker", SameProcess)
+    monkeypatch.setattr(Search, "prove", strict)
+    with np.errstate():
+        assert set(forms_in(quantize(network(), feeds(), max_error="5%")[1]).values()) == {"float16-storage"}
+
+
+def test_layers_whose_loads_were_underrated_are_measured_again(monkeypatch):
+    """The first estimate hides the one layer that breaks the budget."""
+    find_loads = Probe.find_loads
+
+    def misled(self, *args):
+        find_loads(self, *args)
+        self.loads = dict.fromkeys(self.loads, 1e-6)
+
+    monkeypatch.setattr(judge, "Worker", SameProcess)
+    monkeypatch.setattr(Probe, "find_loads", misled)
+    tail = "y = MatMul(d, w) e = MatMul(x, k) z = Sub(a, e)"
+    model = network(tail, "float[B,128] y, float[B,128] z", k=WEIGHTS["u"] + normal(128, 128, seed=9) / 80)
+    with np.errstate():
+        _, report = quantize(model, feeds(), max_error="3%", disable=["merge-siblings", "merge-layers"])
+    assert forms_in(report) == dict.fromkeys("uk", "float16-storage") | dict.fromkeys("vw", "int8-product")

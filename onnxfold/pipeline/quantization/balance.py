@@ -26,7 +26,7 @@ def balance(layers: Mapping[str, Layer], powers: Mapping[str, Array]) -> dict[st
         inputs = frozenset(read.node.inputs[0].name for read in layer.products())
         if inputs and inputs <= powers.keys():
             groups.setdefault(inputs, []).append(name)
-    found = {}
+    found: dict[str, Array] = {}
     for inputs, names in groups.items():
         activations = [powers[name] for name in sorted(inputs)]
         weights = [_weight_powers(layers[name]) for name in names]
@@ -38,7 +38,7 @@ def balance(layers: Mapping[str, Layer], powers: Mapping[str, Array]) -> dict[st
 
 def _weight_powers(layer: Layer) -> Array:
     weight = layer.tensor.numpy()
-    return column_powers(weight.T if layer.products()[0].inner_axis == 0 else weight)
+    return column_powers(weight if layer.input_axis else weight.T)
 
 
 def _pooled(powers: list[Array], floor: float) -> Array:

@@ -30,8 +30,8 @@ _SPAN = (-6.0, 6.0)
 
 def products_in(layer: Layer, read: Read, shapes: Shapes) -> int:
     """Count a reader's multiplications; 0 if it has none, or was not seen."""
-    node, shape = read.node, shapes.get(read.node.output.name)
-    if shape is None or read.is_lookup or (read.inner_axis is None and node.op != "Conv"):
+    shape = shapes.get(read.node.output.name)
+    if shape is None or not read.is_product:
         return 0
     size = layer.tensor.shape
     return math.prod(shape) * (math.prod(size[1:]) if read.inner_axis is None else size[read.inner_axis])

@@ -156,7 +156,7 @@ class Search:
         probe.find_loads(offers, survey.layers, runs, settings.search_seconds)
         aim, misses, reason = _FIRST_AIM, 0, "no layer's error fits the budget"
         is_first = True
-        while misses < _MOST_MISSES:
+        while misses <= _MOST_MISSES:
             self._pace.begin("choosing forms", self._work_for(2 * len(gauge.search)))
             choice = probe.fill(offers, survey.totals, aim, settings.search_seconds / 2)
             errors = probe.errors(choice) if choice else []
@@ -170,6 +170,8 @@ class Search:
             reason, excess = yield trial
             if excess is not None:
                 aim, misses = min(aim, gauge.bound(errors)) * max(0.95 / excess, 0.3), misses + 1
+                if misses == _MOST_MISSES:  # The last try is far on the safe side.
+                    offers = _only(offers, lambda _, form: form == Float16Storage.name)
             else:
                 offers = _with_plainer_forms(survey, offers, choice)
         return reason

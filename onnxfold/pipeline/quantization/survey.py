@@ -7,9 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from onnxfold.io import load_model, model_files
+from onnxfold.ir import Node
 from onnxfold.passes.precision.quantize.form import Range, Recipe
 from onnxfold.passes.precision.quantize.layers import find_layers
-from onnxfold.passes.precision.quantize.product import Int8Product
 from onnxfold.passes.precision.quantize.static import StaticInt8, activations, clamped
 from onnxfold.pipeline.quantization import offers
 from onnxfold.pipeline.quantization.balance import balance
@@ -56,29 +56,17 @@ class Survey:
 
     @cached_property
     def _seen(self) -> Observation:
-        reads = [read for layer in self.free.values() for read in layer.reads()]
-        products = [read.node for read in reads if read.node.op in ("Conv", "Gemm", "MatMul")]
+        products = [read.node for layer in self.free.values() for read in layer.products()]
         shaped = {value.name for node in products for value in (node.inputs[0], node.output)}
         convs = [node for node in products if node.op == "Conv" and self.is_calibrated]
         ranged = {value.name for node in convs for value in (node.inputs[0], clamped(node.output))}
-        seen = self._observe(Wanted(shaped, ranged, self._channels()))
+        # Noise says nothing of which channels are loud.
+        channels = {} if self.gauge.kind == "noise" else _channels_of(products)
+        seen = self._observe(Wanted(shaped, ranged, channels))
         for node in convs:
             if span := seen.ranges.get(clamped(node.output).name):
                 seen.ranges[node.output.name] = span
         return seen
-
-    def _channels(self) -> dict[str, Channels]:
-        """The inputs of what may become int8 products."""
-        if Int8Product.name not in self._job.settings.forms or self.gauge.kind == "noise":
-            return {}
-        build = Builder(self.context)
-        return {
-            read.node.inputs[0].name: Channels(read.channel_axis or 0, rank)
-            for layer in self.free.values()
-            if Int8Product(layer, Recipe(), build).fits()
-            for read in layer.products()
-            if (rank := read.node.inputs[0].rank or 0) > 1
-        }
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -102,3 +90,12 @@ class Survey:
         layers = {n: layer for n, layer in self.free.items() if offers.is_reached(layer, self._seen.reached)}
         self.unreached = self.free.keys() - layers.keys()
         return offers.make_offers(layers, forms, Builder(self.context), self.recipe, shapes, timer)
+
+
+def _channels_of(products: Sequence[Node]) -> dict[str, Channels]:
+    found = {}
+    for node in products:
+        if (rank := node.inputs[0].rank or 0) > 1:
+            axis = 1 if node.op == "Conv" else 0 if node.attr("transA") else rank - 1
+            found[node.inputs[0].name] = Channels(axis, rank)
+    return found

@@ -345,10 +345,22 @@ def test_a_balance_takes_the_error_of_loud_channels_away(model, axis):
     assert balanced < min(plain / 4, BOUNDS[PRODUCT])
 
 
-def test_a_balanced_table_gives_its_own_rows():
-    text = "(int64[T] ids) => (float[T,64] e, float[T,512] y) { e = Gather(w, ids) y = Gemm<transB=1>(e, w) }"
-    model, feed = parse(text, {"w": normal(512, 64)}), {"ids": np.array([0, 17, -1])}
-    result = written(model, Recipe({"w": PRODUCT}, balance={"w": np.linspace(0.5, 1, 64, dtype=np.float32)}))
+@pytest.mark.parametrize(("model", "axis"), [(dense(), 2), (conv((96, 32, 3)), 1), (conv((64, 20, 1, 1)), 1)])
+def test_a_balance_gives_stored_weights_of_loud_channels_finer_steps(model, axis):
+    feed = make_feed(model, H=17, W=10)
+    factors = with_loud_channels(model, feed, axis)
+    plain, balanced = (written(model, Recipe({"w": STORED}, balance=each)) for each in ({}, factors))
+    (want,) = run(model, feed)
+    assert error(want, run(balanced, feed)[0]) < error(want, run(plain, feed)[0]) / 3
+
+
+@pytest.mark.parametrize("form", [STORED, PRODUCT])
+def test_a_balanced_table_gives_its_own_rows(form):
+    text = (
+        "(int64[T] ids) => (float[T,64] e, float[T,4096] y) { e = Gather(w, ids) y = Gemm<transB=1>(e, w) }"
+    )
+    model, feed = parse(text, {"w": normal(4096, 64)}), {"ids": np.array([0, 17, -1])}
+    result = written(model, Recipe({"w": form}, balance={"w": np.linspace(0.5, 1, 64, dtype=np.float32)}))
     for want, got in zip(run(model, feed), run(result, feed), strict=True):
         assert error(want, got) < BOUNDS[PRODUCT]
 

@@ -38,6 +38,7 @@ class Form(ABC):
     def __init__(self, layer: Layer, recipe: Recipe, build: Builder) -> None:
         self.layer, self.recipe, self.build = layer, recipe, build
         self.shape = layer.tensor.shape
+        self.balance = recipe.balance.get(layer.value.name)  # The stored weight is divided by it.
         self.nbytes = 0  # Of what it has stored so far.
 
     @abstractmethod

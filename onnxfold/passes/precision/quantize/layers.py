@@ -40,14 +40,10 @@ class Read(NamedTuple):
         return int(bool(node.attr("transB")) != self.transposed)
 
     @property
-    def channel_axis(self) -> int | None:
-        """The axis of the activation that the node multiplies with the weight, if it does."""
-        node = self.node
-        if node.op == "Conv" and self.position == 1:
-            return 1
-        if self.is_lookup or self.inner_axis is None or not (rank := node.inputs[0].rank):
-            return None
-        return 0 if node.attr("transA") else rank - 1
+    def is_product(self) -> bool:
+        """Whether the node multiplies its first input with the weight, and sums over channels."""
+        is_filter = self.node.op == "Conv" and self.position == 1
+        return is_filter or (self.inner_axis is not None and not self.is_lookup)
 
 
 class Layer(NamedTuple):
@@ -68,7 +64,12 @@ class Layer(NamedTuple):
         return sorted(found, key=lambda read: _outermost(read.node).order)
 
     def products(self) -> list[Read]:
-        return [read for read in self.reads() if read.channel_axis is not None]
+        return [read for read in self.reads() if read.is_product]
+
+    @property
+    def input_axis(self) -> int:
+        """The axis of the weight that holds the input channels of its first product."""
+        return int(self.products()[0].inner_axis != 0)
 
 
 def stored_tensor(value: Value) -> Tensor | None:

@@ -61,15 +61,11 @@ class Int8Product(Form):
     def _block(self) -> int:
         return next((size for size in _BLOCKS if self._length % size == 0), _PADDED_BLOCK)
 
-    @property
-    def _balance(self) -> Array | None:
-        return self.recipe.balance.get(self.layer.value.name)
-
     @cached_property
     def _weights(self) -> tuple[Value, Array]:
         """The rotated integers, with a scale for each output channel. Only a table keeps its rows."""
         inner_axis, is_table, block = self._inner_axis, self._is_table, self._block
-        factors = 1 if self._balance is None else np.resize(self._balance, self._length)  # For each tap.
+        factors = 1 if self.balance is None else np.resize(self.balance, self._length)  # For each tap.
 
         def prepare(rows: Array) -> Array:
             return rotated(rows / factors, block)
@@ -139,7 +135,7 @@ class Int8Product(Form):
         return build.transpose(y, (0, rank - 1, *axes))
 
     def _balanced(self, x: Value) -> Value:
-        return x if self._balance is None else self.build.op("Mul", x, self.factor(self._balance))
+        return x if self.balance is None else self.build.op("Mul", x, self.factor(self.balance))
 
     def _rotate(self, x: Value, rank: int, length: int, back: bool = False) -> Value:
         """The matrix is divided by its size, so that no sum overflows."""

@@ -18,6 +18,7 @@ _SMALLEST_PEAK = 2.0**-10  # Of a weight whose numbers float16 still holds well.
 _BLOCKS = (32, 24, 36, 40, 48, 28, 20, 16, 18, 64)
 _FEWEST_FOR_BLOCKS = 8192  # Elements.
 _SHORTEST_ROW = 16
+_FEWEST_PER_FACTOR = 64  # Elements for each float32 of a balance.
 
 
 class _Storage(Form):
@@ -86,6 +87,16 @@ class Int8Storage(_Storage):
         return next((n for n in range(most, 0, -1) if math.prod(self.shape[n:]) >= _SHORTEST_ROW), 1)
 
     @cached_property
+    def _factors(self) -> Array | None:
+        """The balance, shaped to broadcast. It gives finer steps to the weights of loud channels."""
+        if self.balance is None or self.layer.tensor.size < _FEWEST_PER_FACTOR * len(self.balance):
+            return None
+        axis = self.layer.input_axis
+        if axis == 0 and any(read.is_lookup for read in self.layer.reads()):
+            return None
+        return self.balance.reshape(-1, *[1] * (len(self.shape) - 1 - axis))
+
+    @cached_property
     def _parts(self) -> list[Value]:
         """The integers, then the factors that turn them back into the weight."""
         by_columns, shape, lead = self._by_columns, self.shape, self._channel_axes
@@ -94,7 +105,10 @@ class Int8Storage(_Storage):
         block = next((size for size in _BLOCKS if length % size == 0 and length > size), length)
         blocks = length // block if self.layer.tensor.size >= _FEWEST_FOR_BLOCKS else 1
 
+        balance = self._factors
+
         def rows_of(weight: Array) -> Array:
+            weight = weight if balance is None else weight / balance
             return weight.T if by_columns else weight.reshape(count, length)
 
         def laid_out(array: Array) -> Array:
@@ -114,7 +128,9 @@ class Int8Storage(_Storage):
     def expanded(self, rows: Value | None) -> Value:
         build = self.build
         integers, scale, *others = (self.widened(part, rows) for part in self._parts)
-        if not others:
-            return build.op("Mul", integers, scale)
-        weight = build.op("Mul", integers, build.op("Mul", scale, *others))
-        return build.reshape(weight, self.shape if rows is None else [*[0] * (rows.rank or 0), self.shape[1]])
+        weight = build.op("Mul", integers, build.op("Mul", scale, *others) if others else scale)
+        if others:
+            weight = build.reshape(
+                weight, self.shape if rows is None else [*[0] * (rows.rank or 0), self.shape[1]]
+            )
+        return weight if self._factors is None else build.op("Mul", weight, self.factor(self._factors))
