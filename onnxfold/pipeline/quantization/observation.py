@@ -16,6 +16,7 @@ from onnxfold.ir import Array
 from onnxfold.ops.traits import AXES_INPUT_SINCE
 from onnxfold.passes.precision.quantize.form import Range
 from onnxfold.runtimes import Values
+from onnxfold.tuples import NamedTuple
 from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.probes.protos import copy_of, set_outputs
 
