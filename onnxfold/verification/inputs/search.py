@@ -14,6 +14,7 @@ from onnxfold.verification.inputs.conditions import variations_for
 from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec, settings_of
 from onnxfold.verification.inputs.repair import repairs
 from onnxfold.verification.probes.branches import Branch
+from onnxfold.verification.probes.flow import HEAD_DEPTH, is_layer
 from onnxfold.verification.tolerance import is_float
 
 _FIRST_ATTEMPTS = 400  # Most failed runs end at an early node.
@@ -25,7 +26,7 @@ _LIGHT_ELEMENTS = 100_000
 _LIGHT_SECONDS = 0.1  # Few weights and small inputs can still mean much work.
 _QUICK_SECONDS = 0.03
 _FEW_ELEMENTS = 25_000_000
-_CHEAP_SECONDS = 0.01
+_CHEAP_SECONDS = 0.002
 _COSTLY_SECONDS = 0.15  # For a run at the tiny sizes.
 
 
@@ -186,8 +187,11 @@ class Search:
         except RunError:
             return None
 
-    def repaired(self, spec: FeedSpec, attempts: int, most_elements: int) -> Case:
-        """Change a spec until it runs, always going on from the run that got furthest."""
+    def repaired(self, spec: FeedSpec, attempts: int, most_elements: int, frugal: bool = False) -> Case:
+        """Change a spec until it runs, always going on from the run that got furthest.
+
+        `frugal`: after a failure behind the first learned layers, a much larger run is too costly a guess.
+        """
         leads: dict[int, tuple[RunError, Iterator[FeedSpec]]] = {}
         current: FeedSpec | None = spec
         seen = {repr(spec)}
@@ -201,6 +205,8 @@ class Search:
                 depth, node = self._nodes.get(error.node or "", (-1, None))
                 depth = len(self._nodes) + error.fitted if isinstance(error, MisfitError) else depth
                 leads.setdefault(depth, (error, repairs(self.signature, current, error, node)))
+                if frugal and self._layers_before(depth) > HEAD_DEPTH:
+                    most_elements = min(most_elements, 3 * self.maker.elements(spec) // 2 + 4096)
                 attempts //= 4 if error.exhausted else 1
             changes = (change for depth in sorted(leads, reverse=True) for change in leads[depth][1])
             fitting = (change for change in changes if self.maker.elements(change) <= most_elements)
@@ -208,9 +214,12 @@ class Search:
             seen.add(repr(current))
         raise leads[max(leads)][0]
 
-    def _mended(self, spec: FeedSpec, attempts: int = _LATER_ATTEMPTS, growth: float = 4) -> Case | None:
+    def _layers_before(self, depth: int) -> int:
+        return sum(is_layer(node.op) for place, node in self._nodes.values() if place < depth)
+
+    def _mended(self, spec: FeedSpec, attempts: int = _LATER_ATTEMPTS, frugal: bool = False) -> Case | None:
         try:
-            return self.repaired(spec, attempts, int(growth * self.maker.elements(spec)) + 4096)
+            return self.repaired(spec, attempts, 4 * self.maker.elements(spec) + 4096, frugal)
         except RunError:
             return None
 
@@ -247,9 +256,7 @@ class Search:
         if spec.floats == "quiet" and not self.is_costly:
             spec = replace(spec, floats="normal")
         best = self.attempt(replace(spec, sizes=sizes, choices=flags)) if flags else None
-        # A run may fail only near its end, and then a larger one is a costly guess.
-        growth = 4 if self.cases[0].cost < _CHEAP_SECONDS else 1.5
-        best = best or self._mended(replace(spec, sizes=sizes), 5, growth)
+        best = best or self._mended(replace(spec, sizes=sizes), 5, frugal=self.cases[0].cost > _CHEAP_SECONDS)
         spec = best.spec if best and best.spec else spec
         # Sizes that are equal may have to be, so they move together first.
         groups: dict[int, list[str]] = defaultdict(list)
