@@ -18,7 +18,7 @@ from onnxfold.infer.registry import (
     shape_rule,
     shapes_rule,
 )
-from onnxfold.ir import Dim, Node, Shape
+from onnxfold.ir import Dim, Node, Shape, dtypes
 from onnxfold.ir.dim import Poly
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_math import ceil_div, floor_div
@@ -26,7 +26,6 @@ from onnxfold.ops.accessors import resize_scales, second_operand, windows
 from onnxfold.ops.traits import GLOBAL_POOLS, POOLS, RECURRENT
 
 # onnxruntime computes some sizes in float32, which rounds larger numbers.
-_EXACT_IN_FLOAT = 2**24
 
 
 def _pads_itself(node: Node) -> bool:
@@ -86,7 +85,7 @@ def _pooled(node: Node, size: Dim, window: tuple[Dim, int, int, int]) -> Dim | N
         return None
     if not rounds_up:
         return floor_div(room, stride) + 1
-    if not at_least(_EXACT_IN_FLOAT, room):
+    if not at_least(dtypes.EXACT_IN_FLOAT, room):
         return None
     steps = ceil_div(room, stride)
     return steps + 1 if at_least(size + before - 1, steps * stride) else None
@@ -122,7 +121,7 @@ def _scaled(size: Dim, scale: float) -> Dim | None:
         exact = math.floor(size * scale)
         return exact if exact == int(np.float32(size) * np.float32(scale)) else None
     numerator, denominator = scale.as_integer_ratio()
-    is_exact = numerator > 0 and at_least(_EXACT_IN_FLOAT, size * numerator)
+    is_exact = numerator > 0 and at_least(dtypes.EXACT_IN_FLOAT, size * numerator)
     return floor_div(size * numerator, denominator) if is_exact else None
 
 

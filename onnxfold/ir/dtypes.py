@@ -33,6 +33,7 @@ FLOATS = frozenset({FLOAT, DOUBLE, FLOAT16, BFLOAT16})
 SIGNED = frozenset({INT8, INT16, INT32, INT64})
 UNSIGNED = frozenset({UINT8, UINT16, UINT32, UINT64})
 INTEGERS = SIGNED | UNSIGNED
+EXACT_IN_FLOAT = 2**24  # float32 holds every integer up to this.
 # The rest, such as float8 and int4, have kernels for far fewer operators than the schemas allow.
 ORDINARY = FLOATS | INTEGERS | {BOOL, STRING}
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxfold.infer.reshape_target import constant_target
-from onnxfold.ir import Node, Value
+from onnxfold.ir import Node, Value, dtypes
 from onnxfold.ops.axes import with_axes
 from onnxfold.ops.traits import AXES_INPUT_SINCE
 from onnxfold.rewrite.stage import Operand, Stage
@@ -83,6 +83,12 @@ class Builder(Stage):
             bounds = {"min": low, "max": high}
             return self.op("Clip", x, **{name: float(v) for name, v in bounds.items() if v is not None})
         return self.op("Clip", x, *[None if v is None else self.const(v, x.dtype) for v in (low, high)])
+
+    def clip_as_floats(self, x: Value, low: float, high: float) -> Value | None:
+        """Clip integers in float32, unless that lacks some of those between the bounds."""
+        if max(abs(low), abs(high)) > dtypes.EXACT_IN_FLOAT:
+            return None
+        return self.cast(self.clip(self.cast(x, dtypes.FLOAT), low, high), x.dtype)
 
     def pad(self, x: Value, amounts: Sequence[int], fill: float = 0, like: Node | None = None) -> Value:
         """Add amounts before each axis and then after each: of `fill`, or in the way of the Pad `like`."""

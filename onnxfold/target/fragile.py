@@ -80,7 +80,7 @@ FORMS = {
     "gemm-matrix-bias": Fragile(("Gemm",), _has_matrix_bias),
     "gru-last-state": Fragile(("GRU",), lambda node: node.used_output(1), is_avoided=False),
     "instance-norm-3d": Fragile(("InstanceNormalization",), lambda node: node.inputs[0].rank == 3, False),
-    "integer-clip": Fragile(("Clip",), lambda node: node.output.dtype in dtypes.INTEGERS, is_avoided=False),
+    "integer-clip": Fragile(("Clip",), lambda node: node.output.dtype in dtypes.INTEGERS),
     "log-softmax-underflow": Fragile(("LogSoftmax",)),
     "mish": Fragile(("Mish",)),
     "pad-defaults": Fragile(("Pad",), _leaves_defaults_out, is_avoided=False),

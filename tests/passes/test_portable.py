@@ -28,6 +28,7 @@ TEMPTING = [
     ("conv-1d-uneven-pads", "N,2,5>N,3,5", "p = Pad(x, {0,0,2,0,0,0}) y = Conv(p, W[3,2,3])"),
     ("extreme-of-axes", "N,3,4>N,1,1", "a = ReduceMax(x, {2}) y = ReduceMax(a, {1})"),
     ("gemm-matrix-bias", "N,4>N,4", "p = MatMul(x, W[4,4]) s = Sin(x) y = Add(p, s)"),
+    ("integer-clip", "N,4>N,4", "i = Cast<to=7>(x) a = Max(i, #-1) b = Min(a, #6) y = Cast<to=1>(b)"),
     ("log-softmax-underflow", "N,4>N,4",
      "m = ReduceMax(x, {1}) s = Sub(x, m) e = Exp(s) t = ReduceSum(e, {1}) l = Log(t) y = Sub(s, l)"),
     ("mish", "N,5>N,5", "s = Softplus(x) t = Tanh(s) y = Mul(t, x)"),

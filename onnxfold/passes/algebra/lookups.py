@@ -44,10 +44,7 @@ def one_hot_product_to_gather(node: Node, build: Builder) -> Outcome:
         if not build.can_use("Clip", indices.dtype) or (wraps and weight.nbytes > SMALL_BYTES):
             return None
         # Both ends of the Clip land on one row of zeros, which Gather also reaches from the back.
-        bounds = (-count - 1 if wraps else -1, count)
-        clipped = build.clip(indices, *bounds)
-        is_lacking = clipped.producer is not None and build.context.is_unwanted(clipped.producer)
-        indices = build.clip(build.cast(indices, dtypes.INT64), *bounds) if is_lacking else clipped
+        indices = _clip_indices(indices, -count - 1 if wraps else -1, count, build)
         blocks = [True, False, True] if wraps else [True, False]
 
     def table(array: Array) -> Array:
@@ -58,6 +55,14 @@ def one_hot_product_to_gather(node: Node, build: Builder) -> Outcome:
 
     height = sum(count if full else 1 for full in blocks)
     return build.op("Gather", build.derive(table, dense.weight, shape=(height, dense.outputs)), indices)
+
+
+def _clip_indices(indices: Value, low: int, high: int, build: Builder) -> Value:
+    if build.target.avoids("integer-clip") and (as_floats := build.clip_as_floats(indices, low, high)):
+        return as_floats
+    clipped = build.clip(indices, low, high)
+    is_lacking = clipped.producer is not None and build.context.is_unwanted(clipped.producer)
+    return build.clip(build.cast(indices, dtypes.INT64), low, high) if is_lacking else clipped
 
 
 def _one_hot_indices(node: Node, dense: Dense) -> Value | None:

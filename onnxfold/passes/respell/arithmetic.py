@@ -11,8 +11,6 @@ from onnxfold.ops.accessors import clip_bounds, given_axes, reduced_axes
 from onnxfold.passes.respell.definitions import respells
 from onnxfold.rewrite import Builder, Outcome
 
-_EXACT_IN_FLOAT = 2**24
-
 
 @respells("extreme-of-axes")
 def reduce_axis_by_axis(node: Node, build: Builder) -> Outcome:
@@ -41,10 +39,7 @@ def spell_out_reduction(node: Node, build: Builder) -> Outcome:
 def clip_in_float(node: Node, build: Builder) -> Outcome:
     """Integers are clipped as floats, where these hold every number between the bounds."""
     bounds = clip_bounds(node, math.inf)
-    if bounds is None or max(map(abs, bounds)) > _EXACT_IN_FLOAT:
-        return None
-    x = node.inputs[0]
-    return build.cast(build.clip(build.cast(x, dtypes.FLOAT), *bounds), x.dtype)
+    return None if bounds is None else build.clip_as_floats(node.inputs[0], *bounds)
 
 
 @respells("gelu-approximated")

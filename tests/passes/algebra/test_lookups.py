@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from onnxfold.ir import dtypes
+from onnxfold.target.parsing import parse_target
 from tests.passes.algebra.support import becomes
-from tests.support import normal
+from tests.support import check, normal, parse
 
 WEIGHTS = {
     "w": normal(5, 3),
@@ -17,23 +19,31 @@ WEIGHTS = {
     "last": np.array([-1]),
 }
 COMPARED = "u = Unsqueeze(i, last) e = Equal(u, {}) h = Cast<to=1>(e)"
+INDICES = [{"i": np.array([*range(-13, 13), 2**24 + 1, 2**62, -(2**62)])}]
 
 
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        ("h = OneHot(i, depth, plain) p = MatMul(h, w) y = Add(p, b)", "Clip Gather"),
-        ("h = OneHot(i, depth, plain) y = Gemm(h, w, b)", "Clip Gather"),
+        ("h = OneHot(i, depth, plain) p = MatMul(h, w) y = Add(p, b)", "Cast Clip Cast Gather"),
+        ("h = OneHot(i, depth, plain) y = Gemm(h, w, b)", "Cast Clip Cast Gather"),
         ("h = OneHot(i, depth, smooth) y = MatMul(h, w)", None),
         ("h = OneHot(i, depth, plain) y = MatMul(h, infinite)", None),
-        (f"{COMPARED.format('classes')} y = MatMul(h, w)", "Unsqueeze Squeeze Clip Gather"),
+        (f"{COMPARED.format('classes')} y = MatMul(h, w)", "Unsqueeze Squeeze Cast Clip Cast Gather"),
         (f"{COMPARED.format('shuffled')} y = MatMul(h, w)", None),
     ],
 )
 def test_one_hot_products(body, expected):
-    becomes(
-        expected, f"(int64[N] i) => (float[N,3] y) {{ {body} }}", WEIGHTS, feeds=[{"i": np.arange(-13, 13)}]
-    )
+    becomes(expected, f"(int64[N] i) => (float[N,3] y) {{ {body} }}", WEIGHTS, feeds=INDICES)
+
+
+@pytest.mark.parametrize(("portable", "clipped"), [(True, dtypes.FLOAT), (False, dtypes.INT64)])
+def test_a_portable_lookup_clips_no_integers(portable, clipped):
+    text = f"(int64[N] i) => (float[N,3] y) {{ {COMPARED.format('classes')} y = MatMul(h, w) }}"
+    target = parse_target({"version": 2, "portable": portable}, "device")
+    model = check(parse(text, WEIGHTS), feeds=INDICES, target=target).model
+    (clip,) = [node for node in model.graph.node if node.op_type == "Clip"]
+    assert {tensor.data_type for tensor in model.graph.initializer if tensor.name in clip.input} == {clipped}
 
 
 def test_indices_in_range_need_no_clip():
