@@ -165,6 +165,53 @@ def test_a_branch_that_no_sample_takes_stays_float():
     assert (forms_in(report)["w"], forms_in(report)["k"]) == ("int8-product", "float")
 
 
+@pytest.mark.parametrize(
+    ("extra", "tail"),
+    [
+        (np.zeros((0, 128)), "t = MatMul(e, k) m = ReduceSum<keepdims=0>(t) y = Add(d, m) z = Neg(d)"),
+        (np.zeros((16, 128)), "t = MatMul(e, k) y = Add(d, t) z = Neg(d)"),
+        (
+            np.zeros((0, 128)),
+            "i = ArgMax<axis=1, keepdims=0>(e) t = Gather(k, i) y = Concat<axis=0>(d, t) z = Neg(d)",
+        ),
+        (normal(16, 128) / 99, "t = MatMul(e, k) s = Sub(t, high) z = Relu(s) y = Neg(d)"),
+    ],
+)
+def test_a_layer_whose_error_no_sample_shows_stays_float(extra, tail):
+    outputs = "float[N,128] y, float[M,128] z"
+    model = network(tail, outputs, ", float[E,128] e", k=normal(128, 128), high=np.float32(3))
+    data = [feed | {"e": extra.astype(np.float32)} for feed in feeds()]
+    _, report = quantize(model, data, max_error="5%")
+    assert forms_in(report) == {"u": "int8-product", "v": "int8-product", "k": "float"}
+    assert any("no sample shows its error" in note for note in report["notes"])
+
+
+def test_a_state_that_always_starts_at_zero_hides_no_error():
+    tail = "s = Shape(x) h = ConstantOfShape(s) t = MatMul(h, w) e = Add(t, d) y = MatMul(e, w)"
+    _, report = quantize(network(tail), feeds(), max_error="5%")
+    assert forms_in(report)["w"] == "int8-product"
+
+
+def test_zeros_give_an_npu_no_ranges():
+    text = "(float[1,16,8,8] x, float[1,16,8,8] e) => (float[1,16,8,8] y) { a = Conv(e, u) y = Add(a, x) }"
+    data = [feed | {"e": 0 * feed["x"]} for feed in feeds(8, (1, 16, 8, 8))]
+    _, report = quantize(parse(text, {"u": normal(16, 16, 1, 1)}, opset=17), data, target="conv-npu")
+    assert_exact(report, "only zeros")
+
+
+def test_an_empty_first_sample_costs_no_int8_arithmetic():
+    _, report = quantize(network(), feeds(1, (0, 128)) + feeds(), max_error="5%")
+    assert set(forms_in(report).values()) == {"int8-product"}
+
+
+def test_a_note_claims_no_timing_that_was_not_done():
+    model = parse("(float[128] x) => (float[128] y) { y = MatMul(w, x) }", {"w": WEIGHTS["w"]})
+    _, report = quantize(model, feeds(shape=(128,)), max_error="5%")
+    assert [note.split(",")[0] for note in report["notes"]] == [
+        "No layer has a form with int8 arithmetic here"
+    ]
+
+
 def test_random_operators_draw_alike():
     model = network("n = RandomNormalLike(d) e = Add(d, n) y = MatMul(e, w)")
     assert set(forms_in(quantize(model, feeds(), max_error="5%")[1]).values()) == {"int8-product"}

@@ -16,7 +16,7 @@ from onnxfold.pipeline.quantization.survey import Survey
 from onnxfold.report import text
 from onnxfold.report.schema import LayerReport
 
-_UNREACHED = "no sample reaches it"
+_UNREACHED = "no sample shows its error"
 _NOTEWORTHY = 0.05  # A share of the file.
 
 
@@ -97,7 +97,11 @@ def notes_on_speed(survey: Survey, forms: list[str], offers: Offers) -> Iterator
         return
     if model.opset < 10:
         yield f"Opset {model.opset} has no int8 arithmetic, so only the file shrinks. Try --opset 13."
-    elif survey.gauge.kind != "noise":
+    elif survey.gauge.kind == "noise" or not offers:
+        return
+    elif not survey.has_timed:
+        yield "No layer has a form with int8 arithmetic here, so only the file shrinks."
+    else:
         yield (
             "int8 arithmetic was no faster than float here, so only the file shrinks. For a machine "
             "on which it is, run there, or set timing = false under [passes.quantize]."

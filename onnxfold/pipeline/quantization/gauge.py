@@ -59,6 +59,10 @@ class Gauge:
             if not any(self._shows(sample.outputs[name]) for sample in part for name in self.limits):
                 raise NothingFitsError("its outputs on the samples are empty, zero or NaN, and show no error")
 
+    def outputs_with_error(self) -> set[str]:
+        """Return the outputs that are other than empty, zero or NaN on some sample of the search."""
+        return {name for _, outputs in self.search for name, value in outputs.items() if self._shows(value)}
+
     @staticmethod
     def _shows(value: object) -> bool:
         found = distance(value, value)

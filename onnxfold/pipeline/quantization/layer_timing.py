@@ -44,6 +44,10 @@ class LayerTimer:
         self._runner, self._model, self._plan, self._shapes = runner, model, plan, shapes
         self._known: dict[Hashable, dict[str, float]] = {}
 
+    @property
+    def has_timed(self) -> bool:
+        return bool(self._known)
+
     def seconds_saved(self, layer: Layer, forms: Sequence[str]) -> dict[str, float]:
         """Return the forms that are clearly faster in each of the layer's products."""
         saved = dict.fromkeys(forms, 0.0)

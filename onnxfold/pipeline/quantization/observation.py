@@ -35,13 +35,15 @@ class Wanted(NamedTuple):
     shapes: Collection[str]
     ranges: Collection[str]
     powers: Mapping[str, Channels]
+    witnesses: Collection[str] = ()
 
 
 class Observation(NamedTuple):
     reached: set[str]  # The results of nodes outside loops.
-    shapes: dict[str, tuple[int, ...]]  # On the first sample that reached each.
+    shapes: dict[str, tuple[int, ...]]  # On the first sample on which each was not empty.
     ranges: dict[str, Range]
     powers: dict[str, Array]  # Each channel's share of a row's squares, summed over the rows.
+    is_live: dict[str, bool]  # Whether a witness was ever other than empty or zero.
 
 
 class _Tap(NamedTuple):
@@ -50,18 +52,19 @@ class _Tap(NamedTuple):
 
 
 def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opset: int) -> Observation:
-    seen = Observation(set(), {}, {}, {})
-    needs_all = wanted.ranges or wanted.powers
-    for group in ([feed] for feed in feeds) if model.has_branches else [feeds if needs_all else feeds[:1]]:
+    seen = Observation(set(), {}, {}, {}, {})
+    for group in ([feed] for feed in feeds) if model.has_branches else [feeds]:
         flat = model.along_path_of(group[0])
         names = {name for node in flat.proto.graph.node for name in node.output}
         seen.reached.update(names)
         names.update(info.name for info in flat.proto.graph.input)
-        shapes = sorted(names.intersection(wanted.shapes) - seen.shapes.keys())
+        shapes = sorted(name for name in names.intersection(wanted.shapes) if _lacks_shape(seen, name))
+        idle = sorted(name for name in names.intersection(wanted.witnesses) if not seen.is_live.get(name))
         ranges, powers = (sorted(names.intersection(each)) for each in (wanted.ranges, wanted.powers))
         taps = [
             *(_Tap(name, [_node("Shape", name)]) for name in shapes),
             *(_Tap(n, [_node(op, n, keepdims=0)]) for n in ranges for op in ("ReduceMin", "ReduceMax")),
+            *(_Tap(name, [_node("ReduceL1", name)]) for name in idle),
             *(_power_tap(name, wanted.powers[name], opset) for name in powers),
         ]
         if not taps:
@@ -70,7 +73,10 @@ def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opse
         for feed in group:
             found = session.run(feed, list(session.outputs))
             for name in shapes:
-                seen.shapes.setdefault(name, tuple(found[_named("Shape", name)].tolist()))
+                if _lacks_shape(seen, name):
+                    seen.shapes[name] = tuple(found[_named("Shape", name)].tolist())
+            for name in idle:
+                seen.is_live[name] = seen.is_live.get(name) or bool(found[_named("ReduceL1", name)].any())
             for name in ranges:
                 low, high = (_HEADROOM * float(found[_named(op, name)]) for op in ("ReduceMin", "ReduceMax"))
                 known = seen.ranges.get(name, (math.inf, -math.inf))
@@ -78,7 +84,15 @@ def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opse
             for name in powers:
                 if np.isfinite(power := found[_named("power", name)].ravel()).all():
                     seen.powers[name] = seen.powers.get(name, 0) + power
-    return seen._replace(ranges={n: span for n, span in seen.ranges.items() if all(map(math.isfinite, span))})
+            if not ranges and not powers and all(seen.is_live[name] for name in idle):
+                break
+    # Zeros alone say nothing of a range.
+    spans = {name: span for name, span in seen.ranges.items() if any(span) and all(map(math.isfinite, span))}
+    return seen._replace(ranges=spans)
+
+
+def _lacks_shape(seen: Observation, name: str) -> bool:
+    return 0 in seen.shapes.get(name, (0,))
 
 
 def _named(figure: str, name: str) -> str:

@@ -91,7 +91,8 @@ class Search:
             return Failure("the unused samples show no error")
         excess = gauge.bound(trial.errors, found)
         if excess > 1:
-            cost = f"{text.percent(tightest.error)} on {tightest.name!r}"
+            mean, worst = text.percent(tightest.error), text.percent(tightest.worst)
+            cost = f"{mean} on {tightest.name!r}, and {worst} at worst,"
             return Failure(f"on unused samples, an error of {cost} left too little margin", excess)
         unit = gauge.limits[tightest.name]
         layers = account.layer_reports(self._survey, trial.offers, trial.choice, trial.loads, unit)
@@ -131,6 +132,8 @@ class Search:
     def _throughout(self) -> tuple[Trial, Path]:
         survey, gauge = self._survey, self._survey.gauge
         self._pace.begin("calibrating")
+        if idle := survey.idle_layers():
+            raise NothingFitsError(f"the samples give {idle[0]!r} only zeros or nothing, and so no ranges")
         recipe = Recipe(ranges=survey.all_ranges(), held=survey.held, throughout=True)
         model = self._quantized(recipe)
         if faults := self._job.plan.target.violations(model):

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from onnxfold.io import load_model, model_files
-from onnxfold.ir import Node
+from onnxfold.ir import Node, dtypes
+from onnxfold.passes.precision.quantize.discrete import feeding, outputs_named
 from onnxfold.passes.precision.quantize.form import Range, Recipe
 from onnxfold.passes.precision.quantize.layers import find_layers
 from onnxfold.passes.precision.quantize.static import StaticInt8, activations, clamped
@@ -39,6 +40,7 @@ class Survey:
         self.layers = find_layers(self.context, self.held)
         self.free = {name: layer for name, layer in self.layers.items() if not layer.kept}
         self.unreached: set[str] = set()  # Known once the offers are.
+        self.has_timed = False  # Whether a layer could take int8 arithmetic, and was timed in it.
         self.nbytes = sum(path.stat().st_size for path in model_files(job.exact))
 
     @cached_property
@@ -62,7 +64,9 @@ class Survey:
         ranged = {value.name for node in convs for value in (node.inputs[0], clamped(node.output))}
         # Noise says nothing of which channels are loud.
         channels = {} if self.gauge.kind == "noise" else _channels_of(products)
-        seen = self._observe(Wanted(shaped, ranged, channels))
+        witnesses = [read.witness for layer in self.free.values() for read in layer.reads()]
+        numbers = {value.name for value in witnesses if value.dtype == dtypes.FLOAT and not value.container}
+        seen = self._observe(Wanted(shaped, ranged, channels, numbers))
         for node in convs:
             if span := seen.ranges.get(clamped(node.output).name):
                 seen.ranges[node.output.name] = span
@@ -72,6 +76,27 @@ class Survey:
     def recipe(self) -> Recipe:
         """Without forms. Those made from it share its scales."""
         return Recipe(ranges=self._seen.ranges, balance=balance(self.free, self._seen.powers), held=self.held)
+
+    def idle_layers(self) -> list[str]:
+        """Return those that the samples give only zeros or empty tensors, where other inputs may not."""
+        is_live, inputs = self._seen.is_live, self.context.model.graph.inputs
+        return [
+            name
+            for name, layer in self.free.items()
+            if (idle := [read.witness for read in layer.reads() if not is_live.get(read.witness.name, True)])
+            if len(idle) == len(layer.reads()) or not feeding(idle).isdisjoint(inputs)
+        ]
+
+    def _unreached_layers(self) -> set[str]:
+        """No sample shows their error, which is not to say that they have none."""
+        main, budgeted = self.context.model.graph, self.gauge.limits.keys()
+        telling = budgeted & self.gauge.outputs_with_error()
+        hidden = feeding(outputs_named(main, budgeted - telling)) - feeding(outputs_named(main, telling))
+        return {
+            name
+            for name, layer in self.free.items()
+            if layer.value in hidden or not offers.is_reached(layer, self._seen.reached)
+        }.union(self.idle_layers())
 
     def all_ranges(self) -> dict[str, Range]:
         sources = activations(self.context, self.held).values()
@@ -85,11 +110,13 @@ class Survey:
 
     def make_offers(self, forms: Sequence[str]) -> offers.Offers:
         job, shapes = self._job, self._seen.shapes
-        timed = LayerTimer(self._runner, self.context.model, job.plan, shapes).seconds_saved
-        timer = timed if job.settings.timing else partial(offers.estimate, shapes)
-        layers = {n: layer for n, layer in self.free.items() if offers.is_reached(layer, self._seen.reached)}
-        self.unreached = self.free.keys() - layers.keys()
-        return offers.make_offers(layers, forms, Builder(self.context), self.recipe, shapes, timer)
+        clock = LayerTimer(self._runner, self.context.model, job.plan, shapes)
+        timer = clock.seconds_saved if job.settings.timing else partial(offers.estimate, shapes)
+        self.unreached = self._unreached_layers()
+        layers = {name: layer for name, layer in self.free.items() if name not in self.unreached}
+        found = offers.make_offers(layers, forms, Builder(self.context), self.recipe, shapes, timer)
+        self.has_timed = clock.has_timed
+        return found
 
 
 def _channels_of(products: Sequence[Node]) -> dict[str, Channels]:

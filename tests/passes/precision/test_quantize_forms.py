@@ -226,6 +226,7 @@ def kept(tail, outputs="float[?] y", held=()):
         "w": normal(32, 32),
         "v": normal(32, 32, seed=1),
         "zero": np.float32(0),
+        "half": np.float32(0.5),
         "low": np.float32("-inf"),
     }
     layers = find_layers(context_of(parse(text, weights)), held)
@@ -239,6 +240,10 @@ def kept(tail, outputs="float[?] y", held=()):
         "i = ArgMax<axis=1>(h) y = Gather(v, i)",
         "i = Cast<to=7>(h) y = Gather(v, i)",
         "m = Greater(h, zero) n = Cast<to=1>(m) y = MatMul(n, v)",
+        "m = Greater(h, half) a = Where(m, h, zero) y = MatMul(a, v)",
+        "m = Greater(h, zero) a = Where(m, h, x) y = MatMul(a, v)",
+        """s = Constant<value_ints=[1, 1, -1, 2]>() p = Reshape(x, s) g = Reshape(h, s)
+            a = GridSample<mode="nearest">(p, g) b = ReduceSum<keepdims=0>(a) y = Mul(b, v)""",
         "s = ReduceMax<keepdims=0>(h) r = Range(zero, s, s) y = Mul(r, v)",
         """s = ReduceMax<keepdims=0>(h) c = Less(s, zero) y = If<
             then_branch = a () => (float[B,32] p) { p = MatMul(x, v) },
@@ -257,12 +262,27 @@ def test_what_feeds_a_discrete_step_stays_precise(tail):
     [
         "s = Shape(h) e = Expand(zero, s) y = MatMul(e, v)",
         "m = Greater(h, zero) e = Exp(h) a = Where(m, h, e) y = MatMul(a, v)",
+        "m = Less(h, half) a = Where(m, half, h) y = MatMul(a, v)",
+        """s = Constant<value_ints=[1, 1, -1, 2]>() p = Reshape(x, s) g = Reshape(h, s)
+            a = GridSample(p, g) b = ReduceSum<keepdims=0>(a) y = Mul(b, v)""",
         "m = Equal(h, low) a = Where(m, zero, x) y = MatMul(a, v)",
         "m = IsNaN(h) a = Where(m, zero, h) y = MatMul(a, v)",
     ],
 )
 def test_shapes_guards_and_activations_are_no_steps(tail):
     assert kept(tail) == set()
+
+
+@pytest.mark.parametrize(
+    ("body", "is_step"),
+    [("q = Floor(p)", True), ("i = Cast<to=7>(p) q = Cast<to=1>(i)", True), ("q = Tanh(p)", False)],
+)
+def test_a_step_counts_inside_functions(body, is_step):
+    head = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+    text = f"""(float[B,32] x) => (float[B,32] y) {{ h = MatMul(x, w) y = local.outer(h) }}
+        {head} outer (p) => (q) {{ q = local.inner(p) }} {head} inner (p) => (q) {{ {body} }}"""
+    layers = find_layers(context_of(parse(text, {"w": normal(32, 32)}, domains=["local"])))
+    assert layers["w"].kept == DISCRETE * is_step
 
 
 def test_only_the_steps_before_the_named_outputs_count():

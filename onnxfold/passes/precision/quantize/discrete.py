@@ -7,8 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 
-from onnxfold.ir import Graph, Node, Value, dtypes
+from onnx import NodeProto
+
+from onnxfold.ir import Graph, Model, Node, Value, dtypes
+from onnxfold.ir.model import FunctionKey, function_key, walk_protos
 from onnxfold.ops.traits import BLIND, COMPARISONS, DECIDING, ML, QUANTIZE, ROUNDING, named
 
 _STEPS = (
@@ -17,26 +21,60 @@ _STEPS = (
     | named("Bernoulli Mod Multinomial OneHot Range")
     | named("Binarizer TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", ML)
 )
+# Their later inputs are places or sizes, which get rounded.
+_SAMPLERS = named("GridSample MaxRoiPool Resize Upsample")
 # Their integers stand for floats, or say only whether a value is a number.
 _NO_STEPS = BLIND | QUANTIZE | {"DynamicQuantizeLinear", "IsInf"}
+_SMALL_JUMP = 1e-3  # As that of a guard which puts an epsilon in the place of zero.
+_LONGEST_FORMULA = 6  # Nodes in the curved side of an activation.
 
 
-def precise_values(main: Graph, held: Collection[str] = ()) -> set[Value]:
+def precise_values(model: Model, held: Collection[str] = ()) -> set[Value]:
     """Return all that feeds a discrete step. If outputs are named, only the steps before those count."""
-    named_outputs = zip(main.outputs, main.output_infos, strict=True)
-    ends = [value for value, info in named_outputs if not held or info.name in held]
+    main = model.graph
+    ends = outputs_named(main, held) if held else main.outputs
     nodes = {value.producer for value in _upstream(ends, stops=()) if value.producer is not None}
-    return _upstream((value for node in nodes for value in _stepped_inputs(node)), stops=BLIND)
+    calls = _stepping_calls(model, nodes)
+    return feeding(value for node in nodes for value in _stepped_inputs(node, node in calls))
 
 
-def _stepped_inputs(node: Node) -> list[Value]:
+def feeding(ends: Iterable[Value]) -> set[Value]:
+    """Return these values and all that their numbers are computed from."""
+    return _upstream(ends, stops=BLIND)
+
+
+def outputs_named(main: Graph, names: Collection[str]) -> list[Value]:
+    return [value for value, info in zip(main.outputs, main.output_infos, strict=True) if info.name in names]
+
+
+def _stepping_calls(model: Model, nodes: Iterable[Node]) -> set[Node]:
+    """Return the calls of local functions that may hold a step. Their bodies have no types to tell more."""
+
+    @cache
+    def may_step(key: FunctionKey) -> bool:
+        if key not in model.functions:
+            return named(key[1], key[0]) <= _STEPS | _SAMPLERS
+        return any(map(is_suspect, walk_protos(model.functions[key].node)))
+
+    def is_suspect(node: NodeProto) -> bool:
+        truncates = any(each.name == "to" and each.i not in dtypes.FLOATS for each in node.attribute)
+        return truncates or may_step(function_key(node))
+
+    return {
+        node
+        for node in nodes
+        if (function := model.function_of(node)) and any(map(is_suspect, walk_protos(function.node)))
+    }
+
+
+def _stepped_inputs(node: Node, calls_step: bool) -> list[Value]:
     if node.subgraphs or node.op in _NO_STEPS or _is_smooth_choice(node):
         return []
-    if node.op in ("Resize", "Upsample"):
+    if node.op in _SAMPLERS and (node.op != "GridSample" or node.attr("mode") == "nearest"):
         return node.inputs[1:]
     result = node.outputs[0]
     is_whole = result.container is None and result.dtype and result.dtype not in dtypes.FLOATS
-    is_step = node.op in _STEPS or (is_whole and "QLinear" not in node.op)
+    is_step = node.op in _STEPS or calls_step or (is_whole and "QLinear" not in node.op)
     is_step = is_step or (node.op == "MaxPool" and node.used_output(1) is not None)
     return [v for v in node.inputs if is_step and (v.dtype in dtypes.FLOATS or not v.dtype)]
 
@@ -50,20 +88,32 @@ def _is_smooth_choice(node: Node) -> bool:
         return True
     compared = {value for value in node.inputs if value.const is None}
     return bool(numbers) and all(
-        reader.op == "Where" and index == 0 and not compared.isdisjoint(reader.inputs[1:])
+        reader.op == "Where"
+        and index == 0
+        and not compared.isdisjoint(reader.inputs[1:])
+        and (node.op == "Equal" or _sides_meet(reader, compared, numbers[0]))
         for reader, index in node.output.uses
     )
 
 
-def _upstream(ends: Iterable[Value], stops: Collection[str]) -> set[Value]:
+def _sides_meet(where: Node, compared: set[Value], threshold: float) -> bool:
+    """Tell an Elu or a Clip from a cut-off such as `Where(score > 0.5, score, 0)`."""
+    return all(
+        abs(side.scalar - threshold) <= _SMALL_JUMP
+        if side.scalar is not None
+        else not compared.isdisjoint(_upstream([side], stops=BLIND, depth=_LONGEST_FORMULA))
+        for side in where.inputs[1:]
+    )
+
+
+def _upstream(ends: Iterable[Value], stops: Collection[str], depth: float = math.inf) -> set[Value]:
     """Return these values and all that they are computed from, stopping at these operators."""
     found = set(ends)
-    pending = list(found)
-    while pending:
-        for source in _sources(pending.pop(), stops):
-            if source not in found:
-                found.add(source)
-                pending.append(source)
+    newest = set(found)
+    while newest and depth > 0:
+        newest = {source for value in newest for source in _sources(value, stops)} - found
+        found |= newest
+        depth -= 1
     return found
 
 

@@ -51,7 +51,7 @@ def range_source(value: Value) -> Value:
 def activations(context: Context, held: tuple[str, ...]) -> dict[Value, Value]:
     """Return the values that get a Q/DQ pair throughout a model, each with the source of its range."""
     main = context.model.graph
-    precise = precise_values(main, held)
+    precise = precise_values(context.model, held)
     return {
         value: range_source(value)
         for value in main.values()
