@@ -174,6 +174,7 @@ def test_a_branch_that_no_sample_takes_stays_float():
             np.zeros((0, 128)),
             "i = ArgMax<axis=1, keepdims=0>(e) t = Gather(k, i) y = Concat<axis=0>(d, t) z = Neg(d)",
         ),
+        (np.zeros((16, 128)), "t = MatMul(d, k) g = Mul(t, e) y = Add(d, g) z = Neg(d)"),
         (normal(16, 128) / 99, "t = MatMul(e, k) s = Sub(t, high) z = Relu(s) y = Neg(d)"),
     ],
 )

@@ -35,7 +35,7 @@ class Wanted(NamedTuple):
     shapes: Collection[str]
     ranges: Collection[str]
     powers: Mapping[str, Channels]
-    witnesses: Collection[str] = ()
+    is_live: Collection[str] = ()
 
 
 class Observation(NamedTuple):
@@ -43,7 +43,7 @@ class Observation(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # On the first sample on which each was not empty.
     ranges: dict[str, Range]
     powers: dict[str, Array]  # Each channel's share of a row's squares, summed over the rows.
-    is_live: dict[str, bool]  # Whether a witness was ever other than empty or zero.
+    is_live: dict[str, bool]  # Whether it was ever other than empty or zero.
 
 
 class _Tap(NamedTuple):
@@ -59,7 +59,7 @@ def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opse
         seen.reached.update(names)
         names.update(info.name for info in flat.proto.graph.input)
         shapes = sorted(name for name in names.intersection(wanted.shapes) if _lacks_shape(seen, name))
-        idle = sorted(name for name in names.intersection(wanted.witnesses) if not seen.is_live.get(name))
+        idle = sorted(name for name in names.intersection(wanted.is_live) if not seen.is_live.get(name))
         ranges, powers = (sorted(names.intersection(each)) for each in (wanted.ranges, wanted.powers))
         taps = [
             *(_Tap(name, [_node("Shape", name)]) for name in shapes),
@@ -86,9 +86,7 @@ def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opse
                     seen.powers[name] = seen.powers.get(name, 0) + power
             if not ranges and not powers and all(seen.is_live[name] for name in idle):
                 break
-    # Zeros alone say nothing of a range.
-    spans = {name: span for name, span in seen.ranges.items() if any(span) and all(map(math.isfinite, span))}
-    return seen._replace(ranges=spans)
+    return seen._replace(ranges={n: span for n, span in seen.ranges.items() if all(map(math.isfinite, span))})
 
 
 def _lacks_shape(seen: Observation, name: str) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from onnxfold.ir import Node
 from onnxfold.passes.precision.quantize.form import Recipe
 from onnxfold.passes.precision.quantize.layers import Layer
 from onnxfold.passes.precision.quantize.product import Int8Product
@@ -27,17 +26,6 @@ class Offer(NamedTuple):
 
 Offers = dict[str, dict[str, Offer]]  # By layer, then by form.
 Timer = Callable[[Layer, Sequence[str]], Mapping[str, float]]
-
-
-def is_reached(layer: Layer, reached: Collection[str]) -> bool:
-    """The error of a layer in a branch that no sample takes is unknown."""
-    return all(_is_reached(read.node, reached) for read in layer.reads())
-
-
-def _is_reached(node: Node, reached: Collection[str]) -> bool:
-    while (owner := node.graph.owner) is not None and owner.op != "If":
-        node = owner
-    return any(value.name in reached for value in node.outputs if value.name)
 
 
 def work_of(layer: Layer, shapes: Shapes) -> int:

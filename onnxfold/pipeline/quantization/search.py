@@ -132,8 +132,6 @@ class Search:
     def _throughout(self) -> tuple[Trial, Path]:
         survey, gauge = self._survey, self._survey.gauge
         self._pace.begin("calibrating")
-        if idle := survey.idle_layers():
-            raise NothingFitsError(f"the samples give {idle[0]!r} only zeros or nothing, and so no ranges")
         recipe = Recipe(ranges=survey.all_ranges(), held=survey.held, throughout=True)
         model = self._quantized(recipe)
         if faults := self._job.plan.target.violations(model):

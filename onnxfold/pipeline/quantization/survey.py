@@ -7,17 +7,16 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from onnxfold.io import load_model, model_files
-from onnxfold.ir import Node, dtypes
-from onnxfold.passes.precision.quantize.discrete import feeding, outputs_named
+from onnxfold.ir import Node
 from onnxfold.passes.precision.quantize.form import Range, Recipe
 from onnxfold.passes.precision.quantize.layers import find_layers
 from onnxfold.passes.precision.quantize.static import StaticInt8, activations, clamped
-from onnxfold.pipeline.quantization import offers
+from onnxfold.pipeline.quantization import evidence, offers
 from onnxfold.pipeline.quantization.balance import balance
 from onnxfold.pipeline.quantization.gauge import Gauge
 from onnxfold.pipeline.quantization.knapsack import Totals
 from onnxfold.pipeline.quantization.layer_timing import LayerTimer
-from onnxfold.pipeline.quantization.messages import Job
+from onnxfold.pipeline.quantization.messages import Job, NothingFitsError
 from onnxfold.pipeline.quantization.observation import Channels, Observation, Wanted, observe
 from onnxfold.pipeline.quantization.runner import Runner
 from onnxfold.rewrite import Builder, Context, Plan, normal_form
@@ -64,9 +63,8 @@ class Survey:
         ranged = {value.name for node in convs for value in (node.inputs[0], clamped(node.output))}
         # Noise says nothing of which channels are loud.
         channels = {} if self.gauge.kind == "noise" else _channels_of(products)
-        witnesses = [read.witness for layer in self.free.values() for read in layer.reads()]
-        numbers = {value.name for value in witnesses if value.dtype == dtypes.FLOAT and not value.container}
-        seen = self._observe(Wanted(shaped, ranged, channels, numbers))
+        watched = {value.name for value in evidence.watched(self.context.model.graph)}
+        seen = self._observe(Wanted(shaped, ranged, channels, watched))
         for node in convs:
             if span := seen.ranges.get(clamped(node.output).name):
                 seen.ranges[node.output.name] = span
@@ -77,30 +75,13 @@ class Survey:
         """Without forms. Those made from it share its scales."""
         return Recipe(ranges=self._seen.ranges, balance=balance(self.free, self._seen.powers), held=self.held)
 
-    def idle_layers(self) -> list[str]:
-        """Return those that the samples give only zeros or empty tensors, where other inputs may not."""
-        is_live, inputs = self._seen.is_live, self.context.model.graph.inputs
-        return [
-            name
-            for name, layer in self.free.items()
-            if (idle := [read.witness for read in layer.reads() if not is_live.get(read.witness.name, True)])
-            if len(idle) == len(layer.reads()) or not feeding(idle).isdisjoint(inputs)
-        ]
-
-    def _unreached_layers(self) -> set[str]:
-        """No sample shows their error, which is not to say that they have none."""
-        main, budgeted = self.context.model.graph, self.gauge.limits.keys()
-        telling = budgeted & self.gauge.outputs_with_error()
-        hidden = feeding(outputs_named(main, budgeted - telling)) - feeding(outputs_named(main, telling))
-        return {
-            name
-            for name, layer in self.free.items()
-            if layer.value in hidden or not offers.is_reached(layer, self._seen.reached)
-        }.union(self.idle_layers())
-
     def all_ranges(self) -> dict[str, Range]:
-        sources = activations(self.context, self.held).values()
-        return self._observe(Wanted((), {value.name for value in sources}, {})).ranges
+        sources = set(activations(self.context, self.held).values())
+        ranges = self._observe(Wanted((), {value.name for value in sources}, {})).ranges
+        for value in self.context.model.graph.inputs:
+            if value in sources and ranges.get(value.name) == (0, 0):
+                raise NothingFitsError(f"the samples have only zeros for {value.name!r}, and so no range")
+        return ranges
 
     @cached_property
     def totals(self) -> Totals:
@@ -112,7 +93,7 @@ class Survey:
         job, shapes = self._job, self._seen.shapes
         clock = LayerTimer(self._runner, self.context.model, job.plan, shapes)
         timer = clock.seconds_saved if job.settings.timing else partial(offers.estimate, shapes)
-        self.unreached = self._unreached_layers()
+        self.unreached = evidence.unproven(self.context.model.graph, self.free, self._seen, self.gauge)
         layers = {name: layer for name, layer in self.free.items() if name not in self.unreached}
         found = offers.make_offers(layers, forms, Builder(self.context), self.recipe, shapes, timer)
         self.has_timed = clock.has_timed

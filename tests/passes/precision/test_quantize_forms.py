@@ -201,6 +201,15 @@ def test_no_pair_of_products_can_saturate_unless_the_target_allows_it(tmp_path):
     assert (np.abs(full).max(0) == 127).all()
 
 
+@pytest.mark.parametrize("lead", [(), (3,), (2, 3)])
+def test_no_pair_saturates_in_a_stack_of_matrices(lead):
+    weights = np.zeros((*lead, 32, 16), np.float32)
+    weights[(0,) * len(lead)][:2, 0] = 1
+    model = parse("(float[2,3,4,32] x) => (float[2,3,4,16] y) { y = MatMul(x, w) }", {"w": weights}, opset=13)
+    stored = integer_weights(written(model, Recipe(ranges=dict.fromkeys("xy", (-9, 9)), throughout=True)))
+    assert 100 < stored.sum() <= 32767 // 255
+
+
 def test_this_processor_multiplies_the_largest_activations_exactly():
     weights = integer_weights(written(dense(), Recipe({"w": PRODUCT})))
     model = parse(

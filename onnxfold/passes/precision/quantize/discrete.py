@@ -6,7 +6,7 @@ There a small error does nothing on most samples and anything on the rest, so no
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from functools import cache
 
 from onnx import NodeProto
@@ -38,9 +38,9 @@ def precise_values(model: Model, held: Collection[str] = ()) -> set[Value]:
     return feeding(value for node in nodes for value in _stepped_inputs(node, node in calls))
 
 
-def feeding(ends: Iterable[Value]) -> set[Value]:
-    """Return these values and all that their numbers are computed from."""
-    return _upstream(ends, stops=BLIND)
+def feeding(ends: Iterable[Value], without: Set[Value] = frozenset()) -> set[Value]:
+    """Return these values and all that their numbers are computed from, on paths that avoid some values."""
+    return _upstream(ends, stops=BLIND, without=without)
 
 
 def outputs_named(main: Graph, names: Collection[str]) -> list[Value]:
@@ -106,12 +106,14 @@ def _sides_meet(where: Node, compared: set[Value], threshold: float) -> bool:
     )
 
 
-def _upstream(ends: Iterable[Value], stops: Collection[str], depth: float = math.inf) -> set[Value]:
+def _upstream(
+    ends: Iterable[Value], stops: Collection[str], depth: float = math.inf, without: Set[Value] = frozenset()
+) -> set[Value]:
     """Return these values and all that they are computed from, stopping at these operators."""
     found = set(ends)
     newest = set(found)
     while newest and depth > 0:
-        newest = {source for value in newest for source in _sources(value, stops)} - found
+        newest = {source for value in newest for source in _sources(value, stops)} - found - without
         found |= newest
         depth -= 1
     return found

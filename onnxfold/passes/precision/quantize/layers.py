@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from onnxfold.ir import Node, Tensor, Value, dtypes
-from onnxfold.ops.traits import FLOAT_PRODUCTS, SHAPE_READERS
+from onnxfold.ops.traits import SHAPE_READERS
 from onnxfold.passes.common.users import is_quantized
 from onnxfold.passes.precision.float16.fragile import FLOAT16_MAX
 from onnxfold.passes.precision.quantize.discrete import precise_values
@@ -44,12 +44,6 @@ class Read(NamedTuple):
         """Whether the node multiplies its first input with the weight, and sums over channels."""
         is_filter = self.node.op == "Conv" and self.position == 1
         return is_filter or (self.inner_axis is not None and not self.is_lookup)
-
-    @property
-    def witness(self) -> Value:
-        """The value that is empty or zero when the weight has no effect: its other factor, or the result."""
-        node = self.node
-        return node.inputs[0] if node.op in FLOAT_PRODUCTS and self.position else node.outputs[0]
 
 
 class Layer(NamedTuple):

@@ -57,14 +57,14 @@ def activations(context: Context, held: tuple[str, ...]) -> dict[Value, Value]:
         for value in main.values()
         if value.dtype == dtypes.FLOAT and value.container is None and value.uses
         if value.const is None and value.stored is None and value not in precise
-        if not _is_of_constants(value) and value.producer not in context.kept
+        if not is_of_constants(value) and value.producer not in context.kept
         if not (value.producer and clamped(value) is not value)
         if not value.made_by("DequantizeLinear") and not value.sole_user("QuantizeLinear")
         if value.producer or not value.is_output
     }
 
 
-def _is_of_constants(value: Value) -> bool:
+def is_of_constants(value: Value) -> bool:
     while node := value.made_by("Cast", "Transpose"):
         value = node.inputs[0]
     return value.const is not None
@@ -158,9 +158,10 @@ class StaticInt8(Form):
 
     def _integers(self, node: Node, step: float, axis: int | None) -> tuple[Value, Array, Value | None]:
         """Return the weights, their scales along an axis or as one, and the bias if it is constant."""
-        build, channels = self.build, _channel_axis(node) or 0
+        build = self.build
+        channels = len(self.shape) - 1 if node.op == "MatMul" else _channel_axis(node) or 0
         # Kernels sum over the taps and, innermost, over the input channels.
-        inner = 0 if channels else 1
+        inner = len(self.shape) - 2 if node.op == "MatMul" else 0 if channels else 1
         order = [channels, *(a for a in range(len(self.shape)) if a not in (channels, inner)), inner]
         ordered = [self.shape[a] for a in order]
 
