@@ -41,6 +41,7 @@ class LoadOptions(NamedTuple):
     sizes_first: bool = False  # Size nodes run at once, and do not keep their inputs alive.
     late_weights: bool = False  # Nodes run in their order, and no large weight is computed while loading.
     packed: bool = False  # Weights are copied into the kernels' own layout, as they are when `timed`.
+    pooled: bool = False  # Tensors come from an arena. Many small outputs would else pin the heap.
     takes_turns: bool = False  # Such sessions never run at once, so they share their working memory.
     any_opset: bool = False  # A proto that is too new runs under the newest numbers that are known.
     usage: Usage = Usage()  # All but onnxruntime need it.

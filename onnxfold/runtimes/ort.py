@@ -166,7 +166,7 @@ class OnnxRuntime:
             add("session.use_env_allocators", "1")
         if options.level == "none" and not options.timed:
             settings.use_deterministic_compute = True
-            settings.enable_cpu_mem_arena = False  # It would hold the peak of every session.
+            settings.enable_cpu_mem_arena = options.pooled  # It would hold the peak of every session.
         for library in self._libraries:
             try:
                 settings.register_custom_ops_library(str(library))

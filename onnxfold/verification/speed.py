@@ -53,6 +53,11 @@ class Speed(NamedTuple):
         return len(self.races) >= RACES and least > 1 + _LEAST_GAIN
 
     @property
+    def gains(self) -> bool:
+        """Unlike `wins`, it asks for no number of races."""
+        return self.speedup > 1 + _LEAST_GAIN
+
+    @property
     def may_yet_win(self) -> bool:
         setbacks = sum(race.speedup <= 1 + _LEAST_GAIN for race in self.races)
         return not self.wins and setbacks < min(len(self.races), 2)

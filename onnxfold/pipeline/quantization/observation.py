@@ -69,7 +69,7 @@ def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opse
         ]
         if not taps:
             continue
-        session = flat.session(_tapped(flat.proto, taps), sizes_first=True)
+        session = flat.session(_tapped(flat.proto, taps), sizes_first=True, pooled=True)
         for feed in group:
             found = session.run(feed, list(session.outputs))
             for name in shapes:

@@ -101,7 +101,7 @@ class Tuner:
         if (bare := entrants.enter((NO_REWRITES,), unless=lambda graph: graph == best.graph)) is None:
             return
         speed = self._baseline.compare(best.path, bare.path)
-        if speed.speedup > 1 and self._fault_of(bare) is None:
+        if speed.gains and self._fault_of(bare) is None:
             if len(contest.ladder) > 1:
                 contest.step_down(1, "the source is faster still")
             contest.record(NO_REWRITES, "kept", "the rewrites made the model slower", speed)

@@ -130,9 +130,12 @@ class ModelUnderTest:
         level: Level = "none",
         sizes_first: bool = False,
         folds: bool = True,
+        pooled: bool = False,
     ) -> ProbeSession:
         """`folds`: the runtime's optimizer, if it is on, may compute large weights while it loads."""
-        options = LoadOptions(level, weights=self.folder, sizes_first=sizes_first, any_opset=True)
+        options = LoadOptions(
+            level, weights=self.folder, sizes_first=sizes_first, pooled=pooled, any_opset=True
+        )
         probe = probe or self.proto
         if self._is_packed:
             probe, options = weights.with_float_activations(probe), options._replace(packed=True)
