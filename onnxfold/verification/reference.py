@@ -102,7 +102,7 @@ class Reference:
         return self._is_roomy and not (self.setup.lost or self.setup.cautious)
 
     def keep_sessions(self) -> None:
-        """In a rollback or a search, one candidate after another asks for the same probes of the source."""
+        """One candidate or sample after another asks for the same probes of the source."""
         if self._is_roomy and self.source.kept is None:
             self.source.kept = {}
 
@@ -165,7 +165,9 @@ class Reference:
     @property
     def known(self) -> tuple[Values, Values]:
         """An ordinary feed, and the inner tensors on it that are at hand."""
-        return (self._trace[1].feed, self._trace[1].values) if self._trace else (self.cases[0].feed, {})
+        if self._trace and any(self._trace[0] is case for case in self.cases[:2]):
+            return self._trace[1].feed, self._trace[1].fetched
+        return self.cases[0].feed, {}
 
     @cached_property
     def edge_cases(self) -> list[EdgeCase]:

@@ -40,7 +40,7 @@ class Spool:
             self._open = _mapped_file(self._bytes)  # They double in size, since each holds descriptors.
         file, mapped = self._open
         place = file.tell()
-        file.write(np.ascontiguousarray(array).data)
+        file.write(np.ascontiguousarray(array).view(np.uint8).data)
         file.flush()
         file.seek(-array.nbytes % _ALIGNMENT, 1)
         return np.ndarray(array.shape, array.dtype, mapped, place)

@@ -34,7 +34,8 @@ from onnxfold.verification.verdict import Accuracy, OutputDifference, Status, Ve
 
 _PLACEMENT = "a trace of where the nodes ran"
 _SLOWDOWN = 100  # A candidate that times out at this many times the source's time is stuck.
-_DIAGNOSED_SECONDS = 0.2  # The estimated cost of one run on each of the samples that are looked inside.
+# Looking inside one sample is estimated to cost so many runs, and so much for its sessions.
+_DIAGNOSIS_RUNS, _DIAGNOSIS_SECONDS = 20, 0.05
 
 
 class Comparison:
@@ -77,7 +78,10 @@ class Comparison:
         default = DefaultSession(reference, candidate, self._outputs, self._tolerances, self._label)
         cases = [] if self._setup.acceptance.budget else self._default_cases(reference.edge_cases)
         with default.running_ahead([case for _, case in cases]):
-            return self._verdict_of_runs(candidate, default)
+            verdict = self._verdict_of_runs(candidate, default)
+            if verdict.status == "mismatch":  # Leaving waits for the other thread, whose load may never end.
+                self._announce(IfLost(verdict=verdict))
+        return verdict
 
     def _verdict_of_runs(self, candidate: ModelUnderTest, default: DefaultSession) -> Verdict:
         reference = self._reference
@@ -190,26 +194,41 @@ class Comparison:
         if self._setup.options.data is None:
             return suspects
         differing = {id(case) for case in suspects}
-        return self._worst_of([(self._peak(*run), run[0]) for run in runs if id(run[0]) in differing])
+        return self._worst_first(
+            [(case, self._errors(case, got)) for case, got in runs if id(case) in differing]
+        )
 
-    def _worst_of(self, runs: Sequence[tuple[float, Case]]) -> list[Case]:
-        """Choose the user's samples to look inside, since that costs many runs. Each comes with its error.
+    def _worst_first(self, runs: Sequence[tuple[Case, dict[str, float]]]) -> list[Case]:
+        """Order the user's samples to look inside: all of them, as far as half of the time limit goes.
 
-        Once rounding explains the worst on a path, it can explain a smaller error, but no other shape or NaN.
+        Beyond it, and in a brief check, those remain that are an output's worst on a path, or have another
+        shape or NaN.
         """
         chosen: list[Case] = []
-        seconds = 0.0 if self._setup.acceptance.brief else _DIAGNOSED_SECONDS
-        for error, case in sorted(runs, key=lambda run: -run[0]):
-            seconds -= case.cost
-            if seconds > 0 or error == math.inf or all(case.taken != other.taken for other in chosen):
+        worst: dict[object, float] = {}
+        seconds = 0.0 if self._setup.acceptance.brief else self._setup.options.check_timeout / 2
+        for case, errors in sorted(runs, key=lambda run: -max(run[1].values())):
+            seconds -= _DIAGNOSIS_SECONDS + _DIAGNOSIS_RUNS * case.cost
+            records = {(case.taken, n): e for n, e in errors.items() if e > worst.get((case.taken, n), 0)}
+            worst |= records
+            if seconds > 0 or records or math.inf in errors.values():
                 chosen.append(case)
         if rest := len(runs) - len(chosen):
-            self._missed.append(f"inner tensors on {coverage.counted(rest, 'sample')} with smaller errors")
+            advice = "" if self._setup.acceptance.brief else "; --check-timeout allows more"
+            samples = coverage.counted(rest, "sample")
+            self._missed.append(f"inner tensors on {samples} with smaller errors{advice}")
+        if len(chosen) > 2:
+            self._reference.keep_sessions()
         return chosen
 
-    def _peak(self, case: Case, got: Values) -> float:
-        flow = self._reference.source.flow
-        return max(self._tolerances.of(flow, n).gap(case.outputs[n], got[n]).peak for n in self._outputs)
+    def _errors(self, case: Case, got: Values) -> dict[str, float]:
+        """Return those of the outputs that are beyond their tolerance."""
+        errors = {}
+        for name in self._outputs:
+            tolerance, want = self._tolerances.of(self._reference.source.flow, name), case.outputs[name]
+            if not (peak := tolerance.gap(want, got[name]).peak) <= tolerance.limit(want):
+                errors[name] = peak
+        return errors
 
     def _against_budget(self, candidate: ModelUnderTest, session: ProbeSession) -> Verdict:
         assert self._accuracy is not None

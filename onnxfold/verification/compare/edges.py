@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -35,6 +34,7 @@ class EdgeComparison:
     def __init__(self, reference: Reference, pair: ModelPair, tolerances: Tolerances, label: str) -> None:
         self._reference, self._pair, self._tolerances, self._label = reference, pair, tolerances, label
         self._is_chaotic = False
+        self._parts: dict[str, ModelPair | None] = {}
         self.ran: list[EdgeCase] = []  # The candidate ran on these as a whole.
         self.covered: dict[str, None] = {}
         self.not_covered: dict[str, None] = {}
@@ -77,18 +77,27 @@ class EdgeComparison:
         return self._judged(edge, self._pair, edge.kind, differing, _lost_numbers(want, got))
 
     def _on_first_layers(self, edge: EdgeCase) -> Fault | None:
-        if self._first_layers is None:
+        """A length that is too costly for the whole still counts in every layer that it reaches."""
+        is_length = edge.kind == LONG and edge.case is None
+        part = "layers before the predicted sizes" if is_length else "first layers"
+        if part not in self._parts:
+            self._parts[part] = self._loaded_part(is_length)
+        if (pair := self._parts[part]) is None:
             self.not_covered[f"{edge.kind}, since the models share no early tensor"] = None
             return None
-        if not self._first_layers.outputs:
-            self.covered[f"{edge.kind} (first layers unchanged)"] = None
+        if not pair.outputs:
+            self.covered[f"{edge.kind} ({part} unchanged)"] = None
             return None
-        return self._on_part(edge, self._first_layers, f"{edge.kind} (first layers)")
+        return self._on_part(edge, pair, f"{edge.kind} ({part})")
 
-    @cached_property
-    def _first_layers(self) -> ModelPair | None:
+    def _loaded_part(self, is_length: bool) -> ModelPair | None:
+        whole, tolerances = self._pair, self._tolerances
         with suppress(RunError):
-            pair = self._pair.first_layers(HEAD_DEPTH, self._tolerances)
+            pair = (
+                whole.before_prediction(tolerances)
+                if is_length
+                else whole.first_layers(HEAD_DEPTH, tolerances)
+            )
             return pair if pair and (not pair.outputs or pair.sessions) else None
         return None
 

@@ -54,7 +54,16 @@ class ModelPair:
         What no rewrite touched is left out, so the part may have no outputs. None if nothing is shared.
         """
         flow = self.source.flow
-        early = [name for name in self._shared if flow.depth[name] <= depth]
+        return self._part([name for name in self._shared if flow.depth[name] <= depth], set(), tolerances)
+
+    def before_prediction(self, tolerances: Tolerances) -> ModelPair | None:
+        """As `first_layers`, up to where layers decide the sizes. Steps and sizes hide what they read."""
+        flow = self.source.flow
+        read = {parent for name in (*flow.predicted, *flow.steps) for parent in flow.parents.get(name, ())}
+        return self._part([name for name in self._shared if name not in flow.predicted], read, tolerances)
+
+    def _part(self, early: list[str], watched: Set[str], tolerances: Tolerances) -> ModelPair | None:
+        flow = self.source.flow
         same = untouched(self.source, self.candidate, early)
         if early and len(same) == len(early):
             return ModelPair(self.source, self.candidate, [], self.feed)
@@ -64,7 +73,7 @@ class ModelPair:
         )
         # Another tool may have given a name other contents.
         agreeing = [n for n in want if n in got and tolerances.agree(flow, n, want[n], got[n])]
-        inner = flow.above(agreeing) - {info.name for info in self.source.proto.graph.output}
+        inner = flow.above(agreeing) - watched - {info.name for info in self.source.proto.graph.output}
         ends = [name for name in agreeing if name not in inner]
         source, candidate = (model.up_to(ends) for model in self._both)
         return ModelPair(source, candidate, ends, self.feed) if ends else None

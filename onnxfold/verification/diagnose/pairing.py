@@ -33,10 +33,12 @@ class Trace:
             inner = _thinned(self.source.sizes(feed, inner), room)
         chosen = {*inner, *outputs}
         self.names = [*(name for name in flow.parents if name in chosen), *outputs]
+        self.fetched: Values = {}
 
-    @cached_property
+    @property
     def values(self) -> Values:
-        return self.source.fetch(self.feed, self.names)
+        self.fetched = self.fetched or self.source.fetch(self.feed, self.names)
+        return self.fetched
 
 
 def _thinned(sizes: dict[str, int], room: int) -> list[str]:

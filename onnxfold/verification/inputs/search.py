@@ -123,7 +123,7 @@ class Search:
             paths = {case.taken: case for case in reversed(self.cases) if case.spec}
             for case in reversed(paths.values()):
                 assert case.spec is not None
-                self._keep(self.attempt(self._odd(case.spec, case.cost)))
+                self._find_odd(case.spec, case.cost)
                 self._keep(next(filter(None, map(self.attempt, self.least(case.spec))), None))
         elif self.signature.is_tabular:  # One row a run reaches few of a tree's leaves.
             for draw in range(5, _MOST_CASES):
@@ -136,8 +136,8 @@ class Search:
         for name in flags[:_MOST_FLAGS] if len(flags) > 1 else ():  # So far they were all off or all on.
             self._keep(self.attempt(replace(self.base, choices={flag: flag == name for flag in flags})))
 
-    def _odd(self, spec: FeedSpec, seconds: float) -> FeedSpec:
-        """Return larger sizes that leave remainders. The batch grows too while the run stays light."""
+    def _find_odd(self, spec: FeedSpec, seconds: float) -> None:
+        """Add larger sizes that leave remainders. Where that run is not light, the batch grows in another."""
         sizes = self.signature.sizes
         odd = {
             key: size + (sizes[key].kind == "spatial" and sizes[key].given is None)
@@ -145,9 +145,14 @@ class Search:
         }
         odd |= {key: spec.sizes[key] for key, size in self.too_large.items() if odd[key] >= size}
         growth = self.maker.elements(replace(spec, sizes=odd)) / max(self.maker.elements(spec), 1)
-        if seconds * growth > _LIGHT_SECONDS:
-            odd |= {key: spec.sizes[key] for key in odd if sizes[key].kind == "batch"}
-        return replace(spec, sizes=odd, draw=2)
+        batch = {key: n for key, n in odd.items() if sizes[key].kind == "batch" and n != spec.sizes[key]}
+        if seconds * growth > _LIGHT_SECONDS and batch:
+            batches = (replace(each, sizes=each.sizes | batch, draw=2) for each in (*self.least(spec), spec))
+            self._keep(next(filter(None, map(self.attempt, batches)), None))
+            odd |= {key: spec.sizes[key] for key in batch}
+            if odd == spec.sizes:
+                return
+        self._keep(self.attempt(replace(spec, sizes=odd, draw=2)))
 
     def find_branches(self, branches: list[Branch]) -> None:
         """Add feeds for the branches not yet taken. A new feed may open the way to inner branches."""

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
+from onnx import TensorProto
+
 from onnxfold.ir import Node, Tensor
 from onnxfold.ir.tensor import CHUNK_BYTES
 from onnxfold.verification.probes.model import ModelUnderTest
@@ -22,7 +24,7 @@ def untouched(
     for name, node in reversed(ours.items()):
         if name in on_the_way:
             on_the_way.update(value.name for value in node.inputs if value.name not in fed)
-    given = {"", *fed, *(value.name for value in source.ir.graph.inputs if value.stored is None)}
+    given = {"", *fed, *_required(source) & _required(candidate)}
     same: set[str] = set()
     for name, node in ours.items():
         other = theirs.get(name)
@@ -36,6 +38,10 @@ def untouched(
         if all(_is_same_weight(a.const, source.folder, b.const, candidate.folder) for a, b in operands):
             same.add(name)
     return same & wanted
+
+
+def _required(model: ModelUnderTest) -> set[str]:
+    return {value.name for value in model.ir.graph.inputs if value.stored is None}
 
 
 def _is_same_work(node: Node, other: Node) -> bool:
@@ -67,7 +73,9 @@ def _is_same_weight(ours: Tensor | None, here: str | None, theirs: Tensor | None
 
 def _place(tensor: Tensor) -> dict[str, str]:
     """Where a weight lies that was left in its file."""
-    return {entry.key: entry.value for entry in tensor.header.external_data} if tensor.header else {}
+    if tensor.header is None or tensor.header.data_location != TensorProto.EXTERNAL:
+        return {}
+    return {entry.key: entry.value for entry in tensor.header.external_data}
 
 
 def _chunks(folder: str, place: dict[str, str]) -> Iterator[bytes]:

@@ -40,7 +40,7 @@ def test_a_model_that_predicts_long_results_gets_short_inputs():
     assert [feed["x"].shape[1] for feed in costly] == [3, 2]
     assert all(np.abs(feed["voice"]).max() < 0.5 < np.abs(feed["x"]).max() for feed in costly)
     assert verdict(speech(50_000), speech(50_000, "two")).status == "mismatch"
-    assert any("a long axis (first layers" in line for line in verdict(speech(50_000)).covered)
+    assert any("a long axis (layers before" in line for line in verdict(speech(50_000)).covered)
 
 
 def test_later_candidates_load_no_probe_of_the_source_again(tmp_path, monkeypatch):

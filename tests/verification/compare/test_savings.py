@@ -1,0 +1,129 @@
+"""What the check leaves out to save time must hide no fault."""
+
+import numpy as np
+import pytest
+
+from onnxfold.runtimes import RunError
+from onnxfold.verification import EQUAL, CheckOptions, InterfaceEdits, reference
+from onnxfold.verification.check import CheckSetup
+from onnxfold.verification.checker import Checker
+from onnxfold.verification.compare import candidate
+from onnxfold.verification.inputs import edge_cases, search
+from onnxfold.verification.probes import cost
+from onnxfold.verification.probes.model import ModelUnderTest
+from tests.support import normal, parse
+from tests.verification.helpers import feeds, saved, status, verdict
+
+NUMBERS = {
+    name: np.float32(number)
+    for name, number in {"a": 1.7, "b": 2.3, "ab": 3.91, "big": 3000, "zero": 0, "one": 1, "top": 9}.items()
+}
+EXACT, FOLDED = "t = Mul(x, a)  s = Mul(t, b)", "s = Mul(x, ab)"
+
+
+def checker_of(source, folder, announce=lambda _: None):
+    return Checker(
+        CheckSetup(saved(source, folder), CheckOptions(), InterfaceEdits(), EQUAL, False), announce
+    )
+
+
+def test_a_step_is_not_untouched_if_one_model_has_frozen_its_input():
+    body = "=> (float[N, 64] y) { g = Greater(x, k)  y = Cast<to = 1>(g) }"
+    source = parse(f"(float[N, 64] x, float[64] k) {body}")
+    frozen = parse(f"(float[N, 64] x) {body}", {"k": normal(64)})
+    assert status(source, frozen, data={"x": normal(2, 64), "k": normal(64, seed=1)}) == "mismatch"
+
+
+def test_a_weight_in_the_model_may_still_name_a_file_that_it_once_lay_in(monkeypatch):
+    monkeypatch.setattr(edge_cases, "_AFFORDABLE_SECONDS", 0)
+    model = parse(
+        "(float[N, 4] x) => (float[N, 4096] y) { h = MatMul(x, v)  y = MatMul(h, w) }",
+        {"v": normal(4, 4), "w": normal(4, 4096)},
+    )
+    model.graph.initializer[0].external_data.add(key="location", value="gone.data")
+    assert status(model) == "verified"
+
+
+def chaotic_and_plain(start, end):
+    return parse(
+        f"""(float[N, 64] x, float[N] v) => (float[N, 64] y, float[N] z) {{ {start}
+            p = Mul(s, big)  q = Sin(p)  r = Mul(q, big)  y = Sin(r)  z = {end} }}""",
+        NUMBERS,
+    )
+
+
+def samples(*values):
+    return tuple({"x": normal(1, 64, seed=n), "v": np.float32([value])} for n, value in enumerate(values))
+
+
+def test_rounding_in_one_sample_excuses_no_other(monkeypatch):
+    monkeypatch.setattr(cost, "_NODE", 0.03)
+    source, clipped = chaotic_and_plain(EXACT, "Relu(v)"), chaotic_and_plain(FOLDED, "Clip(v, zero, top)")
+    data = (*samples(1, 2), {"x": np.zeros((1, 64), np.float32), "v": np.float32([9.1])})
+    assert verdict(source, clipped, data=data).first_difference == "z"
+    assert not verdict(source, clipped, data=data[:2]).not_covered
+
+
+def test_samples_that_the_time_limit_leaves_no_room_for_are_counted(monkeypatch):
+    monkeypatch.setattr(candidate, "_DIAGNOSIS_SECONDS", 1e9)
+    source, clipped = chaotic_and_plain(EXACT, "Relu(v)"), chaotic_and_plain(FOLDED, "Clip(v, zero, top)")
+    (missed,) = verdict(source, clipped, data=samples(1, 2, 3)).not_covered
+    assert "2 samples" in missed and "--check-timeout" in missed
+    for values in ((9.1, 1, 2), (1, 9.1, 2), (1, 2, 9.1)):  # Each output has a worst of its own.
+        assert verdict(source, clipped, data=samples(*values)).first_difference == "z"
+
+
+@pytest.mark.parametrize("dims", ["N, 8", "N, T, 8"])
+def test_a_light_model_runs_a_third_batch_size_however_its_cost_grows(monkeypatch, dims):
+    def model(stop):
+        text = f"(float[{dims}] x) => (float[{dims}] y) {{ r = Relu(x)  y = Slice(r, start, stop) }}"
+        return parse(text, {"start": np.array([0]), "stop": np.array([stop])})
+
+    monkeypatch.setattr(cost, "_NODE", 0.02)
+    assert {len(feed["x"]) for feed in feeds(model(1 << 40))} == {1, 2, 3}
+    assert status(model(1 << 40), model(2)) == "mismatch"
+
+
+def test_a_model_that_predicts_long_results_gets_a_long_axis_up_to_that_prediction(monkeypatch):
+    def model(reach):
+        """A late layer sees how far each token is from the first, up to `reach`."""
+        text = f"""(float[1, T, 8] x) => (float[?, 8] y)
+        <float reach = {{{reach}}}, float rate = {{20000}}> {{
+            h = MatMul(x, w)  i = MatMul(h, w)  j = MatMul(i, w)  k = Tanh(j)
+            c = Mul(k, zero)  o = Add(c, one)  far = CumSum(o, along)  near = Min(far, reach)
+            e = Add(k, near)  s = Sigmoid(k)  t = ReduceMean<keepdims = 0>(s)  n = Mul(t, rate)
+            whole = Round(n)  r = Range(zero, whole, one)  u = Unsqueeze(r, last)  p = MatMul(u, wide)
+            m = ReduceMean(e)  q = MatMul(p, narrow)  y = Mul(q, m) }}"""
+        weights = {"w": normal(8, 8), "wide": normal(1, 64), "narrow": normal(64, 8)}
+        return parse(text, NUMBERS | weights | {"along": np.array(1), "last": np.array([1])})
+
+    monkeypatch.setattr(reference, "_LIGHT_WEIGHTS", 0)
+    monkeypatch.setattr(search, "_COSTLY_SECONDS", 1e-4)
+    assert max(feed["x"].shape[1] for feed in feeds(model(1000))) == 3
+    assert "a long axis" in verdict(model(1000), model(4)).reason
+    assert status(model(1000), model(999)) == "verified"
+
+
+def test_inner_tensors_that_could_not_be_read_do_not_stop_the_next_candidate(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RunError("no room")
+
+    source = chaotic_and_plain(EXACT, "Relu(v)")
+    monkeypatch.setattr(ModelUnderTest, "fetch", fail)
+    with np.errstate():
+        checker = checker_of(source, tmp_path)
+        wrong = saved(chaotic_and_plain(EXACT, "Neg(v)"), tmp_path, "b.onnx")
+        assert checker.compare(wrong).status == "mismatch"
+        assert checker.compare(saved(source, tmp_path, "c.onnx")).status == "verified"
+
+
+def test_a_mismatch_stands_if_the_default_session_beside_it_never_ends(tmp_path):
+    def model(end):
+        return parse(f"(float[N, 8] x) => (float[N, 8] y) {{ y = {end} }}", {"top": np.float32(200)})
+
+    notes = []
+    with np.errstate():
+        checker = checker_of(model("Min(x, top)"), tmp_path, notes.append)
+        found = checker.compare(saved(model("Identity(x)"), tmp_path, "b.onnx"))
+    assert found.status == "mismatch" and found.reason.startswith("on ")
+    assert [note.verdict for note in notes if note.trying][-1] == found
