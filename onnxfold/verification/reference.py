@@ -185,8 +185,8 @@ class Reference:
             )
             edges = self._from_first_draws(list(sizes))
             if setup.acceptance.extremes:  # These cost more, and seldom fail, so they seldom run twice.
-                runs = self._runs
-                later = [*finder.long_axes(), *finder.values(always_whole=bool(setup.edits.inputs))]
+                runs, is_cut = self._runs, bool(setup.edits.inputs)
+                later = [*finder.long_axes(always_whole=is_cut), *finder.values(always_whole=is_cut)]
                 is_in_step = self._runs - runs == sum(edge.case is not None for edge in later)
                 edges = edges + later if is_in_step else self._from_first_draws(edges + later)
             edges = [edge for edge in edges if edge.kind not in setup.lost]

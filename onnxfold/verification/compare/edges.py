@@ -52,9 +52,20 @@ class EdgeComparison:
                 fault = self._on_first_layers(edge) if edge.case is None else self._on_whole(edge, session)
             except RunError as error:
                 fault = self._failure(edge, error)
-            if fault:
+            if fault and not self._is_refused(edge):
                 return fault._replace(reason=f"on {edge.kind}, {fault.reason}")
         return self._on_rewritten_regions() if any(edge.case is None for edge in edges) else None
+
+    def _is_refused(self, edge: EdgeCase) -> bool:
+        """Only a part has run at these sizes. The rest may forbid them, and a rewrite may rely on that."""
+        if edge.case is not None or edge.style is not None:
+            return False
+        try:
+            with self._reference.risking(IfLost(trying=edge.kind)):
+                self._pair.source.session().run(edge.feed, self._pair.outputs, self._reference.run_seconds)
+        except RunError as error:
+            return not error.exhausted
+        return False
 
     def _failure(self, edge: EdgeCase, error: RunError) -> Fault | None:
         # onnxruntime refuses an empty batch, loudly, in Attention, and on CUDA in RotaryEmbedding.

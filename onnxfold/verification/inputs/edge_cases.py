@@ -79,10 +79,10 @@ class EdgeSearch:
                     found.append((SPLIT, self._attempt(SPLIT, spec)))
         yield from (EdgeCase(kind, case.feed, case) for kind, case in found if case)
 
-    def long_axes(self) -> Iterator[EdgeCase]:
-        """Call `sizes` first."""
+    def long_axes(self, always_whole: bool) -> Iterator[EdgeCase]:
+        """Call `sizes` first. `always_whole`: the feed alone is not enough to run a candidate."""
         for key in self._long_keys():
-            if self._search.is_costly:  # The sizes that it predicts would grow with the axis.
+            if self._search.is_costly and not always_whole:  # The sizes that it predicts would grow too.
                 small, unit = _spec_of(self._small), self._signature.sizes[key].unit
                 length = unit * math.ceil(max(_LENGTHS[-1], 2 * small.sizes[key]) / unit)
                 yield EdgeCase(
@@ -92,7 +92,7 @@ class EdgeSearch:
                 yield EdgeCase(LONG, case.feed, case)
 
     def values(self, always_whole: bool) -> Iterator[EdgeCase]:
-        """Call `long_axes` first. `always_whole`: the feed alone is not enough to run a candidate."""
+        """Call `long_axes` first."""
         search = self._search
         is_large = search.maker.elements(search.base) > _LARGE_ELEMENTS
         start = self._roomy or (self._small if is_large else search.cases[0])

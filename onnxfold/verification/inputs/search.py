@@ -137,7 +137,7 @@ class Search:
             self._keep(self.attempt(replace(self.base, choices={flag: flag == name for flag in flags})))
 
     def _find_odd(self, spec: FeedSpec, seconds: float) -> None:
-        """Add larger sizes that leave remainders. Where that run is not light, the batch grows in another."""
+        """Add larger sizes that leave remainders. If that is costly or fails, the batch grows by itself."""
         sizes = self.signature.sizes
         odd = {
             key: size + (sizes[key].kind == "spatial" and sizes[key].given is None)
@@ -146,13 +146,13 @@ class Search:
         odd |= {key: spec.sizes[key] for key, size in self.too_large.items() if odd[key] >= size}
         growth = self.maker.elements(replace(spec, sizes=odd)) / max(self.maker.elements(spec), 1)
         batch = {key: n for key, n in odd.items() if sizes[key].kind == "batch" and n != spec.sizes[key]}
-        if seconds * growth > _LIGHT_SECONDS and batch:
+        if seconds * growth > _LIGHT_SECONDS:
+            odd |= {key: spec.sizes[key] for key in batch}
+        found = self.attempt(replace(spec, sizes=odd, draw=2)) if odd != spec.sizes or not batch else None
+        self._keep(found)
+        if batch and not (found and batch.items() <= odd.items()):
             batches = (replace(each, sizes=each.sizes | batch, draw=2) for each in (*self.least(spec), spec))
             self._keep(next(filter(None, map(self.attempt, batches)), None))
-            odd |= {key: spec.sizes[key] for key in batch}
-            if odd == spec.sizes:
-                return
-        self._keep(self.attempt(replace(spec, sizes=odd, draw=2)))
 
     def find_branches(self, branches: list[Branch]) -> None:
         """Add feeds for the branches not yet taken. A new feed may open the way to inner branches."""

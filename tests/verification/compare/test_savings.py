@@ -84,7 +84,20 @@ def test_a_light_model_runs_a_third_batch_size_however_its_cost_grows(monkeypatc
     assert status(model(1 << 40), model(2)) == "mismatch"
 
 
-def test_a_model_that_predicts_long_results_gets_a_long_axis_up_to_that_prediction(monkeypatch):
+def test_a_model_that_refuses_odd_sizes_still_runs_a_third_batch_size():
+    model = parse("""(float[N, 1, H, W] x) => (float[N, 1, H, W] y) <float[4] twice = {1, 1, 2, 2}> {
+        p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)  u = Resize(p, "", twice)  y = Add(x, u) }""")
+    assert {len(feed["x"]) for feed in feeds(model)} == {1, 2, 3}
+
+
+@pytest.fixture
+def costly(monkeypatch):
+    monkeypatch.setattr(reference, "_LIGHT_WEIGHTS", 0)
+    monkeypatch.setattr(search, "_COSTLY_SECONDS", 1e-4)
+
+
+@pytest.mark.usefixtures("costly")
+def test_a_model_that_predicts_long_results_gets_a_long_axis_up_to_that_prediction():
     def model(reach):
         """A late layer sees how far each token is from the first, up to `reach`."""
         text = f"""(float[1, T, 8] x) => (float[?, 8] y)
@@ -97,11 +110,36 @@ def test_a_model_that_predicts_long_results_gets_a_long_axis_up_to_that_predicti
         weights = {"w": normal(8, 8), "wide": normal(1, 64), "narrow": normal(64, 8)}
         return parse(text, NUMBERS | weights | {"along": np.array(1), "last": np.array([1])})
 
-    monkeypatch.setattr(reference, "_LIGHT_WEIGHTS", 0)
-    monkeypatch.setattr(search, "_COSTLY_SECONDS", 1e-4)
     assert max(feed["x"].shape[1] for feed in feeds(model(1000))) == 3
     assert "a long axis" in verdict(model(1000), model(4)).reason
     assert status(model(1000), model(999)) == "verified"
+
+
+def speech(start, end="Identity(q)", taken="x"):
+    text = f"""(float[1, T, 8] {taken}) => (float[?, ?] y) <float rate = {{1000}}> {{ {start}
+        h = MatMul(v, w)  s = Sigmoid(h)  t = ReduceSum<keepdims = 0>(s)  n = Mul(t, rate)
+        r = Range(zero, n, one)  u = Unsqueeze(r, last)  p = MatMul(u, wide)  q = MatMul(p, narrow)
+        y = {end} }}"""
+    weights = {"w": normal(8, 2), "wide": normal(1, 64), "narrow": normal(64, 3)}
+    return parse(
+        text, NUMBERS | weights | {"last": np.array([1]), "rows": np.array([-1, 8]), "three": [1, 3, 8]}
+    )
+
+
+@pytest.mark.usefixtures("costly")
+def test_a_length_that_only_the_first_part_of_the_source_takes_is_no_fault():
+    end = "MatMul(q, f)"  # It needs three tokens.
+    source, other = (
+        speech(f"v = {v}  f = Reshape(v, rows)", end) for v in ("Identity(x)", "Reshape(x, three)")
+    )
+    assert status(source, other) == "verified"
+
+
+@pytest.mark.usefixtures("costly")
+def test_the_long_axis_of_a_cut_model_comes_with_its_new_inputs():
+    source = speech("c = Neg(x)  d = Neg(c)  v = Relu(d)")
+    how = {"edits": InterfaceEdits(inputs=("c",)), "foreign": False}
+    assert status(source, speech("d = Neg(c)  v = Max(d, zero)", taken="c"), **how) == "verified"
 
 
 def test_inner_tensors_that_could_not_be_read_do_not_stop_the_next_candidate(tmp_path, monkeypatch):
