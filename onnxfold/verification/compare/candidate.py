@@ -24,6 +24,7 @@ from onnxfold.verification.inputs import tables
 from onnxfold.verification.inputs.edge_cases import EMPTY, LEAST, SPLIT, EdgeCase
 from onnxfold.verification.inputs.search import Case
 from onnxfold.verification.placement import Placement, find_placement
+from onnxfold.verification.probes.branches import Branch
 from onnxfold.verification.probes.model import ModelUnderTest, ProbeSession
 from onnxfold.verification.probes.ranges import first_overflow
 from onnxfold.verification.probes.stubs import NotComparableError
@@ -205,7 +206,7 @@ class Comparison:
         shape or NaN.
         """
         chosen: list[Case] = []
-        worst: dict[object, float] = {}
+        worst: dict[tuple[frozenset[Branch], str], float] = {}
         seconds = 0.0 if self._setup.acceptance.brief else self._setup.options.check_timeout / 2
         for case, errors in sorted(runs, key=lambda run: -max(run[1].values())):
             seconds -= _DIAGNOSIS_SECONDS + _DIAGNOSIS_RUNS * case.cost
