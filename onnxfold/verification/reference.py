@@ -40,7 +40,7 @@ _LIGHT_WEIGHTS = 4_000_000  # Elements.
 _SMALL_WEIGHTS = 32_000_000
 _BRIEF_SAMPLES = 4
 _BRIEF_SECONDS = 2.0
-_BRIEF_ELEMENTS = 15_000_000  # Of inner tensors.
+_BRIEF_ELEMENTS = 10_000_000  # Of inner tensors.
 _MOST_OVERRIDDEN = 16_000_000
 
 
@@ -94,8 +94,9 @@ class Reference:
 
     @property
     def _is_roomy(self) -> bool:
-        has_default_limit = self.setup.options.check_memory is None
-        return self._has_small_weights and has_default_limit and self.runtime.provider == CPU
+        """Whether to spend memory for time. A brief check is part of a run that limits its memory."""
+        is_sparing = self.setup.options.check_memory is not None or self.setup.acceptance.brief
+        return self._has_small_weights and not is_sparing and self.runtime.provider == CPU
 
     @property
     def allows_two_at_once(self) -> bool:
