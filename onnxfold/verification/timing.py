@@ -195,7 +195,8 @@ class Stopwatch:
         is_processor = (
             timing.threads == 1 and "cpu" in runtime.provider.lower() and _has_fine_processor_clock()
         )
-        actions = [round_of(index) for index in range(len(paths))]
+        # The second may take more memory while it loads, and the first can then reuse that.
+        actions = [round_of(index) for index in (1, 0)][::-1]
         with self._blaming(paths[-1], "run it"):
             first, second = _take_turns(
                 actions, partial(_has_had, timing.seconds), clock=time.process_time if is_processor else None

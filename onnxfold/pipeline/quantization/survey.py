@@ -11,6 +11,7 @@ from onnxfold.ir import Node
 from onnxfold.passes.precision.quantize.form import Range, Recipe
 from onnxfold.passes.precision.quantize.layers import find_layers
 from onnxfold.passes.precision.quantize.static import StaticInt8, activations, clamped
+from onnxfold.passes.precision.quantize.storage import is_expanded_whole
 from onnxfold.pipeline.quantization import evidence, offers
 from onnxfold.pipeline.quantization.balance import balance
 from onnxfold.pipeline.quantization.gauge import Gauge
@@ -21,6 +22,8 @@ from onnxfold.pipeline.quantization.observation import Channels, Observation, Wa
 from onnxfold.pipeline.quantization.runner import Runner
 from onnxfold.rewrite import Builder, Context, Plan, normal_form
 from onnxfold.settings.parsing import EVERY_OUTPUT
+
+_LEAN_ABOVE = 100 << 20  # Bytes of float32. A runtime holds up to four copies of them while it loads.
 
 
 def context_for(path: Path, plan: Plan) -> Context:
@@ -73,7 +76,9 @@ class Survey:
     @cached_property
     def recipe(self) -> Recipe:
         """Without forms. Those made from it share its scales."""
-        return Recipe(ranges=self._seen.ranges, balance=balance(self.free, self._seen.powers), held=self.held)
+        expanded = sum(4 * layer.tensor.size for layer in self.free.values() if is_expanded_whole(layer))
+        factors = balance(self.free, self._seen.powers)
+        return Recipe(ranges=self._seen.ranges, balance=factors, held=self.held, lean=expanded > _LEAN_ABOVE)
 
     def all_ranges(self) -> dict[str, Range]:
         sources = set(activations(self.context, self.held).values())

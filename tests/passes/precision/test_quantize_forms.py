@@ -406,3 +406,34 @@ def test_layers_on_one_input_share_a_balance_and_even_channels_need_none():
         == balance(layers, {})
         == {}
     )
+
+
+def whole_copies(model):
+    """Count the float tensors of the weight's size that a runtime makes as it folds constants."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    sizes = (
+        np.prod([dim.dim_value for dim in info.type.tensor_type.shape.dim]) for info in inferred.value_info
+    )
+    return sum(size >= 64 * 160 for size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "shape", "axis", "is_balanced"),
+    [
+        ("MatMul", "B,64", (64, 160), 1, True),
+        ("Gemm<transB=1>", "B,64", (160, 64), 1, True),
+        ("Gemm<transA=1>", "64,B", (64, 160), 0, False),
+        ("Conv", "B,64,T", (160, 64, 1), 1, False),
+    ],
+)
+def test_a_lean_recipe_expands_a_weight_in_two_steps(node, x, shape, axis, is_balanced):
+    model = parse(
+        f"(float[{x}] x) => (float[{','.join('?' * len(shape))}] y) {{ y = {node}(x, w) }}",
+        {"w": normal(*shape)},
+    )
+    feed = make_feed(model)
+    factors, (want,) = with_loud_channels(model, feed, axis), run(model, feed)
+    rich, lean = (written(model, Recipe({"w": STORED}, balance=factors, lean=each)) for each in (False, True))
+    assert (whole_copies(rich), whole_copies(lean)) == (4, 2)
+    assert error(want, run(lean, feed)[0]) < (BOUNDS[STORED] if is_balanced else 0.15)
+    assert any(each.op_type == "Mul" and "x" in each.input for each in lean.graph.node) == is_balanced

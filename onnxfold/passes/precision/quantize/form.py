@@ -23,6 +23,7 @@ class Recipe:
     ranges: Mapping[str, Range] = field(default_factory=dict)  # Of activations, from calibration.
     balance: Mapping[str, Array] = field(default_factory=dict)  # By weight: a factor for each input channel.
     held: tuple[str, ...] = ()  # The outputs that have a budget, unless all have.
+    lean: bool = False  # A stored weight is expanded in two steps, since a runtime holds the result of each.
     throughout: bool = False  # Every activation passes a Q/DQ pair, in place of `forms`.
     # In a probe, a layer has each of these forms behind an If, which a new input switches on.
     switched: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

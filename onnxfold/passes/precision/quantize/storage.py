@@ -11,7 +11,7 @@ import numpy as np
 from onnxfold.ir import Array, Value, dtypes
 from onnxfold.passes.precision.quantize.form import Form
 from onnxfold.passes.precision.quantize.integers import LARGEST, block_scales, in_blocks
-from onnxfold.passes.precision.quantize.layers import Read
+from onnxfold.passes.precision.quantize.layers import Layer, Read
 
 _LARGE_TABLE = 1 << 18  # Elements. Only the rows that a run looks up are expanded, which saves memory too.
 _SMALLEST_PEAK = 2.0**-10  # Of a weight whose numbers float16 still holds well.
@@ -19,6 +19,15 @@ _BLOCKS = (32, 24, 36, 40, 48, 28, 20, 16, 18, 64)
 _FEWEST_FOR_BLOCKS = 8192  # Elements.
 _SHORTEST_ROW = 16
 _FEWEST_PER_FACTOR = 64  # Elements for each float32 of a balance.
+
+
+def is_expanded_whole(layer: Layer) -> bool:
+    return layer.tensor.size < _LARGE_TABLE or not all(read.is_lookup for read in layer.reads())
+
+
+def _takes_rows(read: Read) -> bool:
+    """Whether the weight meets the last axis of an activation. Scaling an image's channels is not cheap."""
+    return read.is_product and read.node.op != "Conv" and not read.node.attr("transA")
 
 
 class _Storage(Form):
@@ -31,6 +40,9 @@ class _Storage(Form):
     def looks_up(self) -> bool:
         return self.layer.tensor.size >= _LARGE_TABLE
 
+    def first_input(self, read: Read) -> Value:
+        return read.node.inputs[0]
+
     def write(self, read: Read) -> list[Value]:
         build, node = self.build, read.node
         if read.is_lookup and self.looks_up():
@@ -40,7 +52,7 @@ class _Storage(Form):
         else:
             with build.inside(build.model.graph):
                 weight = self._whole = self._whole or self.expanded(None)
-        inputs = list(node.inputs)
+        inputs = [self.first_input(read), *node.inputs[1:]]
         inputs[read.position] = build.transpose(weight, (1, 0)) if read.transposed else weight
         return build.like_all(node, *inputs)
 
@@ -65,7 +77,10 @@ class Float16Storage(_Storage):
 
 
 class Int8Storage(_Storage):
-    """Each channel has a scale, and in a large weight so has each block of about 32 elements."""
+    """Each channel has a scale, and in a large weight so has each block of about 32 elements.
+
+    In a lean recipe, a weight that is expanded at load has no blocks, and the activations take its balance.
+    """
 
     name = "int8-storage"
 
@@ -74,6 +89,16 @@ class Int8Storage(_Storage):
 
     def looks_up(self) -> bool:
         return super().looks_up() and not self._by_columns
+
+    @cached_property
+    def _is_lean(self) -> bool:
+        return self.recipe.lean and is_expanded_whole(self.layer)
+
+    def first_input(self, read: Read) -> Value:
+        x = read.node.inputs[0]
+        if not self._is_lean or self._factors is None or not read.is_product:
+            return x
+        return self.build.op("Mul", x, self.factor(self._factors.ravel()))
 
     @cached_property
     def _by_columns(self) -> bool:
@@ -91,8 +116,10 @@ class Int8Storage(_Storage):
         """The balance, shaped to broadcast. It gives finer steps to the weights of loud channels."""
         if self.balance is None or self.layer.tensor.size < _FEWEST_PER_FACTOR * len(self.balance):
             return None
-        axis = self.layer.input_axis
-        if axis == 0 and any(read.is_lookup for read in self.layer.reads()):
+        axis, reads = self.layer.input_axis, self.layer.reads()
+        if axis == 0 and any(read.is_lookup for read in reads):
+            return None
+        if self._is_lean and not all(_takes_rows(read) and read.inner_axis == axis for read in reads):
             return None
         return self.balance.reshape(-1, *[1] * (len(self.shape) - 1 - axis))
 
@@ -103,7 +130,7 @@ class Int8Storage(_Storage):
         length = shape[0] if by_columns else math.prod(shape[lead:])
         count = self.layer.tensor.size // length
         block = next((size for size in _BLOCKS if length % size == 0 and length > size), length)
-        blocks = length // block if self.layer.tensor.size >= _FEWEST_FOR_BLOCKS else 1
+        blocks = length // block if self.layer.tensor.size >= _FEWEST_FOR_BLOCKS and not self._is_lean else 1
 
         balance = self._factors
 
@@ -133,4 +160,8 @@ class Int8Storage(_Storage):
             weight = build.reshape(
                 weight, self.shape if rows is None else [*[0] * (rows.rank or 0), self.shape[1]]
             )
-        return weight if self._factors is None else build.op("Mul", weight, self.factor(self._factors))
+        return (
+            weight
+            if self._factors is None or self._is_lean
+            else build.op("Mul", weight, self.factor(self._factors))
+        )
