@@ -262,9 +262,9 @@ def test_random_graphs_keep_their_items_apart_or_are_refused():
         if first != "N" or len(model.graph.input) > 2:
             continue
         item = [size if isinstance(size, int) else 6 for size in others]
-        # Optimizing at one size bakes it in, as an exporter does.
-        source = onnxfold.optimize(model, input_shape={"x": [1, *item]}, verify=False).model
         try:
+            # Optimizing at one size bakes it in, as an exporter does. A pool may be too large for that size.
+            source = onnxfold.optimize(model, input_shape={"x": [1, *item]}, verify=False).model
             result = changed(source, {"x": ["batch", *item]})
         except onnxfold.OptionError:
             continue
