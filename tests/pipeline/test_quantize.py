@@ -193,6 +193,17 @@ def test_a_state_that_always_starts_at_zero_hides_no_error():
     assert forms_in(report)["w"] == "int8-product"
 
 
+@pytest.mark.parametrize(
+    ("flags", "floats"), [([True], {"k"}), ([False], {"u", "v", "w"}), ([True, False], set())]
+)
+def test_a_side_of_a_where_that_no_sample_takes_stays_float(flags, floats):
+    tail = "p = MatMul(d, w) q = MatMul(x, k) y = Where(flag, p, q)"
+    model = network(tail, inputs=", bool[B,1] flag", k=normal(128, 128, seed=9) / 8)
+    data = [feed | {"flag": np.resize(flags, (16, 1))} for feed in feeds()]
+    _, report = quantize(model, data, max_error="5%", disable="merge-siblings")
+    assert {name for name, form in forms_in(report).items() if form == "float"} == floats
+
+
 def test_zeros_give_an_npu_no_ranges():
     text = "(float[1,16,8,8] x, float[1,16,8,8] e) => (float[1,16,8,8] y) { a = Conv(e, u) y = Add(a, x) }"
     data = [feed | {"e": 0 * feed["x"]} for feed in feeds(8, (1, 16, 8, 8))]

@@ -20,8 +20,26 @@ def watched(main: Graph) -> list[Value]:
     return [value for value in floats if value.uses and not is_of_constants(value)]
 
 
+def conditions(main: Graph) -> list[Value]:
+    """Return those of the Wheres that choose something computed."""
+    choices = (node.inputs for node in main.all_nodes() if node.op == "Where")
+    return [condition for condition, *sides in choices if not all(map(is_of_constants, sides))]
+
+
+def _is_passed_over(value: Value, seen: Observation) -> bool:
+    """Tell whether only Wheres read the value, and no sample made one of them take it."""
+    return all(
+        node.op == "Where" and (at == 1) not in seen.outcomes.get(node.inputs[0].name, {at == 1})
+        for node, at in value.uses
+    )
+
+
 def unproven(main: Graph, layers: Mapping[str, Layer], seen: Observation, gauge: Gauge) -> set[str]:
-    idle = {value for value in watched(main) if not seen.is_live.get(value.name, True)}
+    idle = {
+        value
+        for value in watched(main)
+        if not seen.is_live.get(value.name, True) or _is_passed_over(value, seen)
+    }
     telling = outputs_named(main, gauge.limits.keys() & gauge.outputs_with_error())
     hidden = feeding(outputs_named(main, gauge.limits)) - feeding(telling, without=idle)
 

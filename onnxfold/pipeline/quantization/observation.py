@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from onnxfold.ir import Array
+from onnxfold.ir import Array, dtypes
 from onnxfold.ops.traits import AXES_INPUT_SINCE
 from onnxfold.passes.precision.quantize.form import Range
 from onnxfold.runtimes import Values
@@ -21,6 +21,7 @@ from onnxfold.verification.probes.model import ModelUnderTest
 from onnxfold.verification.probes.protos import copy_of, set_outputs
 
 _HEADROOM = 1.1  # Other inputs go further than the samples.
+_OUTCOMES = (False, True)
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -36,6 +37,7 @@ class Wanted(NamedTuple):
     ranges: Collection[str]
     powers: Mapping[str, Channels]
     is_live: Collection[str] = ()
+    outcomes: Collection[str] = ()
 
 
 class Observation(NamedTuple):
@@ -44,6 +46,7 @@ class Observation(NamedTuple):
     ranges: dict[str, Range]
     powers: dict[str, Array]  # Each channel's share of a row's squares, summed over the rows.
     is_live: dict[str, bool]  # Whether it was ever other than empty or zero.
+    outcomes: dict[str, set[bool]]  # What the elements of a condition have been.
 
 
 class _Tap(NamedTuple):
@@ -52,7 +55,7 @@ class _Tap(NamedTuple):
 
 
 def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opset: int) -> Observation:
-    seen = Observation(set(), {}, {}, {}, {})
+    seen = Observation(set(), {}, {}, {}, {}, {})
     for group in ([feed] for feed in feeds) if model.has_branches else [feeds]:
         flat = model.along_path_of(group[0])
         names = {name for node in flat.proto.graph.node for name in node.output}
@@ -61,11 +64,13 @@ def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opse
         shapes = sorted(name for name in names.intersection(wanted.shapes) if _lacks_shape(seen, name))
         idle = sorted(name for name in names.intersection(wanted.is_live) if not seen.is_live.get(name))
         ranges, powers = (sorted(names.intersection(each)) for each in (wanted.ranges, wanted.powers))
+        conditions = sorted(names.intersection(wanted.outcomes))
         taps = [
             *(_Tap(name, [_node("Shape", name)]) for name in shapes),
             *(_Tap(n, [_node(op, n, keepdims=0)]) for n in ranges for op in ("ReduceMin", "ReduceMax")),
             *(_Tap(name, [_node("ReduceL1", name)]) for name in idle),
             *(_power_tap(name, wanted.powers[name], opset) for name in powers),
+            *(_count_tap(name, outcome) for name in conditions for outcome in _OUTCOMES),
         ]
         if not taps:
             continue
@@ -84,7 +89,10 @@ def observe(model: ModelUnderTest, feeds: Sequence[Values], wanted: Wanted, opse
             for name in powers:
                 if np.isfinite(power := found[_named("power", name)].ravel()).all():
                     seen.powers[name] = seen.powers.get(name, 0) + power
-            if not ranges and not powers and all(seen.is_live[name] for name in idle):
+            for name in conditions:
+                met = (outcome for outcome in _OUTCOMES if found[_named(f"count of {outcome}", name)].any())
+                seen.outcomes.setdefault(name, set()).update(met)
+            if not (ranges or powers or conditions) and all(seen.is_live[name] for name in idle):
                 break
     return seen._replace(ranges={n: span for n, span in seen.ranges.items() if all(map(math.isfinite, span))})
 
@@ -99,6 +107,13 @@ def _named(figure: str, name: str) -> str:
 
 def _node(op: str, name: str, keepdims: int | None = None) -> NodeProto:
     return helper.make_node(op, [name], [_named(op, name)], keepdims=keepdims)
+
+
+def _count_tap(name: str, outcome: bool) -> _Tap:
+    flags, ones = name if outcome else _named("Not", name), _named(f"ones for {outcome}", name)
+    cast = helper.make_node("Cast", [flags], [ones], to=dtypes.FLOAT)
+    count = helper.make_node("ReduceL1", [ones], [_named(f"count of {outcome}", name)])
+    return _Tap(name, [cast, count] if outcome else [_node("Not", name), cast, count])
 
 
 def _power_tap(name: str, channels: Channels, opset: int) -> _Tap:

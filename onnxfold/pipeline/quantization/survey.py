@@ -66,8 +66,11 @@ class Survey:
         ranged = {value.name for node in convs for value in (node.inputs[0], clamped(node.output))}
         # Noise says nothing of which channels are loud.
         channels = {} if self.gauge.kind == "noise" else _channels_of(products)
-        watched = {value.name for value in evidence.watched(self.context.model.graph)}
-        seen = self._observe(Wanted(shaped, ranged, channels, watched))
+        main = self.context.model.graph
+        watched, conditions = (
+            {v.name for v in find(main)} for find in (evidence.watched, evidence.conditions)
+        )
+        seen = self._observe(Wanted(shaped, ranged, channels, watched, conditions))
         for node in convs:
             if span := seen.ranges.get(clamped(node.output).name):
                 seen.ranges[node.output.name] = span
