@@ -140,7 +140,7 @@ class Optimization:
             lambda lossy: target_objection(lossy, options, report),
             *([in_runtime.objection] if in_runtime else []),
         ]
-        quantizer = Quantizer(baseline, objectors, self.replay, options, report, self._progress)
+        quantizer = Quantizer(baseline, objectors, options, report, self._progress)
         return [*map(quantizer.before, exact), resources.enter_context(quantizer)]
 
     def _load(self) -> Plan:

@@ -11,7 +11,7 @@ from onnxfold.errors import OptionError, did_you_mean
 from onnxfold.passes.precision.quantize.writing import FORMS
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.quantization.messages import DEFAULT_BUDGET, Failure, Job, Proof, Proposal
-from onnxfold.pipeline.search import Candidate, Judge, Replay
+from onnxfold.pipeline.search import Candidate, Judge
 from onnxfold.pipeline.selection import lossy_step
 from onnxfold.pipeline.speed import Baseline
 from onnxfold.report import text
@@ -34,12 +34,11 @@ class Quantizer:
         self,
         baseline: Baseline,
         objectors: Sequence[Callable[[Candidate], str | None]],
-        replay: Replay,
         options: Options,
         report: ModelReport,
         progress: Callable[[str], None],
     ) -> None:
-        self._baseline, self._objectors, self._replay = baseline, objectors, replay
+        self._baseline, self._objectors = baseline, objectors
         self._options, self._report, self._progress = options, report, progress
         self._step = lossy_step(options)
         for name in self._step.options.forms:

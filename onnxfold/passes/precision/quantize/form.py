@@ -62,6 +62,9 @@ class Form(ABC):
         self.nbytes += tensor.nbytes
         return self.build.const(tensor, stem=self.layer.value.name)
 
+    def times(self, x: Value, factors: Array | None) -> Value:
+        return x if factors is None else self.build.op("Mul", x, self.factor(factors))
+
     def factor(self, array: Array) -> Value:
         self.nbytes += array.nbytes
         return self.build.const(array, stem="scale")

@@ -135,7 +135,7 @@ class Int8Product(Form):
         return build.transpose(y, (0, rank - 1, *axes))
 
     def _balanced(self, x: Value) -> Value:
-        return x if self.balance is None else self.build.op("Mul", x, self.factor(self.balance))
+        return self.times(x, self.balance)
 
     def _rotate(self, x: Value, rank: int, length: int, back: bool = False) -> Value:
         """The matrix is divided by its size, so that no sum overflows."""

@@ -96,9 +96,7 @@ class Int8Storage(_Storage):
 
     def first_input(self, read: Read) -> Value:
         x = read.node.inputs[0]
-        if not self._is_lean or self._factors is None or not read.is_product:
-            return x
-        return self.build.op("Mul", x, self.factor(self._factors.ravel()))
+        return self.times(x, self.balance) if self._is_lean and self._factors is not None else x
 
     @cached_property
     def _by_columns(self) -> bool:
@@ -160,8 +158,4 @@ class Int8Storage(_Storage):
             weight = build.reshape(
                 weight, self.shape if rows is None else [*[0] * (rows.rank or 0), self.shape[1]]
             )
-        return (
-            weight
-            if self._factors is None or self._is_lean
-            else build.op("Mul", weight, self.factor(self._factors))
-        )
+        return weight if self._is_lean else self.times(weight, self._factors)
