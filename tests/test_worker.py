@@ -1,13 +1,15 @@
 """The worker by itself. The check's and the batch's tests cover its limits, signals and orphans."""
 
 import os
+import subprocess
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from onnxfold import worker as worker_module
 from onnxfold.errors import InternalError, OptionError
-from onnxfold.worker import TimeLimitError, Worker, WorkerLostError
+from onnxfold.worker import TimeLimitError, Worker, WorkerLostError, process, started_early
 
 SERVED = "tests.test_worker:Served"
 
@@ -26,6 +28,9 @@ class Served:
 
     def die(self):
         os._exit(7)
+
+    def inherited(self):
+        return "colorsys" in sys.modules
 
 
 def test_answers_notes_and_errors_cross_over():
@@ -53,19 +58,67 @@ def test_a_missing_package_is_no_crash():
         assert not lost.value.crashed
 
 
+@pytest.fixture
+def spawning(monkeypatch):
+    """A copy of pytest would write to its captured streams."""
+    monkeypatch.setattr(process, "can_fork", lambda: False)
+
+
+@pytest.mark.usefixtures("spawning")
 def test_an_early_process_serves_only_the_next_worker_of_its_kind():
-    with worker_module.started_early(SERVED):
-        early = worker_module._early[SERVED]
+    with started_early(SERVED):
+        early = process._early[SERVED]
         with closing(Worker(SERVED, 40, "the sum")) as worker:
             assert worker.ask("add", 2) == 42 and early.poll() is None
         assert early.poll() is not None
-    with worker_module.started_early("json:loads"):
-        (other,) = worker_module._early.values()
+    with started_early("json:loads"):
+        (other,) = process._early.values()
         with closing(Worker(SERVED, 40, "the sum")) as worker:
             assert other.poll() is not None and worker.ask("add", 2) == 42
 
 
+@pytest.mark.usefixtures("spawning")
 def test_an_early_process_that_nobody_wants_is_ended():
-    with worker_module.started_early(SERVED):
-        early = worker_module._early[SERVED]
+    with started_early(SERVED):
+        early = process._early[SERVED]
     assert early.poll() is not None
+
+
+EARLY = f"""import colorsys, os, signal, threading
+from onnxfold.worker import Worker, WorkerLostError, started_early
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+{{before}}
+try:
+    with started_early({SERVED!r}):
+        worker = Worker({SERVED!r}, 40, "the sum")
+        print(worker.ask("add", 2), worker.ask("inherited"))
+        try:
+            {{ending}}
+        except WorkerLostError as lost:
+            print(lost.ending)
+        worker.close()
+finally:
+    print("once")"""
+DIE, TERMINATE = 'worker.ask("die")', 'os.kill(worker._process.pid, signal.SIGTERM); worker.ask("add", 1)'
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere every worker is a new interpreter")
+@pytest.mark.parametrize(
+    ("before", "ending", "lines"),
+    [
+        ("", DIE, ["42 True", "exit status 7"]),
+        ("", TERMINATE, ["42 True", "SIGTERM"]),
+        ("signal.signal(signal.SIGCHLD, signal.SIG_IGN)", DIE, ["42 True", "exit status 0"]),
+        ("threading.Thread(target=signal.pause, daemon=True).start()", DIE, ["42 False", "exit status 7"]),
+    ],
+)
+def test_an_early_process_is_a_copy_unless_there_are_threads(before, ending, lines):
+    code = EARLY.format(before=before, ending=ending)
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert (done.stdout.splitlines(), done.stderr) == ([*lines, "once"], "")

@@ -42,8 +42,12 @@ def _worker_for(arguments: list[str]) -> AbstractContextManager[None]:
     """A small model waits for the check's worker, so that starts even before the arguments are parsed."""
     if arguments[:1] not in (["optimize"], ["verify"]) or {"--no-verify", "--help"}.intersection(arguments):
         return nullcontext()
-    from onnxfold.worker import CHECKER, started_early
+    from onnxfold.worker import CHECKER, can_fork, started_early
 
+    # One import of numpy and onnx then serves both processes. A folder's run may need neither.
+    if can_fork() and any(map(os.path.isfile, arguments[1:2])):
+        with suppress(Exception):  # The command meets it again, and reports it.
+            import onnx  # noqa: F401
     return started_early(CHECKER)
 
 

@@ -138,12 +138,12 @@ def test_a_crash_is_judged_by_what_the_worker_was_doing(source, monkeypatch, not
 
 def planted(monkeypatch, code):
     """Run this code in each worker before it starts."""
-    from onnxfold import worker
+    from onnxfold.worker import process
 
     monkeypatch.setenv("PLANTED", code)  # No spare worker serves under other variables.
 
     start = "from onnxfold.worker"
-    monkeypatch.setattr(worker, "_BOOTSTRAP", worker._BOOTSTRAP.replace(start, f"exec({code!r}); {start}"))
+    monkeypatch.setattr(process, "_BOOTSTRAP", process._BOOTSTRAP.replace(start, f"exec({code!r}); {start}"))
 
 
 def test_a_bug_in_the_check_is_an_internal_error_with_its_traceback(source, monkeypatch):
