@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -12,9 +13,12 @@ from onnxfold.passes.common.matching import keeps_shape, operand_orders, with_co
 from onnxfold.passes.common.weights import can_rewrite
 from onnxfold.passes.layers.linear import as_row, bias_of, is_plain_conv, matrix, read_dense, stage_dense
 from onnxfold.rewrite import Builder, Outcome, Phase, define_pass
+from onnxfold.rewrite.rounding.learned import LAYERS
 
 _MAX_READERS = 128
 _MAX_BRANCH_NODES = 4
+_ONE_BLOCK = 3  # Layers: query, key and value.
+_FEW_ROWS = 256  # In each item of a batch.
 # The merged weights are in memory at once while they are written.
 _MAX_BYTES = 256 * 2**20
 _NBITS = "com.microsoft::MatMulNBits"
@@ -34,6 +38,25 @@ def _siblings(node: Node, kind: Callable[[Node], Hashable | None], ops: Sequence
     group = sorted((other for other in alike if kind(other) == own), key=lambda other: other.order)
     size = sum(weight.nbytes for other in group if (weight := other.inputs[1].const) is not None)
     return group if len(group) > 1 and group[0] is node and size <= _MAX_BYTES else []
+
+
+def _sibling_products(
+    node: Node, kind: Callable[[Node], Hashable | None], ops: Sequence[str], build: Builder
+) -> list[Node]:
+    """Leave apart those that serve one block after another, as a decoder's views of its encoder do."""
+    group, shape = _siblings(node, kind, ops), node.inputs[0].shape
+    if len(group) <= _ONE_BLOCK or not build.target.is_slow_at("split-long-sequence"):
+        return group
+    rows = [size if isinstance(size, int) else math.inf for size in shape[1:-1]] if shape else [math.inf]
+    return [] if math.prod(rows) > _FEW_ROWS and _have_layers_between(group) else group
+
+
+def _have_layers_between(group: Sequence[Node]) -> bool:
+    node, members = group[0], set(group)
+    while (node := node.next) is not group[-1]:
+        if node.op in LAYERS and node not in members and node.inputs[1].const is not None:
+            return True
+    return False
 
 
 def _stacked(values: Sequence[Value], axis: int, build: Builder) -> Value:
@@ -72,7 +95,7 @@ def _merges_otherwise(layer: Node) -> bool:
 @SIBLINGS.rule("MatMul", "Gemm", exact=True)
 def merge_sibling_matmuls(node: Node, build: Builder) -> Outcome:
     """MatMuls and Gemms of one input with constant weights become one and a Split."""
-    group = _siblings(node, _dense_kind, ("MatMul", "Gemm"))
+    group = _sibling_products(node, _dense_kind, ("MatMul", "Gemm"), build)
     layers = [dense for other in group if (dense := read_dense(other)) is not None]
     if not layers:
         return None
@@ -125,7 +148,7 @@ def _integer_kind(node: Node) -> Hashable | None:
 @SIBLINGS.rule("MatMulInteger", exact=True)
 def merge_sibling_integer_matmuls(node: Node, build: Builder) -> Outcome:
     """MatMulIntegers of one input become one, and so do the Casts, scales and biases after them."""
-    group = _siblings(node, _integer_kind, (node.op,))
+    group = _sibling_products(node, _integer_kind, (node.op,), build)
     if not group:
         return None
     weights, zeros = [other.inputs[1] for other in group], [other.input(3) for other in group]
@@ -158,7 +181,7 @@ def _packed_kind(node: Node) -> Hashable | None:
 @SIBLINGS.rule(_NBITS, exact=True)
 def merge_sibling_packed_matmuls(node: Node, build: Builder) -> Outcome:
     """MatMulNBits of one input become one and a Split, with their packed weights side by side."""
-    group = _siblings(node, _packed_kind, (_NBITS,))
+    group = _sibling_products(node, _packed_kind, (_NBITS,), build)
     if not group:
         return None
     widths = [other.attr("N") for other in group]

@@ -136,6 +136,20 @@ def test_convs(body, expected):
     becomes(expected, f"(float[N,4,7,6] x) => (float[N,4,?,?] y) {{ {body} }}", FILTERS)
 
 
+@pytest.mark.parametrize(
+    ("dims", "is_chained", "products"),
+    [("N,T,8", True, 8), ("N,300,8", True, 8), ("N,77,8", True, 5), ("N,8", True, 5), ("N,T,8", False, 1)],
+)
+def test_siblings_of_one_block_after_another_stay_apart_on_long_sequences(dims, is_chained, products):
+    blocks = [f"k{i} = MatMul(x, k_{i})  m{i} = Mul(h{i}, k{i})" for i in range(4)]
+    ends = [f"h{i + 1} = {f'MatMul(m{i}, o_{i})' if is_chained else f'Sin(m{i})'}" for i in range(4)]
+    body = " ".join(f"{block}  {end}" for block, end in zip(blocks, ends, strict=True))
+    names = [f"{kind}_{i}" for kind in ("ko" if is_chained else "k") for i in range(4)]
+    weights = {name: normal(8, 8, seed=seed) / 3 for seed, name in enumerate(names)}
+    result = check(parse(f"(float[{dims}] x, float[{dims}] h0) => (float[{dims}] h4) {{ {body} }}", weights))
+    assert result.ops.count("MatMul") == products
+
+
 def test_sibling_convs_over_sequences():
     body = "p = Conv(x, u, b) q = Conv(x, v) r = Relu(p) t = Relu(q) y = Concat<axis=1>(t, r)"
     weights = {"u": normal(2, 4, 3), "v": normal(3, 4, 3), "b": normal(2)}
