@@ -38,6 +38,7 @@ from onnxfold.verification.tolerance import Tolerances
 _LIGHT_NODES = 2000
 _LIGHT_WEIGHTS = 4_000_000  # Elements.
 _SMALL_WEIGHTS = 32_000_000
+_LISTED_ENTRY = 12  # A session holds an entry of a forest's attributes in the room of so many weights.
 _BRIEF_SAMPLES = 4
 _BRIEF_SECONDS = 2.0
 _BRIEF_ELEMENTS = 15_000_000  # Of inner tensors.
@@ -73,7 +74,9 @@ class Reference:
         weights = sum(math.prod(t.dims) for t in tensors + [t for graph in graphs for t in graph.initializer])
         self.has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
         self._has_few_weights = weights <= _LIGHT_WEIGHTS
-        self._has_small_weights = weights <= _SMALL_WEIGHTS
+        forests = [node for node in nodes if node.op_type.startswith("TreeEnsemble")]
+        listed = sum(len(a.floats) + len(a.ints) + len(a.strings) for node in forests for a in node.attribute)
+        self._has_small_weights = weights + _LISTED_ENTRY * listed <= _SMALL_WEIGHTS
         self._is_light = self._has_few_weights and len(nodes) * (10 if self.has_loops else 1) <= _LIGHT_NODES
         self._prepare()
 

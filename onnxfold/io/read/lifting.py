@@ -5,7 +5,7 @@ Whatever is out of the ordinary is left as it is, for protobuf to read or refuse
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from io import BufferedReader
 from typing import BinaryIO
 
@@ -32,6 +32,9 @@ _ENTRY_BYTES = {
 _WINDOW_BYTES = 8 * 1024
 # Tensors and attributes with more fields than this hold strings or unpacked lists.
 _MAX_FIELDS = 128
+_LISTS = {
+    AttributeProto.FLOATS_FIELD_NUMBER, AttributeProto.INTS_FIELD_NUMBER, AttributeProto.STRINGS_FIELD_NUMBER
+}  # fmt: skip
 
 _Lifter = Callable[[Field, int], bytes | None]
 
@@ -76,7 +79,7 @@ class _Walk:
         return self._descend(node, self._large_fields(node), steps, depth)
 
     def _attribute(self, attribute: Field, depth: int) -> bytes | None:
-        fields = self._few_fields(attribute)
+        fields = self._few_fields(attribute, _LISTS)
         numbers = [field.number for field in fields]
         types = [field for field in fields if field.number == AttributeProto.TYPE_FIELD_NUMBER]
         if len(types) != 1 or types[0].kind != wire.VARINT or types[0].end - types[0].body != 1:
@@ -132,15 +135,15 @@ class _Walk:
                 stop = min(message.end - base, len(self._window))
                 position = base + wire.skip_small_fields(self._window, position - base, stop)
 
-    def _few_fields(self, message: Field) -> list[Field]:
-        """Return all the fields, or none if they are many or unusual."""
+    def _few_fields(self, message: Field, unwanted: Container[int] = ()) -> list[Field]:
+        """Return all the fields, or none if they are many, unusual or unwanted."""
         fields: list[Field] = []
         position = message.body
         try:
             while position < message.end:
-                if len(fields) == _MAX_FIELDS:
+                if len(fields) == _MAX_FIELDS or (field := self._field(position, message)).number in unwanted:
                     return []
-                fields.append(field := self._field(position, message))
+                fields.append(field)
                 position = field.end
         except wire.UnusualEncodingError:
             return []

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from onnxfold.ir import Array, Node, Tensor, dtypes
+from onnxfold.ir.arrays import distinct
 from onnxfold.ops.traits import LINEAR_LAYERS
 
 LAYERS = LINEAR_LAYERS | {"MatMulInteger", "com.microsoft::MatMulNBits"}
@@ -19,7 +20,7 @@ _FEWEST_LEVELS = 32
 def are_irregular(numbers: Array, fewest: int) -> bool:
     """Tell whether most of the numbers differ, and are neither short decimals nor multiples of 1/256."""
     given = np.abs(_sample(numbers))
-    sizes = _distinct(given[np.isfinite(given) & (given != 0)])
+    sizes = distinct(given[np.isfinite(given) & (given != 0)])
     wide = sizes.astype(np.float64)
     with np.errstate(all="ignore"):
         unit = 10.0 ** (np.floor(np.log10(wide)) - (1 if numbers.itemsize == 2 else 4))
@@ -72,13 +73,7 @@ def _has_learned_shifts(tensor: Tensor) -> bool:
 
 
 def _has_many_levels(tensor: Tensor) -> bool:
-    return len(_distinct(_sample(_leading(tensor)))) >= _FEWEST_LEVELS
-
-
-def _distinct(numbers: Array) -> Array:
-    """`np.unique` would import `numpy.ma`, which takes longer than all the sampling."""
-    ordered = np.sort(numbers)
-    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+    return len(distinct(_sample(_leading(tensor)))) >= _FEWEST_LEVELS
 
 
 def _leading(tensor: Tensor) -> Array:

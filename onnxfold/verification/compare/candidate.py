@@ -104,6 +104,7 @@ class Comparison:
         if objection := self._objection(candidate, suspects):
             return objection
         self._announce(IfLost())
+        default.allow_long_runs()
         pair = ModelPair(reference.source, candidate, self._outputs, *reference.known)
         fault = self._edge_fault(pair, session, bool(suspects))
         del session

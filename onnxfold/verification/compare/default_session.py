@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from threading import Thread
+from threading import Event, Thread
 
 from onnxfold.runtimes import RunError, Values
 from onnxfold.verification.check import CheckSetup, IfLost
@@ -20,7 +20,7 @@ from onnxfold.worker import default_memory
 KIND = "default session options"
 _SOURCE = f"{KIND} on the source"
 _UNFOLDED = f"the folding of large weights under {KIND}, which needs a larger --check-memory"
-_AHEAD_SECONDS = 0.3  # A longer run keeps all cores busy by itself, and may need much memory.
+_LONG_SECONDS = 0.3  # Such a run keeps all cores busy by itself, and may need much memory.
 _GROSS = 100  # Tolerances. The optimizer fuses the two models in different ways, which round differently.
 
 
@@ -52,13 +52,14 @@ class DefaultSession:
         self._session: ProbeSession | None = None
         self._ahead: Thread | None = None
         self._pending: list[Case] = []
+        self._has_room = Event()
         self._results: dict[int, Values] = {}
 
     @contextmanager
     def running_ahead(self, cases: Sequence[Case]) -> Iterator[None]:
         """Use the core that the rest of a comparison leaves idle. Whatever fails here is done again later."""
         if cases and self._reference.allows_two_at_once:
-            self._pending = [case for case in cases if case.cost <= _AHEAD_SECONDS]
+            self._pending = sorted(cases, key=lambda case: case.cost > _LONG_SECONDS)
             self._reference.set_at_once(True)
             self._ahead = Thread(target=self._run_pending, daemon=True)
             self._ahead.start()
@@ -68,11 +69,19 @@ class DefaultSession:
             self._pending.clear()
             self._wait()
 
+    def allow_long_runs(self) -> None:
+        """Say that the comparison's own long runs are over."""
+        self._has_room.set()
+
     def _run_pending(self) -> None:
         seconds = self._reference.edge_seconds
         with suppress(Exception):
             self._session = session = self._candidate.session(level="all", folds=self._folds)
             for case in self._pending:
+                if case.cost > _LONG_SECONDS:
+                    self._has_room.wait()
+                if not self._pending:
+                    return
                 try:
                     self._results[id(case)] = session.run(case.feed, self._outputs, seconds)
                 except RunError as error:
@@ -81,6 +90,7 @@ class DefaultSession:
 
     def _wait(self) -> None:
         if self._ahead is not None:
+            self.allow_long_runs()
             self._ahead.join()
             self._ahead = None
             self._reference.set_at_once(False)

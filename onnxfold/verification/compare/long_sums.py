@@ -23,12 +23,12 @@ _MARGIN = 4
 
 def first_fault(pair: ModelPair, search: Search, tolerances: Tolerances) -> Fault | None:
     """Run the part before any learned layer, if the models sum in different ways there."""
-    if pair.source.flow.early_sums == pair.candidate.flow.early_sums:
+    if _sum_alike(pair):
         return None
     keys, base = search.signature.open, search.base
     with suppress(RunError):
         heads = pair.first_layers(0, tolerances)
-        if heads is None or not heads.outputs:
+        if heads is None or not heads.outputs or _sum_alike(heads):
             return None
         for key in keys[::-1][:_MOST_KEYS]:
             with suppress(RunError):
@@ -37,6 +37,10 @@ def first_fault(pair: ModelPair, search: Search, tolerances: Tolerances) -> Faul
                 if feed and (fault := _fault_on(heads, feed, tolerances)):
                     return fault
     return None
+
+
+def _sum_alike(pair: ModelPair) -> bool:
+    return pair.source.flow.early_sums == pair.candidate.flow.early_sums
 
 
 def _long_feed(head: ModelUnderTest, search: Search, least: FeedSpec, key: str) -> Values | None:

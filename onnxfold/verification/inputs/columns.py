@@ -9,6 +9,7 @@ import numpy as np
 from onnx import AttributeProto, numpy_helper
 
 from onnxfold.ir import Array, Node, Tensor, Value, dtypes
+from onnxfold.ir.arrays import distinct
 from onnxfold.ops.traits import RESHAPES
 from onnxfold.tuples import NamedTuple
 from onnxfold.verification.inputs.roles import small_constant
@@ -80,7 +81,7 @@ def _note(node: Node, lanes: dict[int, _Lane]) -> None:
         features, points = _splits(node)
         for position, (column, scale, shift) in lanes.items():
             ours = points[slice(*np.searchsorted(features, [position, position + 1]))]
-            column.thresholds = np.union1d(column.thresholds, (ours - shift) / scale)
+            column.thresholds = distinct(column.thresholds, (ours - shift) / scale)
         return
     categories = [item for name in _CATEGORY_ATTRIBUTES for item in _listed(node, name)]
     if op == "CategoryMapper":
@@ -89,7 +90,7 @@ def _note(node: Node, lanes: dict[int, _Lane]) -> None:
         column.categories += categories
         column.is_text = column.is_text or op == "Tokenizer"
         if op == "Binarizer" and np.isfinite(point := node.attr("threshold")):
-            column.thresholds = np.union1d(column.thresholds, [(point - shift) / scale])
+            column.thresholds = distinct(column.thresholds, np.array((point - shift) / scale))
         if op == "Imputer":
             kind = "float" if node.attr("imputed_value_floats") else "int64"
             column.missing = [node.attr(f"replaced_value_{kind}")]

@@ -6,6 +6,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -26,6 +27,8 @@ Shape = tuple[int, ...]
 _WORDS = ("the", "quick", "Brown", "fox", "a", "of", "état", "12", "")
 _OPEN_SIZES = (3, 4, 5, 6, 2)  # For an input of unknown rank.
 _FEW = 4  # An input this small is a setting, such as a speed, rather than data.
+_MOST_SHUFFLED = 1 << 17  # Shuffling more takes as long as a run.
+_SURE_DRAWS = 64  # With so many for each value, chance leaves none out.
 _EDGE_STYLES = get_args(EdgeStyle)
 _FLAT = 1024.0  # A power of two, whose sums and squares are exact.
 _OFFSET = 1000.0
@@ -69,8 +72,7 @@ class FeedMaker:
             if info.name in self.pins:
                 feed[info.name] = np.asarray(self.pins[info.name], dtypes.to_numpy(info.dtype))
                 continue
-            random = np.random.default_rng([self._seed, spec.draw, zlib.crc32(ascii(info.name).encode())])
-            feed[info.name] = _Filler(self.signature, info, spec, shapes, random).value(info.type)
+            feed[info.name] = _Filler(self.signature, info, spec, shapes, self._seed).value(info.type)
         return feed
 
 
@@ -105,7 +107,11 @@ class _Filler:
     info: InputInfo
     spec: FeedSpec
     shapes: Mapping[str, Shape]
-    random: np.random.Generator
+    seed: int
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self.spec.draw, zlib.crc32(ascii(self.info.name).encode())])
 
     def value(self, declared: TypeProto) -> Any:
         kind = declared.WhichOneof("value")
@@ -198,9 +204,8 @@ class _Filler:
         elif style == "bounds" and self.info.bounds:
             values = self._around(self.info.bounds, shape)
         else:  # Pixels, and counts.
-            values = np.where(
-                random.random(shape) < 0.5, self._spanning(256, shape), self._spanning(17, shape)
-            )
+            is_pixel = random.random(shape) < 0.5
+            values = np.where(is_pixel, self._spanning(256, shape), self._spanning(17, shape))
         if self.info.dtype in dtypes.INTEGERS:
             limits = np.iinfo(dtypes.to_numpy(self.info.dtype))
             values = np.clip(np.rint(values), limits.min, limits.max)
@@ -260,6 +265,8 @@ class _Filler:
     def _spanning(self, size: int, shape: Shape) -> Array:
         """Draw one index from each equal part of a table."""
         count = math.prod(shape)
+        if count > _MOST_SHUFFLED and 0 < size < count // _SURE_DRAWS:
+            return self.random.integers(0, size, shape)
         spread = (np.arange(count) + self.random.random(count)) * size / count
         return self.random.permutation(spread.astype(np.int64)).reshape(shape)
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from onnxfold.runtimes import RunError
+from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification import EQUAL, CheckOptions, InterfaceEdits, reference
-from onnxfold.verification.check import CheckSetup
+from onnxfold.verification.check import AT_ONCE, CheckSetup
 from onnxfold.verification.checker import Checker
-from onnxfold.verification.compare import candidate
+from onnxfold.verification.compare import candidate, default_session, long_sums
 from onnxfold.verification.inputs import edge_cases, search
 from onnxfold.verification.probes import cost
 from onnxfold.verification.probes.model import ModelUnderTest
@@ -165,3 +166,50 @@ def test_a_mismatch_stands_if_the_default_session_beside_it_never_ends(tmp_path)
         found = checker.compare(saved(model("Identity(x)"), tmp_path, "b.onnx"))
     assert found.status == "mismatch" and found.reason.startswith("on ")
     assert [note.verdict for note in notes if note.trying][-1] == found
+
+
+@pytest.mark.parametrize(("result", "words"), [("Mul(x, one)", "default session"), ("Neg(x)", "output 'y'")])
+def test_a_long_default_run_waits_its_turn_and_still_counts(monkeypatch, result, words):
+    def model(end):
+        return parse(f"(float[N, 8] x) => (float[N, 8] y) {{ y = {end} }}", NUMBERS)
+
+    def faulty(self, proto, options):
+        is_hit = options.level == "all" and proto.graph.node[0].op_type == "Mul"
+        return load(self, model("Abs(x)") if is_hit else proto, options)
+
+    load = OnnxRuntime.load
+    monkeypatch.setattr(OnnxRuntime, "load", faulty)
+    monkeypatch.setattr(default_session, "_LONG_SECONDS", 0)
+    found = verdict(model("Identity(x)"), model(result))
+    assert found.status == "mismatch" and words in found.reason
+
+
+@pytest.mark.parametrize(("room", "is_at_once"), [(1000, True), (100, False)])
+def test_a_forest_is_as_large_as_its_lists(tmp_path, monkeypatch, room, is_at_once):
+    monkeypatch.setattr(reference, "_SMALL_WEIGHTS", room)
+    forest = parse(
+        """(float[N, 2] x) => (float[N, 1] y) { y = ai.onnx.ml.TreeEnsembleRegressor<
+            n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [1, 0, 0],
+            nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values = [9.0, 0.0, 0.0],
+            nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 0, 0], target_treeids = [0, 0],
+            target_nodeids = [1, 2], target_ids = [0, 0], target_weights = [1.5, 2.5]>(x) }""",
+        domains=["ai.onnx.ml"],
+    )
+    notes = []
+    with np.errstate():
+        found = checker_of(forest, tmp_path, notes.append).compare(saved(forest, tmp_path, "b.onnx"))
+    assert found.status == "verified" and "default session options" in found.covered
+    assert any(note.trying == AT_ONCE for note in notes) == is_at_once
+
+
+@pytest.mark.parametrize(("name", "is_run"), [("s", True), ("other", False)])
+def test_millions_of_terms_run_only_through_a_part_that_has_the_sum(monkeypatch, name, is_run):
+    def model(body):
+        head = "(float[N, T] x) => (float[N, 4] y, float[N, T] z) <int64[1] axes = {1}>"
+        return parse(f"{head} {{ {body} }}", {"w": normal(1, 4)})
+
+    runs = []
+    monkeypatch.setattr(long_sums, "_long_feed", lambda *details: runs.append(details))
+    source = model("z = Add(x, x)  s = ReduceL1(x, axes)  y = MatMul(s, w)")
+    result = model(f"z = Sum(x, x)  p = Abs(x)  {name} = ReduceSum(p, axes)  y = MatMul({name}, w)")
+    assert status(source, result) == "verified" and bool(runs) == is_run

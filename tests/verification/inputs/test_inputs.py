@@ -193,3 +193,10 @@ def test_many_dynamic_dims_make_a_small_input_in_which_each_varies():
     found = shapes(parse(f"(float[{dims}] x) => (float[{dims}] y) {{ y = Relu(x) }}"), "x")
     assert max(map(np.prod, found)) < 100_000
     assert all(len(set(sizes)) > 1 for sizes in zip(*found, strict=True))
+
+
+def test_a_large_input_of_indices_reaches_every_row():
+    model = parse(
+        "(int64[200000] ids) => (float[200000] y) { y = Gather(table, ids) }", {"table": np.ones(300, "f")}
+    )
+    assert set(feeds(model)[0]["ids"]) == set(range(300))
