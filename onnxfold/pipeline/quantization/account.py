@@ -16,7 +16,7 @@ from onnxfold.pipeline.quantization.survey import Survey
 from onnxfold.report import text
 from onnxfold.report.schema import LayerReport
 
-_UNREACHED = "no sample shows its error"
+_UNPROVEN = "no sample shows its error"
 _NOTEWORTHY = 0.05  # A share of the file.
 
 
@@ -56,7 +56,7 @@ def static_offers(survey: Survey) -> Offers:
 
 
 def _hindrance(survey: Survey, name: str) -> str:
-    return survey.layers[name].kept or (_UNREACHED if name in survey.unreached else "")
+    return survey.layers[name].kept or (_UNPROVEN if name in survey.unproven else "")
 
 
 def notes_on_layers(survey: Survey) -> Iterator[str]:

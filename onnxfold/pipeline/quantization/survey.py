@@ -41,7 +41,7 @@ class Survey:
         self.held = () if EVERY_OUTPUT in job.budget else tuple(job.budget)
         self.layers = find_layers(self.context, self.held)
         self.free = {name: layer for name, layer in self.layers.items() if not layer.kept}
-        self.unreached: set[str] = set()  # Known once the offers are.
+        self.unproven: set[str] = set()  # Known once the offers are.
         self.has_timed = False  # Whether a layer could take int8 arithmetic, and was timed in it.
         self.nbytes = sum(path.stat().st_size for path in model_files(job.exact))
 
@@ -101,8 +101,8 @@ class Survey:
         job, shapes = self._job, self._seen.shapes
         clock = LayerTimer(self._runner, self.context.model, job.plan, shapes)
         timer = clock.seconds_saved if job.settings.timing else partial(offers.estimate, shapes)
-        self.unreached = evidence.unproven(self.context.model.graph, self.free, self._seen, self.gauge)
-        layers = {name: layer for name, layer in self.free.items() if name not in self.unreached}
+        self.unproven = evidence.unproven(self.context.model.graph, self.free, self._seen, self.gauge)
+        layers = {name: layer for name, layer in self.free.items() if name not in self.unproven}
         found = offers.make_offers(layers, forms, Builder(self.context), self.recipe, shapes, timer)
         self.has_timed = clock.has_timed
         return found
