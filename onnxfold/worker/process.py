@@ -105,7 +105,10 @@ def started_early(factory: str) -> Iterator[None]:
 def can_fork() -> bool:
     """Another thread may hold a lock that the copy needs, and a closed standard stream frees its number."""
     has_streams = None not in (sys.stdin, sys.stdout, sys.stderr)
-    return sys.platform == "linux" and has_streams and len(os.listdir("/proc/self/task")) == 1
+    try:
+        return sys.platform == "linux" and has_streams and len(os.listdir("/proc/self/task")) == 1
+    except OSError:  # A chroot or a sandbox may lack /proc.
+        return False
 
 
 def _spawn(factory: str, writes: bool) -> subprocess.Popen[bytes]:

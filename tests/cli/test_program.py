@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -84,3 +86,37 @@ def test_a_full_output_stream_fails_only_a_command_whose_result_it_is():
         assert subprocess.run([*PROGRAM, "optimize", "m.onnx", "--no-verify"], **streams).returncode == 0
         assert subprocess.run([*PROGRAM, "inspect", "m.opt.onnx", "--json"], **streams).returncode == 3
     assert os.path.exists("m.opt.onnx")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs preexec_fn")
+@pytest.mark.parametrize("closed", [1, 2])
+def test_a_closed_stream_is_no_error(closed):
+    command = [*PROGRAM, "optimize", "m.onnx", "--no-verify"]
+    ran = subprocess.run(command, env=ENVIRONMENT, capture_output=True, preexec_fn=partial(os.close, closed))
+    assert (ran.returncode, ran.stderr) == (0, b"")
+
+
+def run_after(code, **variables):
+    """Optimize a model in a program that has run this code first."""
+    Path("program.py").write_text(f"import os, signal, sys\n{code}\nfrom onnxfold.cli import main\nmain()")
+    command = [sys.executable, "program.py", "optimize", "m.onnx", "--strict"]
+    return subprocess.run(command, env=ENVIRONMENT | variables, capture_output=True, text=True)
+
+
+def test_the_check_needs_no_proc():
+    code = "listdir = os.listdir\nos.listdir = lambda path: listdir(str(path).replace('/proc/', '/none/'))"
+    ran = run_after(code)
+    assert (ran.returncode, ran.stderr) == (0, "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere every worker is a new interpreter")
+@pytest.mark.parametrize(("threads", "is_imported"), [("1", True), ("4", False)])
+def test_the_worker_is_forked_before_numpy_can_start_threads(threads, is_imported):
+    code = "os.register_at_fork(before=lambda: os._exit(40 + ('numpy' in sys.modules)))"
+    assert run_after(code, OPENBLAS_NUM_THREADS=threads).returncode == 40 + is_imported
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere every worker is a new interpreter")
+def test_a_signal_is_heeded_where_an_exception_would_be_lost():
+    ran = run_after("os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGTERM))")
+    assert (ran.returncode, ran.stderr) == (130, "") and not os.path.exists("m.opt.onnx")
