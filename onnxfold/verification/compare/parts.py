@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from functools import cached_property, reduce
+from operator import or_
 
-from onnxfold.ir import dtypes
+import numpy as np
+
+from onnxfold.ir import Node, dtypes
 from onnxfold.runtimes import Values
 from onnxfold.verification.inputs.roles import small_constant
 from onnxfold.verification.probes import taps
@@ -88,11 +92,11 @@ class ModelPair:
         free = self._shared.keys() & flow.unbounded
         kinds: dict[object, tuple[str, str]] = {}
         ours, theirs = (_starts(model.flow, free) for model in self._both)
+        late = {name for name in free if flow.depth[name] >= HEAD_DEPTH}
+        before, after = _fingerprints(flow, ours, late), _fingerprints(self.candidate.flow, theirs, late)
         for name in self._shared:
-            if flow.depth[name] >= HEAD_DEPTH and name in ours and ours[name] == theirs.get(name):
-                before, after = (_steps(model.flow, name, free) for model in self._both)
-                if before != after:
-                    kinds.setdefault((before, after), (ours[name], name))
+            if name in before and ours[name] == theirs.get(name) and before[name] != after[name]:
+                kinds.setdefault((before[name], after[name]), (ours[name], name))
         if not kinds:
             return None
         cuts, ends = zip(*list(kinds.values())[:_MOST_REGIONS], strict=True)
@@ -116,13 +120,30 @@ def _starts(flow: Flow, free: Set[str]) -> dict[str, str]:
     return starts
 
 
-def _steps(flow: Flow, end: str, free: Set[str]) -> tuple[str, ...]:
-    """Return what each node of a region computes, but for those that only move data."""
-    nodes = []
-    for node in {
-        flow.producers[name] for name in {end, *flow.above([end], stop_at=free)} if name not in free
-    }:
-        if node.op not in LAYOUT_OPS:
-            scalars = [c.item() for c in map(small_constant, node.inputs) if c is not None and c.size == 1]
-            nodes.append(repr((node.op, () if node.subgraphs else node.attribute_key(), scalars)))
-    return tuple(sorted(nodes))
+def _fingerprints(flow: Flow, starts: Mapping[str, str], wanted: Set[str]) -> dict[str, int]:
+    """Sum up what the nodes between a wanted start and each tensor compute, in whatever order."""
+    regions: dict[str, list[str]] = defaultdict(list)
+    for name, start in starts.items():
+        if start in wanted:
+            regions[start].append(name)
+    found = {}
+    for names in regions.values():
+        places = {
+            node: place for place, node in enumerate(dict.fromkeys(map(flow.producers.__getitem__, names)))
+        }
+        hashes = np.array([_computation(node) for node in places], np.int64)
+        above: dict[str, int] = {}  # A bit for each node. Walking back from every tensor is far slower.
+        for name in names:
+            place = places[flow.producers[name]]
+            above[name] = reduce(or_, (above.get(parent, 0) for parent in flow.parents[name]), 1 << place)
+            packed = np.frombuffer(above[name].to_bytes(place // 8 + 1, "little"), np.uint8)
+            found[name] = int(hashes[: place + 1] @ np.unpackbits(packed, count=place + 1, bitorder="little"))
+    return found
+
+
+def _computation(node: Node) -> int:
+    """Return a hash of what a node computes, and 0 if it only moves data."""
+    if node.op in LAYOUT_OPS:
+        return 0
+    scalars = [c.item() for c in map(small_constant, node.inputs) if c is not None and c.size == 1]
+    return hash(repr((node.op, () if node.subgraphs else node.attribute_key(), scalars)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxfold.ir import Model, Node, dtypes
 from onnxfold.runtimes import RunError, Values
-from onnxfold.verification.inputs.conditions import variations_for
+from onnxfold.verification.inputs.conditions import Conditions, variations_for
 from onnxfold.verification.inputs.feeds import FeedMaker, FeedSpec, settings_of
 from onnxfold.verification.inputs.repair import repairs
 from onnxfold.verification.probes.branches import Branch
@@ -157,13 +157,14 @@ class Search:
     def find_branches(self, branches: list[Branch]) -> None:
         """Add feeds for the branches not yet taken. A new feed may open the way to inner branches."""
         attempts = 60 if self.is_light else 8
+        conditions = Conditions([info.value for info in self.signature.inputs])
         for case in self.cases:
             reached = {branch.node for branch in case.taken}
             for branch in branches:
                 if case.spec is None or branch.node not in reached or self._has_taken(branch):
                     continue
-                condition = self._nodes[branch.node][1].inputs[0]
-                for spec in variations_for(condition, self.maker, case.spec):
+                causes = conditions.causes_of(self._nodes[branch.node][1].inputs[0])
+                for spec in variations_for(causes, self.maker, case.spec):
                     if repr(spec) in self._tried:
                         continue
                     if (attempts := attempts - 1) < 0:

@@ -8,10 +8,11 @@ from onnxfold.runtimes.ort import OnnxRuntime
 from onnxfold.verification import EQUAL, CheckOptions, InterfaceEdits, reference
 from onnxfold.verification.check import AT_ONCE, CheckSetup
 from onnxfold.verification.checker import Checker
-from onnxfold.verification.compare import candidate, default_session, long_sums
+from onnxfold.verification.compare import candidate, default_session, long_sums, parts
 from onnxfold.verification.inputs import edge_cases, search
 from onnxfold.verification.probes import cost
 from onnxfold.verification.probes.model import ModelUnderTest
+from onnxfold.verification.tolerance import Tolerances
 from tests.support import normal, parse
 from tests.verification.helpers import feeds, saved, status, verdict
 
@@ -213,3 +214,19 @@ def test_millions_of_terms_run_only_through_a_part_that_has_the_sum(monkeypatch,
     source = model("z = Add(x, x)  s = ReduceL1(x, axes)  y = MatMul(s, w)")
     result = model(f"z = Sum(x, x)  p = Abs(x)  {name} = ReduceSum(p, axes)  y = MatMul({name}, w)")
     assert status(source, result) == "verified" and bool(runs) == is_run
+
+
+def test_a_long_region_is_read_once_and_known_by_what_it_computes(monkeypatch):
+    def model(first, last):
+        steps = " ".join(f"s{i} = Sin(h{i})  h{i + 1} = Add(s{i}, h{i})" for i in range(30))
+        body = f"a = MatMul(x, w)  b = MatMul(a, w)  {first}  {steps}  y = {last}"
+        proto = parse(f"(float[2, 4] x) => (float[2, 4] y) {{ {body} }}", {"w": normal(4, 4)})
+        return ModelUnderTest(proto, None, OnnxRuntime())
+
+    calls, computation = [], parts._computation
+    monkeypatch.setattr(parts, "_computation", lambda node: calls.append(node) or computation(node))
+    source = model("same = Identity(b)  h0 = Tanh(same)", "Add(h30, h30)")
+    result = model("h0 = Tanh(b)", "Sum(h30, h30)")
+    pair = parts.ModelPair(source, result, ["y"], {"x": normal(2, 4)})
+    assert pair.rewritten_regions(Tolerances(CheckOptions())).outputs == ["y"]
+    assert len(calls) == len(set(calls))

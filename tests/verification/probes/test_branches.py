@@ -1,5 +1,8 @@
 import pytest
 
+from onnxfold.ir import Node
+from onnxfold.ir.from_proto import model_from_proto
+from onnxfold.verification.inputs.conditions import Conditions
 from tests.support import parse
 from tests.verification.helpers import status, verdict
 
@@ -32,6 +35,30 @@ def test_a_branch_that_nothing_reaches_is_reported():
     result = verdict(guarded("c = Equal(one, size)"))
     assert result.status == "verified"
     assert result.not_covered == ("the then branch of If 'y' was never taken",)
+
+
+def test_a_condition_is_varied_by_its_inputs_and_the_nearest_numbers():
+    graph = model_from_proto(
+        parse("""(float[N] x, float k, float unused) => (bool c) <float a = {2}, float b = {3}, float d = {5},
+            float e = {7}, float f = {11}> {
+            hidden = Sub(x, f)  n = Size(hidden)  m = Cast<to = 1>(n)  far = Sub(k, a)  p = Sub(far, b)
+            q = Sub(p, d)  r = Sub(m, e)  c = Less(q, r) }""")
+    ).graph
+    causes = Conditions(graph.inputs).causes_of(graph.outputs[0])
+    assert (causes.by_value, causes.by_shape, list(causes.numbers)) == (0b010, 0b001, [5, 7, 3])
+
+
+def test_a_chain_of_ifs_is_followed_back_once(monkeypatch):
+    steps = " ".join(
+        f"""n{i} = Size(x{i})  c{i} = Less(n{i}, zero)  x{i + 1} = If(c{i}) <
+            then_branch = t () => (float[N] a{i}) {{ a{i} = Neg(x{i}) }},
+            else_branch = e () => (float[N] b{i}) {{ b{i} = Sin(x{i}) }}>"""
+        for i in range(40)
+    )
+    calls, captures = [], Node.captures
+    monkeypatch.setattr(Node, "captures", lambda node: calls.append(node) or captures(node))
+    found = verdict(parse(f"(float[N] x0) => (float[N] x40) <int64 zero = {{0}}> {{ {steps} }}"))
+    assert "40 of 80 If branches" in found.covered and len(calls) < 10 * 40
 
 
 def nested(op):
