@@ -72,15 +72,25 @@ class ModelPair:
         if early and len(same) == len(early):
             return ModelPair(self.source, self.candidate, [], self.feed)
         early = [name for name in early if name not in same]
-        want, got = side_by_side(
-            lambda: self._in_source(early), lambda: self.candidate.up_to(early).fetch(self.feed, early)
-        )
-        # Another tool may have given a name other contents.
-        agreeing = [n for n in want if n in got and tolerances.agree(flow, n, want[n], got[n])]
-        inner = flow.above(agreeing) - watched - {info.name for info in self.source.proto.graph.output}
-        ends = [name for name in agreeing if name not in inner]
+        kept = watched | {info.name for info in self.source.proto.graph.output}
+
+        def last_of(names: list[str]) -> list[str]:
+            inner = flow.above(names) - kept
+            return [name for name in names if name not in inner]
+
+        last = last_of(early)
+        ends = self._agreeing(last, tolerances)
+        if len(ends) < len(last) < len(early):  # Only then are all tensors held at once.
+            ends = last_of(self._agreeing(early, tolerances))
         source, candidate = (model.up_to(ends) for model in self._both)
         return ModelPair(source, candidate, ends, self.feed) if ends else None
+
+    def _agreeing(self, names: list[str], tolerances: Tolerances) -> list[str]:
+        """Another tool may have given a name other contents."""
+        want, got = side_by_side(
+            lambda: self._in_source(names), lambda: self.candidate.up_to(names).fetch(self.feed, names)
+        )
+        return [n for n in want if n in got and tolerances.agree(self.source.flow, n, want[n], got[n])]
 
     def rewritten_regions(self, tolerances: Tolerances) -> ModelPair | None:
         """Cut out later regions that are functions of one tensor, such as activations and normalizations.

@@ -230,3 +230,16 @@ def test_a_long_region_is_read_once_and_known_by_what_it_computes(monkeypatch):
     pair = parts.ModelPair(source, result, ["y"], {"x": normal(2, 4)})
     assert pair.rewritten_regions(Tolerances(CheckOptions())).outputs == ["y"]
     assert len(calls) == len(set(calls))
+
+
+@pytest.mark.parametrize(("last", "end", "most"), [("Cos", "c", 1), ("Tan", "b", 3)])
+def test_inner_tensors_of_the_first_layers_are_fetched_only_if_the_last_differ(monkeypatch, last, end, most):
+    def model(first, last):
+        body = f"a = {first}(x, x)  b = Sin(a)  c = {last}(b)  y = MatMul(c, w)"
+        proto = parse(f"(float[2, 4] x) => (float[2, 4] y) {{ {body} }}", {"w": normal(4, 4)})
+        return ModelUnderTest(proto, None, OnnxRuntime())
+
+    counts, fetch = [], ModelUnderTest.fetch
+    monkeypatch.setattr(ModelUnderTest, "fetch", lambda *call: counts.append(len(call[2])) or fetch(*call))
+    pair = parts.ModelPair(model("Add", "Cos"), model("Sum", last), ["y"], {"x": normal(2, 4)})
+    assert pair.first_layers(0, Tolerances(CheckOptions())).outputs == [end] and max(counts) == most
