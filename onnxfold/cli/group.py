@@ -34,6 +34,12 @@ class _LazyGroup(click.Group):
             )
         raise click.UsageError(f"Unknown command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}", ctx)
 
+    def make_context(self, *args: Any, **settings: Any) -> click.Context:
+        try:
+            return super().make_context(*args, **settings)
+        except KeyboardInterrupt:  # click would exit with 1, which means a mismatch.
+            raise click.exceptions.Exit(INTERRUPTED) from None
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Flags that come before the command are the command's."""
         start = next((index for index, word in enumerate(args) if word not in _ANYWHERE), 0)

@@ -120,3 +120,8 @@ def test_the_worker_is_forked_before_numpy_can_start_threads(threads, is_importe
 def test_a_signal_is_heeded_where_an_exception_would_be_lost():
     ran = run_after("os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGTERM))")
     assert (ran.returncode, ran.stderr) == (130, "") and not os.path.exists("m.opt.onnx")
+
+
+def test_an_interrupt_while_the_arguments_are_read_is_no_mismatch():
+    ran = run_after("import click\nclick.Group.parse_args = lambda *_: signal.raise_signal(signal.SIGTERM)")
+    assert (ran.returncode, ran.stderr) == (130, "")
