@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, chec
 
 from onnxfold.ir import Node, Value
 from onnxfold.ir.model import walk_protos
+from onnxfold.ir.operators import DEFAULT_DOMAINS
 from onnxfold.ir.to_proto import GraphWriter, write_inline
 from onnxfold.ir.value import MAX_SYMBOLIC_SIZE
 from onnxfold.ir.value_types import Sizes, inferred_type, sizes_in
@@ -69,6 +70,20 @@ class SourceView:
 
     def __init__(self, source: ModelProto) -> None:
         self._source = source
+
+    @cached_property
+    def opset(self) -> int:
+        imports = self._source.opset_import
+        return max((entry.version for entry in imports if entry.domain in DEFAULT_DOMAINS), default=0)
+
+    @cached_property
+    def readers(self) -> dict[str, list[str]]:
+        """The operators that read each name."""
+        found: dict[str, list[str]] = {}
+        for node in walk_protos(self._source.graph.node):
+            for name in node.input:
+                found.setdefault(name, []).append(node.op_type)
+        return found
 
     @cached_property
     def is_accepted(self) -> bool:

@@ -10,11 +10,12 @@ from onnxfold.ir import ArrayTensor, Node, Value, dtypes
 from onnxfold.ir.dim_bounds import at_least
 from onnxfold.ir.dim_names import DimNames
 from onnxfold.ir.value_types import declarations
-from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE
+from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE, SHAPE_READERS
 from onnxfold.rewrite.context import Context
 
 _FUSED_WITH_QUANTIZERS = ("MatMul", "Mul", "Where")
 _PASSING_QUANTIZATION = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_TYPED_QUANTIZERS = 21  # The opset that brought `output_dtype`.
 
 
 def separate_misfused(context: Context, source: SourceView) -> None:
@@ -22,6 +23,10 @@ def separate_misfused(context: Context, source: SourceView) -> None:
         context.target.has_quirk("gather-of-range"),
         context.target.has_quirk("pad-before-max-pool"),
     )
+    if context.model.opset >= _TYPED_QUANTIZERS and context.target.has_quirk("moved-int8"):
+        for node in context.model.graph.all_nodes():
+            if node.op == "DequantizeLinear" and _is_int8_activation(node):
+                _requantize_moved(context, node, source)
     dequantized: set[Value] = set()
     nodes = context.model.graph.all_nodes()
     for node in nodes:
@@ -50,11 +55,14 @@ def separate_misfused(context: Context, source: SourceView) -> None:
 
 
 def _keep_bias_apart(context: Context, softmax: Node) -> None:
-    """A Sum of two is the same work as an Add, and is not fused."""
     add = _fused_maker(softmax.inputs[0], "Add")
-    if add is None or add in context.kept or not context.target.has_quirk("bias-softmax-empty"):
-        return
-    if context.model.opset >= 8 and context.target.has("Sum"):
+    if add is not None and context.target.has_quirk("bias-softmax-empty"):
+        _spell_as_sum(context, add)
+
+
+def _spell_as_sum(context: Context, add: Node) -> None:
+    """A Sum of two is the same work as an Add, and is not fused."""
+    if add not in context.kept and context.model.opset >= 8 and context.target.has("Sum"):
         add.set_operator(context.model.operator("Sum"))
 
 
@@ -184,6 +192,60 @@ def _separate_from_bodies(context: Context, maker: Node) -> None:
     if not context.is_unwanted(node):
         graph.insert_before(maker.next, node)
         for reader, index in captures:
+            reader.set_input(index, copy)
+
+
+def _is_int8_activation(dequantize: Node) -> bool:
+    if len(dequantize.inputs) != 3:
+        return False
+    x, *grid = dequantize.inputs
+    return x.dtype == dtypes.INT8 and x.const is None and all(value.scalar is not None for value in grid)
+
+
+def _requantize_moved(context: Context, dequantize: Node, source: SourceView) -> None:
+    """Write the pair that the runtime would put after each move, and get wrong. It changes no value."""
+    waiting = [(dequantize, source.opset >= _TYPED_QUANTIZERS)]
+    for node, was_so in waiting:
+        value = node.output
+        readers = [reader for reader, _ in value.uses if reader.op not in SHAPE_READERS]
+        was_so = was_so and _has_same_readers(node, source)
+        for reader in dict.fromkeys(readers):
+            if reader.graph is node.graph and reader.op == "MatMul" and reader.inputs[0] is value:
+                _keep_from_gemm(context, reader)
+            elif reader.graph is node.graph and reader.op in _PASSING_QUANTIZATION:
+                waiting.append((reader, was_so))
+        # The runtime's own pair works if it has several readers.
+        if node is not dequantize and len(readers) == 1 and readers[0].op not in QUANTIZE and not was_so:
+            _requantize(context, value, dequantize)
+
+
+def _keep_from_gemm(context: Context, matmul: Node) -> None:
+    """To fuse a bias with rows of another rank than 2, the runtime would add a move of its own."""
+    shape, add = matmul.inputs[0].static_shape, matmul.output.sole_user("Add")
+    if shape is not None and len(shape) != 2 and matmul.inputs[1].rank == 2 and add is not None:
+        _spell_as_sum(context, add)
+
+
+def _has_same_readers(node: Node, source: SourceView) -> bool:
+    readers = sorted(reader.op for reader, _ in node.output.uses if reader.op)
+    return node.proto is not None and sorted(source.readers.get(node.proto.output[0], ())) == readers
+
+
+def _requantize(context: Context, value: Value, dequantize: Node) -> None:
+    graph, grid, uses = value.graph, dequantize.inputs[1:], list(value.uses)
+    if value.dtype != grid[0].dtype or value.producer is None:
+        return
+    first = Node(context.model.operator("QuantizeLinear"), graph, [value, *grid])
+    integers = first.add_output(f"{value.name}_quantized")
+    integers.dtype, integers.shape = dtypes.INT8, value.shape
+    second = Node(dequantize.operator, graph, [integers, *grid])
+    copy = _add_copy(second, value)
+    if not context.is_unwanted(first):
+        for node in (second, first):
+            graph.insert_before(value.producer.next, node)
+        if value.is_output:
+            value.name, copy.name = copy.name, value.name
+        for reader, index in uses:
             reader.set_input(index, copy)
 
 

@@ -13,6 +13,8 @@ from onnxfold.ir.operators import Operator
 from onnxfold.tuples import NamedTuple
 
 _INDEX_TYPES = frozenset({"tensor(int32)", "tensor(int64)"})
+# Their schemas allow int32, but onnx's inference reads Pad's axes as int64, and so does CenterCropPad's body.
+_INT64_OPERANDS = {("Pad", 3), ("CenterCropPad", 1)}
 _VARIADIC = defs.OpSchema.FormalParameterOption.Variadic
 
 
@@ -147,6 +149,8 @@ def narrowable_slots(node: Node) -> list[list[Slot]]:
 def _type_with_int32(op: Operator, is_output: bool, position: int) -> str | None:
     if op.schema is None:
         return "unknown"
+    if not is_output and (op.key, position) in _INT64_OPERANDS:
+        return None
     formals = op.schema.outputs if is_output else op.schema.inputs
     formal = formals[min(position, len(formals) - 1)] if formals else None
     return formal.type_str if formal is not None and "tensor(int32)" in formal.types else None

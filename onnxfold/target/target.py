@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,16 @@ BUILTIN = Path(__file__).with_name("builtin")
 _DEFAULTS = json.loads((BUILTIN / "default.json").read_bytes())
 Form = tuple[object, ...]
 _Limits = TypeVar("_Limits", "OperatorLimits", "TensorLimits")
+# The quirk activation-bodies: at which opsets, and for which types.
+_RUN_AS_BODIES: dict[str, tuple[Container[int], Container[int]]] = {
+    **dict.fromkeys(
+        ("Elu", "HardSigmoid", "HardSwish", "Mish", "Selu", "Softplus", "Softsign", "ThresholdedRelu"),
+        ((18,), (dtypes.DOUBLE,)),
+    ),
+    "LeakyRelu": ((16, 17, 18), (dtypes.DOUBLE,)),
+    "PRelu": ((16, 17, 18), (dtypes.DOUBLE, dtypes.INT32, dtypes.INT64)),
+    "Relu": ((18,), (dtypes.INT64,)),
+}
 
 
 class Violation(NamedTuple):
@@ -105,9 +115,16 @@ class Target:
         op, dtype = node.op, node.output.dtype
         return self.has_kernel(op, dtype, node.version) and not self.has_kernel(op, dtype, opset)
 
+    def loses_body(self, node: Node, old: int, new: int) -> bool:
+        """Tell whether a node that runs only as its function body would not do so at another opset."""
+        if node.op not in _RUN_AS_BODIES or not self.has_quirk("activation-bodies"):
+            return False
+        opsets, types = _RUN_AS_BODIES[node.op]
+        return node.output.dtype in types and old in opsets and new not in opsets
+
     def fails_in_float16(self, op: str, opset: int) -> bool:
         if op == "MeanVarianceNormalization":
-            return opset in (9, 13, 18) and self.has_quirk("variance-float16")
+            return opset in (9, 10, 13, 18) and self.has_quirk("variance-float16")
         return op == "Softplus" and opset == 18 and self.has_quirk("softplus-float16")
 
     def has(self, operator: str) -> bool:

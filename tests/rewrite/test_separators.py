@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 import onnxfold
-from tests.support import check, check_plainly, normal, parse
+from tests.support import (
+    assert_same,
+    check,
+    check_plainly,
+    normal,
+    operators,
+    parse,
+    plain_session,
+    rewritten,
+    run,
+)
 
 APART = "s = Shape(a) k = Abs(s) r = Reshape<allowzero=1>(a, k)"
 GATHER = """(float[N,2] x, float[M] u) => (float[?,2] y)
@@ -108,3 +118,54 @@ def test_a_new_where_is_not_fused_with_several_scales(before, after):
         count = Shape<end=1>(at) ones = Expand(one, count) r = ScatterND(d, at, ones)
         {requantized("r", "y", after)} }}"""
     assert "Where" in check_plainly(parse(text, GRIDS), [{"x": normal(3, 4)}]).ops
+
+
+INT8 = {
+    "step": np.float32(0.125), "zero": np.int8(3), "unsigned": np.uint8(3), "w": normal(4, 4), "b": normal(4),
+    "first": np.array([0]), "one": np.array([1]),
+}  # fmt: skip
+
+
+def after_int8(nodes, opset, zero="zero", batch=2):
+    text = (
+        f"(float[{batch},4,4] x) => (float[?,?,?] y) {{ {requantized('x', 'd', f'step, {zero}')} {nodes} }}"
+    )
+    return parse(text, {name: array for name, array in INT8.items() if name in text}, opset=opset)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Transpose(d)",
+        "t = Slice(d, first, one) y = Relu(t)",
+        "t = MaxPool<kernel_shape=[2]>(d) y = Transpose(t)",
+        "m = MatMul(d, w) y = Add(m, b)",
+        "t = Transpose<perm=[0,2,1]>(d) m = MatMul(t, w) y = Add(m, b)",
+    ],
+)
+def test_moved_int8_loads_at_opset_21(nodes):
+    model, feed = after_int8(nodes, 19), {"x": normal(2, 4, 4)}
+    result = check(model, feeds=[feed], opset=21).model
+    assert [output.name for output in result.graph.output] == ["y"]
+    assert_same(run(model, feed), plain_session(result).run(None, feed))
+
+
+def test_a_new_move_of_int8_loads():
+    model = after_int8('y = Einsum<equation="abc->cba">(d)', 21)
+    result = check_plainly(model, [{"x": normal(2, 4, 4)}])
+    assert result.ops[2:] == ["Transpose", "QuantizeLinear", "DequantizeLinear"]
+
+
+@pytest.mark.parametrize(
+    ("model", "opset"),
+    [
+        (after_int8("y = Transpose(d)", 18), 20),
+        (after_int8("y = Transpose(d)", 19, zero="unsigned"), 21),
+        (after_int8("y = Transpose(d)", 21), 21),
+        (after_int8(f"t = Transpose(d) {requantized('t', 'y', ONE_STEP)}", 19), 21),
+        (after_int8("t = Transpose(d) a = Relu(t) y = Mul(a, t)", 19), 21),
+        (after_int8("m = MatMul(d, w) y = Add(m, b)", 19, batch="N"), 21),
+    ],
+)
+def test_other_quantized_moves_stay(model, opset):
+    assert rewritten(model, opset=opset).ops == operators(model)

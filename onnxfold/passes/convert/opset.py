@@ -93,7 +93,7 @@ class _Converter:
     def __init__(self, context: Context, opset: int) -> None:
         self._context = context
         self._model = context.model
-        self._opset = opset
+        self._old_opset, self._opset = context.model.opset, opset
         self._build = Builder(context)
         self._is_forced = context.options(OpsetOptions).force
         self._has_new_facts = False  # Nothing was known about what follows an experimental operator.
@@ -131,6 +131,8 @@ class _Converter:
         check_class_weights(node)
         if self._build.target.fails_in_float16(node.op, self._opset) and _computes_in(node, dtypes.FLOAT16):
             return self._widen(node, dtypes.FLOAT16)
+        if self._build.target.loses_body(node, self._old_opset, self._opset) and (body := schema_body(node)):
+            return self._inline(node, body)
         is_adopted = node.operator.schema is None and target.schema is not None
         if node.operator.schema is None or (target.schema and target.version == node.version):
             node.set_operator(target)

@@ -292,7 +292,7 @@ def test_group_normalization_with_the_wrong_kind_of_scale_still_loads_and_fails(
         loaded.run(None, make_feed(model))
 
 
-@pytest.mark.parametrize("target", [9, 13, 18])
+@pytest.mark.parametrize("target", [9, 10, 13, 18])
 def test_a_float16_variance_normalization_still_loads(target):
     text = "(float16[4,2,3] x) => (float16[4,2,3] y) { y = MeanVarianceNormalization<axes=[0,2]>(x) }"
     result = check(parse(text, opset=19), **to(target))
@@ -320,3 +320,23 @@ def test_a_loss_with_too_few_weights_is_refused():
     text = "(float[4,4] x, int64[4] t, float[2] w) => (float y) { y = SoftmaxCrossEntropyLoss(x, t, w) }"
     with pytest.raises(GateError, match="one weight for each class"):
         rewritten(parse(text, opset=19), **to(23))
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        *[("double", f"{op}(x)") for op in ("Elu", "HardSwish", "LeakyRelu", "Mish", "Softsign")],
+        ("double", "PRelu(x, x)"),
+        ("int32", "PRelu(x, x)"),
+        ("int64", "Relu(x)"),
+    ],
+)
+def test_an_activation_that_runs_only_as_its_body_is_spelt_out(kind, call, opset):
+    check(parse(f"({kind}[2,3] x) => ({kind}[2,3] y) {{ y = {call} }}", opset=18), opset=opset)
+
+
+@pytest.mark.parametrize(("kind", "opset"), [("float", 21), ("double", 16)])
+def test_an_activation_that_still_runs_stays(kind, opset):
+    model = parse(f"({kind}[2,3] x) => ({kind}[2,3] y) {{ y = LeakyRelu(x) }}", opset=18)
+    assert check(model, opset=opset).ops == ["LeakyRelu"]

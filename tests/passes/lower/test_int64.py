@@ -103,3 +103,11 @@ def test_a_backward_slice_keeps_its_end(end):
     model = parse(text, {"back": [-1], "end": [end], "axis": [0]})
     result = rewritten(model, enable=["lower-int64"]).model
     assert_same(run(model, {"x": normal(3)}), run(result, {"x": normal(3)}))
+
+
+@pytest.mark.parametrize(
+    "nodes", ['p = Concat<axis=0>(k, first) y = Pad(x, p, "", flat)', "y = CenterCropPad<axes=[1]>(x, k)"]
+)
+def test_operands_that_are_only_read_as_int64_stay(optimized, nodes):
+    result = optimized(nodes)
+    assert {tensor.data_type for tensor in result.graph.initializer} == {onnx.TensorProto.INT64}
