@@ -146,8 +146,10 @@ def read_int32_input(node: Node, build: Builder) -> Outcome:
             return None
         with build.inside(reader.graph):
             results = build.like_all(reader, *[settled.get(value, value) for value in operands])
-        for old, new in zip(reader.outputs, results, strict=True):
-            (narrow if (old.dtype, new.dtype) == (dtypes.INT64, dtypes.INT32) else settled)[old] = new
+        # The types of the old results may not have been inferred yet.
+        selects = any(value in narrow for value in reader.inputs[_SELECTING.get(reader.op, slice(0))])
+        found = narrow if selects and reader.op not in COMPARISONS else settled
+        found.update(zip(reader.outputs, results, strict=True))
     return settled
 
 

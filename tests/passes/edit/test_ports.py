@@ -6,7 +6,7 @@ import pytest
 
 from onnxfold.errors import OptionError
 from scripts.random_graphs.trial import random_model
-from tests.support import assert_same, normal, parse, plain_session, rewritten, run
+from tests.support import assert_same, check, normal, parse, plain_session, rewritten, run
 
 MEAN, STD = np.float32([124, 116, 104]), np.float32([58, 57, 59])
 CAMERA = {
@@ -146,6 +146,16 @@ def test_int32_needs_no_cast_where_its_readers_take_it(body, widenings):
     assert sum(node.attribute[0].i == onnx.TensorProto.INT64 for node in casts) == widenings
     feed = {"ids": np.array([[0, 8, 3]]), "mask": np.array([[1, 0, 5]])}
     assert_same(run(model, feed), run(result.model, {n: v.astype(np.int32) for n, v in feed.items()}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "last", "casts"),
+    [("int64", "Identity(t)", 1), ("int64", "Mul(t, t)", 1), ("bool", "Equal(t, t)", 0)],
+)
+def test_a_widening_in_the_source_stays_where_int64_is_read(kind, last, casts):
+    model = parse(f"(int32[2,3] x) => ({kind}[3,2] y) {{ c = Cast<to=7>(x) t = Transpose(c) y = {last} }}")
+    feed = {"x": np.full((2, 3), 2**30, np.int32)}
+    assert check(model, feeds=[feed], enable=["fold-edits"]).counts["Cast"] == casts
 
 
 def test_names_may_swap_and_take_those_of_inner_values():
