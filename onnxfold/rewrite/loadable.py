@@ -85,7 +85,11 @@ class _Review:
                 self._claim(value, sizes)
 
     def _mend(self, node: Node) -> Answer:
-        """Spell a pool so that onnx counts right, or else hide as few inputs as will do."""
+        """Spell a Squeeze or a pool so that onnx counts right, or else hide as few inputs as will do."""
+        if node.op == "Squeeze" and node.version < 11 and (axes := node.attr("axes")):
+            node.set_attribute("axes", tuple(sorted(axes)))  # onnx then takes them to be in order.
+            if not self._is_trouble(node, answer := self._ask(node)):
+                return answer
         with suppress(*UNSUITABLE):
             if (pads := floor_mode_pads(node, self._seen(node.inputs[0]))) is not None:
                 node.set_attribute("pads", tuple(pads))

@@ -134,3 +134,11 @@ def test_the_attributes_of_a_classical_model_are_not_decoded(monkeypatch):
     model = parse(f"(float[N,2] x) => (float[N,1] y) {{ {node} }}", domains=["ai.onnx.ml"])
     assert len(rewritten(model).ops) == 1
     assert decoded == []
+
+
+@pytest.mark.parametrize("axes", ["3,2", "2,3"])
+def test_an_old_squeeze_lists_its_axes_in_order(axes):
+    text = f"""(float[2,3] x, int64[4] t) => (float[?,?] y) {{
+        r = Reshape(x, t) y = Squeeze<axes=[{axes}]>(r) }}"""
+    result = check(parse(text, opset=10), feeds=[{"x": normal(2, 3), "t": np.array([3, 2, 1, 1])}])
+    assert result.ops == ["Reshape", "Squeeze"]
