@@ -14,6 +14,7 @@ from onnxfold.ir.tensor import SMALL_BYTES
 from onnxfold.rewrite.context import Context
 from onnxfold.rewrite.loadable import keep_loadable
 from onnxfold.rewrite.names import separate_node_names
+from onnxfold.rewrite.packed_products import note_float_weights
 from onnxfold.rewrite.removal import drop_if_unused, sweep
 from onnxfold.rewrite.separators import separate_misfused
 
@@ -52,6 +53,7 @@ def enter(context: Context) -> None:
     for name in sorted(plan.keep_nodes.difference(node.name for node in context.kept)):
         context.warn(f"--keep-nodes: no node that a rule could change is named {name!r}.")
     context.log.dead_nodes += sweep(main)
+    note_float_weights(context)
 
 
 def _is_malformed(node: Node) -> bool:

@@ -12,6 +12,7 @@ from onnxfold.ir.dim_names import DimNames
 from onnxfold.ir.value_types import declarations
 from onnxfold.ops.traits import DEQUANTIZE, QUANTIZE, SHAPE_READERS
 from onnxfold.rewrite.context import Context
+from onnxfold.rewrite.packed_products import newly_packed
 
 _FUSED_WITH_QUANTIZERS = ("MatMul", "Mul", "Where")
 _PASSING_QUANTIZATION = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -27,6 +28,8 @@ def separate_misfused(context: Context, source: SourceView) -> None:
         for node in context.model.graph.all_nodes():
             if node.op == "DequantizeLinear" and _is_int8_activation(node):
                 _requantize_moved(context, node, source)
+    for product in newly_packed(context):
+        _separate(context, [(product, 1)], [0, 0])
     dequantized: set[Value] = set()
     nodes = context.model.graph.all_nodes()
     for node in nodes:
@@ -199,7 +202,8 @@ def _is_int8_activation(dequantize: Node) -> bool:
     if len(dequantize.inputs) != 3:
         return False
     x, *grid = dequantize.inputs
-    return x.dtype == dtypes.INT8 and x.const is None and all(value.scalar is not None for value in grid)
+    is_per_tensor = all(value.const is not None and value.shape in ((), (1,)) for value in grid)
+    return x.dtype == dtypes.INT8 and x.const is None and is_per_tensor
 
 
 def _requantize_moved(context: Context, dequantize: Node, source: SourceView) -> None:
@@ -222,7 +226,9 @@ def _requantize_moved(context: Context, dequantize: Node, source: SourceView) ->
 def _keep_from_gemm(context: Context, matmul: Node) -> None:
     """To fuse a bias with rows of another rank than 2, the runtime would add a move of its own."""
     shape, add = matmul.inputs[0].static_shape, matmul.output.sole_user("Add")
-    if shape is not None and len(shape) != 2 and matmul.inputs[1].rank == 2 and add is not None:
+    if add is None or shape is None or len(shape) == 2 or matmul.inputs[1].rank != 2:
+        return
+    if add.inputs[add.inputs[0] is matmul.output].rank in (1, None):
         _spell_as_sum(context, add)
 
 

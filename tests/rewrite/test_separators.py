@@ -169,3 +169,8 @@ def test_a_new_move_of_int8_loads():
 )
 def test_other_quantized_moves_stay(model, opset):
     assert rewritten(model, opset=opset).ops == operators(model)
+
+
+def test_a_residual_after_int8_stays_an_add():
+    model = after_int8("m = MatMul(d, w) y = Add(m, x)", 19)
+    assert check_plainly(model, [{"x": normal(2, 4, 4)}], opset=21).ops == operators(model)
