@@ -1,13 +1,15 @@
-"""The sizes that onnxruntime gives where onnx's inference may round otherwise. They are no facts."""
+"""The sizes that onnxruntime gives where onnx's inference may give others. They are no facts."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from onnxfold.ir import Node
-from onnxfold.ir.value_types import Sizes
+from onnxfold.ir.value_types import Sizes, sizes_of
 from onnxfold.ops.accessors import resize_scales, windows
 from onnxfold.ops.traits import POOLS
+
+_SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 def sizes_at_runtime(node: Node, given: Sizes) -> Sizes:
@@ -21,15 +23,26 @@ def sizes_at_runtime(node: Node, given: Sizes) -> Sizes:
             int(np.float32(size) * np.float32(by_axis[axis])) if size and axis in by_axis else None
             for axis, size in enumerate(given)
         )
-    if _rounds_up(node, given):
-        pairs = zip(given[2:], _static_windows(node), strict=True)
-        return (None, None, *[None if size is None else _steps(size, *window) + 1 for size, window in pairs])
+    if node.op in POOLS:
+        return _pooled(node, given)
+    if node.op == "ConvTranspose" and node.attr("auto_pad") in _SAME and not node.attr("output_shape"):
+        return _spread(node, given)
+    if node.op == "Squeeze" and (listed := node.input(1)) is not None and listed.shape == (0,):
+        return tuple([size for size in given if size != 1])  # For onnx, no axis goes.
     return None
+
+
+def misses_broadcast(node: Node, claimed: Sizes) -> bool:
+    """Tell whether onnx took a size of 1 from the first operand, though another may enlarge it."""
+    if node.op not in ("Einsum", "PRelu"):
+        return False
+    pairs = zip(claimed or (), sizes_of(node.output) or (), strict=False)
+    return any(claim == 1 and size != 1 for claim, size in pairs)
 
 
 def floor_mode_pads(node: Node, given: Sizes) -> list[int] | None:
     """Return the pads with which a pool that rounds up takes the same windows when it rounds down."""
-    if given is None or not _rounds_up(node, given):
+    if given is None or node.op not in POOLS or not node.attr("ceil_mode") or node.attr("auto_pad") in _SAME:
         return None
     may_grow = node.op == "MaxPool" or (node.op == "AveragePool" and not node.attr("count_include_pad"))
     befores, afters = [], []
@@ -45,10 +58,34 @@ def floor_mode_pads(node: Node, given: Sizes) -> list[int] | None:
     return befores + afters
 
 
-def _rounds_up(node: Node, given: tuple[int | None, ...]) -> bool:
-    if node.op not in POOLS or not node.attr("ceil_mode"):
-        return False
-    return node.attr("auto_pad") == "NOTSET" and len(node.attr("kernel_shape")) == len(given) - 2
+def _pooled(node: Node, given: tuple[int | None, ...]) -> Sizes:
+    padding, rounds_up = node.attr("auto_pad"), node.attr("ceil_mode")
+    if padding not in _SAME and not rounds_up:
+        return None
+    sizes: list[int | None] = [None, None]
+    for size, kernel, window in zip(given[2:], node.attr("kernel_shape"), _static_windows(node), strict=True):
+        reach, stride, before, after = window
+        if size is None:
+            sizes.append(None)
+            continue
+        if padding in _SAME:  # It pads as if the kernel were not dilated.
+            needed = (size - 1) // stride * stride + kernel - size
+            before = int((needed + (padding == "SAME_LOWER")) / 2)
+            after = needed - before
+        room = size + before + after - reach
+        sizes.append(1 + (_steps(size, reach, stride, before, after) if rounds_up else int(room / stride)))
+    return tuple(sizes)
+
+
+def _spread(node: Node, given: tuple[int | None, ...]) -> Sizes:
+    """Padding only cuts a ConvTranspose's result, down to the stride's multiple."""
+    kernel = (node.inputs[1].shape or ())[2:]
+    extras = node.attr("output_padding") or (0,) * len(kernel)
+    sizes = [
+        min(size * stride, (size - 1) * stride + reach + extra) if size and isinstance(reach, int) else None
+        for size, (reach, stride, _, _), extra in zip(given[2:], windows(node, kernel), extras, strict=True)
+    ]
+    return (None, None, *sizes)
 
 
 def _static_windows(node: Node) -> list[tuple[int, int, int, int]]:

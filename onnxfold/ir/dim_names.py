@@ -15,6 +15,7 @@ from onnx import ValueInfoProto
 
 from onnxfold.ir.dim import Dim
 from onnxfold.ir.graph import Graph
+from onnxfold.ir.node import Node
 from onnxfold.ir.value import Value
 
 
@@ -39,17 +40,30 @@ class DimNames:
         self.misleading = {
             value for name, values in bearers.items() if len(meanings[name]) > 1 for value in values
         }
-        # In opset 10, onnx leaves an axis its name however a Slice cuts it.
-        cuts = {
-            node.output for graph in graphs for node in graph if node.op == "Slice" and node.version == 10
+        self.needed = {
+            value for graph in graphs for node in graph if _is_misnamed(node) for value in node.outputs
         }
-        self.misleading.update(value for value in cuts if value.shape is None or value.is_output)
-        self.needed = cuts | _first_described(graphs, self.misleading) if self.misleading else cuts
+        self.misleading.update(value for value in self.needed if value.shape is None or value.is_output)
+        if self.misleading:
+            self.needed |= _first_described(graphs, self.misleading)
 
     def name(self, dim: Dim) -> str:
         if dim not in self._names:
             self._names[dim] = next(self._unused)
         return self._names[dim]
+
+
+def _is_misnamed(node: Node) -> bool:
+    """Tell whether onnx may give an axis of a result the name of another size."""
+    if node.op in ("Einsum", "PRelu"):  # It takes the first operand's, which may be broadcast.
+        dynamic = [value.shape for value in node.inputs if value.static_shape is None]
+        kept = node.output.shape or ()
+        return len(dynamic) > 1 and any(
+            shape is None or any(not isinstance(dim, int) and dim not in kept for dim in shape)
+            for shape in dynamic
+        )
+    # It ignores the cut of such a Slice, and takes the shapes of such an If's branches for one.
+    return (node.op == "Slice" and node.version == 10) or (node.op == "If" and node.version < 11)
 
 
 def _first_described(graphs: Sequence[Graph], misleading: set[Value]) -> set[Value]:

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import ValueInfoProto
 from onnx.shape_inference import InferenceError
 
-from onnxfold.infer.disputed import floor_mode_pads, sizes_at_runtime
+from onnxfold.infer.disputed import floor_mode_pads, misses_broadcast, sizes_at_runtime
 from onnxfold.infer.elements import MAX_ELEMENTS
 from onnxfold.infer.inference import UNSUITABLE
 from onnxfold.infer.onnx_inference import SourceView, types_by_onnx
@@ -78,22 +78,29 @@ class _Review:
         if ran and _is_agreed(node) and not any(value in self._claims for value in node.inputs):
             return
         answer = self._ask(node)
-        if self._is_trouble(node, answer) and not self._was_as_plain(node):
+        # In the source, a false 1 may have been harmless only since no other value was known to have it.
+        if self._is_trouble(node, answer) and (_is_belied(node, answer) or not self._was_as_plain(node)):
             answer = self._mend(node) or answer
         for value, sizes in zip(node.outputs, answer or (), strict=False):
             if value.const is None:
                 self._claim(value, sizes)
 
     def _mend(self, node: Node) -> Answer:
-        """Spell a Squeeze or a pool so that onnx counts right, or else hide as few inputs as will do."""
+        """Spell the node so that onnx counts right, or else hide as few inputs as will do."""
         if node.op == "Squeeze" and node.version < 11 and (axes := node.attr("axes")):
             node.set_attribute("axes", tuple(sorted(axes)))  # onnx then takes them to be in order.
             if not self._is_trouble(node, answer := self._ask(node)):
                 return answer
+        if node.op == "Einsum" and len(node.inputs) == 2 and node not in self._context.kept:
+            _swap_operands(node)  # onnx takes each size from the first operand that has it.
+            if not self._is_trouble(node, answer := self._ask(node)):
+                return answer
+            _swap_operands(node)
         with suppress(*UNSUITABLE):
             if (pads := floor_mode_pads(node, self._seen(node.inputs[0]))) is not None:
                 node.set_attribute("pads", tuple(pads))
                 node.set_attribute("ceil_mode", None)
+                node.set_attribute("auto_pad", None)
                 return self._ask(node)
         given = [value for value in dict.fromkeys(node.inputs) if value.name and value.dtype]
         computed = [value for value in given if value.const is None]
@@ -104,6 +111,8 @@ class _Review:
 
     def _is_trouble(self, node: Node, answer: Answer) -> bool:
         if answer is None or any(map(_conflict, answer, map(sizes_of, node.outputs))):
+            return True
+        if misses_broadcast(node, answer[0]):
             return True
         try:
             return _conflict(answer[0], sizes_at_runtime(node, self._seen(node.inputs[0])))
@@ -172,13 +181,16 @@ class _Review:
     def _branches(self, node: Node) -> None:
         for index, value in enumerate(node.outputs[: min(len(body.outputs) for body in node.subgraphs)]):
             first, second = (self._returned(body, index) for body in node.subgraphs)
+            both = _merged(first, second)  # Until opset 11 onnx takes the two shapes for one.
             if node.version >= 11:
                 if first is not None and second is not None and len(first) == len(second):
                     self._claim(
                         value, tuple([a if a == b else None for a, b in zip(first, second, strict=True)])
                     )
-            elif not _conflict(first, second):  # Until then onnx takes the two shapes for one.
-                self._claim(value, _merged(first, second))
+            elif not _conflict(first, second) and (
+                first == second or both in (sizes_of(value), self._source.sizes.get(value.name))
+            ):
+                self._claim(value, both)
             elif self._source.is_accepted:
                 for body in node.subgraphs:
                     if (veil := self._veil(body.outputs[index], body.sink)) is not None:
@@ -236,6 +248,17 @@ def _is_agreed(node: Node) -> bool:
         sizes = sizes_of(node.output) or ()
         return node.attr("auto_pad") == "NOTSET" and all(size is None or size > 0 for size in sizes)
     return node.op in _AGREED
+
+
+def _is_belied(node: Node, answer: Answer) -> bool:
+    return answer is not None and misses_broadcast(node, answer[0])
+
+
+def _swap_operands(einsum: Node) -> None:
+    terms, arrow, result = einsum.attr("equation").partition("->")
+    einsum.set_attribute("equation", ",".join(terms.split(",")[::-1]) + arrow + result)
+    for index, value in enumerate(einsum.inputs[::-1]):
+        einsum.set_input(index, value)
 
 
 def _conflict(first: Sizes, second: Sizes) -> bool:

@@ -142,3 +142,75 @@ def test_an_old_squeeze_lists_its_axes_in_order(axes):
         r = Reshape(x, t) y = Squeeze<axes=[{axes}]>(r) }}"""
     result = check(parse(text, opset=10), feeds=[{"x": normal(2, 3), "t": np.array([3, 2, 1, 1])}])
     assert result.ops == ["Reshape", "Squeeze"]
+
+
+def after_a_free_buffer(call, x, z, opset):
+    """`a` has the shape of `x`, and its buffer is free when the call runs."""
+    text = f"""(float[{x}] x, float[{z}] z, bool flag) => (float[?,?] y) {{ {HIDE}
+        a = Sin(r) b = Cos(a) c = {call} d = Sin(c) y = Cos(d) }}"""
+    return parse(text, opset=opset)
+
+
+SWAPPED = 'Einsum<equation="ij,ij->ji">(b, z)'
+BRANCHES = """If(flag) <then_branch = t () => (float[] p) { p = Neg(b) },
+    else_branch = e () => (float[] q) { q = Neg(z) }>"""
+
+
+@pytest.mark.parametrize(
+    ("call", "x", "z", "opset", "loops"),
+    [
+        (SWAPPED, "1,1", "1,M", 18, 0),
+        ('Einsum<equation="ij,ij,ij->ij">(b, z, z)', "1,1", "1,M", 18, 1),
+        ('Einsum<equation="ij,ij,ij->ij">(b, z, z)', "1,N", "1,M", 18, 0),
+        ('Einsum<equation="...j,...j,...j->...j">(b, z, z)', "1,N", "1,M", 18, 0),
+        ("PRelu(b, z)", "1,1", "1,M", 18, 1),
+        ("PRelu(b, z)", "1,N", "1,M", 18, 0),
+        (BRANCHES, "1,1", "1,M", 10, 2),
+        (BRANCHES, "1,N", "1,M", 10, 0),
+    ],
+)
+def test_a_size_that_onnx_takes_from_the_wrong_operand(call, x, z, opset, loops):
+    model = after_a_free_buffer(call, x, z, opset=opset)
+    feeds = [{"x": normal(1, 1), "z": normal(1, size), "flag": np.array(False)} for size in (1, 3)]
+    assert check(model, feeds=feeds).counts["Loop"] == loops
+
+
+def test_a_missed_broadcast_is_mended_though_the_source_showed_it():
+    """Only the result tells the runtime that `a` has the size which it expects of the Einsum."""
+    text = """(float[1,1] x, float[1,M] z) => (float[?,?] y) { s = Shape(x) k = Abs(s) r = Reshape(x, k)
+        a = Softmax(r) b = Softmax(a) m = Mul(b, z)
+        c = Einsum<equation="ij,ij->ji">(x, m) d = Softmax(c) y = Softmax(d) }"""
+    result = check(parse(text), feeds=[{"x": normal(1, 1), "z": normal(1, 3)}], only=["merge-twins"])
+    assert not result.rules
+    assert "Loop" not in result.ops
+
+
+def test_an_einsum_that_onnx_reads_right_stays():
+    text = '(float[1,M] x, float[1,1] z) => (float[?,?] y) { y = Einsum<equation="ij,ij->ji">(x, z) }'
+    assert rewritten(parse(text)).model.graph.node == parse(text).graph.node
+
+
+@pytest.mark.parametrize(
+    ("call", "loops"),
+    [
+        ('MaxPool<kernel_shape=[2], strides=[3], auto_pad="VALID", ceil_mode=1>(r)', 0),
+        ('AveragePool<kernel_shape=[2], strides=[3], auto_pad="SAME_UPPER", ceil_mode=1>(r)', 1),
+        ('MaxPool<kernel_shape=[2], strides=[2], dilations=[2], auto_pad="SAME_UPPER">(r)', 1),
+        ('MaxPool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER", ceil_mode=1>(r)', 0),
+        ('ConvTranspose<strides=[2], output_padding=[1], auto_pad="SAME_UPPER">(r, w)', 1),
+        ('ConvTranspose<strides=[2], auto_pad="SAME_UPPER">(r, w)', 0),
+    ],
+)
+def test_a_size_that_onnx_counts_otherwise(call, loops):
+    """A plain session would fold the Shape to what onnx claims."""
+    text = f"(float[1,1,6] x) => (int64[3] y) {{ {HIDE} p = {call} y = Shape(p) }}"
+    model = parse(text, {"w": normal(1, 1, 2)}, opset=19)
+    result, feed = rewritten(model), {"x": normal(1, 1, 6)}
+    assert_same(run(model, feed), plain_session(result.model).run(None, feed))
+    assert result.counts["Loop"] == loops
+
+
+def test_a_squeeze_of_no_axes_which_onnx_takes_to_do_nothing():
+    text = """(float[1,3] x) => (int64[?] y) { s = Shape(x) b = Cast<to=9>(s) k = Compress(s, b)
+        r = Reshape(x, k) p = Squeeze(r, none) y = Shape(p) }"""
+    check_plainly(parse(text, {"none": np.zeros(0, np.int64)}), [{"x": normal(1, 3)}])
