@@ -46,7 +46,7 @@ def diagnose(pairing: Pairing) -> Diagnosis:
         return first
     for name, gap in faults.items():
         return Diagnosis("mismatch", name, str(gap), inner)
-    for name in _unexplained(pairing, standing):
+    for name in _unexplained(pairing, standing, healed):
         return Diagnosis("mismatch", name, f"{gaps[name]}, more than rounding explains", inner)
     for name in regions.unsteady:
         return Diagnosis("unverified", name, "rounding alone moves it too far to judge", inner)
@@ -115,7 +115,7 @@ def _is_cancellation(pairing: Pairing, name: str, got: Any) -> bool:
     return bool(error <= _CANCELLED_ROUNDINGS * pairing.rounding(name) * largest)
 
 
-def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
+def _unexplained(pairing: Pairing, standing: Sequence[str], healed: set[str]) -> Iterator[str]:
     """Yield tensors where small errors first grow large, though rounding does not in the source.
 
     A dropped epsilon is such an error: it is tiny in its own region, and decisive in the next.
@@ -124,7 +124,9 @@ def _unexplained(pairing: Pairing, standing: Sequence[str]) -> Iterator[str]:
     allowed = {name: allowance(pairing.source_rounding(name)) for name in standing}
     rooms = {name: pairing.acceptance.accumulation or allowed[name].accumulation for name in standing}
     large = [name for name in standing if gaps[name].peak > rooms[name] * pairing.limit(name)]
-    flipped = [name for name in standing if name in pairing.after_step]
+    # A flip that one reader hides still shows in another, and then lies in that one's region.
+    beside = flow.below(healed & pairing.after_step, stop_at=gaps.keys() - healed)
+    flipped = [name for name in standing if name in pairing.after_step or name in beside]
     excused = flow.below([*large, *flipped]) | set(flipped)
     frontier = [name for name in large if name not in excused]
     if pairing.acceptance.rounding:  # Lost precision counts where it reaches an output, or hides behind one.

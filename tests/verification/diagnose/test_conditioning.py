@@ -165,3 +165,18 @@ def test_a_sample_with_another_shape_is_looked_inside_whatever_the_others_show()
     samples = tuple({"x": normal(rows, 64, seed=rows)} for rows in (1, 2, 3))
     source, cut = model(EXACT, "Identity(z)"), model(FOLDED, "Slice(z, start, stop)")
     assert status(source, cut, acceptance=BEFORE_QUANTIZING, data=samples) == "mismatch"
+
+
+def test_a_flip_that_one_reader_hides_explains_what_another_shows():
+    """As in a codec, which returns its codes and also decodes them."""
+
+    def model(start, shown="Identity"):
+        text = f"""(float[N, 512, 64] x) => (int64[N, 512] codes, float[N, 512, 8] y) {{ {start}
+            best = ArgMax<axis = 2, keepdims = 0>(s)  codes = {shown}(best)
+            e = Gather(table, best)  y = Add(e, bias) }}"""
+        return parse(text, {"table": normal(64, 8) / 1000, "bias": normal(8)})
+
+    source, rounded = model("s = Identity(x)"), "h = Cast<to = 10>(x)  s = Cast<to = 1>(h)"
+    result = verdict(source, model(rounded), acceptance=FLOAT16, foreign=False)
+    assert result.status == "verified" and result.outputs[0].error > 0
+    assert status(source, model(rounded, "Neg"), acceptance=FLOAT16, foreign=False) == "mismatch"
