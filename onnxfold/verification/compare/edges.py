@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from onnxfold.verification.check import IfLost
 from onnxfold.verification.compare.parts import ModelPair
 from onnxfold.verification.diagnose.diagnosis import Diagnosis, diagnose, diagnose_extremes
 from onnxfold.verification.diagnose.pairing import Pairing, Trace
-from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, EdgeCase, layer_extremes
+from onnxfold.verification.inputs.edge_cases import EMPTY, LONG, SPLIT, EdgeCase, layer_extremes
 from onnxfold.verification.probes.flow import HEAD_DEPTH
 from onnxfold.verification.probes.model import ProbeSession
 from onnxfold.verification.probes.ranges import follows_hidden_nan, follows_overflow
@@ -51,7 +52,8 @@ class EdgeComparison:
             try:
                 fault = self._on_first_layers(edge) if edge.case is None else self._on_whole(edge, session)
             except RunError as error:
-                fault = self._failure(edge, error)
+                is_misfit = error.operator == "Attention" and self._agrees_on_fitting_caches(edge, session)
+                fault = None if is_misfit else self._failure(edge, error)
             if fault and not self._is_refused(edge):
                 return fault._replace(reason=f"on {edge.kind}, {fault.reason}")
         return self._on_rewritten_regions() if any(edge.case is None for edge in edges) else None
@@ -65,6 +67,21 @@ class EdgeComparison:
                 self._pair.source.session().run(edge.feed, self._pair.outputs, self._reference.run_seconds)
         except RunError as error:
             return not error.exhausted
+        return False
+
+    def _agrees_on_fitting_caches(self, edge: EdgeCase, session: ProbeSession) -> bool:
+        """onnxruntime's Concat skips an empty cache of another batch. ONNX forbids one, as Attention does.
+
+        Its batch decides nothing in the source, so the same outputs are due with the batch that fits.
+        """
+        if edge.kind != SPLIT or edge.case is None:
+            return False
+        for feed in _with_other_empty_caches(edge.feed):
+            with suppress(RunError):
+                if self._on_whole(edge._replace(feed=feed, case=replace(edge.case, feed=feed)), session):
+                    return False
+                self.not_covered[f"an empty cache of another batch, which {self._label} refuses"] = None
+                return True
         return False
 
     def _failure(self, edge: EdgeCase, error: RunError) -> Fault | None:
@@ -181,6 +198,15 @@ class EdgeComparison:
             return diagnose(Pairing(trace, pair.candidate, pair.outputs, tolerances))
         pairing = Pairing(trace, pair.candidate, pair.outputs, tolerances.automatic)
         return diagnose_extremes(pairing, edge.is_exact)
+
+
+def _with_other_empty_caches(feed: Values) -> Iterator[Values]:
+    """Yield the feed with its empty key-value caches at each batch size that another input has."""
+    arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray) and value.ndim}
+    caches = {name: value for name, value in arrays.items() if value.ndim == 4 and value.shape[2] == 0}
+    for batch in dict.fromkeys(len(value) for value in arrays.values() if value.size):
+        if any(len(cache) != batch for cache in caches.values()):
+            yield feed | {name: cache.reshape(batch, *cache.shape[1:]) for name, cache in caches.items()}
 
 
 def _lost_numbers(want: Values, got: Values) -> str | None:

@@ -248,3 +248,24 @@ def test_nan_that_only_a_recurrent_kernel_hides_is_not_held_against_its_plain_fo
         {"axes": [2], "w": normal(1, 8, 4), "r": normal(1, 8, 2), "b": normal(1, 16)},
     )
     assert status(model, rewritten(model, enable=["unroll-rnn"]).model) == "verified"
+
+
+def decoder_pair(query):
+    """Attention with a cache, spelt out and fused."""
+    template = """(float[B,1,S,4] x, float[B,1,P,4] past_key, float[B,1,P,4] past_value, float[B,1,S,4] q)
+        => (float[B,1,S,4] y, float[B,1,?,4] k, float[B,1,?,4] v) <float half = {0.5}> { n = Neg(x)  BODY }"""
+    spelt = f"""k = Concat<axis=2>(past_key, n)  v = Concat<axis=2>(past_value, n)
+        t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul({query}, t)  s = Mul(p, half)
+        w = Softmax(s)  y = MatMul(w, v)"""
+    return pair(template, spelt, f'y, k, v = Attention({query}, n, n, "", past_key, past_value)', opset=23)
+
+
+def test_attention_may_refuse_an_empty_cache_of_another_batch():
+    found = verdict(*decoder_pair("x"), foreign=False)
+    assert found.status == "verified", found.reason
+    assert any("empty cache of another batch" in words for words in found.not_covered)
+
+
+def test_a_refused_cache_does_not_excuse_a_missing_broadcast():
+    found = verdict(*decoder_pair("q"), foreign=False)
+    assert found.status == "mismatch" and "unequal dims" in found.reason
