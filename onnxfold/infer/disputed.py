@@ -96,3 +96,8 @@ def _steps(size: int, reach: int, stride: int, before: int, after: int) -> int:
     """Count the strides to the last window. onnxruntime takes none that starts past the end."""
     steps = -((reach - size - before - after) // stride)
     return steps - (steps * stride >= size + before)
+
+
+def is_plain_signal(node: Node) -> bool:
+    """PyTorch gives STFT a real signal without its last axis of 1. onnxruntime takes that; onnx does not."""
+    return node.op == "STFT" and node.inputs[0].rank == 2

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import ValueInfoProto
 from onnx.shape_inference import InferenceError
 
-from onnxfold.infer.disputed import floor_mode_pads, misses_broadcast, sizes_at_runtime
+from onnxfold.infer.disputed import floor_mode_pads, is_plain_signal, misses_broadcast, sizes_at_runtime
 from onnxfold.infer.elements import MAX_ELEMENTS
 from onnxfold.infer.inference import UNSUITABLE
 from onnxfold.infer.onnx_inference import SourceView, types_by_onnx
@@ -96,6 +96,9 @@ class _Review:
             if not self._is_trouble(node, answer := self._ask(node)):
                 return answer
             _swap_operands(node)
+        if is_plain_signal(node):
+            self._add_last_axis(node)
+            return self._ask(node)
         with suppress(*UNSUITABLE):
             if (pads := floor_mode_pads(node, self._seen(node.inputs[0]))) is not None:
                 node.set_attribute("pads", tuple(pads))
@@ -108,6 +111,17 @@ class _Review:
             if not self._is_trouble(node, answer := self._ask(node, hidden)):
                 return answer if self._hide(node, hidden) else None
         return None
+
+    def _add_last_axis(self, reader: Node) -> None:
+        context, model, signal = self._context, self._context.model, reader.inputs[0]
+        axes = Value(context.names.fresh("axes"), model.graph)
+        axes.set_const(ArrayTensor(np.array([2], np.int64)))
+        node = Node(model.operator("Unsqueeze"), reader.graph, [signal, axes])
+        result = node.add_output(context.names.fresh(signal.name))
+        result.dtype, result.shape = signal.dtype, (*(signal.shape or ()), 1)
+        model.graph.add_initializer(axes)
+        reader.graph.insert_before(reader, node)
+        reader.set_input(0, result)
 
     def _is_trouble(self, node: Node, answer: Answer) -> bool:
         if answer is None or any(map(_conflict, answer, map(sizes_of, node.outputs))):

@@ -9,6 +9,7 @@ from onnx.shape_inference import InferenceError
 
 from onnxfold.errors import OptionError
 from onnxfold.infer import known_elements
+from onnxfold.infer.disputed import is_plain_signal
 from onnxfold.infer.onnx_inference import shapes_by_onnx
 from onnxfold.ir import Model, Node, Shape, Value
 
@@ -29,6 +30,8 @@ def _spelt_shape(value: Value) -> str:
 
 
 def _reason(node: Node) -> str | None:
+    if is_plain_signal(node):
+        return None
     try:
         result = shapes_by_onnx(node).get(node.output, ())
     except InferenceError as error:

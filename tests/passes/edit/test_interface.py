@@ -132,6 +132,19 @@ def test_a_size_is_refused_just_where_the_source_fails(signature, nodes, weights
         onnxfold.optimize(model, verify=False, dim={"K": bad})
 
 
+def test_the_signal_that_pytorch_gives_an_stft_takes_a_fixed_length():
+    model = parse(
+        "(float[B,N] x) => (float[B,?,?,2] y) { s = Sin(x)  y = STFT(s, step, window) }",
+        {"step": np.int64(4), "window": normal(8)},
+        opset=17,
+    )
+    result = onnxfold.optimize(model, verify=False, dim={"N": 40}).model
+    onnx.checker.check_model(result, full_check=True)
+    assert [node.op_type for node in result.graph.node] == ["Sin", "Unsqueeze", "STFT"]
+    feed = make_feed(model, N=40)
+    assert_same(run(model, feed), run(result, feed))
+
+
 def test_a_pin_on_which_a_node_fails_is_refused():
     model = parse("(float[6] x, int64[2] s) => (float[?,?] y) { y = Reshape(x, s) }")
     with pytest.raises(onnxfold.OptionError, match=r"cannot make \[4, 4\] of 6"):
