@@ -15,12 +15,13 @@ from onnxfold.passes.shapes.recipes import MAX_LENGTH, Planner, doomed_with
 from onnxfold.rewrite import Builder, Outcome
 
 
-def _is_inside(runs: Sequence[Run], shape: Shape) -> bool:
-    """An index beyond the axis is an error, unless another empty axis leaves no index at all."""
+def _is_inside(node: Node, runs: Sequence[Run], shape: Shape) -> bool:
+    """An index beyond the axis is an error, unless a GatherND has another axis that is empty."""
     return all(
         at_least(run.start, 0)
         and (
-            at_least(shape[run.axis], run.start + run.length)
+            node.op == "Gather"
+            or at_least(shape[run.axis], run.start + run.length)
             or (
                 all(is_nonzero(size) for size in box_shape(runs, shape)[: run.axis])
                 and all(is_nonzero(size) for size in box_shape(runs, shape)[run.axis + 1 :])
@@ -57,7 +58,15 @@ def _slice_instead(node: Node, data: Value, runs: Sequence[Run], build: Builder)
     saved = len(doomed) - (len(planner.parts([data, *planner.chosen])) + bool(cut) + reshapes)
     # A Slice is the quicker of the two, but hides its length where it might have been clamped.
     exact = all(at_least(shape[run.axis], run.start + run.length) for run in cut)
-    return picked if saved > 0 or (saved == 0 and exact and cut) else None
+    return picked if saved > 0 or (saved == 0 and cut and (exact or _copies_singly(data, cut))) else None
+
+
+def _copies_singly(data: Value, cut: Sequence[Run]) -> bool:
+    """A Gather along the last axis of activations takes over ten times as long as a Slice.
+
+    onnxruntime makes the Slice itself, but only until layers come to share one Range.
+    """
+    return data.dtype in dtypes.FLOATS and cut[-1].axis == len(data.shape or ()) - 1 > 0
 
 
 @INDEXING.rule("Gather", "GatherND", keeps_bits=True)
@@ -76,7 +85,7 @@ def gather_range_to_slice(node: Node, build: Builder) -> Outcome:
             return None
         coordinates = None if (grid := grid_of(indices)) is None else [grid]
     runs = runs_of(coordinates, axis) if coordinates and axis + len(coordinates) <= len(data.shape) else None
-    return _slice_instead(node, data, runs, build) if runs and _is_inside(runs, data.shape) else None
+    return _slice_instead(node, data, runs, build) if runs and _is_inside(node, runs, data.shape) else None
 
 
 @INDEXING.rule("Gather", keeps_bits=True)

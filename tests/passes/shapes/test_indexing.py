@@ -31,6 +31,17 @@ def test_rows_counted_on_another_tensor_become_a_slice():
     assert result.ops == ["Shape", "Slice"]
 
 
+@pytest.mark.parametrize(("shape", "axis", "op"), [("M,2,K", 2, "Slice"), ("M,K,2", 1, "Gather")])
+def test_layers_that_share_a_range_slice_their_last_axis(shape, axis, op):
+    result = simplified(f"""(float[N,T] x, float[{shape}] z) => (float[?,?,?] y, int64[1] width) {{
+        {RANGES} width = Unsqueeze(t, zero) a = Sin(z) b = Cos(z)
+        first = Gather<axis={axis}>(a, columns) second = Gather<axis={axis}>(b, columns)
+        y = Add(first, second) }}""")
+    assert (
+        result.ops[-1] == "Add" and result.ops.count(op) >= 2 and ("Range" in result.ops) == (op == "Gather")
+    )
+
+
 @pytest.mark.parametrize(
     "indices", ["i = Sub(columns, i1)", "i = Mul(columns, i0)", "l = Sub(t, i1) i = Sub(l, columns)"]
 )
