@@ -70,6 +70,8 @@ def into_norm_output(norm: Node, affine: Affine, build: Builder) -> Value | None
         return None
     if gamma.dtype != norm.output.dtype:
         return None  # Narrower parameters would round what they take in.
+    if norm.op == "InstanceNormalization" and affine.shifts and set((norm.output.shape or ())[2:]) == {1}:
+        return None  # Runtimes add the bias to `-x / sqrt(epsilon)` first, which rounds its digits away.
     new_gamma = scaled_weight(gamma, vectors.scale, build)
     if beta is None and not affine.shifts:
         return None if new_gamma is None else build.like(norm, norm.inputs[0], new_gamma)

@@ -247,3 +247,11 @@ def test_a_moving_average_rebuilds_only_its_last_few_steps():
     result = check(parse(text, {"keep": np.float32(0.9), "take": np.float32(0.1)}))
     assert result.ops.count("Mul") < 1.3 * steps
     assert max(len(rewrite.nodes) for rewrite in result.log.rewrites) < 12
+
+
+@pytest.mark.parametrize(("length", "last"), [(1, "Add"), (5, "InstanceNormalization")])
+def test_a_shift_stays_behind_the_normalization_of_single_elements(length, last):
+    text = f"""(float[N,4,{length}] x) => (float[N,4,{length}] y) {{
+        a = InstanceNormalization(x, g, b) y = Add(a, c) }}"""
+    weights = {"g": np.ones(4, np.float32), "b": np.zeros(4, np.float32), "c": normal(4, 1)}
+    assert check(parse(text, weights), only=["fold-scales"]).ops[-1] == last
