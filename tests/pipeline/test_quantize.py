@@ -343,6 +343,33 @@ def test_a_slower_model_is_never_written(monkeypatch, layer, whole, form):
         assert (set(forms_in(report).values()), report["quantization"]["speedup"]) == ({form}, whole[-1])
 
 
+@pytest.mark.parametrize("timing", [True, False])
+@pytest.mark.parametrize(
+    ("product", "dtype", "shapes"),
+    [
+        ("w = MatMul(p, q)", np.float32, [(128, 32), (32, 128)]),
+        ("w = Gemm<transB=1>(p, q)", np.float32, [(128, 32), (128, 32)]),
+        ("t = Transpose(p) w = MatMul(t, q)", np.float32, [(32, 128), (32, 128)]),
+        ("s = Cast<to=1>(p) t = Cast<to=1>(q) w = MatMul(s, t)", np.float16, [(128, 32), (32, 128)]),
+        ("t = Conv(p, q) w = Flatten(t)", np.float32, [(128, 32, 1, 1), (128, 32, 1, 1)]),
+    ],
+)
+def test_a_product_of_two_weights_gets_no_int8_arithmetic(monkeypatch, timing, product, dtype, shapes):
+    """Winograd's form leaves such products, which a runtime computes as it loads."""
+    monkeypatch.setattr(judge, "Worker", SameProcess)
+    monkeypatch.setattr(Runner, "race", lambda _, sessions, *__: [Race(2, 2, 1e-5)] * (len(sessions) - 1))
+    monkeypatch.setattr(judge.Quantizer, "_speedup", lambda *_: 1.5)
+    p, q = (normal(*shape, seed=seed).astype(dtype) / 8 for seed, shape in enumerate(shapes))
+    body = f"a = MatMul(x, u) b = Relu(a) {product} y = MatMul(b, w)"
+    model = parse(f"(float[B,128] x) => (float[B,128] y) {{ {body} }}", {"u": WEIGHTS["u"], "p": p, "q": q})
+    options = {"passes": {"quantize": {"timing": timing}}, "only": "merge-constants", "tune": False}
+    with np.errstate():
+        result = onnxfold.optimize(model, quantize=True, data=feeds(), max_error="5%", **options)
+    forms = Counter(forms_in(result.report["models"][0]).values())
+    assert forms == {"int8-product": 1, "int8-storage": 2}
+    assert np.mean(errors_on(feeds(start=100), model, result.model)) < 0.05
+
+
 def test_a_form_that_the_runtime_refuses_gives_way_to_a_plainer_one(monkeypatch):
     def run_in(self, name, path, locate, lossy):
         is_refused = "MatMulInteger" in operators(onnx.load(path))

@@ -7,8 +7,7 @@ from collections.abc import Collection, Mapping
 from onnxfold.ir import Graph, Node, Value, dtypes
 from onnxfold.ops.traits import FLOAT_PRODUCTS
 from onnxfold.passes.precision.quantize.discrete import feeding, outputs_named
-from onnxfold.passes.precision.quantize.layers import Layer, Read
-from onnxfold.passes.precision.quantize.static import is_of_constants
+from onnxfold.passes.precision.quantize.layers import Layer, Read, is_of_constants
 from onnxfold.pipeline.quantization.gauge import Gauge
 from onnxfold.pipeline.quantization.observation import Observation
 

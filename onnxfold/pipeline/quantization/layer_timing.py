@@ -13,7 +13,7 @@ from onnxfold.io import load_model
 from onnxfold.ir import Model, Node, derive, dtypes
 from onnxfold.ir.to_proto import GraphWriter
 from onnxfold.passes.precision.quantize.form import Recipe
-from onnxfold.passes.precision.quantize.layers import Layer, Read
+from onnxfold.passes.precision.quantize.layers import Layer, Read, is_of_constants
 from onnxfold.passes.precision.quantize.writing import quantized
 from onnxfold.pipeline.checking import temporary_file
 from onnxfold.pipeline.quantization.runner import Runner
@@ -29,9 +29,11 @@ _SPAN = (-6.0, 6.0)
 
 
 def products_in(layer: Layer, read: Read, shapes: Shapes) -> int:
-    """Count a reader's multiplications; 0 if it has none, or was not seen."""
-    shape = shapes.get(read.node.output.name)
-    if shape is None or not read.is_product:
+    """Count a reader's multiplications in one run; 0 if it has none, or was not seen."""
+    x, shape = read.node.inputs[0], shapes.get(read.node.output.name)
+    if shape is None or x.name not in shapes or not read.is_product:
+        return 0
+    if is_of_constants(x):  # A runtime multiplies two weights as it loads.
         return 0
     size = layer.tensor.shape
     return math.prod(shape) * (math.prod(size[1:]) if read.inner_axis is None else size[read.inner_axis])

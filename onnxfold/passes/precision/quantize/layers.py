@@ -79,6 +79,12 @@ def stored_tensor(value: Value) -> Tensor | None:
     return tensor if tensor and tensor.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) else value.const
 
 
+def is_of_constants(value: Value) -> bool:
+    while node := value.made_by("Cast", "Transpose"):
+        value = node.inputs[0]
+    return value.const is not None
+
+
 def _outermost(node: Node) -> Node:
     while node.graph.owner is not None:
         node = node.graph.owner

@@ -11,7 +11,7 @@ from onnxfold.ops.traits import COPYING, LINEAR_LAYERS, VARIADIC
 from onnxfold.passes.precision.quantize.discrete import precise_values
 from onnxfold.passes.precision.quantize.form import Form, Range
 from onnxfold.passes.precision.quantize.integers import in_rows, product_scales
-from onnxfold.passes.precision.quantize.layers import Read, stored_tensor
+from onnxfold.passes.precision.quantize.layers import Read, is_of_constants, stored_tensor
 from onnxfold.rewrite import Builder, Context
 from onnxfold.rewrite.stage import Operand
 
@@ -62,12 +62,6 @@ def activations(context: Context, held: tuple[str, ...]) -> dict[Value, Value]:
         if not value.made_by("DequantizeLinear") and not value.sole_user("QuantizeLinear")
         if value.producer or not value.is_output
     }
-
-
-def is_of_constants(value: Value) -> bool:
-    while node := value.made_by("Cast", "Transpose"):
-        value = node.inputs[0]
-    return value.const is not None
 
 
 def data_constants(node: Node) -> list[int]:
