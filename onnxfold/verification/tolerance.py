@@ -17,6 +17,7 @@ from onnxfold.verification.probes.flow import Flow
 _SINGLE = 2.0**-23
 # By the rounding of the arithmetic. Each leaves room for a few hundred layers of it to add up.
 _TOLERANCES = ((2.0**-52, 1e-9), (_SINGLE, 1e-4), (2.0**-10, 1e-2), (math.inf, 5e-2))
+_SQUASHED_ROUNDINGS = 4  # Of 1. Two kernels for a Sigmoid may differ by so much.
 _SENTINEL = 1e4  # Masks put -1e4, -1e9 or the lowest float among ordinary numbers.
 _SATURATED_SHARE = 0.9
 _ENOUGH_LIVE = 500  # Elements that make a sparse tensor telling all the same.
@@ -58,6 +59,12 @@ class Tolerance:
         automatic = next(tolerance for limit, tolerance in _TOLERANCES if rounding <= limit)
         automatic = min(self.acceptance.slack * automatic, _TOLERANCES[-1][1])
         return automatic if self.rtol is None else self.rtol
+
+    def settled(self, want: Any, got: Any) -> Any:
+        """Take out what a squashing kernel rounds, which a norm would add up over a saturated tensor."""
+        if not (self.squashed and is_float(want) and is_float(got) and want.shape == got.shape):
+            return got
+        return np.where(np.abs(got - want) <= _SQUASHED_ROUNDINGS * _SINGLE, want, got)
 
     def gap(self, want: Any, got: Any) -> Gap:
         if isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
@@ -108,7 +115,7 @@ class Tolerance:
         """Overwrites both arrays: for inner tensors, each pass and each copy counts."""
         rtol = self._rtol(want)
         if self.atol is None:
-            floor = 4 * self.rounding_for(want) / (rtol or 1) if self.squashed else 0.0
+            floor = _SQUASHED_ROUNDINGS * self.rounding_for(want) / (rtol or 1) if self.squashed else 0.0
             smallest = float(np.finfo(want.dtype).tiny)
             scale = max(_typical(magnitudes), floor, smallest)
             if self.acceptance.metric == "norm" and self.rtol is None:

@@ -1,6 +1,7 @@
 """Stands in for tract. It computes with onnxruntime, but for the operators in `faults.json` beside it.
 
-A fault is "refuse", "name" (refuse, and name the node), "crash", "hang", or a factor on the result.
+A fault is "refuse", "name" (refuse, and name the node), "crash", "hang", a factor on the result,
+or a list of an operator and a number to apply to it.
 `Op>Reader` is about an operator whose result that reader takes.
 """
 
@@ -42,8 +43,9 @@ class Model:
                 raise RuntimeError(f'Failed at #1 "{node.name}"' if fault == "name" else "Unimplemented")
             elif fault is not None:
                 name, node.output[0] = node.output[0], f"{node.output[0]}_true"
-                graph.initializer.append(numpy_helper.from_array(np.float32(fault), f"{name}_factor"))
-                graph.node.append(helper.make_node("Mul", [node.output[0], f"{name}_factor"], [name]))
+                op, number = fault if isinstance(fault, list) else ("Mul", fault)
+                graph.initializer.append(numpy_helper.from_array(np.float32(number), f"{name}_operand"))
+                graph.node.append(helper.make_node(op, [node.output[0], f"{name}_operand"], [name]))
         self._session = onnxruntime.InferenceSession(model.SerializeToString())
 
     def output_count(self):

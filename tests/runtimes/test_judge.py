@@ -107,6 +107,24 @@ def test_a_fault_shows_behind_a_saturated_output(faulty_tract):
     assert ran.status == 4 and "inner tensor" in ran.err and report["violations"][0]["node"] == "atan0"
 
 
+@pytest.mark.parametrize(
+    ("faults", "blamed"),
+    [
+        ({"Sigmoid": ["Max", 4.2e-7]}, []),
+        ({"Sigmoid": ["Max", 2e-6]}, ["Sigmoid"]),
+        ({"Sigmoid": ["Max", 4.2e-7], "Atan": 3.0}, ["Atan"]),
+    ],
+)
+def test_roundings_of_one_do_not_add_up_over_an_empty_mask(faulty_tract, faults, blamed):
+    """tract's Sigmoid never goes below 4.2e-7, and a detector finds nothing in noise."""
+    faulty_tract(**faults)
+    body = "a = Atan(x) b = Sub(a, low) y = Sigmoid(b)"
+    ran, report = optimized(
+        parse(f"(float[320,320] x) => (float[320,320] y) {{ {body} }}", {"low": np.float32(25)})
+    )
+    assert (ran.status, [item["operator"] for item in report["violations"]]) == (4 * len(blamed), blamed)
+
+
 def test_a_step_is_not_blamed_for_what_it_magnifies(faulty_tract):
     faulty_tract(Atan=1.005)
     ran, report = optimized(chain("Atan", "Mul(_, big)", "Floor", "Sin"))

@@ -33,5 +33,6 @@ def conformed(want: Any, got: Any) -> Any:
 def distance(flow: Flow, name: str, want: Any, got: Any) -> Gap:
     """For discrete values it is the share that differs, where floats decided them, and else infinite."""
     rounding = flow.rounding.get(name, 0.0)
-    gap = Tolerance(rounding, name in flow.squashed, acceptance=BY_NORM).gap(want, conformed(want, got))
+    tolerance = Tolerance(rounding, name in flow.squashed, acceptance=BY_NORM)
+    gap = tolerance.gap(want, tolerance.settled(want, conformed(want, got)))
     return gap if is_float(want) or rounding or not gap.peak else gap._replace(peak=math.inf)
